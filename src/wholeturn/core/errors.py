@@ -1,0 +1,79 @@
+"""Every way a request can fail. The type says whose fault it is.
+
+A refusal that would repeat is a 4xx, because SDKs retry 5xx.
+"""
+
+from typing import ClassVar
+
+
+class WholeturnError(Exception):
+    """A typed failure. `param` names the request field at fault, where there is one."""
+
+    status: ClassVar[int] = 500
+    code: ClassVar[str] = "internal_error"
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)
+        self.message = message
+        self.param = param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class RequestError(WholeturnError):
+    """The request cannot be served as written."""
+
+    status = 400
+    code = "invalid_request"
+
+
+class Unauthorized(RequestError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class UnknownModel(RequestError):
+    status = 404
+    code = "model_not_found"
+
+
+class BodyTooLarge(RequestError):
+    status = 413
+    code = "body_too_large"
+
+
+class Overloaded(WholeturnError):
+    """The queue is full, or the request waited in it past its deadline."""
+
+    status = 429
+    code = "overloaded"
+
+
+class GenerationFault(WholeturnError):
+    """The engine is alive but could not extend this turn: an illegal token, a NaN, an empty mask."""
+
+    code = "generation_fault"
+
+
+class NoValidOutput(WholeturnError):
+    """The model's output is invalid, and no valid completion of it was found."""
+
+    status = 422
+    code = "no_valid_output"
+
+
+class EngineUnavailable(WholeturnError):
+    """The engine died, is restarting, or the server is shutting down."""
+
+    status = 503
+    code = "engine_unavailable"
+
+
+class EngineStalled(WholeturnError):
+    status = 504
+    code = "engine_stalled"
+
+
+class SetupError(Exception):
+    """The model, flags or files given at start-up cannot be used. The message says what to change."""

@@ -1,0 +1,85 @@
+"""What a client sees of one choice: any number of deltas, then exactly one `Finished` or `Failed`.
+
+Deltas come in the order reasoning, text, calls. None is ever retracted.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from wholeturn.core.errors import WholeturnError
+from wholeturn.core.request import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+Cause = Literal["max_tokens", "context", "deadline", "loop", "invalid_output", "reasoning"]
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallMade:
+    """A whole call that has passed validation."""
+
+    index: int
+    call: ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredToken:
+    spelling: bytes
+    logprob: float
+    alternatives: tuple["ScoredToken", ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """Scores of the model's own tokens, in order. Tokens that we wrote have none."""
+
+    tokens: tuple[ScoredToken, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class WithheldCall:
+    name: str | None  # None when the turn ended before the name did
+    reason: Literal["unfinished", "invalid", "repeated"]
+
+
+@dataclass(frozen=True, slots=True)
+class Closure:
+    """What we did that the model did not. Present only when we intervened.
+
+    `cut` and `filled` are JSON Pointers into the content, or into the arguments of the delivered
+    call. The empty pointer is the whole value.
+    """
+
+    cause: Cause
+    cut: tuple[str, ...] = ()
+    filled: tuple[str, ...] = ()
+    withheld: tuple[WithheldCall, ...] = ()
+    reasoning_ended: bool = False  # we ended the reasoning, so that the model would answer
+    valid: bool = True  # False when constrained content is delivered as a fragment
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    reason: FinishReason
+    completion_tokens: int
+    reasoning_tokens: int = 0
+    closure: Closure | None = None
+    stopped_by: str | int | None = None  # the caller's stop string or stop token
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    error: WholeturnError
+    completion_tokens: int = 0
+
+
+Event = ReasoningDelta | TextDelta | CallMade | Logprobs | Finished | Failed

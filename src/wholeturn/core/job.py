@@ -1,0 +1,53 @@
+"""What an engine is asked to do, and what it answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from wholeturn.core.request import Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class MaskRules:
+    """Everything that decides which tokens may come next. Plain data, so it can cross to an engine."""
+
+    end_ids: tuple[int, ...]
+    grammar: str | None = None  # llguidance's serialised form, for the whole turn
+    banned: tuple[int, ...] = ()  # for the first new token only
+    # Wishes, which yield wherever they would leave no legal token.
+    min_tokens: int = 0  # counted from the start of the turn
+    allowed_ids: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def needs_masks(self) -> bool:
+        wishes = self.min_tokens or self.bad_words or self.allowed_ids is not None
+        return bool(self.grammar or self.banned or wishes)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """Continue `prompt + generated` until an end token, or for `max_new_tokens`."""
+
+    id: str
+    prompt: tuple[int, ...]
+    generated: tuple[int, ...]  # the turn so far, when it is resumed
+    max_new_tokens: int
+    rules: MaskRules
+    sampling: Sampling  # with the model's defaults filled in; only `seed` and `logprobs` may be None
+    adapter: str | None = None
+    engine_fields: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenScore:
+    logprob: float
+    alternatives: tuple[tuple[int, float], ...] = ()  # (token, logprob), best first
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """New tokens, the end token included. A step with none says that the job is alive but waiting."""
+
+    tokens: tuple[int, ...] = ()
+    scores: tuple[TokenScore, ...] | None = None  # one a token, when logprobs were asked for

@@ -1,0 +1,40 @@
+"""Every bound that an operator can set. Each field is a flag and a row in the manual."""
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+MIB = 1 << 20
+_Number = TypeVar("_Number", int, float)
+
+
+def _limit(default: _Number, meaning: str) -> _Number:
+    return field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_body_bytes: int = _limit(32 * MIB, "size of a request body")
+    max_schema_bytes: int = _limit(4 * MIB, "size of one schema or grammar")
+    max_schema_depth: int = _limit(128, "nesting of a schema, and length of a chain of references")
+    max_tools: int = _limit(2048, "tools in a request")
+    max_choices: int = _limit(64, "choices in a request: n, times the number of prompts")
+    max_stop_strings: int = _limit(64, "stop strings in a request")
+    max_queue: int = _limit(1024, "choices that wait for the engine")
+
+    queue_timeout_s: float = _limit(300.0, "wait for a place in the engine")
+    stall_timeout_s: float = _limit(60.0, "silence from the engine")
+    request_timeout_s: float = _limit(1800.0, "a whole request; `on_limit` then decides how it ends")
+    drain_timeout_s: float = _limit(30.0, "time that open requests get after SIGTERM")
+    keep_alive_s: float = _limit(5.0, "silence in a stream before a comment is sent")
+
+    prepare_workers: int = _limit(3, "processes that render prompts and compile constraints")
+    prepare_timeout_s: float = _limit(8.0, "preparing one request")
+    prepare_memory_bytes: int = _limit(2048 * MIB, "memory that preparing one request may take")
+    step_timeout_s: float = _limit(2.0, "one mask, validation or search for an ending")
+
+    max_faults: int = _limit(3, "resumes after an illegal token or an engine fault, per choice")
+    max_rewinds: int = _limit(32, "new tries at values that failed validation, per choice")
+
+    plan_cache_bytes: int = _limit(128 * MIB, "prepared constraints kept, by their estimated memory")
+    refusal_cache_entries: int = _limit(1024, "failed constraints remembered")
+    grammar_cache_entries: int = _limit(128, "compiled grammars kept in the engine")

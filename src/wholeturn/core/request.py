@@ -1,0 +1,121 @@
+"""A request as the core sees it, whichever wire format or library call it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+JsonSchema = Mapping[str, Any] | bool
+OnLimit = Literal["report", "accept", "truncate"]
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str | None = None
+    parameters: JsonSchema | None = None  # None: the tool takes no arguments
+
+
+@dataclass(frozen=True, slots=True)
+class NamedTool:
+    name: str
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text; in history it may be cut off or empty
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None  # the call that a tool message answers
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_calls: bool = True
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    thinking_budget_tokens: int | None = None
+    include_reasoning: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RawPrompt:
+    """Text or token ids to continue, with no template and no format."""
+
+    source: str | tuple[int, ...]
+    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """What the visible content must be.
+
+    `source` by kind: a JSON Schema; a regex; a list of strings; Lark or GBNF text; a structural
+    tag as a mapping. "Any JSON object" is the schema `{"type": "object"}`.
+    """
+
+    kind: Literal["json", "regex", "choice", "grammar", "structural_tag"]
+    source: Any
+    param: str = "response_format"  # the field to name in a refusal
+    whitespace_pattern: str | None = None  # after JSON's commas and colons; None is one space
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to choose among allowed tokens. None means the model's default, filled in before an engine runs."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None  # 0 or less: no limit
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # how many alternatives to report beside each token
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    """The caller's wishes about where free text ends and what it holds. A constraint outranks them."""
+
+    strings: tuple[str, ...] = ()
+    token_ids: frozenset[int] = frozenset()
+    include_stop_string: bool = False
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    bad_words: tuple[str, ...] = ()
+    allowed_token_ids: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    prompt: Chat | RawPrompt
+    model: str | None = None  # None: the served model
+    constraint: Constraint | None = None
+    sampling: Sampling = Sampling()
+    stopping: Stopping = Stopping()
+    max_tokens: int | None = None  # None: up to the context
+    n: int = 1
+    on_limit: OnLimit | None = None  # None: the server's default
+    skip_special_tokens: bool = True
+    # Fields that only some engines honour, such as `priority`. The service refuses the others by name.
+    engine_fields: Mapping[str, Any] = field(default_factory=dict)

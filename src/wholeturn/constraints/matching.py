@@ -1,0 +1,40 @@
+"""llguidance over a vocabulary of the 256 bytes: a grammar's verdict with no model or tokenizer."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+# The defaults fail an enum of 50,000 strings at its second token, and 600 optional keys at the first.
+PARSER_LIMITS = LLParserLimits(
+    max_items_in_row=50_000,
+    initial_lexer_fuel=50_000_000,
+    step_lexer_fuel=10_000_000,
+    step_max_items=2_000_000,
+    max_lexer_states=500_000,
+    max_grammar_size=2_000_000,
+    verbose_errors=False,
+)
+
+
+class _Bytes:
+    eos_token_id = 256
+    bos_token_id = None
+    tokens = (*(bytes([byte]) for byte in range(256)), b"<end>")
+    special_token_ids = (256,)
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+@cache
+def _tokenizer() -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])
+
+
+def byte_matcher(grammar: Mapping[str, Any]) -> LLMatcher:
+    """A matcher whose token ids are bytes. It is in its error state if the grammar does not compile."""
+    return LLMatcher(_tokenizer(), json.dumps({"grammars": [grammar]}), log_level=0, limits=PARSER_LIMITS)

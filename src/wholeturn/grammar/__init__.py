@@ -1,0 +1,1 @@
+"""One grammar for the whole turn, and the guide that says which tokens it allows."""

@@ -1,0 +1,196 @@
+"""Which tokens may come next. Both engines and `Turn` ask the same class, so they cannot disagree.
+
+llguidance never sees a real end token: it is given one id past the vocabulary instead, and the
+family's end tokens are allowed here wherever the grammar could end. (1.7 to 1.9 refuse an end token
+in `try_consume_tokens`, and allow it alone once a matcher has failed, which looks like a clean stop.)
+"""
+
+import threading
+from collections.abc import Iterable, Sequence
+
+import llguidance
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+
+from wholeturn.constraints.matching import PARSER_LIMITS
+from wholeturn.core.errors import GenerationFault
+from wholeturn.core.job import MaskRules
+from wholeturn.model.vocabulary import Vocabulary
+
+Mask = NDArray[np.int32]  # one bit a token, lowest first
+_CONTROL_PREFIX = b"\xff"  # how llguidance tells a control token from text
+
+
+class _MatcherTokens:
+    """A vocabulary in the shape that llguidance asks for."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self.tokens = [
+            _CONTROL_PREFIX + spelling if token in vocabulary.control_ids else spelling
+            for token, spelling in enumerate(vocabulary.token_bytes)
+        ]
+        self.tokens += [b""] * (vocabulary.size - len(self.tokens)) + [_CONTROL_PREFIX + b"<end of turn>"]
+        self.eos_token_id = vocabulary.size
+
+    def __call__(self, text: str) -> list[int]:
+        return self._vocabulary.encode(text)
+
+
+class Compiler:
+    """Makes guides, and keeps the grammars that it compiled last. Thread-safe."""
+
+    def __init__(self, vocabulary: Vocabulary, cache_entries: int = 1) -> None:
+        self.vocabulary = vocabulary
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_MatcherTokens(vocabulary)))
+        self._real_tokens = _pack(range(len(vocabulary.token_bytes)), vocabulary.size)
+        self._compiled: LRUCache[str, llguidance.LLMatcher] = LRUCache(max(cache_entries, 1))
+        self._lock = threading.Lock()
+
+    def guide(self, rules: MaskRules, generated: Sequence[int] = ()) -> "Guide":
+        matcher = self._matcher(rules.grammar) if rules.grammar else None
+        guide = Guide(self.vocabulary, self._real_tokens, rules, matcher, ban_position=len(generated))
+        for position, token in enumerate(generated):
+            if not guide.advance(token):
+                raise GenerationFault(f"cannot resume: the grammar refuses token {token} at {position}")
+        return guide
+
+    def is_compiled(self, grammar: str) -> bool:
+        with self._lock:
+            return grammar in self._compiled
+
+    def _matcher(self, grammar: str) -> llguidance.LLMatcher:
+        with self._lock:
+            if compiled := self._compiled.get(grammar):
+                return compiled.deep_copy()
+        compiled = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=PARSER_LIMITS)
+        _check(compiled)
+        with self._lock:
+            self._compiled[grammar] = compiled
+            return compiled.deep_copy()
+
+
+class Guide:
+    """One turn's position in its grammar."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        real_tokens: Mask,
+        rules: MaskRules,
+        matcher: llguidance.LLMatcher | None,
+        ban_position: int,
+    ) -> None:
+        self.tokens: list[int] = []
+        self._vocabulary = vocabulary
+        self._real_tokens = real_tokens
+        self._rules = rules
+        self._matcher = matcher
+        self._ban_position = ban_position
+        self._allowed = None if rules.allowed_ids is None else _pack(rules.allowed_ids, vocabulary.size)
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.tokens) and self.tokens[-1] in self._rules.end_ids
+
+    @property
+    def may_end(self) -> bool:
+        return self._matcher is None or (self._matcher.is_accepting() and not self._matcher.is_error())
+
+    @property
+    def must_end(self) -> bool:
+        return self._matcher is not None and self._matcher.is_stopped() and self.may_end
+
+    def advance(self, token: int) -> bool:
+        """Take a token if the grammar allows it. Wishes and bans only shape masks."""
+        if self.ended or not 0 <= token < len(self._vocabulary.token_bytes):
+            return False
+        if token in self._rules.end_ids:
+            legal = self.may_end
+        elif self._matcher is None:
+            legal = True
+        else:
+            legal = not self._matcher.is_stopped() and self._matcher.try_consume_tokens([token]) == 1
+        if legal:
+            self.tokens.append(token)
+        return legal
+
+    def rollback(self, count: int) -> None:
+        if count <= 0:
+            return
+        consumed = count - self.ended
+        del self.tokens[-count:]
+        if self._matcher is not None and consumed:
+            self._matcher.rollback(consumed)
+
+    def legal(self) -> Mask:
+        """The tokens that the grammar allows, before bans and wishes."""
+        if self._matcher is None or self.ended:
+            return self._real_tokens.copy()
+        if self._matcher.is_stopped():
+            mask = np.zeros_like(self._real_tokens)
+        else:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.int32)
+            mask = bits[: len(self._real_tokens)] & self._real_tokens
+        _check(self._matcher)
+        _put(mask, self._rules.end_ids, self.may_end)
+        return mask
+
+    def mask(self) -> Mask:
+        mask = self.legal()
+        if len(self.tokens) == self._ban_position:
+            _put(mask, self._rules.banned, False)
+        if not mask.any():
+            raise GenerationFault("the grammar allows no token here")
+        if self._allowed is not None and (narrowed := mask & self._allowed).any():
+            mask = narrowed
+        early_ends = self._rules.end_ids if len(self.tokens) < self._rules.min_tokens else ()
+        for unwanted in (self._bad_word_endings(), early_ends):
+            if unwanted:
+                narrowed = mask.copy()
+                _put(narrowed, unwanted, False)
+                mask = narrowed if narrowed.any() else mask
+        return mask
+
+    def forced(self) -> list[int]:
+        """Tokens that must come next. They are not taken."""
+        if self._matcher is None or self.ended:
+            return []
+        if self._rules.banned and len(self.tokens) == self._ban_position:
+            return []
+        if self.must_end:
+            return [self._rules.end_ids[0]]
+        return self._matcher.compute_ff_tokens()
+
+    def _bad_word_endings(self) -> list[int]:
+        return [
+            word[-1]
+            for word in self._rules.bad_words
+            if len(word) == 1 or tuple(self.tokens[1 - len(word) :]) == word[:-1]
+        ]
+
+
+def allowed_tokens(mask: Mask) -> NDArray[np.intp]:
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+
+
+def _pack(tokens: Iterable[int], size: int) -> Mask:
+    flags = np.zeros(-(-size // 32) * 32, dtype=np.uint8)
+    flags[np.fromiter(tokens, dtype=np.intp)] = 1
+    return np.packbits(flags, bitorder="little").view(np.int32)
+
+
+def _put(mask: Mask, tokens: Iterable[int], allowed: bool) -> None:
+    octets = mask.view(np.uint8)
+    for token in tokens:
+        bit = 1 << (token & 7)
+        octets[token >> 3] = octets[token >> 3] | bit if allowed else octets[token >> 3] & (0xFF ^ bit)
+
+
+def _check(matcher: llguidance.LLMatcher) -> None:
+    if matcher.is_error():
+        reason = matcher.get_error().strip().partition("\n")[0]
+        raise GenerationFault(f"the grammar failed: {reason[:300]}")

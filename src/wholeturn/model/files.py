@@ -1,0 +1,52 @@
+"""A model's small files, from a folder or the hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from wholeturn.core.errors import SetupError
+from wholeturn.core.source import ModelSource
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.py"]
+
+
+def model_folder(source: ModelSource) -> Path:
+    return _fetch(source.model, source.revision, source.download_dir)
+
+
+def tokenizer_folder(source: ModelSource, model: Path) -> Path:
+    if source.tokenizer is None and source.tokenizer_revision is None:
+        return model
+    return _fetch(source.tokenizer or source.model, source.tokenizer_revision, source.download_dir)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise SetupError(f"{path} is not a JSON object: {error}") from error
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The text model's configuration, in transformers' layout or Mistral's."""
+    config = read_json(folder / "config.json") or read_json(folder / "params.json")
+    return config | (config.get("text_config") or {})
+
+
+def _fetch(name: str, revision: str | None, cache: str | None) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, cache_dir=cache, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]
+            )
+        )
+    except Exception as error:  # the hub client raises types from several libraries
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(f"{name!r} is not a folder, and the hub did not serve it: {reason}") from error

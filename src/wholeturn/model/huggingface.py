@@ -1,0 +1,117 @@
+"""A tokenizer in Hugging Face's layout."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import llguidance
+import tokenizers
+
+from wholeturn.core.errors import SetupError
+from wholeturn.model.files import read_json
+from wholeturn.model.vocabulary import Vocabulary
+
+# Families leave the `special` flag off markers such as </think>, so the shape counts too.
+_MARKER_SHAPE = re.compile(r"<.+>|\[/?[A-Z_]+\]")
+
+
+class _PlainEncoder:
+    """Encodes with control tokens switched off: a setting that `tokenizers` does not pickle."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self.backend = backend
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        plain = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        plain.encode_special_tokens = True
+        return plain
+
+    def __call__(self, text: str) -> list[int]:
+        return list(self._plain.encode(text, add_special_tokens=False).ids)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _PlainEncoder, (self.backend,)
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, folder: Path, width: int, trust_remote_code: bool = False) -> None:
+        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self.template = _read_template(folder, config)
+        # Templates refer to these as bos_token, eos_token and so on.
+        self.named_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        self._backend = _load_backend(folder, config, trust_remote_code)
+        self.vocabulary = _read_vocabulary(self._backend, width)
+        self.end_id = self._backend.token_to_id(self.named_tokens.get("eos_token", ""))
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Encode a prompt, in which the spelling of a control token is that token."""
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+
+def _read_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text(encoding="utf-8")
+    template = config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    if not isinstance(template, list):
+        return template
+    named = {entry["name"]: entry["template"] for entry in template}
+    if "tool_use" in named and "default" in named:
+        return f"{{% if tools %}}{named['tool_use']}{{% else %}}{named['default']}{{% endif %}}"
+    return str(named.get("default") or template[0]["template"])
+
+
+def _load_backend(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> tokenizers.Tokenizer:
+    try:
+        if (file := folder / "tokenizer.json").is_file():
+            backend = tokenizers.Tokenizer.from_file(str(file))
+        else:
+            backend = _convert(folder, trust_remote_code)
+    except Exception as error:  # `tokenizers` raises the base class
+        raise SetupError(f"cannot load a tokenizer from {folder}: {error}") from error
+    backend.no_padding()
+    backend.no_truncation()
+    declared = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0]))
+    backend.add_tokens(
+        [tokenizers.AddedToken(**token) for _, token in declared if backend.token_to_id(token["content"]) is None]
+    )
+    return backend
+
+
+def _convert(folder: Path, trust_remote_code: bool) -> tokenizers.Tokenizer:
+    """Have transformers read the older layouts. Importing it costs seconds, so only they pay."""
+    from transformers import AutoTokenizer
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if hasattr(loaded, "backend_tokenizer"):
+        return tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+    # Kimi ships tiktoken ranks and a small class around them.
+    converter: Any = TikTokenConverter
+    backend: tokenizers.Tokenizer = converter(loaded.vocab_file, pattern=loaded.pat_str).converted()
+    backend.add_special_tokens(sorted(loaded.special_tokens, key=loaded.special_tokens.get))
+    return backend
+
+
+def _read_vocabulary(backend: tokenizers.Tokenizer, width: int) -> Vocabulary:
+    # llguidance knows how each kind of tokenizer spells bytes (Ġ, ▁, <0xNN>).
+    decoder = llguidance.LLTokenizer(backend.to_str(), eos_token=0, slices=[])
+    token_bytes = [decoder.decode_bytes([token]) for token in range(decoder.vocab_size)]
+    added = backend.get_added_tokens_decoder()
+    special = frozenset(token for token, entry in added.items() if entry.special)
+    control = {
+        entry.content: token
+        for token, entry in added.items()
+        if entry.special or _MARKER_SHAPE.fullmatch(entry.content)
+    }
+    for spelling, token in control.items():
+        token_bytes[token] = spelling.encode()
+    backend.add_special_tokens([added[token] for token in control.values() if token not in special])
+    size = width or len(token_bytes)
+    control = {spelling: token for spelling, token in control.items() if token < size}
+    return Vocabulary(token_bytes[:size], control, special, size, _PlainEncoder(backend))

@@ -1,0 +1,99 @@
+"""Mistral's Tekken and SentencePiece files, and its prompts, through mistral-common."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from wholeturn.core.errors import SetupError
+from wholeturn.model.vocabulary import Vocabulary
+
+_FILE_NAME = re.compile(r"tekken.*\.json|.*\.model\.v\d+(m1)?")
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def find_mistral_file(folder: Path) -> Path | None:
+    found = [file for file in folder.iterdir() if _FILE_NAME.fullmatch(file.name)]
+    return max(found, key=lambda file: (file.suffix == ".json", file.name), default=None)
+
+
+class _Library:
+    """mistral-common's tokenizer, loaded again from its file in each process that needs it."""
+
+    def __init__(self, file: Path) -> None:
+        self.file = file
+
+    @cached_property
+    def loaded(self) -> Any:
+        from mistral_common.protocol.instruct.validator import ValidationMode
+        from mistral_common.tokens.tokenizers import mistral
+
+        try:
+            return mistral.MistralTokenizer.from_file(self.file, mode=ValidationMode.test)
+        except Exception as error:  # it raises many types for a damaged file
+            raise SetupError(f"cannot load {self.file}: {error}") from error
+
+    @property
+    def pieces(self) -> Any:
+        return self.loaded.instruct_tokenizer.tokenizer
+
+    def __call__(self, text: str) -> list[int]:
+        return list(self.pieces.encode(text, bos=False, eos=False))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Library, (self.file,)
+
+
+class MistralTokenizer:
+    def __init__(self, file: Path, width: int) -> None:
+        self._library = _Library(file)
+        pieces = self._library.pieces
+        self.version = int(pieces.version.value.removeprefix("v"))
+        self.end_id: int = pieces.eos_id
+        special = frozenset(pieces.special_ids | {pieces.unk_id})
+        control = {pieces.id_to_piece(token): token for token in special}
+        token_bytes = [
+            pieces.id_to_piece(token).encode() if token in special else _piece_bytes(pieces, token)
+            for token in range(pieces.n_words)
+        ]
+        self.vocabulary = Vocabulary(token_bytes, control, special, max(width, pieces.n_words), self._library)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Encode a raw prompt. Mistral's tokenizers never read a control token from text."""
+        return list(self._library.pieces.encode(text, bos=add_special_tokens, eos=False))
+
+    def encode_chat(
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], effort: str | None, resume: bool
+    ) -> list[int]:
+        from mistral_common.protocol.instruct.request import ChatCompletionRequest
+
+        settings: dict[str, Any] = {}
+        if self.version >= 15 and effort:  # earlier versions refuse the setting, and v15 has two levels
+            settings["reasoning_effort"] = "none" if effort == "none" else "high"
+        request = ChatCompletionRequest.from_openai(
+            [self._message(message) for message in messages],
+            tools or None,
+            continue_final_message=resume,
+            **settings,
+        )
+        return list(self._library.loaded.encode_chat_completion(request).tokens)
+
+    def _message(self, message: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in message.items() if key in ("role", "content", "tool_calls")}
+        if message["role"] == "tool":
+            kept["tool_call_id"] = message["tool_call_id"]
+        if message.get("tool_calls") and (self.version < 7 or not message["content"]):
+            kept["content"] = None  # v3 cannot hold text beside calls
+        if message.get("reasoning") and "[THINK]" in self.vocabulary.control:
+            text = [{"type": "text", "text": kept["content"]}] if kept["content"] else []
+            kept["content"] = [{"type": "thinking", "thinking": message["reasoning"]}, *text]
+        return kept
+
+
+def _piece_bytes(pieces: Any, token: int) -> bytes:
+    if hasattr(pieces, "id_to_byte_piece"):
+        return bytes(pieces.id_to_byte_piece(token))
+    piece: str = pieces.id_to_piece(token)
+    if byte := _BYTE_PIECE.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    return piece.replace("▁", " ").encode()

@@ -1,0 +1,224 @@
+"""The routes. The app holds a running service; it neither starts nor stops it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import TYPE_CHECKING, TypeVar
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from wholeturn.api import chat, completions, messages, responses, tokens
+from wholeturn.api.body import Json, Wire, checked, parse_body, refusal, shown
+from wholeturn.api.delivery import Delivery, json_response
+from wholeturn.api.encoding import Exchange
+from wholeturn.api.errors import BodyStalled, MethodNotAllowed, NotFound
+from wholeturn.api.gate import UNIQUE_ID, Gate, error_response
+from wholeturn.core.errors import BodyTooLarge, EngineUnavailable, UnknownModel
+
+if TYPE_CHECKING:
+    from wholeturn.service import Service
+
+_BODY_SILENCE_S = 60.0
+# A larger body is decoded in a thread. Each such thread competes with the event loop for the GIL.
+_INLINE_BYTES = 128 << 10
+_DECODING_THREADS = 2
+
+_T = TypeVar("_T")
+_Handler = Callable[[HttpRequest], Awaitable[Response]]
+
+
+@dataclass(frozen=True, slots=True)
+class HttpOptions:
+    api_keys: tuple[str, ...] = ()  # none: no key is needed
+    allowed_origins: tuple[str, ...] = ()  # for browsers; "*" allows any
+    root_path: str = ""  # the prefix under which a proxy serves us
+
+
+def create_app(service: "Service", options: HttpOptions = HttpOptions()) -> FastAPI:
+    """The ASGI app that serves `service`."""
+    routes = _Routes(service)
+    table: list[tuple[str, str, _Handler, type[Wire] | None]] = [
+        ("POST", "/v1/chat/completions", routes.chat_completions, chat.ChatBody),
+        ("POST", "/v1/completions", routes.completions, completions.CompletionBody),
+        ("POST", "/v1/responses", routes.responses, responses.ResponsesBody),
+        ("POST", "/v1/messages", routes.messages, messages.MessagesBody),
+        ("POST", "/v1/messages/count_tokens", routes.count_tokens, messages.MessagesBody),
+        ("POST", "/tokenize", routes.tokenize, tokens.TokenizeBody),
+        ("POST", "/detokenize", routes.detokenize, tokens.DetokenizeBody),
+        ("GET", "/v1/models", routes.models, None),
+        ("GET", "/v1/models/{name:path}", routes.model, None),
+        ("GET", "/health", routes.health, None),
+        ("GET", "/ping", routes.health, None),
+        ("POST", "/ping", routes.health, None),
+        ("GET", "/version", routes.version, None),
+        ("GET", "/metrics", routes.metrics, None),
+    ]
+    app = FastAPI(
+        title="wholeturn",
+        version=routes.release,
+        redoc_url=None,
+        exception_handlers={HTTPException: _no_route},
+    )
+    for method, path, handler, body in table:
+        app.add_api_route(path, handler, methods=[method], openapi_extra=_body_reference(body))
+    app.add_api_route("/health", routes.health, methods=["HEAD"], include_in_schema=False)
+    bodies = {body for *_, body in table if body}
+    app.openapi = lambda: _openapi(app, bodies)  # type: ignore[method-assign]  # FastAPI's documented hook
+
+    paths = {path for _, path, *_ in table}
+    app.add_middleware(
+        Gate, api_keys=options.api_keys, root_path=options.root_path, paths=paths, count=service.count_http
+    )
+    if options.allowed_origins:  # Outside the gate: a browser's preflight carries no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
+    return app
+
+
+class _Routes:
+    def __init__(self, service: "Service") -> None:
+        self.release = version("wholeturn")
+        self._service = service
+        self._started_s = int(time.time())
+        self._decoding = asyncio.Semaphore(_DECODING_THREADS)
+
+    async def chat_completions(self, http: HttpRequest) -> Response:
+        return Delivery(self._service, await self._decode(http, chat.exchange))
+
+    async def completions(self, http: HttpRequest) -> Response:
+        def exchange(body: Json, request_id: str) -> Exchange:
+            return completions.exchange(body, request_id, self._service)
+
+        return Delivery(self._service, await self._decode(http, exchange))
+
+    async def responses(self, http: HttpRequest) -> Response:
+        return Delivery(self._service, await self._decode(http, responses.exchange))
+
+    async def messages(self, http: HttpRequest) -> Response:
+        return Delivery(self._service, await self._decode(http, messages.exchange))
+
+    async def count_tokens(self, http: HttpRequest) -> Response:
+        exchange = await self._decode(http, messages.exchange)
+        warned = {"warnings": exchange.warnings} if exchange.warnings else {}
+        return json_response(
+            {"input_tokens": len(await self._service.tokenize(exchange.requests[0])), **warned}
+        )
+
+    async def tokenize(self, http: HttpRequest) -> Response:
+        request, spelled = await self._decode(http, tokens.decode)
+        ids = await self._service.tokenize(request)
+        strings = await asyncio.to_thread(self._service.token_strings, ids) if spelled else None
+        limit = self._service.max_model_len
+        return json_response(
+            {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": strings}
+        )
+
+    async def detokenize(self, http: HttpRequest) -> Response:
+        fields = await self._decode(http, lambda body, _: checked(tokens.DetokenizeBody, body))
+        if fields.model:
+            self._require_served(fields.model)
+        return json_response({"prompt": await asyncio.to_thread(self._service.detokenize, fields.tokens)})
+
+    async def models(self, http: HttpRequest) -> Response:
+        return json_response({"object": "list", "data": [self._card(name) for name in self._service.names]})
+
+    async def model(self, http: HttpRequest) -> Response:
+        self._require_served(http.path_params["name"])
+        return json_response(self._card(http.path_params["name"]))
+
+    async def health(self, http: HttpRequest) -> Response:
+        if not self._service.healthy:
+            raise EngineUnavailable("The server cannot generate now.")
+        return Response()
+
+    async def version(self, http: HttpRequest) -> Response:
+        return json_response({"version": self.release})
+
+    async def metrics(self, http: HttpRequest) -> Response:
+        return Response(await self._service.metrics(), media_type="text/plain; version=0.0.4")
+
+    def _card(self, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started_s,
+            "owned_by": "wholeturn",
+            "max_model_len": self._service.max_model_len,
+        }
+
+    def _require_served(self, name: str) -> None:
+        if name not in self._service.names:
+            served = ", ".join(self._service.names)
+            raise UnknownModel(f"model: {shown(name)} is not served here. Use one of: {served}.", "model")
+
+    async def _decode(self, http: HttpRequest, decode: Callable[[Json, str], _T]) -> _T:
+        body = await _read_body(http, self._service.limits.max_body_bytes)
+
+        def work() -> _T:
+            return decode(parse_body(body), http.scope[UNIQUE_ID])
+
+        if len(body) <= _INLINE_BYTES:
+            return work()
+        async with self._decoding:
+            return await asyncio.to_thread(work)
+
+
+async def _read_body(http: HttpRequest, limit_bytes: int) -> bytes:
+    if http.headers.get("content-encoding", "identity").lower() != "identity":
+        raise refusal("", "has a Content-Encoding; send it uncompressed")
+    too_large = BodyTooLarge(f"The request body is over the limit of {limit_bytes:,} bytes (max_body_bytes).")
+    declared = http.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit_bytes:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SILENCE_S) as silence:
+            async for chunk in http.stream():
+                body += chunk
+                if len(body) > limit_bytes:
+                    raise too_large
+                silence.reschedule(asyncio.get_running_loop().time() + _BODY_SILENCE_S)
+    except TimeoutError:
+        raise BodyStalled(f"The request body stopped arriving for {_BODY_SILENCE_S:g} s.") from None
+    return bytes(body)
+
+
+async def _no_route(http: HttpRequest, error: HTTPException) -> Response:
+    path = http.scope["path"][:200]
+    if error.status_code == 405:
+        return error_response(
+            http.scope, MethodNotAllowed(f"{path} does not take {http.method}."), error.headers
+        )
+    advice = " Responses are not stored." if "/v1/responses/" in path else ""
+    return error_response(http.scope, NotFound(f"There is no route {path}.{advice}"))
+
+
+def _body_reference(body: type[Wire] | None) -> Json | None:
+    if body is None:
+        return None
+    schema = {"$ref": f"#/components/schemas/{body.__name__}"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _openapi(app: FastAPI, bodies: set[type[Wire]]) -> Json:
+    """The handlers read their own bodies, so FastAPI has to be told the models."""
+    if app.openapi_schema is None:
+        _, schemas = models_json_schema(
+            [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
+        )
+        document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+        app.openapi_schema = document | {"components": {"schemas": schemas["$defs"]}}
+    return app.openapi_schema

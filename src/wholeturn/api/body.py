@@ -1,0 +1,118 @@
+"""From the bytes of a request to checked values. Every refusal names the field and the cause."""
+
+import json
+import math
+import re
+import reprlib
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from wholeturn.core.errors import BodyTooLarge, RequestError
+
+Json = dict[str, Any]
+
+# A schema nests two JSON levels for each of its own, so this admits the default `max_schema_depth`
+# and still lets later code recurse over a body.
+MAX_DEPTH = 300
+# The parser holds the GIL, for a time that follows the number of values more than the size.
+MAX_VALUES = 2_000_000
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_T = TypeVar("_T")
+_W = TypeVar("_W", bound="Wire")
+
+# A list whose validation stops at the first fault, so a million bad items cost no more than one.
+Many = Annotated[list[_T], Field(fail_fast=True)]
+
+
+class Wire(BaseModel):
+    """An object in a request. A null field counts as absent, and unknown fields are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            raise ValueError(f"should be an object, not {shown(given)}")
+        return {key: value for key, value in given.items() if value is not None}
+
+
+def checked(model: type[_W], body: Json) -> _W:
+    try:
+        return model.model_validate(body)
+    except ValidationError as error:
+        fault = error.errors(include_url=False)[0]
+    param = _field_name(fault["loc"])
+    match fault["type"]:
+        case "missing":
+            cause = "is required"
+        case "value_error":
+            cause = str(fault["ctx"]["error"])
+        case "too_short":
+            cause = "should not be empty"
+        case _:
+            cause = f"{fault['msg'].removeprefix('Input ')} (got {shown(fault['input'])})"
+    raise refusal(param, cause)
+
+
+def refusal(param: str, cause: str) -> RequestError:
+    return RequestError(f"{param or 'The request body'}: {cause}.", param or None)
+
+
+def shown(value: object) -> str:
+    """A caller's value, short enough for a message."""
+    return reprlib.repr(value)
+
+
+def parse_body(body: bytes) -> Json:
+    try:
+        text = body.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise refusal("", f"is not UTF-8 (at byte {error.start})") from None
+    value = parse_json(text)
+    if not isinstance(value, dict):
+        raise refusal("", f"should be a JSON object, not {shown(value)}")
+    return value
+
+
+def parse_json(text: str, param: str = "") -> Any:
+    """Parse JSON that any later step can serialise, encode and recurse over."""
+    if len(text) > MAX_VALUES and sum(map(text.count, ",[{")) > MAX_VALUES:
+        raise BodyTooLarge(f"The request holds more than {MAX_VALUES:,} commas and brackets.", param or None)
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise refusal(param, f"is nested more than {MAX_DEPTH} levels deep") from None
+    except ValueError as error:
+        raise refusal(param, f"is not valid JSON ({str(error).partition(';')[0]})") from None
+    _vet(value, [param] if param else [])
+    return value
+
+
+def _vet(value: object, path: list[str | int]) -> None:
+    """Refuse what Python's parser lets through."""
+    if isinstance(value, str):
+        if not value.isascii() and (half := _SURROGATE.search(value)):
+            cause = f"holds a lone surrogate, \\u{ord(half[0]):x}; was a string cut inside a character?"
+            raise RequestError(
+                f"{_field_name(path) or 'The request body'}: {cause}", _field_name(path) or None
+            )
+    elif isinstance(value, dict | list):
+        if len(path) >= MAX_DEPTH:
+            raise refusal(_field_name(path[:1]), f"is nested more than {MAX_DEPTH} levels deep")
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(key, str) and not key.isascii():
+                _vet(key, path)
+            path.append(key)
+            _vet(item, path)
+            path.pop()
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise refusal(_field_name(path), "should be a finite number; JSON has no NaN or Infinity")
+
+
+def _field_name(path: Iterable[str | int]) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path if step != "[key]")
+    return "".join(steps).removeprefix(".")

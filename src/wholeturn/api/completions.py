@@ -1,0 +1,114 @@
+"""OpenAI's `/v1/completions`: text or token ids to continue, with no template."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator
+
+from wholeturn.api.body import Json, checked, refusal
+from wholeturn.api.choices import ChoicesEncoder
+from wholeturn.api.encoding import Exchange, Heading, Piece, logprob, spelling
+from wholeturn.api.generation import Alternatives, Generation, refuse_unsupported
+from wholeturn.core.request import RawPrompt
+
+if TYPE_CHECKING:
+    from wholeturn.service import Service
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's and vLLM's, on this route alone
+
+
+class CompletionBody(Generation):
+    prompt: Any
+    echo: bool = False
+    logprobs: Annotated[Alternatives | None, BeforeValidator(lambda n: None if n is False else n)] = None
+    add_special_tokens: bool = True
+
+    def prompts(self) -> list[str | tuple[int, ...]]:
+        batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        if batch:
+            return [_source(each, f"prompt[{at}]") for at, each in enumerate(self.prompt)]
+        return [_source(self.prompt, "prompt")]
+
+
+def _source(given: object, param: str) -> str | tuple[int, ...]:
+    if isinstance(given, str):
+        return given
+    if isinstance(given, list) and given and all(type(token) is int for token in given):
+        return tuple(given)
+    raise refusal(param, "should be a string or a non-empty list of token ids")
+
+
+def exchange(body: Json, request_id: str, service: "Service") -> Exchange:
+    refuse_unsupported(body)
+    fields = checked(CompletionBody, body)
+    if body.get("tools"):
+        raise refusal("tools", "is not supported here; use /v1/chat/completions")
+    if fields.echo and fields.logprobs is not None:
+        raise refusal("echo", "cannot be combined with logprobs, since only generated tokens are scored")
+    sources, limit = fields.prompts(), service.limits.max_choices
+    if len(sources) > 1 and len(sources) * fields.n > limit:
+        asked = f"{len(sources)} prompts with n={fields.n}"
+        raise refusal("prompt", f"{asked} pass the limit of {limit} choices (max_choices)")
+
+    first = fields.request(
+        request_id, RawPrompt(sources[0], fields.add_special_tokens), fields.max_tokens, fields.logprobs
+    )
+    # A null asks for no limit. A constraint has an end of its own, which 16 tokens would seldom reach.
+    if "max_tokens" not in body and first.constraint is None:
+        first = replace(first, max_tokens=max(DEFAULT_MAX_TOKENS, fields.min_tokens))
+    others = (
+        replace(first, id=f"{request_id}-{at}", prompt=RawPrompt(source, fields.add_special_tokens))
+        for at, source in enumerate(sources[1:], 1)
+    )
+
+    def encoder(heading: Heading) -> CompletionEncoder:
+        # Called after admission, which has checked the token ids.
+        shown = sources if fields.echo else [""] * len(sources)
+        texts = [source if isinstance(source, str) else service.detokenize(source) for source in shown]
+        echoes = [text for text in texts for _ in range(fields.n)]
+        return CompletionEncoder(
+            heading, fields.stream_options.include_usage, fields.logprobs is not None, echoes
+        )
+
+    return Exchange((first, *others), fields.stream, encoder, fields.warnings())
+
+
+class CompletionEncoder(ChoicesEncoder):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+    nothing: ClassVar[Json] = {"text": ""}
+
+    def __init__(self, heading: Heading, include_usage: bool, scored: bool, echoes: Sequence[str]) -> None:
+        super().__init__(heading, include_usage)
+        self._scored = scored
+        self._echoes = echoes
+        self._offsets = [0] * heading.choices
+
+    def opening(self, index: int) -> Json:
+        return {"text": self._echoes[index]}
+
+    def deltas(self, index: int, piece: Piece) -> Iterator[Json]:
+        if piece.text or piece.scores:
+            yield {"text": "".join(piece.text), "logprobs": self._logprobs(index, piece)}
+
+    def content(self, index: int, piece: Piece) -> Json:
+        return {"text": self._echoes[index] + "".join(piece.text), "logprobs": self._logprobs(index, piece)}
+
+    def _logprobs(self, index: int, piece: Piece) -> Json | None:
+        if not self._scored:
+            return None
+        tokens = [spelling(token) for token in piece.scores]
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(token)
+        return {
+            "tokens": tokens,
+            "token_logprobs": [logprob(token) for token in piece.scores],
+            "top_logprobs": [
+                {spelling(each): logprob(each) for each in (*token.alternatives, token)}
+                for token in piece.scores
+            ],
+            "text_offset": offsets,
+        }

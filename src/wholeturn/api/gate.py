@@ -1,0 +1,116 @@
+"""What every request passes through: its id, the API key, the last error handler and the count."""
+
+import hashlib
+import hmac
+import re
+import secrets
+from collections.abc import Callable, Collection, Mapping
+from http import HTTPMethod
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from wholeturn.api.delivery import json_response
+from wholeturn.api.errors import anthropic_error, openai_error, typed
+from wholeturn.core.errors import Unauthorized, WholeturnError
+from wholeturn.core.logs import request_id
+
+# The scope's key for an id that is unique even when a client repeats its X-Request-Id.
+UNIQUE_ID = "wholeturn.unique_id"
+
+_OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/metrics"})
+_PLAIN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")  # safe in a header and in a log line
+_CLIENT_LEFT = 499  # nginx's status for a request that nobody waited for
+_RETRY_AFTER_S = 1
+
+
+class Gate:
+    """Plain ASGI middleware, so that it adds one function call to a streamed event."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        api_keys: Collection[str],
+        root_path: str,
+        paths: Collection[str],
+        count: Callable[[str, str, int], None],
+    ) -> None:
+        self._app = app
+        self._key_digests = [_digest(key.encode()) for key in api_keys]
+        self._root_path = root_path.rstrip("/")
+        self._paths = paths
+        self._count = count
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        if self._root_path:
+            scope["root_path"] = self._root_path
+        headers, path = Headers(scope=scope), _route_path(scope)
+        shown_id, scope[UNIQUE_ID] = _ids(headers.get("x-request-id", ""))
+        status = None
+
+        async def send_marked(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                marks = [(name, shown_id.encode()) for name in (b"x-request-id", b"request-id")]
+                message = {**message, "headers": [*message.get("headers", ()), *marks]}
+            await send(message)
+
+        context = request_id.set(shown_id)
+        try:
+            if self._key_digests and path not in _OPEN_PATHS and not self._has_key(headers):
+                raise Unauthorized(
+                    "Send a valid API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+                )
+            await self._app(scope, receive, send_marked)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if status is not None:
+                raise  # The server then drops the connection, which is all that can still be said.
+            await error_response(scope, typed(error))(scope, receive, send_marked)
+        finally:
+            request_id.reset(context)
+            # Labels come from closed sets, or a scanner could grow the metrics without bound.
+            route = path if path in self._paths else getattr(scope.get("route"), "path", "other")
+            method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
+            self._count(route, method, status or _CLIENT_LEFT)
+        return None
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = [_digest(key.encode("latin-1")) for key in offered if key]
+        return sum(hmac.compare_digest(given, known) for given in digests for known in self._key_digests) > 0
+
+
+def error_response(scope: Scope, error: WholeturnError, headers: Mapping[str, str] | None = None) -> Response:
+    shape = anthropic_error if _route_path(scope).startswith("/v1/messages") else openai_error
+    advice = {
+        401: {"WWW-Authenticate": "Bearer"},
+        429: {"Retry-After": str(_RETRY_AFTER_S)},
+        503: {"Retry-After": str(_RETRY_AFTER_S)},
+    }
+    return json_response(shape(error), error.status, {**advice.get(error.status, {}), **(headers or {})})
+
+
+def _route_path(scope: Scope) -> str:
+    path: str = scope["path"]
+    inner = path.removeprefix(scope.get("root_path", ""))
+    return inner if inner.startswith("/") else path
+
+
+def _ids(given: str) -> tuple[str, str]:
+    if _PLAIN_ID.fullmatch(given):
+        return given, f"{given}-{secrets.token_hex(6)}"
+    fresh = secrets.token_hex(16)
+    return fresh, fresh
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests have one length, so comparing them does not reveal a key's."""
+    return hashlib.sha256(key).digest()

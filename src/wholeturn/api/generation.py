@@ -1,0 +1,167 @@
+"""The fields that every generating route shares: sampling, stopping, and those that we refuse."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from wholeturn.api.body import Json, Many, Wire, refusal
+from wholeturn.api.constraints import ConstraintFields
+from wholeturn.core.request import Chat, OnLimit, RawPrompt, Request, Sampling, Stopping
+
+MAX_LOGPROBS = 20
+_INT32 = 2**31 - 1
+
+Count = Annotated[int, Field(ge=1, le=_INT32)]
+TokenId = Annotated[int, Field(ge=0, le=_INT32)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+
+
+def _listed(given: object) -> object:
+    return [given] if isinstance(given, str) else given
+
+
+Strings = Annotated[Many[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+
+_USE_STRUCTURED_OUTPUTS = "use structured_outputs"
+_TEXT_ONLY = "this server reads and writes text only"
+_STATELESS = "this server stores nothing, so send the whole conversation"
+
+# Fields that would change the answer and that we cannot honour: advice, then the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
+    "audio": (_TEXT_ONLY, ()),
+    "modalities": (_TEXT_ONLY, (["text"], [])),
+    "prompt_embeds": (_TEXT_ONLY, ()),
+    "mm_payload": (_TEXT_ONLY, ()),
+    "functions": ("use tools", ([],)),
+    "function_call": ("use tool_choice", ("none", "auto")),
+    "json_schema": (_USE_STRUCTURED_OUTPUTS, ()),
+    "regex": (_USE_STRUCTURED_OUTPUTS, ("",)),
+    "grammar": (_USE_STRUCTURED_OUTPUTS, ("",)),
+    "ebnf": (_USE_STRUCTURED_OUTPUTS, ("",)),
+    "extra_body": ("put its fields at the top level, as the SDKs do", ({},)),
+    "chat_template": ("start the server with --chat-template", ("",)),
+    "documents": ("put them in a message", ([],)),
+    "truncate_prompt_tokens": ("shorten the prompt", ()),
+    "use_beam_search": ("use n to sample several choices", (False,)),
+    "suffix": ("write the model's fill-in-the-middle markers in the prompt", ("",)),
+    "repetition_detection": ("loops are always ended", ({},)),
+    "prompt_logprobs": ("only generated tokens are scored", ()),
+    "logprob_token_ids": ("use top_logprobs", ([],)),
+    "return_token_ids": ("use /tokenize", (False,)),
+    "return_tokens_as_token_ids": ("use /tokenize", (False,)),
+    "return_token_offsets": ("use /tokenize", (False,)),
+    "return_prompt_text": ("use /tokenize", (False,)),
+    "logits_processors": ("remove it", ([],)),
+    "watermarking": ("remove it", (False,)),
+    "moderation": ("remove it", ()),
+    "kv_transfer_params": ("remove it", ({},)),
+    "ec_transfer_params": ("remove it", ({},)),
+    "web_search_options": ("offer search as a function tool", ()),
+    "mcp_servers": ("offer their tools as functions", ([],)),
+    "previous_response_id": (_STATELESS, ("",)),
+    "conversation": (_STATELESS, ()),
+    "container": (_STATELESS, ()),
+    "background": ("this server stores nothing, so wait for the answer or stream it", (False,)),
+}
+
+
+def refuse_unsupported(body: Json) -> None:
+    for name, (advice, neutral) in _UNSUPPORTED.items():
+        if (value := body.get(name)) is not None and value not in neutral:
+            raise refusal(name, f"is not supported; {advice}")
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Generation(ConstraintFields):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    on_limit: OnLimit | None = None
+    max_tokens: Count | None = None
+    n: Count = 1
+    best_of: Count | None = None
+
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, le=_INT32)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, gt=0)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    seed: _Int64 | None = None
+    logit_bias: dict[TokenId, float] = Field(default_factory=dict)
+
+    stop: Strings = Field(default_factory=list)
+    stop_token_ids: Many[TokenId] = Field(default_factory=list)
+    include_stop_str_in_output: bool = False
+    min_tokens: int = Field(default=0, ge=0, le=_INT32)
+    ignore_eos: bool = False
+    bad_words: Strings = Field(default_factory=list)
+    allowed_token_ids: Annotated[Many[TokenId], Field(min_length=1)] | None = None
+    skip_special_tokens: bool = True
+
+    priority: _Int64 = 0
+    cache_salt: str | None = None
+    vllm_xargs: dict[str, Any] | None = None
+
+    def request(
+        self, request_id: str, prompt: Chat | RawPrompt, max_tokens: int | None, logprobs: int | None = None
+    ) -> Request:
+        if self.best_of not in (None, 1, self.n):
+            raise refusal("best_of", "is not supported; ask for n choices and pick one")
+        if max_tokens is not None and self.min_tokens > max_tokens:
+            raise refusal("min_tokens", f"is {self.min_tokens}, more than the {max_tokens} tokens allowed")
+        engine_fields = {
+            "priority": self.priority,
+            "cache_salt": self.cache_salt,
+            "vllm_xargs": self.vllm_xargs,
+        }
+        return Request(
+            id=request_id,
+            prompt=prompt,
+            model=self.model or None,
+            constraint=self.constraint(),
+            sampling=self._sampling(logprobs),
+            stopping=self._stopping(),
+            max_tokens=max_tokens,
+            n=self.n,
+            on_limit=self.on_limit,
+            skip_special_tokens=self.skip_special_tokens,
+            engine_fields={name: value for name, value in engine_fields.items() if value},
+        )
+
+    def warnings(self) -> tuple[str, ...]:
+        if self.stream and self.stream_options.continuous_usage_stats:
+            return ("stream_options.continuous_usage_stats: usage is sent once, at the end.",)
+        return ()
+
+    def _sampling(self, logprobs: int | None) -> Sampling:
+        only_best = self.top_p == 0  # OpenAI admits this; engines want a positive share
+        return Sampling(
+            temperature=self.temperature,
+            top_p=1.0 if only_best else self.top_p,
+            top_k=1 if only_best else self.top_k,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            seed=None if self.seed == -1 else self.seed,  # vLLM's spelling of "no seed"
+            logit_bias={token: min(100.0, max(-100.0, bias)) for token, bias in self.logit_bias.items()},
+            logprobs=logprobs,
+        )
+
+    def _stopping(self) -> Stopping:
+        return Stopping(
+            strings=tuple(filter(None, self.stop)),
+            token_ids=frozenset(self.stop_token_ids),
+            include_stop_string=self.include_stop_str_in_output,
+            min_tokens=self.min_tokens,
+            ignore_eos=self.ignore_eos,
+            bad_words=tuple(filter(None, self.bad_words)),
+            allowed_token_ids=None if self.allowed_token_ids is None else tuple(self.allowed_token_ids),
+        )

@@ -1,0 +1,31 @@
+"""The bodies of vLLM's `/tokenize` and `/detokenize`."""
+
+from wholeturn.api import chat
+from wholeturn.api.body import Json, Many, Wire, checked, refusal
+from wholeturn.api.generation import TokenId
+from wholeturn.core.request import RawPrompt, Request
+
+
+class TokenizeBody(Wire):
+    """Give `prompt`, or `messages` with any other fields of a chat completion."""
+
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Wire):
+    model: str | None = None
+    tokens: Many[TokenId]
+
+
+def decode(body: Json, request_id: str) -> tuple[Request, bool]:
+    """The request whose prompt is to be tokenised, and whether to spell its tokens."""
+    fields = checked(TokenizeBody, body)
+    if (fields.prompt is None) == (body.get("messages") is None):
+        raise refusal("prompt", "give either prompt or messages")
+    if fields.prompt is None:
+        return chat.decode(body, request_id), fields.return_token_strs
+    prompt = RawPrompt(fields.prompt, fields.add_special_tokens)
+    return Request(request_id, prompt, fields.model or None), fields.return_token_strs

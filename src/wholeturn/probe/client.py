@@ -1,0 +1,177 @@
+"""Asks a server for a chat completion and reads what comes back, however wrong it is."""
+
+import asyncio
+import json
+import re
+import shlex
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+Json = dict[str, Any]
+
+_MAX_ANSWER_BYTES = 16 << 20
+
+
+class Fault(Exception):
+    """The server did something wrong. The message says what."""
+
+
+@dataclass(slots=True)
+class Call:
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass(slots=True)
+class Answer:
+    """The first choice of a whole response or of a stream, or the error in its place."""
+
+    status: int
+    error: str = ""
+    content: str = ""
+    calls: dict[int, Call] = field(default_factory=dict)
+    finish_reason: str | None = None
+    completion_tokens: int = 0
+
+    def add(self, data: bytes) -> None:
+        """Fold in a whole response or one chunk."""
+        try:
+            self._add(json.loads(data))
+        except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
+            raise Fault(f"not a chat completion: {excerpt(data.decode(errors='replace'))}") from None
+
+    def _add(self, body: Json) -> None:
+        if body.get("error"):
+            self.error = _message(body)
+        if body.get("usage"):
+            self.completion_tokens = int(body["usage"].get("completion_tokens") or 0)
+        for choice in (body.get("choices") or [])[:1]:
+            message = choice.get("message") or choice.get("delta") or {}
+            self.content += message.get("content") or ""
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            for position, part in enumerate(message.get("tool_calls") or []):
+                call = self.calls.setdefault(part.get("index", position), Call())
+                function = part.get("function") or {}
+                call.id = call.id or part.get("id") or ""
+                call.name += function.get("name") or ""
+                call.arguments += function.get("arguments") or ""
+
+
+def excerpt(text: object) -> str:
+    """A server's text, short and with its control characters escaped, so it is safe to print."""
+    text = str(text)
+    return repr(text if len(text) <= 120 else f"{text[:80]} … {text[-35:]}")
+
+
+def api_base(url: str) -> str:
+    """The URL that ends before `/chat/completions`, from a host, a root or the route itself."""
+    parsed = httpx.URL(url if "://" in url else f"http://{url}")
+    path = parsed.path.rstrip("/").removesuffix("/chat/completions")
+    return str(parsed.copy_with(path=path if re.search(r"/v\d", path) else f"{path}/v1"))
+
+
+@dataclass(slots=True)
+class Server:
+    http: httpx.AsyncClient
+    base: str
+    timeout_s: float
+    model: str = ""
+    strict_tools: bool = False
+    extra: Json = field(default_factory=dict)
+
+    async def first_model(self) -> str:
+        try:
+            async with asyncio.timeout(self.timeout_s):
+                response = await self.http.get(f"{self.base}/models")
+        except (httpx.HTTPError, TimeoutError) as error:
+            raise Fault(f"no answer from {self.base}/models ({_described(error)})") from None
+        try:
+            return str(response.json()["data"][0]["id"])
+        except (ValueError, TypeError, LookupError):
+            raise Fault(
+                f"no model at {self.base}/models: HTTP {response.status_code} {excerpt(response.text)}"
+            ) from None
+
+    async def ask(self, request: Json) -> Answer:
+        """Raises `Fault` for a hang, a broken connection or a broken stream. An error status is an answer."""
+        try:
+            # One deadline for it all: a server that trickles tokens for ever never trips a read timeout.
+            async with (
+                asyncio.timeout(self.timeout_s),
+                self.http.stream(
+                    "POST", f"{self.base}/chat/completions", json=self._body(request)
+                ) as response,
+            ):
+                if response.status_code == 200 and request.get("stream"):
+                    return await _read_stream(response)
+                return _read_whole(
+                    response.status_code, b"".join([part async for part in _bounded(response)])
+                )
+        except TimeoutError:
+            raise Fault(f"no end within {self.timeout_s:g} s") from None
+        except httpx.HTTPError as error:
+            raise Fault(f"the connection failed ({_described(error)})") from None
+
+    def curl(self, request: Json) -> str:
+        """A shell command that sends the same request. It names a variable in place of the key."""
+        key = ' -H "Authorization: Bearer $API_KEY"' if "authorization" in self.http.headers else ""
+        url, body = shlex.quote(f"{self.base}/chat/completions"), shlex.quote(json.dumps(self._body(request)))
+        return f"curl -sSN -m {self.timeout_s:g} {url}{key} -H 'Content-Type: application/json' -d {body}"
+
+    def _body(self, request: Json) -> Json:
+        body = {"model": self.model, "temperature": 0, **self.extra, **request}
+        if self.strict_tools and "tools" in body:
+            body["tools"] = [
+                tool | {"function": tool["function"] | {"strict": True}} for tool in body["tools"]
+            ]
+        return body
+
+
+def _read_whole(status: int, data: bytes) -> Answer:
+    answer = Answer(status)
+    if status == 200:
+        answer.add(data)
+        return answer
+    try:
+        answer.error = _message(json.loads(data))
+    except (ValueError, AttributeError, RecursionError):
+        answer.error = data.decode(errors="replace")
+    return answer
+
+
+async def _read_stream(response: httpx.Response) -> Answer:
+    answer, pending = Answer(200), b""
+    async for part in _bounded(response):
+        # Lines are split as bytes, because U+2028 and its kin do not end a line of an event stream.
+        *lines, pending = (pending + part).split(b"\n")
+        for line in lines:
+            if not line.startswith(b"data:"):
+                continue
+            if line[5:].strip() == b"[DONE]":
+                return answer
+            answer.add(line[5:])
+    if answer.error or pending.split() == [b"data:", b"[DONE]"]:
+        return answer
+    raise Fault("the stream closed without [DONE]")
+
+
+async def _bounded(response: httpx.Response) -> AsyncIterator[bytes]:
+    size = 0
+    async for part in response.aiter_bytes():
+        size += len(part)
+        if size > _MAX_ANSWER_BYTES:
+            raise Fault(f"no end within {_MAX_ANSWER_BYTES >> 20} MiB")
+        yield part
+
+
+def _message(body: Json) -> str:
+    error = body.get("error") or body
+    return str(error.get("message") or error if isinstance(error, dict) else error)
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {excerpt(error)}" if str(error) else type(error).__name__

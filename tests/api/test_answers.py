@@ -220,7 +220,8 @@ async def test_logprobs():
     part = (await post(FakeService(SCORED), "/v1/responses", top_logprobs=1)).json()["output"][0]["content"][
         0
     ]
-    assert part["logprobs"] == scores
+    last = events_of(await post(FakeService(SCORED), "/v1/responses", top_logprobs=1, stream=True))[-1]
+    assert part["logprobs"] == last["response"]["output"][0]["content"][0]["logprobs"] == scores
 
 
 async def test_a_list_of_prompts_with_echo():

@@ -8,7 +8,7 @@ import pytest
 
 from tests.api.fake import BODIES, HELLO, FakeService, client_of, listening, post
 from wholeturn.api import app as app_module
-from wholeturn.api.body import MAX_DEPTH, MAX_VALUES
+from wholeturn.api.body import MAX_DEPTH, MAX_SEPARATORS
 from wholeturn.core.errors import Overloaded
 from wholeturn.core.events import Finished, TextDelta
 from wholeturn.core.logs import request_id
@@ -80,7 +80,7 @@ async def test_a_malformed_body_is_a_400_that_says_why(body, param, cause):
 
 
 async def test_a_large_body_with_a_byte_order_mark_and_no_content_type_is_read():
-    service, text = FakeService(), "🌻" * 100_000
+    service, text = FakeService(), "🌻" * 200_000
     async with client_of(service) as client:
         await client.post(
             CHAT, content=json.dumps({"messages": [{"role": "user", "content": text}]}).encode("utf-8-sig")
@@ -112,7 +112,7 @@ async def test_the_body_limit_holds_with_and_without_a_declared_length():
 
 async def test_a_body_of_too_many_values_is_refused():
     async with client_of(FakeService()) as client:
-        assert (await client.post(CHAT, content=b"[" + b"0," * MAX_VALUES + b"0]")).status_code == 413
+        assert (await client.post(CHAT, content=b"[" + b"0," * MAX_SEPARATORS + b"0]")).status_code == 413
 
 
 async def test_a_body_that_stops_arriving_is_a_408(monkeypatch):

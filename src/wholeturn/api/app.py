@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import TYPE_CHECKING, TypeVar
@@ -27,9 +28,10 @@ if TYPE_CHECKING:
     from wholeturn.service import Service
 
 _BODY_SILENCE_S = 60.0
-# A larger body is decoded in a thread. Each such thread competes with the event loop for the GIL.
+# A larger body is decoded in a thread. Such threads compete with the event loop for the GIL, so
+# huge bodies take turns, and an agent's long history does not wait behind them.
 _INLINE_BYTES = 128 << 10
-_DECODING_THREADS = 2
+_HUGE_BYTES = 2 << 20
 
 _T = TypeVar("_T")
 _Handler = Callable[[HttpRequest], Awaitable[Response]]
@@ -93,7 +95,7 @@ class _Routes:
         self.release = version("wholeturn")
         self._service = service
         self._started_s = int(time.time())
-        self._decoding = asyncio.Semaphore(_DECODING_THREADS)
+        self._huge_body = asyncio.Lock()
 
     async def chat_completions(self, http: HttpRequest) -> Response:
         return Delivery(self._service, await self._decode(http, chat.exchange))
@@ -172,7 +174,7 @@ class _Routes:
 
         if len(body) <= _INLINE_BYTES:
             return work()
-        async with self._decoding:
+        async with self._huge_body if len(body) > _HUGE_BYTES else nullcontext():
             return await asyncio.to_thread(work)
 
 

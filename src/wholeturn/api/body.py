@@ -17,7 +17,8 @@ Json = dict[str, Any]
 # and still lets later code recurse over a body.
 MAX_DEPTH = 300
 # The parser holds the GIL, for a time that follows the number of values more than the size.
-MAX_VALUES = 2_000_000
+# Separators bound that number, and can be counted without parsing.
+MAX_SEPARATORS = 1_200_000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _T = TypeVar("_T")
@@ -80,8 +81,10 @@ def parse_body(body: bytes) -> Json:
 
 def parse_json(text: str, param: str = "") -> Any:
     """Parse JSON that any later step can serialise, encode and recurse over."""
-    if len(text) > MAX_VALUES and sum(map(text.count, ",[{")) > MAX_VALUES:
-        raise BodyTooLarge(f"The request holds more than {MAX_VALUES:,} commas and brackets.", param or None)
+    if len(text) > MAX_SEPARATORS and sum(map(text.count, ",:[{")) > MAX_SEPARATORS:
+        raise BodyTooLarge(
+            f"The request holds more than {MAX_SEPARATORS:,} commas, colons and brackets.", param or None
+        )
     try:
         value = json.loads(text)
     except RecursionError:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from wholeturn.api.body import Json, Many, Wire, refusal
 from wholeturn.api.constraints import ConstraintFields
@@ -19,6 +19,13 @@ _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 def _listed(given: object) -> object:
     return [given] if isinstance(given, str) else given
+
+
+def _entry_by_entry(given: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """Stop at a mapping's first fault. Pydantic would hold the GIL while it listed them all."""
+    if not isinstance(given, dict):
+        return validate(given)
+    return dict(validate({key: value}).popitem() for key, value in given.items())
 
 
 Strings = Annotated[Many[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
@@ -94,7 +101,7 @@ class Generation(ConstraintFields):
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     seed: _Int64 | None = None
-    logit_bias: dict[TokenId, float] = Field(default_factory=dict)
+    logit_bias: Annotated[dict[TokenId, float], WrapValidator(_entry_by_entry)] = Field(default_factory=dict)
 
     stop: Strings = Field(default_factory=list)
     stop_token_ids: Many[TokenId] = Field(default_factory=list)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from wholeturn.api.body import Json, Many, Wire, checked, refusal
 from wholeturn.api.constraints import ResponseFormat
@@ -108,7 +108,7 @@ class MessagesBody(Conversation):
     messages: Annotated[Many[Turn], Field(min_length=1)]
     system: Parts = Field(default_factory=list)
     tools: Many[MessagesTool] = Field(default_factory=list)
-    stop: Strings = Field(default_factory=list, alias="stop_sequences")
+    stop: Strings = Field(default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop"))
     thinking: Thinking | None = Thinking(type="disabled")  # here, thinking is off until asked for
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = None

@@ -188,7 +188,7 @@ class ResponsesEncoder:
         self._sequence = count()
         self._output: list[Json] = []
         self._open: _TextItem | None = None
-        self._unsent_logprobs: list[Json] = []  # scores can come ahead of the text that they belong to
+        self._unsent_logprobs: list[Json] = []  # scores may come before or after their text
         self._finished: Finished | None = None
 
     def whole(self, pieces: dict[int, Piece]) -> Json:
@@ -256,6 +256,9 @@ class ResponsesEncoder:
         item, self._open = self._open, None
         if item is None:
             return
+        if item.kind == "output_text":
+            item.logprobs += self._unsent_logprobs
+            self._unsent_logprobs = []
         part = item.part()
         self._output.append(item.item(status, [part]))
         scores = {"logprobs": item.logprobs} if item.kind == "output_text" else {}

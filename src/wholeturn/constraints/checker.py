@@ -40,14 +40,21 @@ class Checker(Protocol):
     def may_start_blank(self) -> bool:
         """Whether leading whitespace can be part of the content."""
 
+    @property
+    def repeats_demanded(self) -> int:
+        """The most characters of pure repetition that the constraint can force."""
+
     def accepts(self, text: str) -> bool:
         """Judge a whole text against the caller's original constraint."""
 
     def violation(self, prefix: str, *, final: bool = False) -> Violation | None:
         """The first fault that no continuation can mend. With `final`, None only if `accepts`."""
 
-    def witness(self, prefix: str) -> Witness | None:
-        """A short ending that `accepts` has approved, or None if none was found."""
+    def witness(self, prefix: str, *, shortest: bool = False) -> Witness | None:
+        """A short ending that `accepts` has approved, or None if none was found.
+
+        It fills in the least surprising values, such as a schema's `default`, unless `shortest` is set.
+        """
 
     def leave_loop(self, prefix: str, loop_start: int) -> Witness | None:
         """Text that ends only the innermost value that spans `prefix[loop_start:]`.

@@ -38,3 +38,24 @@ def _tokenizer() -> LLTokenizer:
 def byte_matcher(grammar: Mapping[str, Any]) -> LLMatcher:
     """A matcher whose token ids are bytes. It is in its error state if the grammar does not compile."""
     return LLMatcher(_tokenizer(), json.dumps({"grammars": [grammar]}), log_level=0, limits=PARSER_LIMITS)
+
+
+def compile_error(grammar: Mapping[str, Any]) -> str | None:
+    """llguidance's complaint about a grammar, on one line."""
+    matcher = byte_matcher(grammar)
+    if not matcher.is_error():
+        return None
+    return " ".join(re.split(r"\n\s*\d+ \|", matcher.get_error())[0].split())[:300]
+
+
+def feed(matcher: LLMatcher, text: str) -> int:
+    """Advance over as much of the text as is legal, and return that length in characters."""
+    data = text.encode(errors="surrogatepass")
+    taken = matcher.try_consume_tokens(list(data))
+    return len(text) if taken == len(data) else len(data[:taken].decode(errors="ignore"))
+
+
+def allows(start: LLMatcher, text: str) -> bool:
+    """Whether the text is a whole match. `start` does not move."""
+    matcher = start.deep_copy()
+    return feed(matcher, text) == len(text) and matcher.is_accepting()

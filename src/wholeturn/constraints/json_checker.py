@@ -1,0 +1,225 @@
+"""A JSON Schema as a constraint."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from functools import cache, cached_property
+from itertools import islice
+from typing import Any
+
+from wholeturn.constraints.checker import Violation, Witness
+from wholeturn.constraints.matching import allows, byte_matcher, compile_error
+from wholeturn.schema import partial
+from wholeturn.schema.algebra import Algebra
+from wholeturn.schema.document import SchemaError, pointer
+from wholeturn.schema.faults import Inspector
+from wholeturn.schema.finder import Finder
+from wholeturn.schema.fuel import Fuel, OutOfFuel
+from wholeturn.schema.graph import load
+from wholeturn.schema.judge import Judge
+from wholeturn.schema.keywords import Dialect
+from wholeturn.schema.normal import TooManyCases, normalise
+from wholeturn.schema.partial import Container, Malformed, Member, Open
+from wholeturn.schema.scalars import Ending
+from wholeturn.schema.shapes import Goal, goal_of
+
+FIRST_SEARCH_STEPS = 100_000  # at admission, in a worker
+LATER_SEARCH_STEPS = 3_000  # on the event loop, beyond twice what the first search took
+_CANDIDATES = 4
+
+
+@cache
+def _signed_multiples() -> bool:
+    return allows(byte_matcher({"json_schema": {"type": "integer", "multipleOf": 2}}), "-2")
+
+
+class JsonChecker:
+    """`normal` is the schema as the grammar has it, in the form that `wholeturn.schema.normal` describes."""
+
+    may_start_blank = False
+
+    def __init__(self, schema: Any, max_depth: int, *, blank: str = " ", only_objects: bool = False) -> None:
+        """`blank` is the regex that follows commas and colons. Raises SchemaError."""
+        self._schema = schema
+        self._only_objects = only_objects
+        self._separators = {
+            "whitespace_flexible": False,
+            "item_separator": f",{blank}",
+            "key_separator": f":{blank}",
+        }
+        self.graph = load(schema, max_depth)
+        if only_objects:
+            is_object = self.graph.add({"type": ["object"]}, "")
+            self.graph.root = self.graph.add({"allOf": [self.graph.root, is_object]}, "")
+        self._root = goal_of(self.graph.root)
+        self._judge.prepare()
+        self._choose_grammar(max_depth)
+        self._steps = FIRST_SEARCH_STEPS
+        fuel = Fuel(FIRST_SEARCH_STEPS)
+        self._first = self._search("", None, fuel, shortest=True)
+        self._steps = LATER_SEARCH_STEPS + (2 * (FIRST_SEARCH_STEPS - fuel.left) if self._first else 0)
+
+    def _choose_grammar(self, max_depth: int) -> None:
+        error = None
+        for coarse in (False, True):
+            try:
+                normal = normalise(self._algebra, Dialect(_signed_multiples(), coarse), max_depth)
+            except TooManyCases:
+                continue
+            self.normal, self.relaxed = normal.schema, normal.relaxed
+            if (error := compile_error(self.grammar)) is None:
+                return
+        raise SchemaError("", f"no grammar can be built for it: {error}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_judge", "_algebra", "_known")
+        }
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self._schema, self.graph)
+
+    @cached_property
+    def _algebra(self) -> Algebra:
+        return Algebra(self.graph, self._judge)
+
+    @cached_property
+    def _known(self) -> dict[bool, dict[Goal, Ending | None]]:
+        return {False: {}, True: {}}
+
+    @property
+    def grammar(self) -> Mapping[str, Any]:
+        return {"json_schema": {**self.normal, "x-guidance": self._separators}}
+
+    @property
+    def exact(self) -> bool:
+        return not self.relaxed
+
+    @cached_property
+    def repeats_demanded(self) -> int:
+        """Optional parts count too: once the model opens one, it must fill it."""
+        nodes = self.graph.nodes
+        longest = max(node.get("minLength", 0) for node in nodes)
+        items = max(max(node.get("minItems", 0), node.get("minContains", 0)) for node in nodes)
+        return max(len(self._first.text) if self._first else 0, longest, 4 * items)
+
+    def accepts(self, text: str) -> bool:
+        found = partial.finished(text, partial.skip_blanks(text, 0))
+        if found is None or partial.skip_blanks(text, found[1]) < len(text):
+            return False
+        return (isinstance(found[0], dict) or not self._only_objects) and self._judge.accepts(found[0])
+
+    def violation(self, prefix: str, *, final: bool = False) -> Violation | None:
+        if final and self.accepts(prefix):
+            return None
+        try:
+            root = partial.read(prefix + " " if final and prefix[-1:].isdigit() else prefix)
+            fault = None
+            if isinstance(root, Member):
+                if not self.accepts(prefix):
+                    offset, reason = self._inspector(prefix).in_finished([self._root], root)
+                    fault = offset, self._judge.fault(root.value) or reason
+            elif root is not None:
+                fault = self._inspector(prefix).in_open([self._root], root)
+        except Malformed as error:
+            fault = min(error.offset, len(prefix)), error.reason
+        except RecursionError:
+            fault = None
+        if fault is None and final:
+            fault = len(prefix), "the JSON is unfinished, or does not meet the schema"
+        return Violation(*fault) if fault else None
+
+    def witness(self, prefix: str, *, shortest: bool = False) -> Witness | None:
+        if shortest and not prefix:
+            return self._first
+        try:
+            root = partial.read(prefix)
+        except Malformed:
+            return None
+        if isinstance(root, Member):
+            return Witness("") if self.accepts(prefix) else None
+        found = self._search(prefix, root, Fuel(self._steps), shortest=shortest)
+        return found or (self._first if root is None else None)
+
+    def leave_loop(self, prefix: str, loop_start: int) -> Witness | None:
+        witness = self.witness(prefix)
+        if witness is None or isinstance(root := partial.read(prefix), Member | None):
+            return None
+        spine = partial.spine(root)
+        # A loop that starts on a bracket or a quote repeats whole values, so it belongs to their parent.
+        depth = max(
+            (at for at, begun in enumerate(spine) if begun.start < loop_start + (begun.kind == "number")),
+            default=0,
+        )
+        found = partial.finished(prefix + witness.text, spine[depth].start)
+        if depth == 0 or found is None:
+            return None
+        place = _pointer(spine[: depth + 1])
+        filled = tuple(each for each in witness.filled if each.startswith(f"{place}/"))
+        return Witness(
+            witness.text[: found[1] - len(prefix)], tuple(dict.fromkeys((place, *witness.cut))), filled
+        )
+
+    def _search(self, prefix: str, root: Open | None, fuel: Fuel, *, shortest: bool) -> Witness | None:
+        finder = Finder(self._algebra, self._known[shortest], fuel, shortest=shortest)
+        try:
+            for ending in islice(finder.endings(self._root, root), _CANDIDATES):
+                if not self.accepts(prefix + ending.text):
+                    continue
+                if root is None:
+                    return Witness(ending.text, filled=("",))
+                spine = partial.spine(root)
+                last = spine[-1]
+                spaced = isinstance(last, Container) and prefix[-1] in ",:"
+                settled = self.exact or self._inspector(prefix).is_settled([self._root], root)
+                return Witness(" " * spaced + ending.text, (_pointer(spine),), ending.filled, settled)
+        except (OutOfFuel, RecursionError):
+            pass
+        return None
+
+    def _inspector(self, text: str) -> Inspector:
+        fuel = Fuel(self._steps)
+
+        def can_end(goal: Goal, begun: Open) -> bool:
+            endings = Finder(self._algebra, self._known[True], fuel, shortest=True).endings(goal, begun)
+            try:
+                return any(self._judge.holds(goal, ending.value) for ending in islice(endings, _CANDIDATES))
+            except OutOfFuel:
+                return False
+
+        return Inspector(self._algebra, text, can_end)
+
+
+def _pointer(spine: list[Open]) -> str:
+    """Of the last value of the spine."""
+    place = ""
+    for frame in spine[:-1]:
+        assert isinstance(frame, Container)
+        place = pointer(place, frame.key.text if frame.key else len(frame.members))
+    return place
+
+
+def plain_copy(schema: Any, max_bytes: int) -> Any:
+    """The schema as a tree of JSON values that nobody else holds. JSON text is read first."""
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, default=_as_dict)
+        if len(text.encode()) > max_bytes:
+            raise SchemaError("", f"it is larger than max_schema_bytes ({max_bytes})")
+        return json.loads(text, parse_constant=lambda name: None if name == "NaN" else _unbounded(name))
+    except RecursionError:
+        raise SchemaError("", "it nests deeper than max_schema_depth allows") from None
+    except (TypeError, ValueError) as error:
+        raise SchemaError("", f"it is not JSON: {error}") from None
+
+
+def _as_dict(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
+
+
+def _unbounded(name: str) -> float:
+    """Python writes `Infinity` for a bound that is not there; the largest double says the same."""
+    return -1.7976931348623157e308 if name.startswith("-") else 1.7976931348623157e308

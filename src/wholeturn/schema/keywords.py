@@ -1,0 +1,366 @@
+"""Says one shape in the keywords that llguidance enforces, and notes what had to be left to the validator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import lru_cache
+from itertools import combinations, permutations
+from math import perm
+from typing import Any
+
+from wholeturn.schema.algebra import Algebra
+from wholeturn.schema.judge import matches
+from wholeturn.schema.regex import tree, writer
+from wholeturn.schema.regex.parser import parse
+from wholeturn.schema.regex.tree import Regex
+from wholeturn.schema.scalars import is_empty
+from wholeturn.schema.shapes import (
+    FREE,
+    NOTHING,
+    Arrays,
+    Extras,
+    Goal,
+    Numbers,
+    Objects,
+    Shape,
+    Strings,
+    Values,
+    goal_of,
+    meet_numbers,
+    plain,
+)
+from wholeturn.schema.string_formats import FORMATS
+
+LOGIC = "logic"  # stands for `not`, `oneOf`, conditions and `unevaluated*` among relaxed keywords
+_EXACT_NUMBERS = 2**53  # llguidance holds numbers as doubles
+_MAX_STEP_DIGITS = 10**6
+_MAX_COUNT = 10**9  # and counts in 32 bits
+_MAX_ORDERS = 120  # of a small set of unique items, spelled out one by one
+_MAX_KEY_PATTERNS = 24
+_NATIVE_FORMATS = {
+    "date-time",
+    "time",
+    "date",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+    "uri",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    signed_multiples: bool = True  # llguidance 1.7.6 refuses every negative number under `multipleOf`
+    coarse: bool = False  # only types and structure, for a schema that llguidance refused in full
+
+
+@dataclass(slots=True)
+class Draft:
+    """One node of the normal form, with goals in the place of its subschemas."""
+
+    keywords: dict[str, Any]
+    needs: list[Goal] = field(default_factory=list)  # what every instance must hold a value of
+    relaxed: set[str] = field(default_factory=set)
+
+    def children(self) -> list[Goal]:
+        found: list[Goal] = []
+
+        def note(goal: Goal) -> None:
+            found.append(goal)
+
+        self.linked(note)
+        return found + self.needs
+
+    def linked(self, link: Callable[[Goal], Any]) -> dict[str, Any]:
+        node = dict(self.keywords)
+        for keyword, value in self.keywords.items():
+            if keyword in ("items", "additionalProperties"):
+                node[keyword] = link(value)
+            elif keyword in ("properties", "patternProperties"):
+                node[keyword] = {key: link(goal) for key, goal in value.items()}
+            elif keyword == "prefixItems":
+                node[keyword] = [link(item) if isinstance(item, tuple) else item for item in value]
+        return node
+
+    def is_small(self) -> bool:
+        return (
+            not self.children() and "pattern" not in self.keywords and len(self.keywords.get("enum", ())) < 4
+        )
+
+
+def drafts(shape: Shape, algebra: Algebra, dialect: Dialect) -> Iterator[Draft]:
+    """Nothing, if the shape turns out to be empty."""
+    found: Iterator[Draft]
+    match shape:
+        case Values():
+            found = _listed(shape)
+        case Numbers():
+            found = _numbers(shape, dialect)
+        case Strings():
+            found = _strings(shape, dialect)
+        case Arrays():
+            found = _arrays(shape, algebra, dialect)
+        case Objects():
+            found = _objects(shape, algebra, dialect)
+    for draft in found:
+        if shape.pending or shape.judged:
+            draft.relaxed.add(LOGIC)
+        yield draft
+
+
+def _listed(shape: Values) -> Iterator[Draft]:
+    if shape is FREE["boolean"]:
+        yield Draft({"type": "boolean"})
+    elif shape.kind == "number" and any(abs(value) > _EXACT_NUMBERS for value in shape.values):
+        yield Draft({"type": "number"}, relaxed={"enum", "const"})
+    else:
+        yield Draft({"enum": list(shape.values)})
+
+
+def _numbers(shape: Numbers, dialect: Dialect) -> Iterator[Draft]:
+    integer = shape.step is not None and shape.step.denominator == 1
+    stepped = shape.step not in (None, 1)
+    if stepped and not dialect.signed_multiples and (shape.low is None or shape.low < 0):
+        negative = meet_numbers(shape, Numbers(high=Fraction(0), high_open=True))
+        for draft in _numbers(replace(negative, step=Fraction(1) if integer else None), dialect):
+            yield replace(draft, relaxed=draft.relaxed | {"multipleOf"})
+        shape = meet_numbers(shape, Numbers(low=Fraction(0)))
+        if shape.high is not None and (shape.high < 0 or (shape.high == 0 and shape.high_open)):
+            return
+    draft = Draft({"type": "integer" if integer else "number"})
+    bounds = [
+        ("exclusiveMinimum" if shape.low_open else "minimum", shape.low),
+        ("exclusiveMaximum" if shape.high_open else "maximum", shape.high),
+    ]
+    for keyword, bound in bounds:
+        if bound is None:
+            continue
+        if abs(bound) <= _EXACT_NUMBERS and not dialect.coarse:
+            draft.keywords[keyword] = plain(bound)
+        else:
+            draft.relaxed.add(keyword)
+            if (bound > 0) == ("inimum" in keyword) and not dialect.coarse:  # it can still point the way
+                draft.keywords[keyword] = _EXACT_NUMBERS - 1 if bound > 0 else 1 - _EXACT_NUMBERS
+    if shape.step is not None and stepped:
+        if max(shape.step.numerator, shape.step.denominator) > _MAX_STEP_DIGITS or dialect.coarse:
+            draft.relaxed.add("multipleOf")
+        else:
+            draft.keywords["multipleOf"] = plain(shape.step)
+            if not integer and len(draft.keywords) > 2:  # it can lead into a number that has no ending
+                draft.relaxed.add("multipleOf")
+    yield draft
+
+
+def _counts(draft: Draft, what: str, least: int, most: int | None) -> None:
+    if least:
+        draft.keywords[f"min{what}"] = min(least, _MAX_COUNT)
+    if most is not None and most <= _MAX_COUNT:
+        draft.keywords[f"max{what}"] = most
+
+
+def _anchored(whole: Regex) -> str:
+    return f"^(?:{writer.write(whole)})$"
+
+
+@lru_cache(maxsize=1024)
+def _searching(pattern: str) -> tuple[str, bool]:
+    """A pattern as llguidance should get it, and whether that is exact."""
+    whole = writer.without_edge_anchors(parse(pattern), tree.ANY_TEXT)
+    return _anchored(whole), writer.is_plain(whole)
+
+
+@lru_cache(maxsize=64)
+def _format_pattern(name: str) -> str | None:
+    regex = FORMATS[name].regex
+    return regex and _anchored(parse(regex))
+
+
+def string_draft(shape: Strings) -> Draft:
+    """llguidance takes one pattern, and one of its own formats. Ours are tighter, so we prefer them."""
+    draft = Draft({"type": "string"})
+    _counts(draft, "Length", shape.least, shape.most)
+    formats = list(shape.formats)
+    if shape.patterns:
+        draft.keywords["pattern"], exact = _searching(shape.patterns[0])
+        draft.relaxed |= set() if exact and len(shape.patterns) == 1 else {"pattern"}
+        if formats and formats[0] in _NATIVE_FORMATS:
+            draft.keywords["format"] = formats[0]
+    elif formats and (pattern := _format_pattern(formats[0])):
+        draft.keywords["pattern"] = pattern
+        formats = formats[FORMATS[formats[0]].exact :]
+    elif shape.not_values and sum(map(len, shape.not_values)) <= 200:
+        draft.keywords["pattern"] = _anchored(_other_than(shape.not_values))
+        shape = replace(shape, not_values=frozenset())
+    draft.relaxed |= {"format"} if formats else set()
+    draft.relaxed |= {LOGIC} if shape.not_patterns or shape.not_values else set()
+    return draft
+
+
+def _other_than(words: frozenset[str]) -> Regex:
+    """Every text that leaves the trie of these words, or stops short inside it."""
+    stems = sorted({word[:length] for word in words for length in range(len(word) + 1)})
+    options: list[Regex] = []
+    for stem in stems:
+        onward = tree.one_of(
+            "".join(word[len(stem) : len(stem) + 1] for word in words if word.startswith(stem))
+        )
+        leaving = tree.Concat((tree.all_but(onward), tree.ANY_TEXT))
+        options.append(tree.Concat((tree.literal(stem), tree.Repeat(leaving, int(stem in words), 1))))
+    return tree.Either(tuple(options))
+
+
+def _strings(shape: Strings, dialect: Dialect) -> Iterator[Draft]:
+    rules = len(shape.patterns + shape.formats + shape.not_patterns)
+    if rules and rules + (shape.least > 0 or shape.most is not None) > 1 and is_empty(shape):
+        return
+    if dialect.coarse and shape is not FREE["string"]:
+        yield Draft({"type": "string"}, relaxed={"pattern", "format", "minLength", "maxLength"})
+    else:
+        yield string_draft(shape)
+
+
+def _arrays(shape: Arrays, algebra: Algebra, dialect: Dialect) -> Iterator[Draft]:
+    prefix, rest = [algebra.flatten(goal) for goal in shape.prefix[: shape.most]], algebra.flatten(shape.rest)
+    draft = Draft({"type": "array"}, needs=[*prefix, rest][: shape.least])
+    least, most = max([shape.least, *(rule.least for rule in shape.contains)]), shape.most
+    if not prefix:
+        draft.needs += [algebra.flatten((*rest, rule.term)) for rule in shape.contains if rule.least]
+    if shape.unique and (most is None or most > 1):
+        choices = [] if prefix else algebra.shapes(rest)
+        if choices and all(isinstance(each, Values) and not each.judged for each in choices):
+            values = [value for each in choices if isinstance(each, Values) for value in each.values]
+            most = len(values) if most is None else min(most, len(values))
+            if least > most:
+                return
+            if not shape.contains and most <= 5 and perm(len(values), most) <= _MAX_ORDERS:
+                for order in permutations(values, most):
+                    items = [{"enum": [value]} for value in order]
+                    yield Draft({"type": "array", "prefixItems": items, "items": NOTHING, "minItems": least})
+                return
+        draft.relaxed.add("uniqueItems")
+    draft.relaxed |= {"contains"} if shape.contains else set()
+    draft.keywords |= ({"prefixItems": prefix} if prefix else {}) | ({"items": rest} if rest else {})
+    if dialect.coarse and (least > 1 or most is not None):
+        least, most = min(least, 1), None
+        draft.relaxed |= {"minItems", "maxItems"}
+    _counts(draft, "Items", least, most)
+    yield draft
+
+
+def _objects(shape: Objects, algebra: Algebra, dialect: Dialect) -> Iterator[Draft]:
+    draft = Draft({"type": "object"})
+    keys, extras = shape.keys, shape.extras
+    if shape.names:
+        keys, extras = _with_names(shape, algebra, draft)
+    properties = {key: algebra.flatten(shape.goal(key)) for key in keys}
+    properties |= {key: NOTHING for key in keys if shape.names and not algebra.judge.holds(shape.names, key)}
+    patterns, otherwise = _unlisted(extras, properties, algebra, draft, dialect)
+    draft.needs = [properties[key] for key in shape.required]
+    optional = [key for key, goal in properties.items() if goal != NOTHING and key not in shape.required]
+    closed = otherwise == NOTHING and not patterns
+    if closed and len(shape.required) + len(optional) < shape.least:
+        return
+    if shape.most == len(shape.required):
+        properties, patterns, otherwise = {key: properties[key] for key in shape.needed}, {}, NOTHING
+    else:
+        least = shape.least if shape.least > len(shape.required) else 0
+        most = None if closed and len(shape.required) + len(optional) <= (shape.most or 0) else shape.most
+        at_most_one = closed and not shape.required and least <= 1 and most in (None, 1)
+        if (not optional or at_most_one) and not dialect.coarse:
+            _counts(draft, "Properties", least, most)
+        else:
+            draft.relaxed |= {"minProperties"} if least else set()
+            draft.relaxed |= set() if most is None else {"maxProperties"}
+    draft.keywords |= {"properties": properties} if properties else {}
+    draft.keywords |= {"required": shape.needed} if shape.required else {}
+    draft.keywords |= {"patternProperties": patterns} if patterns else {}
+    draft.keywords |= {"additionalProperties": otherwise} if otherwise else {}
+    yield draft
+
+
+def _with_names(shape: Objects, algebra: Algebra, draft: Draft) -> tuple[list[str], tuple[Extras, ...]]:
+    """`propertyNames` as one more rule for unlisted keys."""
+    forbid = NOTHING[0]
+    names = [each for each in algebra.shapes(shape.names) if each.kind == "string"]
+    if not names:
+        return shape.keys, (Extras((), forbid),)
+    if FREE["string"] in names:
+        return shape.keys, shape.extras
+    pattern = None
+    if len(names) == 1 and not (names[0].pending or names[0].judged):
+        if isinstance(only := names[0], Values):
+            return list(dict.fromkeys([*shape.keys, *only.values])), (Extras((), forbid),)
+        assert isinstance(only, Strings)
+        said = string_draft(only)
+        lengths = f"^[\\s\\S]{writer.counts(only.least, only.most)}$"
+        pattern = said.keywords.get("pattern", lengths)
+        if not said.relaxed and ("pattern" not in said.keywords or len(said.keywords) == 2):
+            return shape.keys, (*shape.extras, Extras(((pattern, 0),), forbid))
+    draft.relaxed.add("propertyNames")
+    if pattern is None or any(rule.patterns for rule in shape.extras):
+        return shape.keys, shape.extras
+    return shape.keys, (*shape.extras, Extras(((pattern, 0),), forbid))
+
+
+def _unlisted(
+    extras: tuple[Extras, ...],
+    properties: Mapping[str, Goal],
+    algebra: Algebra,
+    draft: Draft,
+    dialect: Dialect,
+) -> tuple[dict[str, Goal], Goal]:
+    """`patternProperties`, whose patterns llguidance needs to be disjoint, and `additionalProperties`."""
+    otherwise = algebra.flatten(goal_of(*(rule.otherwise for rule in extras)))
+    sources = list(dict.fromkeys(pattern for rule in extras for pattern, _ in rule.patterns))
+    if not sources:
+        return {}, otherwise
+    goals = {
+        source: algebra.flatten(
+            goal_of(*(dict(rule.patterns).get(source, rule.otherwise) for rule in extras))
+        )
+        for source in sources
+    }
+    usable = not dialect.coarse and all(_searching(source)[1] for source in sources)
+    if usable and _are_disjoint(tuple(sources)):
+        for key, goal in properties.items():  # llguidance applies a pattern to listed keys as well
+            for source in sources:
+                if goal != NOTHING and not set(goals[source]) <= set(goal) and matches(source, key):
+                    goals[source] = tuple(term for term in goals[source] if term in goal)
+                    draft.relaxed.add("patternProperties")
+        return {_searching(source)[0]: goal for source, goal in goals.items()}, otherwise
+    # A key that some pattern may match gets what all such keys have in common.
+    draft.relaxed |= {"patternProperties", "propertyNames"}
+    common: list[int] = []
+    for rule in extras:
+        terms = {term for _, term in rule.patterns}
+        if goal_of(rule.otherwise) != NOTHING or not terms:
+            terms.add(rule.otherwise)
+        common += terms if len(terms) == 1 else []
+    shared = algebra.flatten(goal_of(*common))
+    if dialect.coarse or otherwise != NOTHING:
+        return {}, shared
+    listed = [goal for key, goal in properties.items() if any(matches(source, key) for source in sources)]
+    union = "|".join(_searching(source)[0][1:-1] for source in sources)
+    return {f"^(?:{union})$": () if listed else shared}, NOTHING
+
+
+@lru_cache(maxsize=256)
+def _are_disjoint(patterns: tuple[str, ...]) -> bool:
+    if len(patterns) > _MAX_KEY_PATTERNS:
+        return False
+    return all(is_empty(Strings(patterns=pair)) for pair in combinations(patterns, 2))
+
+
+def raw_string_terminal(node: Mapping[str, Any]) -> str:
+    """A Lark terminal for the unescaped text of a string node in normal form."""
+    parts = [_searching(node["pattern"])[0][1:-1]] if "pattern" in node else []
+    if (regex := FORMATS[node["format"]].regex if "format" in node else None) is not None:
+        parts.append(writer.write(parse(regex)))
+    if not parts or "minLength" in node or "maxLength" in node:
+        parts.append("(?s:.)" + writer.counts(node.get("minLength", 0), node.get("maxLength")))
+    return " & ".join(f"/{part}/" for part in parts)

@@ -1,0 +1,166 @@
+"""Writes shapes as a schema in normal form, which llguidance compiles and other encodings can walk.
+
+Each node is `True`, a lone `$ref`, `anyOf` or `enum`, or one `type` with that type's keywords. `False`
+marks a forbidden property or item. Definitions are under the root's `$defs`. Parts that no finite value
+can fill are cut away, so the grammar has no dead ends that we can see.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from wholeturn.schema.algebra import Algebra
+from wholeturn.schema.document import SchemaError
+from wholeturn.schema.keywords import Dialect, Draft, drafts
+from wholeturn.schema.shapes import ANYTHING, NOTHING, Goal, goal_of
+
+_INLINE_DEPTH = 12  # llguidance reads JSON only 128 levels deep
+_GOALS_PER_NODE = 8
+
+
+class TooManyCases(Exception):
+    """Intersections of recursive schemas went on multiplying."""
+
+
+@dataclass(frozen=True, slots=True)
+class Normal:
+    schema: dict[str, Any]
+    # Where the schema is wider than the original, and for which keywords.
+    relaxed: dict[Goal, set[str]]
+
+
+def normalise(algebra: Algebra, dialect: Dialect, max_depth: int) -> Normal:
+    """Raises SchemaError if it is plain that no value satisfies the schema."""
+    root = algebra.flatten(goal_of(algebra.graph.root))
+    cases, depths = _explore(algebra, root, dialect, max_depth)
+    fillable = _fillable(cases)
+    if root not in fillable:
+        raise _why_empty(algebra, root, cases, fillable)
+    kept = {goal: [each for each in cases[goal] if fillable.issuperset(each.needs)] for goal in fillable}
+    writer = _Writer(kept, depths)
+    schema = writer.write(root)
+    relaxed = {goal: {word for each in kept[goal] for word in each.relaxed} for goal in writer.bodies}
+    return Normal(schema, {goal: words for goal, words in relaxed.items() if words})
+
+
+def _explore(
+    algebra: Algebra, root: Goal, dialect: Dialect, max_depth: int
+) -> tuple[dict[Goal, list[Draft]], dict[Goal, int]]:
+    cases: dict[Goal, list[Draft]] = {}
+    depths, queue = {root: 0}, [root]
+    for goal in queue:
+        shapes = algebra.shapes(goal)
+        free = len(shapes) == len(ANYTHING) and all(shape in ANYTHING for shape in shapes)
+        if dialect.coarse and len(queue) > 1000 + _GOALS_PER_NODE * len(algebra.graph.nodes):
+            cases[goal] = [Draft({}, relaxed={"allOf"})]
+        else:
+            cases[goal] = (
+                [Draft({})] if free else [d for shape in shapes for d in drafts(shape, algebra, dialect)]
+            )
+        for child in (child for draft in cases[goal] for child in draft.children()):
+            if child not in depths:
+                depths[child] = depths[goal] + 1
+                queue.append(child)
+        if depths[goal] > max_depth:
+            reason = f"through its $refs it nests deeper than max_schema_depth ({max_depth})"
+            raise SchemaError(_place(algebra, goal), reason)
+        if not dialect.coarse and len(queue) > 2000 + _GOALS_PER_NODE * len(algebra.graph.nodes):
+            raise TooManyCases
+    return cases, depths
+
+
+def _fillable(cases: dict[Goal, list[Draft]]) -> set[Goal]:
+    """The goals with a case that needs only fillable goals: a least fixed point."""
+    waiting: dict[Goal, list[tuple[Goal, set[Goal]]]] = defaultdict(list)
+    ready = []
+    for goal, options in cases.items():
+        for draft in options:
+            needs = set(draft.needs)
+            ready += [] if needs else [goal]
+            for need in needs:
+                waiting[need].append((goal, needs))
+    fillable = set()
+    for goal in ready:
+        fillable.add(goal)
+        for parent, needs in waiting.pop(goal, ()):
+            needs.discard(goal)
+            ready += [] if needs else [parent]
+    return fillable
+
+
+def _place(algebra: Algebra, goal: Goal) -> str:
+    return algebra.graph.place(goal[0]) if goal else ""
+
+
+def _why_empty(
+    algebra: Algebra, goal: Goal, cases: dict[Goal, list[Draft]], fillable: set[Goal]
+) -> SchemaError:
+    passed, place = set(), ""
+    while goal not in passed:
+        passed.add(goal)
+        place = place if goal == NOTHING else _place(algebra, goal)
+        if not cases[goal]:
+            reason = algebra.reasons.get(goal) or _unwritten_reason(algebra, goal)
+            return SchemaError(place, f"no value satisfies the schema: {reason}")
+        goal = next(need for need in cases[goal][0].needs if need not in fillable)
+    return SchemaError(place, "no value satisfies the schema: it must contain itself, with no way out")
+
+
+def _unwritten_reason(algebra: Algebra, goal: Goal) -> str:
+    reasons = {
+        "string": "no string meets its `pattern`, `format` and lengths together",
+        "array": "there are too few possible items for its minItems, `uniqueItems` or `contains`",
+        "object": "its `required` or minProperties cannot be met with the keys that it allows",
+    }
+    shapes = algebra.shapes(goal)
+    return reasons[shapes[0].kind] if shapes else "`oneOf`, `not` or a condition rules out every value"
+
+
+class _Writer:
+    """Links drafts into one schema. A goal gets a definition if it is shared, recursive or deep."""
+
+    def __init__(self, cases: dict[Goal, list[Draft]], depths: dict[Goal, int]) -> None:
+        self.cases, self.depths = cases, depths
+        self.uses = Counter(
+            child for options in cases.values() for draft in options for child in draft.children()
+        )
+        self.bodies: dict[Goal, dict[str, Any]] = {}
+        self.names: dict[Goal, str] = {}
+        self.queue: list[Goal] = []
+
+    def write(self, root: Goal) -> dict[str, Any]:
+        self.uses[root] += 1
+        top = self.node(root)
+        for goal in self.queue:
+            options = list(self.options(goal))
+            self.bodies[goal].update(options[0] if len(options) == 1 else {"anyOf": options})
+        schema = {"anyOf": [True]} if top is True else dict(top)
+        if self.names:
+            schema["$defs"] = {name: self.bodies[goal] for goal, name in self.names.items()}
+        return schema
+
+    def options(self, goal: Goal) -> Iterator[dict[str, Any]]:
+        listed = [value for draft in self.cases[goal] for value in draft.keywords.get("enum", ())]
+        yield from (draft.linked(self.node) for draft in self.cases[goal] if "enum" not in draft.keywords)
+        if listed:
+            yield {"type": "null"} if listed == [None] else {"enum": listed}
+
+    def node(self, goal: Goal) -> Any:
+        if goal not in self.cases:
+            return False
+        if goal not in self.bodies:
+            self.bodies[goal] = {}
+            options = self.cases[goal]
+            if options[0].keywords:
+                self.queue.append(goal)
+                small = all(draft.is_small() for draft in options)
+                if not small and (
+                    self.uses[goal] > 1 or self.depths[goal] % _INLINE_DEPTH == _INLINE_DEPTH - 1
+                ):
+                    self.names[goal] = f"d{len(self.names)}"
+        if not self.cases[goal][0].keywords:
+            return True
+        return {"$ref": f"#/$defs/{self.names[goal]}"} if goal in self.names else self.bodies[goal]

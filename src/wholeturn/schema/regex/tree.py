@@ -1,0 +1,110 @@
+"""A regular expression as a tree. Nodes compare by identity, so they are cheap dictionary keys."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+LAST_CODE = 0x10FFFF
+Ranges = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Chars:
+    ranges: Ranges  # sorted, disjoint, inclusive, and free of surrogates
+
+    def __contains__(self, char: str) -> bool:
+        code = ord(char)
+        at = bisect_right(self.ranges, (code, LAST_CODE))
+        return at > 0 and code <= self.ranges[at - 1][1]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Concat:
+    items: tuple[Regex, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Either:
+    items: tuple[Regex, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Repeat:
+    item: Regex
+    least: int
+    most: int | None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Anchor:
+    kind: Literal["start", "end", "line start", "line end", "boundary", "no boundary"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Ahead:
+    item: Regex
+    wanted: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Roughly:
+    """A look-behind or a back-reference, which no automaton follows. `item` matches all that it can."""
+
+    item: Regex
+
+
+Regex = Chars | Concat | Either | Repeat | Anchor | Ahead | Roughly
+
+
+def chars(ranges: Iterable[tuple[int, int]]) -> Chars:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
+        else:
+            merged.append((low, high))
+    halves = (half for low, high in merged for half in ((low, min(high, 0xD7FF)), (max(low, 0xE000), high)))
+    return Chars(tuple((low, high) for low, high in halves if low <= high))
+
+
+def all_but(excluded: Chars) -> Chars:
+    lows = [0, *(high + 1 for _, high in excluded.ranges)]
+    highs = [*(low - 1 for low, _ in excluded.ranges), LAST_CODE]
+    return chars((low, high) for low, high in zip(lows, highs, strict=True) if low <= high)
+
+
+def one_of(text: str) -> Chars:
+    return chars((ord(char), ord(char)) for char in text)
+
+
+def literal(text: str) -> Regex:
+    return Concat(tuple(one_of(char) for char in text))
+
+
+EMPTY = Concat(())
+ANY_CHAR = chars([(0, LAST_CODE)])
+ANY_TEXT = Repeat(ANY_CHAR, 0, None)
+WORD = chars([(48, 57), (65, 90), (95, 95), (97, 122)])
+
+
+def anywhere(tree: Regex) -> Regex:
+    """The texts that hold a match, which is what JSON Schema's `pattern` asks."""
+    return Concat((ANY_TEXT, tree, ANY_TEXT))
+
+
+def walk(tree: Regex) -> Iterator[Regex]:
+    """Every node once, though parts may be shared."""
+    seen, stack = {tree}, [tree]
+    while stack:
+        node = stack.pop()
+        yield node
+        children: tuple[Regex, ...] = ()
+        if isinstance(node, Concat | Either):
+            children = node.items
+        elif isinstance(node, Repeat | Ahead | Roughly):
+            children = (node.item,)
+        stack.extend(child for child in children if child not in seen)
+        seen.update(children)

@@ -1,0 +1,216 @@
+"""Ways to end a string, a number or a listed value, or to write one from nothing."""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from fractions import Fraction
+from functools import lru_cache
+from itertools import chain, count, islice
+from typing import Any, NamedTuple, TypeVar
+
+from wholeturn.schema.fuel import Fuel, OutOfFuel
+from wholeturn.schema.partial import Scalar, finished
+from wholeturn.schema.regex import tree
+from wholeturn.schema.regex.automaton import Automaton
+from wholeturn.schema.regex.parser import parse
+from wholeturn.schema.shapes import Numbers, Strings, Values, contradiction, exactly, meet_numbers
+from wholeturn.schema.string_formats import FORMATS
+
+MAX_ENDING_CHARS = 1 << 20
+MAX_MISSES = 64  # candidates in a row that the validator may turn down
+_MAX_DIGITS = 330  # a double has no more on either side of the point
+_T = TypeVar("_T")
+
+
+class Ending(NamedTuple):
+    value: Any  # the whole value, with what was already written
+    text: str  # only what must be added
+    filled: tuple[str, ...] = ()  # pointers from this value
+
+
+def interleave(*streams: Iterable[_T]) -> Iterator[_T]:
+    waiting = deque(map(iter, streams))
+    while waiting:
+        stream = waiting.popleft()
+        for item in islice(stream, 1):
+            yield item
+            waiting.append(stream)
+
+
+def spell(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def listed_endings(shape: Values, begun: Scalar | None) -> Iterator[Ending]:
+    for spelling, value in shape.spellings:
+        if begun is None:
+            yield Ending(value, spelling)
+        elif shape.kind == "string":
+            if (rest := rest_of_string(begun, value)) is not None:
+                yield Ending(value, rest)
+        elif shape.kind == "number":
+            number = exactly(value)
+            yield from islice(number_endings(Numbers(number, number), begun), 1)
+        elif spelling.startswith(begun.text):
+            yield Ending(value, spelling[len(begun.text) :])
+
+
+def rest_of_string(begun: Scalar, value: str) -> str | None:
+    """The text, closing quote included, that makes an open string into `value`."""
+    if not value.startswith(begun.text):
+        return None
+    rest = value[len(begun.text) :]
+    if not begun.escape:
+        return spell(rest)[1:]
+    units = rest[:1].encode("utf-16-be").hex()
+    long = "".join(f"\\u{units[at : at + 4]}" for at in range(0, len(units), 4))
+    for spelling in (spell(rest[:1])[1:-1].replace("/", "\\/"), long):
+        if spelling.startswith(begun.escape.lower()):
+            return spelling[len(begun.escape) :] + spell(rest[1:])[1:]
+    return None
+
+
+@lru_cache(maxsize=64)
+def _automaton(
+    patterns: tuple[str, ...], formats: tuple[str, ...], not_patterns: tuple[str, ...]
+) -> Automaton:
+    wanted = [tree.anywhere(parse(pattern)) for pattern in patterns]
+    wanted += [parse(regex) for name in formats if (regex := FORMATS[name].regex)]
+    unwanted = [tree.anywhere(parse(pattern)) for pattern in not_patterns]
+    # The complement of an approximation would be too narrow.
+    return Automaton(wanted, [each for each in unwanted if Automaton([each]).exact])
+
+
+def automaton_of(shape: Strings) -> Automaton:
+    """It matches every string of the shape, lengths aside."""
+    return _automaton(shape.patterns, shape.formats, shape.not_patterns)
+
+
+def string_endings(shape: Strings, begun: Scalar | None, fuel: Fuel, *, shortest: bool) -> Iterator[Ending]:
+    if shape.least > MAX_ENDING_CHARS:
+        raise OutOfFuel
+    written = begun.text if begun else ""
+    guesses = [] if shortest else [FORMATS[name].sample for name in shape.formats if not written]
+    guesses.append(written.ljust(shape.least, "a"))
+    starts = [written + char for char in _escaped(begun.escape)] if begun and begun.escape else [written]
+    searched = (start + rest for start in starts for rest in _searched(shape, start, fuel))
+    misses = 0
+    for value in chain(guesses, searched):
+        text = spell(value) if begun is None else rest_of_string(begun, value)
+        if text is not None and shape.admits(value):
+            misses = 0
+            yield Ending(value, text)
+        elif (misses := misses + 1) > MAX_MISSES + len(shape.not_values):
+            return
+
+
+def _searched(shape: Strings, start: str, fuel: Fuel) -> Iterator[str]:
+    endings = automaton_of(shape).endings(start, fuel, shape.least, shape.most)
+    if not shape.formats:
+        return endings
+    # Where the regex is wider than the format, the end of a known good value often serves.
+    sample = FORMATS[shape.formats[0]].sample
+    tails = (sample[at:] for at in reversed(range(len(sample))))
+    return chain(islice(endings, 8), tails, ("a", "]", ")", "a]", "))"), endings)
+
+
+def _escaped(escape: str) -> list[str]:
+    """Characters that a cut escape could become."""
+    begun = Scalar("string", 0, "", escape)
+    likely = [char for char in '\\"na0A /\t\r\b\f' if rest_of_string(begun, char)]
+    digits = (re.sub(r"^\\u?", "", escape) + "0041"[max(len(escape) - 2, 0) :])[:4]
+    padded = (
+        escape + "\\ud800\\udc00"[len(escape) :] if "d8" <= digits[:2].lower() <= "db" else f"\\u{digits}"
+    )
+    found = finished(f'"{padded}"', 0)
+    return likely + ([found[0]] if found else [])
+
+
+def number_endings(shape: Numbers, begun: Scalar | None) -> Iterator[Ending]:
+    written = begun.text if begun else ""
+    if len(written) > 10 * _MAX_DIGITS:
+        return
+    misses = 0
+    for text in chain([written] if written else [], _spellings(shape, written)):
+        found = finished(text, 0)
+        if found and found[1] == len(text) and text.startswith(written) and shape.admits(found[0]):
+            misses = 0
+            yield Ending(found[0], text[len(written) :])
+        elif (misses := misses + 1) > 16 * MAX_MISSES:
+            return
+
+
+def _spellings(shape: Numbers, written: str) -> Iterator[str]:
+    if not written:
+        yield from map(_decimal, _simplest(shape))
+    elif "e" in written.lower():
+        signs = ("", "-") if written[-1] in "eE" else ("",)
+        yield from (f"{written}{sign}{power}" for power in range(_MAX_DIGITS) for sign in signs)
+    else:
+        sign, digits = ("-", written[1:]) if written[0] == "-" else ("", written)
+        if sign:
+            low, high = (None if bound is None else -bound for bound in (shape.high, shape.low))
+            shape = Numbers(low, high, shape.high_open, shape.low_open, shape.step)
+        windows = (meet_numbers(shape, window) for window in _windows(digits, shape.high))
+        streams = [_simplest(window) for window in islice((w for w in windows if not contradiction(w)), 3)]
+        texts = (_decimal(number, digits) for number in interleave(*streams))
+        yield from (sign + text for text in chain(sorted(islice(texts, 3), key=len), texts))
+
+
+def _windows(digits: str, high: Fraction | None) -> Iterator[Numbers]:
+    """The ranges of magnitudes whose plain spelling starts with these digits."""
+    if not digits:
+        yield Numbers(Fraction(0))
+        return
+    whole, point, fraction = digits.partition(".")
+    low, width = Fraction(digits.rstrip(".")), Fraction(1, 10 ** len(fraction))
+    for power in range(1 if point or whole == "0" else _MAX_DIGITS):
+        if high is not None and low * 10**power > high:
+            return
+        yield Numbers(low * 10**power, (low + width) * 10**power, high_open=True)
+
+
+def _simplest(shape: Numbers) -> Iterator[Fraction]:
+    """Numbers of the shape: fewest decimals first, then nearest to zero."""
+
+    def grids() -> Iterator[Iterator[Fraction]]:
+        for places in range(_MAX_DIGITS):
+            grid = meet_numbers(shape, Numbers(step=Fraction(1, 10**places)))
+            if not contradiction(grid):
+                yield _outwards(grid)
+            if grid.step == shape.step:
+                return
+
+    return interleave(*islice(grids(), 2))
+
+
+def _outwards(grid: Numbers) -> Iterator[Fraction]:
+    assert grid.step is not None
+    first, last = grid.multiples(grid.step)
+    start = first if first is not None and first > 0 else last if last is not None and last < 0 else 0
+    up = count(start) if last is None else iter(range(start, last + 1))
+    down = count(start - 1, -1) if first is None else range(start - 1, first - 1, -1)
+    return (multiple * grid.step for multiple in chain(islice(up, 10), interleave(up, down)))
+
+
+def _decimal(number: Fraction, written: str = "") -> str:
+    """With at least the decimals that are already written."""
+    places = max(len(written.partition(".")[2]), "." in written)
+    while (number * 10**places).denominator != 1:
+        places += 1
+    digits = str(abs(int(number * 10**places))).rjust(places + 1, "0")
+    return "-" * (number < 0) + (f"{digits[:-places]}.{digits[-places:]}" if places else digits)
+
+
+def is_empty(shape: Strings) -> bool:
+    """True only if no string has the shape."""
+    try:
+        return next(automaton_of(shape).endings("", Fuel(2000), shape.least, shape.most), None) is None
+    except (OutOfFuel, RecursionError):
+        return False
+
+
+def with_pattern(shape: Strings, pattern: str) -> Strings:
+    return replace(shape, patterns=(*shape.patterns, pattern))

@@ -1,0 +1,75 @@
+"""The string formats that we enforce, as regexes for the grammar and for finding endings."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    sample: str  # what we fill in
+    regex: str | None = None  # matches whole values
+    exact: bool = False  # if not, the regex is wider than the format and the validator decides
+
+
+_YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_FOURTH = r"(?:0[48]|[2468][048]|[13579][26])"
+_DAY_OF_YEAR = (
+    r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
+)
+_DATE = rf"(?:{_YEAR}-{_DAY_OF_YEAR}|(?:\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"(?:{_CLOCK}:[0-5]\d(?:\.\d+)?(?:[Zz]|[+-]{_CLOCK})|23:59:60(?:\.\d+)?(?:[Zz]|\+00:00))"
+_SPAN = r"T(?:\d+H(?:\d+M)?(?:\d+S)?|\d+M(?:\d+S)?|\d+S)"
+_DURATION = rf"P(?:\d+W|{_SPAN}|(?:\d+Y(?:\d+M)?(?:\d+D)?|\d+M(?:\d+D)?|\d+D)(?:{_SPAN})?)"
+_OCTET = r"(?:\d|[1-9]\d|1\d\d|2[0-4]\d|25[0-5])"
+_IPV4 = rf"{_OCTET}(?:\.{_OCTET}){{3}}"
+_HEX = "[0-9a-fA-F]"
+
+
+def _ipv6() -> str:
+    def groups(most: int) -> str:
+        return f"(?:{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{0,{most - 1}}})?" if most else ""
+
+    shortened = [f"{groups(left)}::{groups(7 - left)}" for left in range(8)]
+    dotted = rf"(?:{groups(5)}::|{_HEX}{{1,4}}:)(?:{_HEX}{{1,4}}:){{0,5}}{_IPV4}"
+    return "|".join([f"{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{7}}", *shortened, dotted])
+
+
+def _address(letters: str, *, absolute: bool) -> str:
+    def char(more: str) -> str:
+        return rf"(?:[\w.~!$&'()*+,;={letters}{more}-]|%{_HEX}{_HEX})"
+
+    host = rf"//(?:{char(':')}*@)?(?:\[[\w:.]+\]|{char('')}*)(?::\d*)?(?:/{char(':@/')}*)?"
+    whole = rf"[a-zA-Z][a-zA-Z\d+.-]*:(?:{host}|/?(?:{char(':@')}{char(':@/')}*)?)"
+    relative = rf"{host}|{char('@')}+(?:/{char(':@/')}*)?|/(?:{char(':@')}{char(':@/')}*)?|"
+    return rf"(?:{whole}{'' if absolute else '|' + relative})(?:\?{char(':@/?')}*)?(?:#{char(':@/?')}*)?"
+
+
+_WIDE = r"\u00a0-\U0010ffff"
+_LABEL = r"[a-zA-Z\d](?:[a-zA-Z\d-]*[a-zA-Z\d])?"
+_HOST = rf"{_LABEL}(?:\.{_LABEL})*"
+_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
+_POINTER = r"(?:/(?:[^~/]|~[01])*)*"
+
+FORMATS = {
+    "date": Format("1970-01-01", _DATE, exact=True),
+    "time": Format("00:00:00Z", _TIME, exact=True),
+    "date-time": Format("1970-01-01T00:00:00Z", f"{_DATE}[Tt]{_TIME}", exact=True),
+    "duration": Format("P0D", _DURATION),
+    "uuid": Format(
+        "00000000-0000-0000-0000-000000000000", f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}", exact=True
+    ),
+    "ipv4": Format("0.0.0.0", _IPV4, exact=True),
+    "ipv6": Format("::", _ipv6()),
+    "hostname": Format("example.com", _HOST),
+    "idn-hostname": Format("example.com", r"[^\x00-\x20]+"),
+    "email": Format("a@example.com", rf'(?:{_ATOM}(?:\.{_ATOM})*|"[ -~]+")@(?:{_HOST}|\[[\w:.]+\])'),
+    "idn-email": Format("a@example.com", r"[^\x00-\x1f]+@[^\x00-\x20@]+"),
+    "uri": Format("https://example.com", _address("", absolute=True)),
+    "uri-reference": Format("", _address("", absolute=False)),
+    "iri": Format("https://example.com", _address(_WIDE, absolute=True)),
+    "iri-reference": Format("", _address(_WIDE, absolute=False)),
+    "uri-template": Format("", r"(?:[^\x00-\x20{}]|\{[^\x00-\x20{}]+\})*"),
+    "json-pointer": Format("", _POINTER, exact=True),
+    "relative-json-pointer": Format("0", rf"(?:0|[1-9]\d*)(?:#|{_POINTER})", exact=True),
+    "regex": Format(""),
+}

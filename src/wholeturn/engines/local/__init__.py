@@ -1,0 +1,12 @@
+"""The embedded engine: transformers weights under our own scheduler, in a supervised child process.
+
+engine.py     the parent's side: starts, watches and restarts the child
+worker.py     the child's side: loads the model and turns the loop
+scheduler.py  who runs in each step; does no I/O
+models/       the runners, and the only code that imports torch
+"""
+
+from wholeturn.engines.local.engine import LocalEngine
+from wholeturn.engines.local.options import LocalOptions
+
+__all__ = ["LocalEngine", "LocalOptions"]

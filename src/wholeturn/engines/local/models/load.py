@@ -1,0 +1,195 @@
+"""From a model's name to a runner with its cache: choose the device, the precision and the runner."""
+
+import gc
+import logging
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
+
+from wholeturn.core.errors import SetupError
+from wholeturn.core.limits import MIB
+from wholeturn.core.source import ModelSource
+from wholeturn.engines.local.models import kernels
+from wholeturn.engines.local.models.native import NativeRunner, fits_panels, is_llama_shaped
+from wholeturn.engines.local.models.paged import PagedRunner, Unfit
+from wholeturn.engines.local.models.stock import StockRunner
+from wholeturn.engines.local.options import DTYPES, LocalOptions
+from wholeturn.engines.local.runner import Readout, Span
+
+logger = logging.getLogger(__name__)
+
+AnyRunner = NativeRunner | PagedRunner | StockRunner
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
+_UNSTATED_CONTEXT = 2048
+_CPU_CACHE_BYTES = 512 * MIB  # by default; more if one whole context needs it
+_TRIAL_TOKENS = 12
+
+
+def load_runner(source: ModelSource, options: LocalOptions) -> tuple[AnyRunner, int]:
+    """Returns a runner that is ready for work, and the context length that it serves."""
+    started_s = time.monotonic()
+    if not logger.isEnabledFor(logging.INFO) and not sys.stderr.isatty():
+        transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    logger.info("loading %s", source.model)
+    try:
+        model = _load_model(source, options)
+        stated, device, dtype = _stated_context(model.config), model.device, _name(model.dtype)
+        runner = choose_runner(model, options)
+        del model
+        gc.collect()
+        max_model_len = _allocate(runner, options, stated, device)
+    except SetupError:
+        raise
+    except Exception as error:  # transformers, the hub and torch have no common base class
+        logger.debug("loading failed", exc_info=True)
+        reason = " ".join(str(error).split())[:600]
+        raise SetupError(f"cannot load {source.model} as a causal language model: {reason}") from error
+    logger.info(
+        "loaded in %.1f s: %s on %s, %s, context of %d tokens, KV cache of %d tokens",
+        *(time.monotonic() - started_s, options.quantization or dtype, device, type(runner).__name__),
+        *(max_model_len, runner.block_count * runner.block_tokens),
+    )
+    return runner, max_model_len
+
+
+def choose_runner(model: Any, options: LocalOptions) -> AnyRunner:
+    if options.model_impl == "auto" and model.device.type == "cpu" and is_llama_shaped(model):
+        try:
+            library = kernels.build(options.quantization or _name(model.dtype), _name(model.dtype))
+        except kernels.BuildFailed as error:
+            logger.warning("install a C compiler with OpenMP, such as gcc, to run much faster (%s)", error)
+        else:
+            if fits_panels(model, library.panel_size()):
+                return NativeRunner(model, library, int8=options.quantization == "int8")
+    if options.quantization:
+        raise SetupError(
+            "--quantization int8 needs the native kernels: a Llama, Mistral or Qwen model in bfloat16 or "
+            "float32, a CPU and a C compiler"
+        )
+    if options.dtype == "auto" and model.device.type == "cpu" and not _cpu_multiplies(model.dtype):
+        model.float()
+    trial = _Trial(model)
+    try:
+        return _paged_runner(model, trial)
+    except Unfit as reason:
+        logger.info("no batching, drafts or prefix cache for this model: %s", reason)
+    stock = StockRunner(model)
+    return stock if trial.failure(stock) is None else StockRunner(model, one_by_one=True)
+
+
+def _paged_runner(model: Any, trial: "_Trial") -> PagedRunner:
+    runner = PagedRunner(model)
+    if failure := trial.failure(runner):
+        runner.restore()
+        raise Unfit(failure)
+    return runner
+
+
+class _Trial:
+    """Checks that a runner, given a text in two pieces and beside another, agrees with the plain model."""
+
+    def __init__(self, model: Any) -> None:
+        size = model.get_input_embeddings().weight.shape[0]
+        self._tokens = [size * (index + 1) // (2 * _TRIAL_TOKENS) for index in range(_TRIAL_TOKENS)]
+        self._tolerance = 0.01 if model.dtype == torch.float32 else 0.1
+        with torch.inference_mode():
+            logits = model(
+                input_ids=torch.tensor([self._tokens], device=model.device), use_cache=False
+            ).logits
+        self._expected = logits[0, _TRIAL_TOKENS // 2 :].float().cpu().numpy()
+
+    def failure(self, runner: PagedRunner | StockRunner) -> str | None:
+        tokens, half = self._tokens, _TRIAL_TOKENS // 2
+        readouts = [Readout(offset) for offset in range(half)]
+        try:
+            runner.allocate(2)
+            runner.forward([Span(0, tokens[:half], 0, [0])])
+            spans = [Span(1, tokens[::-1], 0, [1]), Span(0, tokens[half:], half, [0], readouts)]
+            logits = np.stack(runner.forward(spans)[1])
+        except Exception as error:  # whatever the model's own code raises
+            return str(error)
+        finally:
+            runner.release(0)
+            runner.release(1)
+        agrees = (logits - self._expected).std() <= self._tolerance * self._expected.std()
+        return None if agrees else "it keeps state outside its attention"
+
+
+def _load_model(source: ModelSource, options: LocalOptions) -> Any:
+    folder = Path(source.model).expanduser()
+    name = str(folder) if folder.is_dir() else source.model
+    where: dict[str, Any] = {
+        "revision": source.revision,
+        "cache_dir": source.download_dir,
+        "trust_remote_code": source.trust_remote_code,
+    }
+    config = AutoConfig.from_pretrained(name, **where)
+    stated = _stated_context(config)
+    if stated and (options.max_model_len or 0) > stated:
+        raise SetupError(
+            f"--max-model-len {options.max_model_len} is more than this model's limit of {stated}"
+        )
+    on_gpu = torch.cuda.is_available()
+    dtype = DTYPES.get(options.dtype, "auto")
+    if dtype == "auto" and not on_gpu and config.dtype == torch.float16:
+        dtype = "float32"
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name, config=config, dtype=dtype, output_loading_info=True, **where
+    )
+    if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
+        raise SetupError(f"{source.model} is not a whole causal language model: it has no {missing[0]}")
+    return model.to("cuda" if on_gpu else "cpu").eval().requires_grad_(False)
+
+
+def _allocate(runner: AnyRunner, options: LocalOptions, stated: int | None, device: torch.device) -> int:
+    wanted = options.max_model_len or stated or _UNSTATED_CONTEXT
+    block_bytes = runner.token_bytes * runner.block_tokens
+    context_blocks = -(-wanted // runner.block_tokens)
+    if options.kv_cache_memory_bytes:
+        blocks = options.kv_cache_memory_bytes // block_bytes
+    else:
+        if device.type == "cuda":
+            blocks = int(0.8 * torch.cuda.mem_get_info(device)[0]) // block_bytes
+        else:
+            affordable = context_blocks if options.max_model_len else _memory_bytes() // 4 // block_bytes
+            blocks = max(_CPU_CACHE_BYTES // block_bytes, min(context_blocks, affordable))
+        blocks = min(blocks, context_blocks * (options.max_num_seqs + 1))
+    if blocks < (context_blocks if options.max_model_len else 1):
+        raise SetupError(
+            f"a context of {wanted} tokens needs a KV cache of {context_blocks * block_bytes} bytes: "
+            "raise --kv-cache-memory-bytes, or lower --max-model-len"
+        )
+    runner.allocate(blocks)
+    if blocks < context_blocks:
+        wanted = blocks * runner.block_tokens
+        logger.warning("the context is cut to %d tokens to fit; see --kv-cache-memory-bytes", wanted)
+    return wanted
+
+
+def _stated_context(config: Any) -> int | None:
+    text = config.get_text_config()
+    return next((length for key in _CONTEXT_KEYS if (length := getattr(text, key, None) or 0) > 0), None)
+
+
+def _memory_bytes() -> int:
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.is_file() else "max"
+    return machine if limit == "max" else min(machine, int(limit))
+
+
+def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Without instructions for bfloat16, torch is several times slower in it than in float32."""
+    return dtype != torch.bfloat16 or torch.cpu._is_avx512_bf16_supported()
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

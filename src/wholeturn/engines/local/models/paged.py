@@ -1,0 +1,198 @@
+"""transformers' own layers over our KV cache, on any device.
+
+The spans of a step are laid end to end as one sequence with no cache. Only attention mixes positions,
+and for that the model calls the function that we register, which knows where each span's past is kept.
+"""
+
+import contextvars
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from wholeturn.engines.local.runner import Logits, Span
+
+_ATTENTION = "wholeturn"
+_BATCHED_UP_TO = 8  # spans of one length, up to this one, attend together
+_LENGTH_BUCKET = 256  # if their contexts are about as long, since all are padded to the longest
+
+
+class Unfit(Exception):
+    """The model needs something that this runner does not do."""
+
+
+@dataclass(slots=True)
+class _Group:
+    """Spans that attend in one call."""
+
+    rows: Tensor  # [spans, queries]: where their tokens are in the step
+    slots: Tensor  # [spans, keys]: where their contexts are in the cache
+    distances: Tensor  # [spans, 1, queries, keys]: from key to query; negative for the future and padding
+    masks: dict[int | None, Tensor]
+
+    def mask(self, window: int | None) -> Tensor:
+        if window not in self.masks:
+            visible = self.distances >= 0
+            self.masks[window] = visible & (self.distances < window) if window else visible
+        return self.masks[window]
+
+
+@dataclass(slots=True)
+class _Step:
+    caches: list[tuple[Tensor, Tensor]]  # for each call of attention: keys and values, [slots, heads, size]
+    windows: list[int | None]
+    slots: Tensor  # where this step's tokens go
+    groups: list[_Group]
+    calls: int = 0
+
+
+_step: contextvars.ContextVar[_Step] = contextvars.ContextVar("step")
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    step = _step.get()
+    if attention_mask is not None or options.get("position_bias") is not None:
+        raise Unfit("its attention has a mask or a bias of its own")
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    if step.calls == len(step.caches):  # the first step, which finds the shapes
+        step.caches.append((torch.empty_like(key), torch.empty_like(value)))
+    keys, values = step.caches[step.calls]
+    window = options.get("sliding_window") or step.windows[min(step.calls, len(step.windows) - 1)]
+    step.calls += 1
+    keys.index_copy_(0, step.slots, key)
+    values.index_copy_(0, step.slots, value)
+    output = query.new_empty(*query.shape[:2], value.shape[-1])
+    for group in step.groups:
+        picked = (_pick(query, group.rows), _pick(keys, group.slots), _pick(values, group.slots))
+        attended = _attend(*picked, group.mask(window), options)
+        output.index_copy_(0, group.rows.flatten(), attended.transpose(1, 2).flatten(0, 1))
+    return output[None], None
+
+
+def _pick(states: Tensor, indices: Tensor) -> Tensor:
+    return states.index_select(0, indices.flatten()).unflatten(0, indices.shape).transpose(1, 2)
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
+    scale, cap, sinks = options.get("scaling"), options.get("softcap"), options.get("s_aux")
+    if cap is None and sinks is None:
+        return scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
+    keys, values = (states.repeat_interleave(query.shape[1] // keys.shape[1], 1) for states in (keys, values))
+    scores = (query @ keys.mT).float() * (scale or query.shape[-1] ** -0.5)
+    if cap is not None:
+        scores = torch.tanh(scores / cap) * cap
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if sinks is not None:  # a key for each head that takes weight and has no value
+        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
+
+
+AttentionInterface.register(_ATTENTION, _attention)
+
+
+def _windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window. Raises for what a short trial would not reveal."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise Unfit(f"it has layers of type {min(others)}")
+    rope = getattr(config, "rope_parameters", None) or {}
+    ropes = [rope, *(part for part in rope.values() if isinstance(part, dict))]
+    if any(rope.get("rope_type") in ("dynamic", "longrope") for rope in ropes):
+        raise Unfit("its rotary embedding changes with the length of the sequence")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise Unfit("its attention counts positions by itself")
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+class PagedRunner:
+    """Switches the model to our attention. `restore` switches it back."""
+
+    paged = True
+    block_tokens = 16
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._windows = _windows(model.config.get_text_config())
+        if not model.is_backend_compatible():
+            raise Unfit("its attention cannot be replaced")
+        self._stock_attention = model.config._attn_implementation
+        self._caches: list[tuple[Tensor, Tensor]] = []
+        self.block_count = 0
+        model.set_attn_implementation(_ATTENTION)
+
+    def restore(self) -> None:
+        self._model.set_attn_implementation(self._stock_attention)
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(cache[0].nbytes for pair in self._shapes() for cache in pair)
+
+    def allocate(self, block_count: int) -> None:
+        slots = block_count * self.block_tokens
+        self._caches = [
+            (keys.new_empty(slots, *keys.shape[1:]), values.new_empty(slots, *values.shape[1:]))
+            for keys, values in self._shapes()
+        ]
+        self.block_count = block_count
+
+    def release(self, owner: int) -> None:
+        """Everything is in the blocks."""
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span]) -> list[list[Logits]]:
+        device = self._model.device
+        tokens: list[int] = []
+        positions: list[int] = []
+        kept: list[int] = []
+        slots: list[Tensor] = []
+        alike: dict[tuple[int, int], list[tuple[int, Tensor]]] = {}
+        for span in spans:
+            count, end = len(span.tokens), span.start + len(span.tokens)
+            starts = torch.tensor(span.blocks)[:, None] * self.block_tokens
+            context = (starts + torch.arange(self.block_tokens)).flatten()[:end]
+            bucket = end // _LENGTH_BUCKET if count <= _BATCHED_UP_TO else -1 - len(tokens)
+            alike.setdefault((count, bucket), []).append((len(tokens), context))
+            slots.append(context[span.start :])
+            kept += [len(tokens) + readout.offset for readout in span.readouts]
+            tokens += span.tokens
+            positions += range(span.start, end)
+        groups = [_group(count, members, device) for (count, _), members in alike.items()]
+        reset = _step.set(_Step(self._caches, self._windows, torch.cat(slots).to(device), groups))
+        try:
+            logits = self._model(
+                input_ids=torch.tensor([tokens], device=device),
+                position_ids=torch.tensor([positions], device=device),
+                logits_to_keep=torch.tensor(kept or [0], device=device),
+                use_cache=False,
+            ).logits[0]
+        finally:
+            _step.reset(reset)
+        if len(logits) != max(len(kept), 1):  # it ignored `logits_to_keep`
+            logits = logits[kept]
+        rows = iter(logits.float().cpu().numpy())
+        return [[next(rows) if r.ids is None else next(rows)[r.ids] for r in span.readouts] for span in spans]
+
+    def _shapes(self) -> list[tuple[Tensor, Tensor]]:
+        if not self._caches:
+            self.forward([Span(owner=0, tokens=[0], start=0, blocks=[0])])
+        if not self._caches:
+            raise Unfit("it never called our attention")
+        return self._caches
+
+
+def _group(count: int, members: list[tuple[int, Tensor]], device: torch.device) -> _Group:
+    lengths = torch.tensor([len(context) for _, context in members])
+    keys, queries = torch.arange(int(lengths.max())), torch.arange(count)
+    # Pad with a slot of the span's own: another's may hold a NaN, which a mask does not cancel.
+    slots = torch.stack([context[keys.clamp(max=len(context) - 1)] for _, context in members])
+    rows = torch.tensor([first for first, _ in members])[:, None] + queries
+    positions = (lengths[:, None] - count + queries).to(device, torch.int32)
+    distances = positions[:, None, :, None] - keys.to(device, torch.int32)
+    return _Group(rows.to(device), slots.to(device), distances, {})

@@ -1,0 +1,54 @@
+"""The embedded engine's settings. Each field is a flag, under vLLM's name where it has one."""
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from wholeturn.core.errors import SetupError
+
+DTYPES = {
+    "float32": "float32",
+    "float": "float32",
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+}
+_Value = TypeVar("_Value")
+
+
+def _option(default: _Value, meaning: str) -> _Value:
+    return field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True, slots=True)
+class LocalOptions:
+    max_model_len: int | None = _option(
+        None, "tokens of prompt and output together; by default the model's limit, as far as memory allows"
+    )
+    max_num_seqs: int = _option(32, "sequences that generate at once")
+    max_num_batched_tokens: int = _option(256, "tokens in one step; longer prompts are read in chunks")
+    dtype: str = _option("auto", "precision of weights and KV cache: auto, float32, bfloat16 or float16")
+    quantization: str | None = _option(None, "int8: round the weights to 8 bits while loading (CPU only)")
+    kv_cache_memory_bytes: int | None = _option(None, "size of the KV cache; by default chosen to fit")
+    enable_prefix_caching: bool = _option(True, "reuse the work done on a prompt's beginning")
+    drafts: bool = _option(True, "guess tokens from the prompt and the grammar; output is unchanged")
+    model_impl: str = _option("auto", "auto, or transformers to leave out the native CPU kernels")
+    seed: int | None = _option(None, "seeds the requests that bring no seed of their own")
+
+    def __post_init__(self) -> None:
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise SetupError(f"{_flag(name)} must be at least 1, not {value}")
+        choices = {
+            "dtype": ["auto", *DTYPES],
+            "quantization": ["int8"],
+            "model_impl": ["auto", "transformers"],
+        }
+        for name, known in choices.items():
+            if (value := getattr(self, name)) is not None and value not in known:
+                raise SetupError(
+                    f"the embedded engine's {_flag(name)} takes {', '.join(known)}; not {value!r}"
+                )
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

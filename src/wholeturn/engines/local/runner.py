@@ -1,0 +1,44 @@
+"""What the scheduler asks of a model. Prefill, decode, forced tokens and drafts are all one request:
+feed this span, and give me logits at these places.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+TokenIds = NDArray[np.intp]  # ascending
+
+
+@dataclass(frozen=True, slots=True)
+class Readout:
+    """Logits for the token that follows `Span.tokens[offset]`: of these ids, or of all."""
+
+    offset: int
+    ids: TokenIds | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    owner: int
+    tokens: Sequence[int]
+    start: int  # the position of the first token; every earlier one is in the cache
+    blocks: Sequence[int]  # position p is kept in blocks[p // block_tokens]
+    readouts: Sequence[Readout] = ()
+
+
+class Runner(Protocol):
+    block_tokens: int
+    block_count: int
+    # A paged runner keeps all state in the blocks, so spans may share them, repeat or go back.
+    # Any other is given one span at a time, each starting at 0 or where its owner's last one ended.
+    paged: bool
+
+    def forward(self, spans: Sequence[Span]) -> list[list[Logits]]:
+        """For each span, one vector for each of its readouts."""
+
+    def release(self, owner: int) -> None:
+        """Forget whatever is kept for a sequence outside the blocks."""

@@ -1,0 +1,92 @@
+"""The child's side: load the model, then turn the scheduler until the parent goes away."""
+
+import gc
+import logging
+import os
+import queue
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NoReturn
+
+from wholeturn.core.errors import SetupError
+from wholeturn.engines.local import messages
+from wholeturn.engines.local.messages import Abort, Add, Load, Report
+from wholeturn.engines.local.runner import Runner
+from wholeturn.engines.local.scheduler import Scheduler, Threads
+from wholeturn.grammar.guide import Compiler
+
+_HEARTBEAT_S = 1.0
+# A thread cannot be stopped, so one whose job has timed out stays busy until llguidance's fuel runs out.
+_SPARE_THREADS = 64
+
+
+def serve(parent: socket.socket) -> NoReturn:
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
+    load: Load = inbox.get()
+    logging.basicConfig(format="%(asctime)s %(levelname)s engine: %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("wholeturn").setLevel(load.log_level)
+    options, limits = load.options, load.limits
+    executor = ThreadPoolExecutor(options.max_num_seqs + _SPARE_THREADS, "grammar")
+    compiler = executor.submit(lambda: Compiler(inbox.get(), limits.grammar_cache_entries))
+    try:
+        runner, max_model_len = _load(load)
+    except SetupError as error:
+        parent.sendall(messages.frame(SetupError(str(error))))
+        os._exit(1)
+    threads = Threads(executor, time.monotonic)
+    scheduler = Scheduler(runner, compiler.result(), threads, options, limits, max_model_len)
+    gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a step
+    try:
+        parent.sendall(messages.frame(max_model_len))
+        _turn(scheduler, inbox, parent)
+    except ConnectionError:
+        os._exit(0)
+    except BaseException:
+        logging.getLogger(__name__).exception("the engine's loop failed")
+        os._exit(1)  # without waiting for grammar threads
+
+
+def _listen(parent: socket.socket, inbox: queue.SimpleQueue[Any]) -> NoReturn:
+    """However the parent ends, its socket closes, and so this process never outlives it."""
+    try:
+        stream = parent.makefile("rb")
+        while True:
+            inbox.put(messages.read(stream))
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    except BaseException:
+        logging.getLogger(__name__).exception("cannot read the parent's message")
+        os._exit(1)
+
+
+def _load(load: Load) -> tuple[Runner, int]:
+    try:
+        from wholeturn.engines.local.models.load import load_runner
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"the embedded engine needs {error.name}: install wholeturn with its `local` extra, "
+            "for example with pip install '.[local]' in a clone"
+        ) from error
+    return load_runner(load.source, load.options)
+
+
+def _turn(scheduler: Scheduler, inbox: queue.SimpleQueue[Any], parent: socket.socket) -> NoReturn:
+    last_beat_s = time.monotonic()
+    while True:
+        orders = [] if scheduler.jobs else [inbox.get()]
+        orders += [inbox.get() for _ in range(inbox.qsize())]
+        for order in orders:
+            match order:
+                case Add(key, job):
+                    scheduler.add(key, job)
+                case Abort(key):
+                    scheduler.abort(key)
+        updates = scheduler.step()
+        if heartbeat := time.monotonic() - last_beat_s >= _HEARTBEAT_S:
+            last_beat_s = time.monotonic()
+        if updates or orders or heartbeat:
+            report = Report(updates, scheduler.jobs, scheduler.kv_usage, scheduler.counters, heartbeat)
+            parent.sendall(messages.frame(report))

@@ -43,6 +43,20 @@ class BodyTooLarge(RequestError):
     code = "body_too_large"
 
 
+class TooSlow(RequestError):
+    """A mask or a validation for this request's constraint ran past its time limit."""
+
+    status = 422
+    code = "too_complex"
+
+
+class Cancelled(WholeturnError):
+    """The caller left before the end."""
+
+    status = 499
+    code = "cancelled"
+
+
 class Overloaded(WholeturnError):
     """The queue is full, or the request waited in it past its deadline."""
 

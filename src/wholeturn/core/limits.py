@@ -27,13 +27,14 @@ class Limits:
     drain_timeout_s: float = _limit(30.0, "time that open requests get after SIGTERM")
     keep_alive_s: float = _limit(5.0, "silence in a stream before a comment is sent")
 
-    prepare_workers: int = _limit(3, "processes that render prompts and compile constraints")
+    prepare_workers: int = _limit(2, "processes that prepare small requests; as many again take large ones")
     prepare_timeout_s: float = _limit(8.0, "preparing one request")
     prepare_memory_bytes: int = _limit(2048 * MIB, "memory that preparing one request may take")
-    step_timeout_s: float = _limit(2.0, "one mask, validation or search for an ending")
+    step_timeout_s: float = _limit(5.0, "one mask, validation or search for an ending")
 
     max_faults: int = _limit(3, "resumes after an illegal token or an engine fault, per choice")
     max_rewinds: int = _limit(32, "new tries at values that failed validation, per choice")
+    max_crashes: int = _limit(3, "engine crashes in a row with a constraint in flight, before it is refused")
 
     plan_cache_bytes: int = _limit(128 * MIB, "prepared constraints kept, by their estimated memory")
     refusal_cache_entries: int = _limit(1024, "failed constraints remembered")

@@ -165,6 +165,14 @@ class Guide:
             return [self._rules.end_ids[0]]
         return self._matcher.compute_ff_tokens()
 
+    def is_choice(self, token: int) -> bool:
+        """Whether taking `token` says anything that the grammar had not already dictated."""
+        if self._matcher is not None and not self._matcher.is_stopped():
+            dictated = self._matcher.compute_ff_bytes()
+            if dictated and dictated.startswith(self._vocabulary.token_bytes[token]):
+                return False
+        return len(allowed_tokens(self.legal())) > 1
+
     def _bad_word_endings(self) -> list[int]:
         return [
             word[-1]

@@ -78,7 +78,11 @@ def _load_backend(folder: Path, config: dict[str, Any], trust_remote_code: bool)
     backend.no_truncation()
     declared = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0]))
     backend.add_tokens(
-        [tokenizers.AddedToken(**token) for _, token in declared if backend.token_to_id(token["content"]) is None]
+        [
+            tokenizers.AddedToken(**token)
+            for _, token in declared
+            if backend.token_to_id(token["content"]) is None
+        ]
     )
     return backend
 

@@ -1,0 +1,51 @@
+"""Reading text that arrives in pieces. A reader is a generator that yields when it needs more."""
+
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+import regex
+
+from wholeturn.formats.pieces import Piece
+
+_Result = TypeVar("_Result")
+Reading = Generator[None, None, _Result]
+Sink = Callable[[str], object]
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self.unread = ""
+
+    def skip(self, count: int) -> str:
+        taken, self.unread = self.unread[:count], self.unread[count:]
+        return taken
+
+    def peek_char(self) -> Reading[str]:
+        while not self.unread:
+            yield
+        return self.unread[0]
+
+    def peek(self, piece: Piece) -> Reading[regex.Match[str] | None]:
+        """Wait until it is certain whether `piece` comes next."""
+        if not piece:
+            return None
+        while True:
+            whole = piece.pattern.fullmatch(self.unread, partial=True)
+            if self.unread and not (whole and (whole.partial or piece.open_ended)):
+                return piece.pattern.match(self.unread)
+            yield
+
+    def take(self, piece: Piece) -> Reading[regex.Match[str] | None]:
+        if found := (yield from self.peek(piece)):
+            self.skip(found.end())
+        return found
+
+    def until(self, stop: Piece, sink: Sink) -> Reading[None]:
+        """Pass text to `sink` up to `stop`, which stays unread. What may begin `stop` is held back."""
+        while True:
+            found = stop.pattern.search(self.unread, partial=True) if stop.alternatives else None
+            if text := self.skip(found.start() if found else len(self.unread)):
+                sink(text)
+            if found and not found.partial:
+                return
+            yield

@@ -1,0 +1,112 @@
+"""The data that describes a family. `docs/models.md` explains each field with an example.
+
+A *spelling* is markup as the model writes it, or a list of alternatives with the usual one first.
+In it, `~` is optional whitespace, and `$name`, `$key`, `$id` and `$index` are slots.
+"""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from wholeturn.core.errors import SetupError
+
+Spelling = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda given: (given,) if isinstance(given, str) else given),
+    Field(min_length=1),
+]
+NOTHING = ("",)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Block(_Section):
+    open: Spelling
+    close: Spelling
+
+
+class Reasoning(Block):
+    parsers: tuple[str, ...] = ()  # vLLM's --reasoning-parser names
+    prefilled: bool = True  # the prompt's tail can open or close the block
+    only_effort: str | None = None  # the one `reasoning_effort` besides "none", if there is only one
+
+
+class Calls(_Section):
+    open: Spelling = NOTHING
+    head: Spelling
+    tail: Spelling = NOTHING
+    separator: Spelling = NOTHING
+    close: Spelling = NOTHING
+    indented_head: Spelling | None = None  # a head after which JSON arguments may be indented
+    parallel: bool = True
+    # Calls that no marker announces can only start a turn; text may then not begin like this.
+    only_at_start: Spelling | None = None
+    ids: Literal["random", "alnum9", "numbered"] = "random"
+
+    @model_validator(mode="after")
+    def _head_names_the_tool(self) -> Self:
+        if any(head.count("$name") != 1 for head in self.head + (self.indented_head or ())):
+            raise ValueError("each head needs $name exactly once")
+        return self
+
+
+class JsonArguments(_Section):
+    encoding: Literal["json"] = "json"
+
+
+class TaggedArguments(_Section):
+    encoding: Literal["tagged"]
+    key: str = Field(pattern=r"(?s).\$key.")
+    json_key: str | None = Field(None, pattern=r"(?s).\$key.")  # where markup tells JSON from strings
+    value_end: Spelling
+    python_words: bool = False  # True, False and None are accepted too
+
+
+class LiteralArguments(_Section):
+    encoding: Literal["pythonic", "gemma"]
+    quote: str = '<|"|>'  # around Gemma's raw strings
+
+
+class Format(_Section):
+    name: str
+    models: str = ""
+    parsers: tuple[str, ...] = ()  # vLLM's --tool-call-parser names
+    # Alternatives, each a list of regexes that a chat template must all match. The longest list wins.
+    detect: tuple[tuple[str, ...], ...] = ()
+    markers: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    end: tuple[str, ...] = ()
+    reasoning: Reasoning | None = None
+    text_open: Spelling = NOTHING
+    preamble: Block | None = None  # text before a call, where that has markup of its own
+    calls: Calls
+    arguments: Annotated[
+        JsonArguments | TaggedArguments | LiteralArguments, Field(discriminator="encoding")
+    ] = JsonArguments()
+
+    @model_validator(mode="after")
+    def _blocks_can_be_told_from_text(self) -> Self:
+        calls = self.calls
+        needs_marker = {"reasoning.close": self.reasoning.close if self.reasoning else ()}
+        needs_marker["preamble.close"] = self.preamble.close if self.preamble else ()
+        if calls.only_at_start is None:
+            needs_marker["calls.open (or calls.head)"] = tuple(a + b for a in calls.open for b in calls.head)
+        for field, spellings in needs_marker.items():
+            if not all(spelling.lstrip("~").startswith(self.markers) for spelling in spellings):
+                raise ValueError(f"{field} must begin with one of `markers`")
+        return self
+
+
+def read_format(file: Path) -> Format:
+    try:
+        return Format.model_validate(
+            {"name": file.stem} | tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        )
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip() for fault in error.errors())
+        raise SetupError(f"{file} does not describe a format: {'; '.join(faults)}") from error
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read the format in {file}: {error}") from error

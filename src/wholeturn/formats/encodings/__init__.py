@@ -1,0 +1,26 @@
+"""The ways in which families spell arguments. Each converts to and from JSON, piece by piece,
+so that validation and closing only ever see JSON.
+
+`read` consumes the arguments of one call and passes JSON on, never taking any back.
+`write` spells a prefix of a JSON object; a longer prefix only adds to the result.
+"""
+
+from wholeturn.formats.description import JsonArguments, LiteralArguments, TaggedArguments
+from wholeturn.formats.encodings.json import JsonEncoding
+from wholeturn.formats.encodings.literal import LiteralEncoding
+from wholeturn.formats.encodings.tagged import TaggedEncoding
+from wholeturn.formats.pieces import Markers
+
+Encoding = JsonEncoding | TaggedEncoding | LiteralEncoding
+
+
+def make_encoding(
+    arguments: JsonArguments | TaggedArguments | LiteralArguments, markers: Markers
+) -> Encoding:
+    match arguments:
+        case JsonArguments():
+            return JsonEncoding()
+        case TaggedArguments():
+            return TaggedEncoding(arguments, markers)
+        case LiteralArguments():
+            return LiteralEncoding(arguments, markers)

@@ -1,0 +1,60 @@
+"""Keeps a control token that a caller spells out from becoming that token.
+
+A template yields one string, in which its own markup and the caller's text look alike. So each
+spelling in the caller's text is first broken by a character that no valid text holds.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from wholeturn.model.huggingface import HuggingFaceTokenizer
+
+_BREAK = "\udfff"
+
+
+class Escaper:
+    def __init__(self, spellings: Collection[str] = (), own_reasoning: Collection[str] = ()) -> None:
+        self._spellings = re.compile(f"({_trie(spellings) or '(?!)'})")
+        self._own_reasoning = own_reasoning
+
+    def escape(self, value: Any) -> Any:
+        """Break the spellings in every string of a JSON value."""
+        if isinstance(value, str):
+            return self._spellings.sub(lambda found: _broken(found[0]), value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(member) for key, member in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def escape_answer(self, text: str) -> str:
+        """Clients send past reasoning back inside the answer, where templates look for its markers."""
+        return self._spellings.sub(lambda f: f[0] if f[0] in self._own_reasoning else _broken(f[0]), text)
+
+    def encode(self, prompt: str, tokenizer: HuggingFaceTokenizer) -> list[int]:
+        if _BREAK not in prompt:
+            return tokenizer.encode(prompt)
+        tokens = []
+        for part in self._spellings.split(prompt):
+            tokens += (
+                tokenizer.vocabulary.encode(part.replace(_BREAK, ""))
+                if _BREAK in part
+                else tokenizer.encode(part)
+            )
+        return tokens
+
+
+def _broken(spelling: str) -> str:
+    return _BREAK.join(spelling) + _BREAK  # everywhere, since one spelling may hold another
+
+
+def _trie(words: Iterable[str]) -> str:
+    """A regex for `words`, longest first, that stays fast with thousands of reserved tokens."""
+    rests: defaultdict[str, list[str]] = defaultdict(list)
+    for word in words:
+        rests[word[:1]].append(word[1:])
+    optional = rests.pop("", None) is not None
+    choices = [re.escape(first) + _trie(rest) for first, rest in rests.items()]
+    if len(choices) == 1 and not optional:
+        return choices[0]
+    return f"(?:{'|'.join(choices)}){'?' * optional}" if choices else ""

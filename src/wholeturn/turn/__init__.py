@@ -1,0 +1,1 @@
+"""Tokens in, events out. Nothing here does I/O, reads a clock or trusts an engine."""

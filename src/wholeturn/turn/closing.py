@@ -1,0 +1,103 @@
+"""Finishing what the model did not, within the budget and with no forward pass.
+
+A *witness* is text that completes a value. A *checkpoint* is a number of tokens whose witness fits
+the budget. Nothing past the last checkpoint has been sent, so closing may drop those tokens.
+"""
+
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from wholeturn.constraints.checker import Checker, Witness
+from wholeturn.turn.parser import Phase
+from wholeturn.turn.plan import Plan
+from wholeturn.turn.transcript import Transcript
+
+_SINGLE_STEPS = 16  # back from a position with no witness, before the steps begin to double
+_MAX_SEARCHES = 96
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    kept_tokens: int  # of the model's
+    witness: Witness
+    total_tokens: int
+    tool: str | None = None
+    from_nothing: bool = False  # the witness is the whole value
+
+
+class Closer:
+    def __init__(self, plan: Plan, transcript: Transcript) -> None:
+        self._plan = plan
+        self._transcript = transcript
+        self.checkpoint: Ending | None = None
+
+    @property
+    def checker(self) -> Checker | None:
+        """The judge of the value being written: the latest call's arguments, or else the content."""
+        calls, answer = self._transcript.parser.calls, self._plan.contract.answer
+        return answer.tools.get(calls[-1].name) if calls else answer.content
+
+    def try_checkpoint(self) -> Witness | None:
+        """Move the checkpoint up to the last token, if that is safe. Returns the witness there, if any."""
+        count = len(self._transcript)
+        if (ending := self._ending_at(count, exact=False)) is None:
+            return None
+        fits = ending.total_tokens <= self._plan.budget_tokens or self._plan.on_limit == "truncate"
+        if fits and ending.witness.settled:
+            self.checkpoint = ending
+        return ending.witness
+
+    def close_value(self) -> Ending | None:
+        """The latest ending that fits, walking back through the tokens that were not sent."""
+        transcript, budget = self._transcript, self._plan.budget_tokens
+        floor = self.checkpoint.kept_tokens if self.checkpoint else transcript.value_start()
+        count, misses = len(transcript), 0
+        for _ in range(_MAX_SEARCHES):
+            if (ending := self._ending_at(count)) and ending.total_tokens <= budget:
+                return ending
+            if count <= floor:
+                break
+            misses += 1
+            overshoot = ending.total_tokens - budget if ending else 0
+            count = max(count - max(overshoot // 2, 1 << max((misses - _SINGLE_STEPS) // 4, 0)), floor)
+        return self._ending_at(floor) if self.checkpoint else self.start_afresh()
+
+    def start_afresh(self) -> Ending | None:
+        """The shortest answer, straight after the reasoning."""
+        plan, shortest = self._plan, self._plan.contract.shortest
+        if shortest is None or plan.needed_tokens > plan.budget_tokens:
+            return None
+        marks = self._transcript.marks
+        cost = len(plan.reasoning_close) + len(shortest.tokens)
+        kept = next((n for n in reversed(range(len(marks))) if marks[n].phase is Phase.REASONING), None)
+        if kept is None or cost > plan.budget_tokens:
+            kept, cost = 0, len(shortest.tokens)
+        kept = min(kept, plan.budget_tokens - cost)
+        return Ending(kept, shortest.witness, kept + cost, shortest.tool, from_nothing=True)
+
+    def spell(self, prefix: str, more: str) -> str:
+        """What the model would write to add the JSON `more` to the value."""
+        if not self._transcript.parser.calls:
+            return more
+        write = self._plan.layout.encoding.write
+        longer = write(prefix + more)
+        return longer[len(commonprefix([write(prefix), longer])) :]
+
+    def _ending_at(self, count: int, exact: bool = True) -> Ending | None:
+        transcript, layout, checker = self._transcript, self._plan.layout, self.checker
+        calls, mark = transcript.parser.calls, transcript.marks[count]
+        if checker is None or mark.phase is not (Phase.ARGUMENTS if calls else Phase.TEXT):
+            return None
+        prefix, left = transcript.value(count), self._plan.budget_tokens - count
+        markup = layout.tail.spell() + layout.calls_close.spell() if calls else ""
+        ending = None
+        for shortest in (False, True):  # the schema's defaults are preferred, where they fit
+            if (witness := checker.witness(prefix, shortest=shortest)) is None:
+                continue
+            text = self.spell(prefix, witness.text) + markup
+            # A token holds at least a byte, so far from the limit there is no need to count.
+            cost = 4 * len(text) if not exact and 4 * len(text) <= left else len(self._plan.encode(text))
+            ending = Ending(count, witness, count + cost, calls[-1].name if calls else None)
+            if cost <= left:
+                break
+        return ending

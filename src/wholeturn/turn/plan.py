@@ -1,0 +1,145 @@
+"""Everything that is decided about a request before its first token."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+from wholeturn.core.errors import RequestError
+from wholeturn.core.events import Cause
+from wholeturn.core.job import MaskRules
+from wholeturn.core.request import Chat, OnLimit, Request, Sampling
+from wholeturn.formats.layout import Layout, Start
+from wholeturn.model.loading import Model
+from wholeturn.turn.contract import Contract
+
+_TAIL_TOKENS = 24
+# Beyond the shortest answer, reasoning leaves it a quarter of the budget, up to this.
+ANSWER_RESERVE_TOKENS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: tuple[int, ...]
+    start: Start
+    bad_words: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    model: Model
+    contract: Contract
+    prompt: Prompt
+    max_model_len: int
+    on_limit: OnLimit
+    adapter: str | None = None
+
+    @cached_property
+    def chat(self) -> Chat:
+        """The request's chat options, which for a raw prompt are the defaults."""
+        return self.request.prompt if isinstance(self.request.prompt, Chat) else Chat(())
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.model.layout_for(isinstance(self.request.prompt, Chat))
+
+    @cached_property
+    def room_tokens(self) -> int:
+        return self.max_model_len - len(self.prompt.tokens)
+
+    @cached_property
+    def budget_tokens(self) -> int:
+        return min(self.request.max_tokens or self.model.max_new_tokens or self.room_tokens, self.room_tokens)
+
+    @cached_property
+    def limit(self) -> Cause:
+        asked = self.request.max_tokens or self.model.max_new_tokens
+        return "max_tokens" if asked == self.budget_tokens else "context"
+
+    @cached_property
+    def reasoning_close(self) -> tuple[int, ...]:
+        return tuple(self.encode(self.layout.reasoning_close.spell())) if self.layout.reasoning_close else ()
+
+    @cached_property
+    def shortest_tokens(self) -> int:
+        return len(self.contract.shortest.tokens) if self.contract.shortest else 0
+
+    @cached_property
+    def needed_tokens(self) -> int:
+        """The least budget that holds a valid turn."""
+        closes_reasoning = self.prompt.start == "open" and self.contract.shortest is not None
+        return self.shortest_tokens + len(self.reasoning_close) * closes_reasoning
+
+    @cached_property
+    def reserve_tokens(self) -> int | None:
+        """What must be left when reasoning ends. None: no answer is owed, or none could fit."""
+        if self.contract.answer.free_text or self.needed_tokens > self.budget_tokens:
+            return None
+        spare = min(self.budget_tokens // 4, ANSWER_RESERVE_TOKENS)
+        return len(self.reasoning_close) + self.shortest_tokens + spare
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        asked = self.request.sampling
+        unset = (field.name for field in fields(asked) if getattr(asked, field.name) is None)
+        return replace(asked, **{name: getattr(self.model.sampling, name) for name in unset})
+
+    @cached_property
+    def rules(self) -> MaskRules:
+        stopping, grammar = self.request.stopping, self.contract.grammar
+        return MaskRules(
+            self.model.end_ids,
+            grammar.starting(self.prompt.start) if grammar else None,
+            min_tokens=self.budget_tokens + 1 if stopping.ignore_eos else stopping.min_tokens,
+            allowed_ids=stopping.allowed_token_ids,
+            bad_words=self.prompt.bad_words,
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return self.layout.markers.encode(text, self.model.vocabulary.encode)
+
+    def check_budget(self) -> None:
+        used, param = len(self.prompt.tokens), "messages" if self.chat.messages else "prompt"
+        if not used:
+            raise RequestError("The prompt is empty", param)
+        if self.room_tokens < 1:
+            raise RequestError(
+                f"This model's maximum context length is {self.max_model_len} tokens, "
+                f"and the prompt has {used}: shorten it",
+                param,
+            )
+        if self.needed_tokens <= self.budget_tokens or self.on_limit == "truncate":
+            return
+        needs = f"The shortest valid answer needs {self.needed_tokens} tokens"
+        if self.needed_tokens > self.room_tokens:
+            raise RequestError(
+                f"{needs}, but the prompt leaves {self.room_tokens} of the maximum context length "
+                f"of {self.max_model_len}: shorten the prompt",
+                param,
+            )
+        raise RequestError(
+            f'{needs}, but max_tokens is {self.budget_tokens}: raise it, or set on_limit to "truncate"',
+            "max_tokens",
+        )
+
+
+def render_prompt(request: Request, model: Model) -> Prompt:
+    """Runs the model's template and tokenizer on the caller's text, so it belongs in a worker."""
+    tokens, vocabulary = model.encode(request.prompt), model.vocabulary
+    start: Start = "text"
+    if isinstance(chat := request.prompt, Chat):
+        symbols = model.layout.markers.symbols
+        tail = (
+            symbols.get(t) or vocabulary.token_bytes[t].decode(errors="replace")
+            for t in tokens[-_TAIL_TOKENS:]
+        )
+        start = model.layout.start_after("".join(tail))
+        if chat.continue_final_message and start == "undecided":
+            content = chat.messages[-1].content
+            reasoning = model.layout.format.reasoning
+            left_open = reasoning and content.rfind(reasoning.open[0]) > content.rfind(reasoning.close[0])
+            start = "open" if left_open else "text"
+    spellings = (
+        spelling for word in request.stopping.bad_words for spelling in (word.lstrip(), " " + word.lstrip())
+    )
+    bad_words = (tuple(model.tokenizer.encode(spelling)) for spelling in spellings if spelling.strip())
+    return Prompt(tuple(tokens), start, tuple(filter(None, bad_words)))

@@ -1,0 +1,124 @@
+"""How a turn ends: what is still delivered, under which finish reason, and with what `closure`."""
+
+from dataclasses import replace
+
+from wholeturn.constraints.checker import Witness
+from wholeturn.core.errors import NoValidOutput
+from wholeturn.core.events import Cause, Closure, Failed, Finished, FinishReason, WithheldCall
+from wholeturn.turn.closing import Closer, Ending
+from wholeturn.turn.outbox import Outbox
+from wholeturn.turn.plan import Plan
+from wholeturn.turn.transcript import Transcript
+
+
+class Verdict:
+    def __init__(self, plan: Plan, transcript: Transcript, outbox: Outbox, closer: Closer) -> None:
+        # What we did on the way, which the closure must own up to.
+        self.reasoning_ended = False
+        self.loops_left: list[Witness] = []
+        self._plan = plan
+        self._answer = plan.contract.answer
+        self._transcript = transcript
+        self._outbox = outbox
+        self._closer = closer
+
+    @property
+    def may_close_call(self) -> bool:
+        """A call that was cut and closed is valid JSON that an agent would run, so only `accept` gets one."""
+        return self._plan.on_limit == "accept" and self._owes_call
+
+    def whole(self, stopped_by: str | int | None = None) -> Finished:
+        """The model ended the turn, or a stop string did."""
+        self._outbox.send_repeats()
+        self._flush()
+        if self.loops_left:
+            return self._finished(self._unfinished_reason(), Closure("loop"))
+        closure = Closure("reasoning") if self.reasoning_ended else None
+        stop_string = self._outbox.stops.found if self._outbox.stops else None
+        return replace(self._finished(self._whole_reason(), closure), stopped_by=stop_string or stopped_by)
+
+    def cut_short(self, cause: Cause) -> Finished | Failed:
+        """The model will not finish."""
+        plan, outbox = self._plan, self._outbox
+        self._transcript.finish()
+        # One repeat may well be meant. A turn that was cut while it kept repeating was a loop.
+        withheld = outbox.withhold_repeats() if len(outbox.repeats) > 1 else []
+        outbox.send_repeats()
+        owes_content = self._answer.content is not None and not outbox.valid_calls
+        ending = self._find_ending(owes_content)
+        if unfinished := self._unfinished_call(cause, ending):
+            withheld.append(unfinished)
+        if ending:
+            self._deliver(ending)
+            return self._finished(self._unfinished_reason(), Closure(cause, withheld=tuple(withheld)), ending)
+        if owes_content and plan.on_limit != "truncate" and not plan.contract.may_be_cut:
+            error = NoValidOutput(f"The output stopped short ({cause}), and no valid ending was found")
+            return Failed(error, len(self._transcript))
+
+        self._flush()
+        if outbox.stops and outbox.stops.found:  # in the text that was held back until now
+            return self.whole()
+        closure = Closure(cause, withheld=tuple(withheld), valid=not owes_content)
+        if (withheld or outbox.sent_calls) and not (owes_content or self._owes_call):
+            return self._finished(self._unfinished_reason(), closure)
+        # Text that meets its token limit is what any server gives, so there is nothing to own up to.
+        as_asked = cause == plan.limit and (not owes_content or plan.on_limit == "truncate")
+        return self._finished(
+            "length", None if as_asked and not (withheld or self.reasoning_ended) else closure
+        )
+
+    @property
+    def _owes_call(self) -> bool:
+        return self._answer.must_call and not self._outbox.valid_calls
+
+    @property
+    def _open_call(self) -> str | None:
+        calls = self._transcript.parser.calls
+        return calls[-1].name if len(calls) > self._outbox.valid_calls else None
+
+    def _find_ending(self, owes_content: bool) -> Ending | None:
+        if self.may_close_call:
+            return self._closer.close_value() if self._open_call else self._closer.start_afresh()
+        if owes_content and self._plan.on_limit != "truncate":
+            return self._closer.start_afresh() if self._open_call else self._closer.close_value()
+        return None
+
+    def _unfinished_call(self, cause: Cause, ending: Ending | None) -> WithheldCall | None:
+        if ending and ending.tool and self._open_call in (None, ending.tool):
+            return None
+        if self._open_call or self._transcript.parser.in_call or self._owes_call:
+            return WithheldCall(self._open_call, "invalid" if cause == "invalid_output" else "unfinished")
+        return None
+
+    def _deliver(self, ending: Ending) -> None:
+        self._outbox.send_through(ending.kept_tokens)
+        if ending.tool is None:
+            self._outbox.send_text(ending.witness.text)
+        else:
+            written = "" if ending.from_nothing else self._transcript.value(ending.kept_tokens)
+            self._outbox.offer_call(ending.tool, written + ending.witness.text)
+
+    def _flush(self) -> None:
+        self._outbox.send_through(len(self._transcript))
+        self._outbox.flush_text()
+
+    def _whole_reason(self) -> FinishReason:
+        return "tool_calls" if self._outbox.sent_calls else "stop"
+
+    def _unfinished_reason(self) -> FinishReason:
+        return self._whole_reason() if self._plan.on_limit == "accept" else "length"
+
+    def _finished(
+        self, reason: FinishReason, closure: Closure | None, ending: Ending | None = None
+    ) -> Finished:
+        witnesses = [*self.loops_left, ending.witness] if ending else self.loops_left
+        if closure:
+            closure = replace(
+                closure,
+                cut=tuple(dict.fromkeys(pointer for witness in witnesses for pointer in witness.cut)),
+                filled=tuple(dict.fromkeys(pointer for witness in witnesses for pointer in witness.filled)),
+                reasoning_ended=self.reasoning_ended,
+            )
+        kept = ending.kept_tokens if ending else len(self._transcript)
+        total = ending.total_tokens if ending else kept
+        return Finished(reason, total, self._transcript.marks[kept].reasoning_tokens, closure)

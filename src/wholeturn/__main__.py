@@ -1,0 +1,5 @@
+import sys
+
+from wholeturn.cli import main
+
+sys.exit(main())

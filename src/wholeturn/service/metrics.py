@@ -1,0 +1,114 @@
+"""Prometheus metrics: vLLM's main names, so that its dashboards work, and ours beside them."""
+
+import re
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from wholeturn.core.events import Failed, Finished
+from wholeturn.engines import EngineStatus
+from wholeturn.turn.turn import Turn
+
+_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
+_TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
+_SAMPLE_NAME = re.compile(r"(?:# \w+ )?([\w:]+?)(?:_total|_created|_bucket|_count|_sum)?[ {]")
+
+
+class Metrics:
+    def __init__(self, model_name: str) -> None:
+        self._registry = CollectorRegistry()
+        self._labels = {"model_name": model_name, "engine": "0"}
+        ProcessCollector(registry=self._registry)
+
+        self.running = self._add(Gauge, "vllm:num_requests_running", "Choices in the engine.")
+        self.waiting = self._add(Gauge, "vllm:num_requests_waiting", "Choices being prepared or queued.")
+        self.prompt_tokens = self._add(Counter, "vllm:prompt_tokens", "Prompt tokens.")
+        self.generation_tokens = self._add(
+            Counter, "vllm:generation_tokens", "Tokens that the engine produced."
+        )
+        self.first_token = self._seconds(
+            "vllm:time_to_first_token_seconds", "From arrival to the first token."
+        )
+        self.between_tokens = self._seconds(
+            "vllm:inter_token_latency_seconds", "Between two steps of a choice."
+        )
+        self.queue_time = self._seconds(
+            "vllm:request_queue_time_seconds", "Waiting for a place in the engine."
+        )
+        self.token_time = self._seconds(
+            "vllm:request_time_per_output_token_seconds", "A choice's mean a token."
+        )
+        self.latency = self._seconds(
+            "vllm:e2e_request_latency_seconds", "From arrival to the terminal event."
+        )
+        self.preparation = self._seconds("wholeturn:preparation_seconds", "Making a request's plan.")
+        self.preparation_kills = self._add(
+            Counter, "wholeturn:preparation_kills", "Workers lost to a request."
+        )
+        self._prompt_sizes = self._add(
+            Histogram, "vllm:request_prompt_tokens", "Prompt sizes.", buckets=_TOKENS
+        )
+        self._sizes = self._add(Histogram, "vllm:request_generation_tokens", "Output sizes.", buckets=_TOKENS)
+        self._illegal_tokens = self._add(
+            Counter, "wholeturn:illegal_tokens", "Tokens that the grammar refused."
+        )
+        self._restarts = self._add(Counter, "wholeturn:engine_restarts", "Restarts of the engine.")
+        self._healthy = self._add(Gauge, "wholeturn:engine_healthy", "1 while the engine can generate.")
+        self._success = self._by("finished_reason", "vllm:request_success", "Choices ended.")
+        self._endings = self._by(
+            "cause", "wholeturn:endings", "Choices ended, by finish reason or error code."
+        )
+        self._closures = self._by("cause", "wholeturn:closures", "Choices in which we intervened.")
+        self._withheld = self._by("reason", "wholeturn:withheld_calls", "Calls that were not delivered.")
+        self._resumes = self._by("reason", "wholeturn:resumes", "Jobs begun in mid-turn.")
+        self.http = Counter(
+            "http_requests", "HTTP requests.", ["handler", "method", "status"], registry=self._registry
+        )
+        self._restarts_seen = 0
+
+    def count_ending(self, ending: Finished | Failed, prompt_tokens: int, turn: Turn | None) -> None:
+        self._prompt_sizes.observe(prompt_tokens)
+        self._sizes.observe(ending.completion_tokens)
+        if isinstance(ending, Failed):
+            self._count(self._success, "abort")
+            self._count(self._endings, ending.error.code)
+        else:
+            self._count(self._success, "length" if ending.reason == "length" else "stop")
+            self._count(self._endings, ending.reason)
+            if ending.closure:
+                self._count(self._closures, ending.closure.cause)
+                for call in ending.closure.withheld:
+                    self._count(self._withheld, call.reason)
+        if turn is not None:
+            self._illegal_tokens.inc(turn.illegal_tokens)
+            for reason, count in list(turn.resumes.items()):
+                self._count(self._resumes, reason, count)
+
+    def render(self, engine: EngineStatus, engine_metrics: str) -> str:
+        """Ours, then those of the engine's that we do not measure ourselves: it sees jobs, not requests."""
+        self._healthy.set(engine.healthy)
+        self._restarts.inc(max(engine.restarts - self._restarts_seen, 0))
+        self._restarts_seen = engine.restarts
+        ours = generate_latest(self._registry).decode()
+        taken = {_family(line) for line in ours.splitlines()}
+        return ours + "".join(
+            f"{line}\n" for line in engine_metrics.splitlines() if _family(line) not in taken
+        )
+
+    def _add(self, kind: Any, name: str, meaning: str, **options: Any) -> Any:
+        return kind(name, meaning, list(self._labels), registry=self._registry, **options).labels(
+            **self._labels
+        )
+
+    def _seconds(self, name: str, meaning: str) -> Any:
+        return self._add(Histogram, name, meaning, buckets=_SECONDS)
+
+    def _by(self, label: str, name: str, meaning: str) -> Counter:
+        return Counter(name, meaning, [*self._labels, label], registry=self._registry)
+
+    def _count(self, counter: Counter, label: str, amount: int = 1) -> None:
+        counter.labels(*self._labels.values(), label).inc(amount)
+
+
+def _family(line: str) -> str | None:
+    return found[1] if (found := _SAMPLE_NAME.match(line)) else None

@@ -1,0 +1,221 @@
+"""The one way in, for the wire formats and the library alike."""
+
+import asyncio
+import contextlib
+import logging
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Self
+
+from wholeturn.core.errors import EngineUnavailable, Overloaded, RequestError, UnknownModel
+from wholeturn.core.limits import Limits
+from wholeturn.core.request import Chat, OnLimit, Request
+from wholeturn.engines import Engine, EngineInfo
+from wholeturn.grammar.guide import Compiler
+from wholeturn.model.loading import Model
+from wholeturn.service.checks import check_request, check_token_ids
+from wholeturn.service.contracts import Contracts, Entry
+from wholeturn.service.metrics import Metrics
+from wholeturn.service.planning import WorkerLost, Workers
+from wholeturn.service.reply import Reply
+from wholeturn.service.runner import Choice, Offload, Runner
+from wholeturn.service.workers import WorkerPool
+from wholeturn.turn.contract import Terms
+from wholeturn.turn.plan import Plan, Prompt
+
+logger = logging.getLogger(__name__)
+
+
+class Service:
+    """Processes, threads and randomness can be passed in, and time is the event loop's, so a
+    simulation runs this very code."""
+
+    def __init__(
+        self,
+        model: Model,
+        engine: Engine,
+        names: Sequence[str],
+        limits: Limits = Limits(),  # noqa: B008
+        on_limit: OnLimit = "report",
+        *,
+        workers: Workers | None = None,
+        offload: Offload = asyncio.to_thread,
+        new_nonce: Callable[[], str] = lambda: uuid.uuid4().hex,
+    ) -> None:
+        self.model = model
+        self.engine = engine
+        self.limits = limits
+        self._names = tuple(names)
+        self._on_limit = on_limit
+        self._workers = workers or WorkerPool(model, limits)
+        self._offload = offload
+        self._new_nonce = new_nonce
+        self._metrics = Metrics(self._names[0])
+        self._contracts = Contracts(self._workers, limits, self._metrics)
+        self._info = EngineInfo(0, 0)
+        self._runner: Runner | None = None
+        self._watchdog: asyncio.Task[None] | None = None
+        self._preparing = 0
+        self._draining = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._names + self._info.adapters
+
+    @property
+    def max_model_len(self) -> int:
+        return self._info.max_model_len
+
+    @property
+    def healthy(self) -> bool:
+        return self._runner is not None and not self._draining and self.engine.status().healthy
+
+    @property
+    def open_choices(self) -> int:
+        return self._preparing + (len(self._runner.choices) if self._runner else 0)
+
+    async def start(self) -> None:
+        starting = [
+            engine := asyncio.ensure_future(self.engine.start()),
+            compiler := asyncio.ensure_future(
+                self._offload(lambda: Compiler(self.model.vocabulary, self.limits.grammar_cache_entries))
+            ),
+            asyncio.ensure_future(self._workers.start()),
+        ]
+        try:
+            await asyncio.gather(*starting)
+        except BaseException:
+            for task in starting:
+                task.cancel()
+            await asyncio.wait(starting)
+            await self.stop()
+            raise
+        self._info = engine.result()
+        self._runner = Runner(
+            self.engine,
+            self._info.capacity,
+            compiler.result(),
+            self._contracts,
+            self.limits,
+            self._metrics,
+            self._offload,
+        )
+        self._watchdog = asyncio.create_task(self._runner.watch())
+
+    async def drain(self) -> None:
+        """Take no new requests, and give the open ones time to finish."""
+        self._draining = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.limits.drain_timeout_s):
+                while self.open_choices:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+        await self._end_open_choices()
+
+    async def stop(self) -> None:
+        self._draining = True
+        await self._end_open_choices()
+        self._runner = None
+        if self._watchdog:
+            self._watchdog.cancel()
+        await asyncio.gather(self.engine.stop(), self._workers.stop())
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def submit(self, request: Request) -> Reply:
+        """Admit a request, or raise the reason why not before anything has been sent."""
+        arrived = asyncio.get_running_loop().time()
+        self._check(request)
+        if not self.healthy:
+            raise EngineUnavailable(
+                "The server is shutting down" if self._draining else "The engine is restarting"
+            )
+        entry, prompt = await self._prepare(request)
+        adapter = request.model if request.model in self._info.adapters else None
+        on_limit = request.on_limit or self._on_limit
+        plan = Plan(request, self.model, entry.contract, prompt, self.max_model_len, on_limit, adapter)
+        plan.check_budget()
+        if self._runner is None:
+            raise EngineUnavailable("The server is shutting down")
+        self._metrics.preparation.observe(asyncio.get_running_loop().time() - arrived)
+        self._metrics.prompt_tokens.inc(len(prompt.tokens))
+
+        warnings = tuple(
+            f"The tool {name!r} was left out: {reason}" for name, reason in entry.contract.left_out
+        )
+        reply = Reply(request.model or self._names[0], len(prompt.tokens), request.n, warnings)
+        for index in range(request.n):
+            self._runner.launch(Choice(plan, entry, reply, index, self._new_nonce(), arrived))
+        return reply
+
+    async def tokenize(self, request: Request) -> tuple[int, ...]:
+        self._check(request)
+        return (await self._prepare(request))[1].tokens
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        vocabulary = self.model.vocabulary
+        check_token_ids("tokens", tuple(tokens), len(vocabulary.token_bytes))
+        text = vocabulary.spell(tokens).decode(errors="replace")
+        return text.removeprefix(" ") if vocabulary.adds_leading_space else text
+
+    def token_strings(self, tokens: Sequence[int]) -> list[str]:
+        return [
+            self.model.vocabulary.token_bytes[token].decode(errors="backslashreplace") for token in tokens
+        ]
+
+    async def metrics(self) -> str:
+        running = self._runner.running if self._runner else 0
+        self._metrics.running.set(running)
+        self._metrics.waiting.set(self.open_choices - running)
+        return self._metrics.render(self.engine.status(), await self.engine.metrics())
+
+    def count_http(self, route: str, method: str, status: int) -> None:
+        self._metrics.http.labels(route, method, f"{status // 100}xx").inc()
+
+    def _check(self, request: Request) -> None:
+        if request.model and request.model not in self.names:
+            served = ", ".join(self.names)
+            raise UnknownModel(
+                f"The model {request.model[:200]!r} does not exist. This server has: {served}", "model"
+            )
+        check_request(request, len(self.model.vocabulary.token_bytes), self._info, self.limits)
+        if self.open_choices + request.n > self._info.capacity + self.limits.max_queue:
+            raise Overloaded(
+                f"The queue is full, at {self.limits.max_queue} (--max-queue): try again shortly"
+            )
+
+    async def _prepare(self, request: Request) -> tuple[Entry, Prompt]:
+        self._preparing += request.n
+        try:
+            entry = await self._contracts.get(Terms.of(request))
+            return entry, await self._render(request, {name for name, _ in entry.contract.left_out})
+        except RecursionError:
+            raise RequestError("The request is nested too deeply to be prepared") from None
+        finally:
+            self._preparing -= request.n
+
+    async def _render(self, request: Request, left_out: set[str]) -> Prompt:
+        source, param = request.prompt, "prompt"
+        if isinstance(source, Chat):
+            source, param = (
+                replace(source, tools=tuple(t for t in source.tools if t.name not in left_out)),
+                "messages",
+            )
+        try:
+            prompt = await self._workers.do(Request(request.id, source, stopping=request.stopping))
+        except WorkerLost as error:
+            self._metrics.preparation_kills.inc()
+            raise WorkerLost(f"The prompt could not be made: {error}. Shorten it", param) from None
+        assert isinstance(prompt, Prompt)
+        return prompt
+
+    async def _end_open_choices(self) -> None:
+        if self._runner and (open_choices := dict(self._runner.choices)):
+            for choice in open_choices:
+                self._runner.interrupt(choice, EngineUnavailable("The server is shutting down"))
+            await asyncio.wait(open_choices.values())

@@ -1,0 +1,105 @@
+"""Drives a `Turn` with no service and no event loop."""
+
+import json
+from dataclasses import dataclass, field
+from itertools import islice
+
+from tests.support.models import compiler_for
+from tests.support.scripted import Script, play
+from wholeturn.core.errors import GenerationFault
+from wholeturn.core.events import CallMade, Failed, Finished, ReasoningDelta, TextDelta
+from wholeturn.core.job import Step
+from wholeturn.core.limits import Limits
+from wholeturn.core.request import Chat, Constraint, Message, Request, Stopping, Tool
+from wholeturn.turn.contract import Terms, draw_up
+from wholeturn.turn.plan import Plan, Prompt
+from wholeturn.turn.turn import Turn
+
+_contracts = {}
+
+
+def tool(name, required=None, **properties):
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    return Tool(name, None, schema | {"required": list(properties) if required is None else required})
+
+
+def plan_for(
+    model,
+    schema=None,
+    *,
+    start="undecided",
+    max_tokens=None,
+    on_limit="report",
+    constraint=None,
+    stopping=None,
+    **chat,
+):
+    constraint = constraint or (None if schema is None else Constraint("json", schema))
+    prompt = Chat((Message("user", "Hi"),), **chat)
+    request = Request(
+        "test", prompt, constraint=constraint, max_tokens=max_tokens, stopping=stopping or Stopping()
+    )
+    terms = Terms.of(request)
+    if (key := (model, repr(terms))) not in _contracts:
+        _contracts[key] = draw_up(terms, model, compiler_for(model), Limits())
+    plan = Plan(request, model, _contracts[key], Prompt((100,), start), 8192, on_limit)
+    plan.check_budget()
+    return plan
+
+
+@dataclass
+class Outcome:
+    events: list
+    turn: Turn = field(compare=False)
+
+    def _text(self, kind):
+        return "".join(event.text for event in self.events if isinstance(event, kind))
+
+    @property
+    def reasoning(self):
+        return self._text(ReasoningDelta)
+
+    @property
+    def text(self):
+        return self._text(TextDelta)
+
+    @property
+    def calls(self):
+        return [(e.call.name, json.loads(e.call.arguments)) for e in self.events if isinstance(e, CallMade)]
+
+    @property
+    def end(self):
+        (ending,) = (event for event in self.events if isinstance(event, Finished | Failed))
+        assert self.events[-1] is ending
+        return ending
+
+    @property
+    def whole(self):
+        return self.reasoning, self.text, self.calls, self.end
+
+
+def drive(plan, source, group=1, limits=None):
+    """`source(job)` yields tokens, which reach the turn `group` at a time."""
+    turn = Turn(plan, compiler_for(plan.model), limits or Limits(), 0, "nonce")
+    events = turn.begin()
+    while not turn.done:
+        tokens = iter(source(turn.next_job()))
+        while turn.listening:
+            step = tuple(islice(tokens, group))
+            events += turn.feed(Step(step)) if step else turn.recover(GenerationFault("no more tokens"))
+    return Outcome(events, turn)
+
+
+def say(plan, script, group=1, limits=None):
+    scripts = [Script(script) if isinstance(script, str) else script]
+
+    def source(job):
+        current, scripts[0] = scripts[0], scripts[0].then or scripts[0]
+        return (0 if token == "illegal" else token for token in play(current, plan.model, job))
+
+    return drive(plan, source, group, limits)
+
+
+def replay(plan, tokens, group=1):
+    """Feed exactly these tokens, with no mask to steer them."""
+    return drive(plan, lambda job: tokens[len(job.generated) :][: job.max_new_tokens], group)

@@ -102,7 +102,7 @@ def score(logits: Logits, token: int, alternatives: int) -> TokenScore:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     count = min(alternatives, len(logprobs))
-    best = np.argpartition(logprobs, -count)[-count:] if count > 0 else []
+    best = np.argpartition(logprobs, -count)[-count:] if count > 0 else np.arange(0)
     ranked = sorted(((int(other), float(logprobs[other])) for other in best), key=lambda pair: -pair[1])
     return TokenScore(float(logprobs[token]), tuple(ranked))
 

@@ -102,7 +102,8 @@ class Scheduler:
         elif pending := [sequence.pending.future for sequence in self._running if sequence.pending]:
             futures.wait(pending, self._threads.patience_s, futures.FIRST_COMPLETED)
         for sequence in self._running:
-            if step := sequence.news():
+            # Forced tokens are known before the prompt is read. Sent then, they would fake a quick start.
+            if sequence.computed >= len(sequence.job.prompt) and (step := sequence.news()):
                 self._updates.append(Update(sequence.key, step))
         updates, self._updates = self._updates, []
         return updates

@@ -11,6 +11,9 @@
 #include <omp.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #ifndef LANES
 #if defined(__AVX512F__)
@@ -74,6 +77,19 @@ long tile_rows(void) { return ROWS; }
 
 /* Lines. In bfloat16, numbers i and LANES + i share a 32-bit word: a shift and a mask widen them. */
 
+INLINE vec widen_bytes(const int8_t *bytes) {
+    /* GCC 12 does not find these instructions by itself, and its own way is six times slower. */
+#if LANES == 16 && defined(__AVX512F__)
+    ivec words = (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)bytes));
+#elif LANES == 8 && defined(__AVX2__)
+    ivec words = (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)bytes));
+#else
+    ivec words;
+    for (int i = 0; i < LANES; i++) words[i] = bytes[i];
+#endif
+    return __builtin_convertvector(words, vec);
+}
+
 INLINE void read_line(Format format, const char *line, vec *low, vec *high) {
     if (format == FLOAT32) {
         *low = ((const vec *)line)[0];
@@ -83,11 +99,8 @@ INLINE void read_line(Format format, const char *line, vec *low, vec *high) {
         *low = (vec)(words << 16);
         *high = (vec)(words & ~0xffff);
     } else {
-        ivec first, second;
-        for (int i = 0; i < LANES; i++) first[i] = ((const int8_t *)line)[i];
-        for (int i = 0; i < LANES; i++) second[i] = ((const int8_t *)line)[LANES + i];
-        *low = __builtin_convertvector(first, vec);
-        *high = __builtin_convertvector(second, vec);
+        *low = widen_bytes((const int8_t *)line);
+        *high = widen_bytes((const int8_t *)line + LANES);
     }
 }
 
@@ -105,7 +118,6 @@ INLINE void write_cached(char *line, long index, float value) {
 /* sums[r] += x[r][k] * lines[k] for each k below depth, while the memory at `ahead` is fetched. */
 INLINE void accumulate(Format format, int rows, vec sums[ROWS][2], const float *x, long stride,
                        const char *lines, long depth, const char *ahead, long ahead_step) {
-#pragma GCC unroll 2
     for (long k = 0; k < depth; k++) {
         vec low, high;
         read_line(format, lines + k * PANEL * format, &low, &high);

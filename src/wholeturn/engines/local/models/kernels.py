@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Sequence
 from ctypes import POINTER, Structure, c_float, c_long, c_void_p
 from pathlib import Path
+from typing import Any
 
 
 class BuildFailed(Exception):
@@ -68,12 +69,13 @@ def build(weights: str, cache: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
         except OSError as error:
             raise BuildFailed(str(error)) from error
     model, matrix = POINTER(Model), POINTER(Matrix)
-    for function, result, arguments in (
+    signatures: list[tuple[Any, Any, list[Any]]] = [
         (library.panel_size, c_long, []),
         (library.tile_rows, c_long, []),
         (library.forward, None, [model, POINTER(Batch)]),
         (library.project, None, [model, matrix, c_void_p, c_long, c_void_p]),
         (library.project_panels, None, [model, matrix, c_void_p, c_void_p, c_long, c_void_p]),
-    ):
+    ]
+    for function, result, arguments in signatures:
         function.restype, function.argtypes = result, arguments
     return library

@@ -141,9 +141,10 @@ def _load_model(source: ModelSource, options: LocalOptions) -> Any:
     dtype = DTYPES.get(options.dtype, "auto")
     if dtype == "auto" and not on_gpu and config.dtype == torch.float16:
         dtype = "float32"
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         name, config=config, dtype=dtype, output_loading_info=True, **where
     )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
         raise SetupError(f"{source.model} is not a whole causal language model: it has no {missing[0]}")
     return model.to("cuda" if on_gpu else "cpu").eval().requires_grad_(False)

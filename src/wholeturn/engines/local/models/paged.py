@@ -76,7 +76,7 @@ def _attention(
 
 
 def _pick(states: Tensor, indices: Tensor) -> Tensor:
-    return states.index_select(0, indices.flatten()).unflatten(0, indices.shape).transpose(1, 2)
+    return torch.unflatten(states.index_select(0, indices.flatten()), 0, indices.shape).transpose(1, 2)
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
@@ -84,7 +84,7 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: 
     if cap is None and sinks is None:
         return scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
     keys, values = (states.repeat_interleave(query.shape[1] // keys.shape[1], 1) for states in (keys, values))
-    scores = (query @ keys.mT).float() * (scale or query.shape[-1] ** -0.5)
+    scores: Tensor = (query @ keys.mT).float() * (scale or query.shape[-1] ** -0.5)
     if cap is not None:
         scores = torch.tanh(scores / cap) * cap
     scores = scores.masked_fill(~mask, -torch.inf)

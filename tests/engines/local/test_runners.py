@@ -1,0 +1,178 @@
+"""Each runner against plain transformers, on tiny models with random weights."""
+
+import functools
+
+import numpy as np
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
+
+from wholeturn.core.errors import SetupError  # noqa: E402
+from wholeturn.engines.local import LocalOptions  # noqa: E402
+from wholeturn.engines.local.models import kernels  # noqa: E402
+from wholeturn.engines.local.models.load import choose_runner  # noqa: E402
+from wholeturn.engines.local.models.native import NativeRunner  # noqa: E402
+from wholeturn.engines.local.models.paged import PagedRunner  # noqa: E402
+from wholeturn.engines.local.models.stock import StockRunner  # noqa: E402
+from wholeturn.engines.local.runner import Readout, Span  # noqa: E402
+
+VOCABULARY = 203  # not a whole number of panels
+SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 1000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+# name: (the runner that must be chosen, model type, configuration)
+MODELS = {
+    "llama": (NativeRunner, "llama", {"tie_word_embeddings": True}),
+    "llama3-rope": (NativeRunner, "llama", {"rope_parameters": LLAMA3_ROPE, "mlp_bias": True}),
+    "mistral": (NativeRunner, "mistral", {"sliding_window": None, "num_key_value_heads": 1}),
+    "qwen2-yarn": (NativeRunner, "qwen2", {"rope_parameters": YARN_ROPE, "num_key_value_heads": 4}),
+    "qwen3": (NativeRunner, "qwen3", {"head_dim": 64, "num_attention_heads": 14, "attention_bias": True}),
+    "llama-odd-size": (PagedRunner, "llama", {"intermediate_size": 100}),
+    "mistral-window": (PagedRunner, "mistral", {"sliding_window": 20}),
+    "gemma2": (PagedRunner, "gemma2", {"sliding_window": 20, "head_dim": 32, "attn_logit_softcapping": 2.0}),
+    "gemma3": (PagedRunner, "gemma3_text", {"sliding_window": 20, "head_dim": 32}),
+    "gpt2": (PagedRunner, "gpt2", {}),
+    "phi3": (PagedRunner, "phi3", {}),
+    "mixtral": (PagedRunner, "mixtral", EXPERTS),
+    "gpt-oss": (PagedRunner, "gpt_oss", EXPERTS | {"sliding_window": 20, "rope_parameters": YARN_ROPE}),
+    "bloom": (StockRunner, "bloom", {}),
+    "lfm2": (StockRunner, "lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "mamba": (StockRunner, "mamba", {}),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def build_each_kernel_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "build", functools.cache(kernels.build))
+        yield
+
+
+def make_model(name, dtype=torch.float32):
+    _, model_type, settings = MODELS[name]
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **SMALL | settings)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=dtype)
+    model.eval().requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms start as ones and biases as zeros, which would hide their loss
+            parameter += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def texts(*lengths):
+    return [np.random.default_rng(length).integers(3, VOCABULARY, length).tolist() for length in lengths]
+
+
+def plain_logits(model, tokens):
+    return model(torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
+
+
+def run(runner, sequences, cuts):
+    """Feed the sequences side by side, in spans of the given sizes. Returns the logits at every position."""
+    per_sequence = 128 // runner.block_tokens
+    runner.allocate(per_sequence * len(sequences))
+    tables = np.random.default_rng(0).permutation(runner.block_count).reshape(len(sequences), -1).tolist()
+    rows = [[] for _ in sequences]
+    for step in range(max(map(len, sequences))):
+        spans = []
+        for owner, tokens in enumerate(sequences):
+            start = len(rows[owner])
+            if piece := tokens[start : start + cuts[(step + owner) % len(cuts)]]:
+                spans.append(Span(owner, piece, start, tables[owner], list(map(Readout, range(len(piece))))))
+        for span, logits in zip(spans, runner.forward(spans) if spans else [], strict=True):
+            rows[span.owner] += logits
+    return [np.stack(logits) for logits in rows]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_equal_transformers_alone_and_in_a_mixed_batch(name):
+    model, sequences = make_model(name), texts(90, 41, 7, 33, 64)
+    expected = [plain_logits(model, tokens) for tokens in sequences]
+    runner = choose_runner(model, LocalOptions(dtype="float32"))
+    assert type(runner) is MODELS[name][0]
+    np.testing.assert_allclose(run(runner, sequences[:1], [90])[0], expected[0], atol=5e-4)
+    for actual, wanted in zip(run(runner, sequences, [1, 23, 1, 1, 4, 1]), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=5e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bloom"])
+def test_a_readout_of_some_ids_is_that_part_of_the_whole(name):
+    runner, (tokens,) = choose_runner(make_model(name), LocalOptions()), texts(7)
+    runner.allocate(2)
+    ids = np.array([0, 1, 17, 100, VOCABULARY - 1])
+    whole = runner.forward([Span(0, tokens, 0, [0], [Readout(2), Readout(6)])])[0]
+    some = runner.forward([Span(0, tokens, 0, [0]), Span(1, tokens, 0, [1], [Readout(2, ids), Readout(6)])])
+    assert some[0] == []
+    np.testing.assert_allclose(some[1][0], whole[0][ids], atol=1e-5)
+    np.testing.assert_allclose(some[1][1], whole[1], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_native_logits_do_not_depend_on_the_batch_or_the_cuts_by_a_single_bit(dtype):
+    runner, sequences = choose_runner(make_model("qwen3", dtype), LocalOptions()), texts(90, 41, 7)
+    alone = run(runner, sequences[:1], [1])[0]
+    assert np.array_equal(alone, run(runner, sequences, [60, 2, 5])[0])
+
+
+@pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.01), ("int8", 0.05)])
+def test_narrow_weights_stay_close_to_float32(quantization, tolerance):
+    model, sequences = make_model("qwen2-yarn", torch.bfloat16), texts(70)
+    actual = run(choose_runner(model, LocalOptions(quantization=quantization)), sequences, [9])[0]
+    expected = plain_logits(model.float(), sequences[0])
+    assert (actual - expected).std() < tolerance * expected.std()
+
+
+@pytest.mark.parametrize("lanes", [4, 16])
+def test_the_vector_widths_of_other_cpus(lanes):
+    model, sequences = make_model("llama", torch.bfloat16), texts(70, 20)
+    library = kernels.build("bfloat16", "bfloat16", (f"-DLANES={lanes}", "-O0"))
+    actual = run(NativeRunner(model, library), sequences, [9, 1])[0]
+    expected = plain_logits(model.float(), sequences[0])
+    assert (actual - expected).std() < 0.01 * expected.std()
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral-window"])
+def test_a_nan_stays_in_its_sequence_and_does_not_outlive_it(name):
+    model = make_model(name)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)
+    model.get_input_embeddings().weight[1] = torch.nan
+    expected = plain_logits(model, [5, 6])[-1]
+    runner = choose_runner(model, LocalOptions())
+    runner.allocate(2)
+    runner.forward([Span(0, [1] * 5, 0, [0]), Span(1, [5], 0, [1])])
+    sick, well = runner.forward([Span(0, [4], 5, [0], [Readout(0)]), Span(1, [6], 1, [1], [Readout(0)])])
+    (heir,) = runner.forward([Span(2, [5, 6], 0, [0], [Readout(1)])])
+    assert np.isnan(sick[0]).all()
+    np.testing.assert_allclose([well[0], heir[0]], [expected, expected], atol=5e-4)
+
+
+def test_without_a_compiler_the_model_still_runs_but_int8_is_refused(monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(kernels, "build", kernels.build.__wrapped__)
+    assert type(choose_runner(make_model("llama"), LocalOptions())) is PagedRunner
+    assert "install a C compiler" in caplog.text
+    with pytest.raises(SetupError, match="int8 needs"):
+        choose_runner(make_model("llama"), LocalOptions(quantization="int8"))

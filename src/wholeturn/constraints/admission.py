@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from wholeturn.constraints import gbnf, lark
@@ -11,6 +12,8 @@ from wholeturn.constraints.grammar_checker import GrammarChecker
 from wholeturn.constraints.json_checker import JsonChecker, plain_copy
 from wholeturn.constraints.matching import compile_error
 from wholeturn.constraints.regex_checker import ChoiceChecker, RegexChecker, regex_checker
+from wholeturn.constraints.tag_checker import TagChecker
+from wholeturn.constraints.tags import read_tag
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Constraint, Tool
@@ -66,7 +69,12 @@ def _checker(kind: str, source: Any, limits: Limits, blank: str) -> Checker:
             return _compiling(ChoiceChecker(source))
         case "grammar":
             return _grammar(_text(source, limits).removeprefix("\ufeff"))
-    raise GrammarError("not yet")
+        case "structural_tag":
+            edges = read_tag(
+                plain_copy(source, limits.max_schema_bytes), partial(_checker, limits=limits, blank=blank)
+            )
+            return _compiling(TagChecker(edges))
+    raise GrammarError(f"{kind!r} is not a kind of constraint")
 
 
 def _grammar(text: str) -> Checker:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
 from itertools import islice
 from typing import Any
@@ -12,6 +12,7 @@ from wholeturn.constraints.checker import Violation, Witness
 from wholeturn.constraints.matching import allows, byte_matcher, compile_error
 from wholeturn.schema import partial
 from wholeturn.schema.algebra import Algebra
+from wholeturn.schema.any_order import to_lark
 from wholeturn.schema.document import SchemaError, pointer
 from wholeturn.schema.faults import Inspector
 from wholeturn.schema.finder import Finder
@@ -19,7 +20,7 @@ from wholeturn.schema.fuel import Fuel, OutOfFuel
 from wholeturn.schema.graph import load
 from wholeturn.schema.judge import Judge
 from wholeturn.schema.keywords import Dialect
-from wholeturn.schema.normal import TooManyCases, normalise
+from wholeturn.schema.normal import Normal, TooManyCases, normalise
 from wholeturn.schema.partial import Container, Malformed, Member, Open
 from wholeturn.schema.scalars import Ending
 from wholeturn.schema.shapes import Goal, goal_of
@@ -38,6 +39,7 @@ class JsonChecker:
     """`normal` is the schema as the grammar has it, in the form that `wholeturn.schema.normal` describes."""
 
     may_start_blank = False
+    grammar: Mapping[str, Any]
 
     def __init__(self, schema: Any, max_depth: int, *, blank: str = " ", only_objects: bool = False) -> None:
         """`blank` is the regex that follows commas and colons. Raises SchemaError."""
@@ -68,9 +70,18 @@ class JsonChecker:
             except TooManyCases:
                 continue
             self.normal, self.relaxed = normal.schema, normal.relaxed
-            if (error := compile_error(self.grammar)) is None:
-                return
+            for grammar in self._grammars(normal):
+                if (error := compile_error(grammar)) is None:
+                    self.grammar = grammar
+                    return
         raise SchemaError("", f"no grammar can be built for it: {error}")
+
+    def _grammars(self, normal: Normal) -> Iterator[Mapping[str, Any]]:
+        if normal.hinted is not None:
+            yield {"lark_grammar": to_lark(normal.hinted, self._separators)}
+        yield {"json_schema": {**normal.schema, "x-guidance": self._separators}}
+        # The JSON compiler gives up on a recursive property that a pattern also matches.
+        yield {"lark_grammar": to_lark(normal.schema, self._separators)}
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -88,10 +99,6 @@ class JsonChecker:
     @cached_property
     def _known(self) -> dict[bool, dict[Goal, Ending | None]]:
         return {False: {}, True: {}}
-
-    @property
-    def grammar(self) -> Mapping[str, Any]:
-        return {"json_schema": {**self.normal, "x-guidance": self._separators}}
 
     @property
     def exact(self) -> bool:

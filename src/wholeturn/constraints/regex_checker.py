@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -14,6 +13,7 @@ import regex
 
 from wholeturn.constraints.checker import Violation, Witness
 from wholeturn.constraints.grammar_checker import GrammarChecker, text_witness
+from wholeturn.schema.any_order import lark_string
 from wholeturn.schema.fuel import Fuel, OutOfFuel
 from wholeturn.schema.regex import writer
 from wholeturn.schema.regex.automaton import Automaton
@@ -34,8 +34,8 @@ class RegexChecker:
         """`source` is needed if the tree holds what no automaton follows. Raises RegexError."""
         self._tree = tree
         self._backtracking = None if self._automaton.exact else _compiled(source)
-        terminal, self.exact = ("", True) if lark else writer.terminal(tree)
-        self._lark = lark or f"start: MATCH\nMATCH: {terminal}\n"
+        self.terminal, self.exact = ("", True) if lark else writer.terminal(tree)
+        self._lark = lark or f"start: MATCH\nMATCH: {self.terminal}\n"
         self.grammar: Mapping[str, Any] = {"lark_grammar": self._lark}
         self._first: str | None = None
         try:
@@ -167,7 +167,3 @@ class ChoiceChecker:
 
     def leave_loop(self, prefix: str, loop_start: int) -> Witness | None:
         return None
-
-
-def lark_string(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -73,7 +73,7 @@ def _options(
 ) -> Iterator[tuple[bytes, LLMatcher]]:
     """Legal moves, each with all that the grammar forces after it."""
     singles = [bytes([byte]) for byte in _BYTE_ORDER if state[byte]]
-    marks = [move for move in singles if not move.isalnum() and 0x20 <= move[0] < 0x7F or move == b"\n"]
+    marks = [move for move in singles if (not move.isalnum() and 0x20 <= move[0] < 0x7F) or move == b"\n"]
     few = {*marks, *[move for move in singles if move.isdigit()][:2], *singles[:1]}
     for test in (bytes.islower, bytes.isupper):
         few.update([move for move in singles if test(move)][: 26 if len(singles) < 40 else 1])

@@ -13,6 +13,7 @@ from typing import Any
 
 from wholeturn.schema.graph import FALSE, TRUE, Graph
 from wholeturn.schema.judge import Judge
+from wholeturn.schema.scalars import is_empty
 from wholeturn.schema.shapes import (
     ANYTHING,
     FREE,
@@ -23,6 +24,7 @@ from wholeturn.schema.shapes import (
     Goal,
     Objects,
     Shape,
+    Strings,
     Values,
     complement,
     contradiction,
@@ -35,7 +37,7 @@ MAX_PRODUCT = 256  # cases from multiplying unions
 MAX_CASES = 16  # cases that conditions may make of one shape
 MAX_CASE_KEYS = 600  # keys in all those cases together
 MAX_RIVALS = 100  # branches of a `oneOf` that are compared in pairs
-MAX_PENDING = 256
+MAX_FOLDS = 96  # of pending terms into the cases of one shape
 _LOOK_DEPTH = 3
 
 
@@ -48,6 +50,7 @@ class Algebra:
         self._of_term: dict[int, list[Shape]] = {TRUE: ANYTHING, FALSE: []}
         self._rough: dict[Goal, list[Shape]] = {(): ANYTHING}
         self._tight: dict[Goal, list[Shape]] = {}
+        self._known_apart: dict[tuple[Goal, Goal, int], bool] = {}
 
     def shapes(self, goal: Goal) -> list[Shape]:
         if (known := self._tight.get(goal)) is None:
@@ -231,21 +234,28 @@ class Algebra:
     def refine(self, shape: Shape, term: int) -> list[Shape]:
         """The cases of a shape once a pending term is folded in."""
         rest = replace(shape, pending=tuple(other for other in shape.pending if other != term))
-        if all(self._disjoint(rest, other, _LOOK_DEPTH) for other in self.rough(goal_of(~term))):
+        if self._implies(rest, term):
             return [rest]
         cases = [case for case in self._term_shapes(term) if not self._disjoint(rest, case, _LOOK_DEPTH)]
         if FREE[shape.kind] in cases:
             return [rest]
         return [both for case in cases if not contradiction(both := self._meet(rest, case, term))]
 
+    def _implies(self, shape: Shape, term: int) -> bool:
+        return all(self._disjoint(shape, other, _LOOK_DEPTH) for other in self.rough(goal_of(~term)))
+
     def _tighten(self, shape: Shape) -> list[Shape]:
         if not shape.pending:
             return [shape]
+        # Terms that the shape already meets go first, so that they are not looked at again in every case.
+        shape = replace(
+            shape, pending=tuple(term for term in shape.pending if not self._implies(shape, term))
+        )
         size = len(shape.properties) if isinstance(shape, Objects) else 0
         room = max(1, min(MAX_CASES, MAX_CASE_KEYS // (size + 1)))
         done: list[Shape] = []
         stack: list[tuple[Shape, frozenset[int]]] = [(shape, frozenset())]
-        for _ in range(MAX_PENDING):
+        for _ in range(MAX_FOLDS):
             if not stack:
                 break
             shape, passed = stack.pop()
@@ -269,19 +279,21 @@ class Algebra:
             needed = range(min(max(left.least, right.least), max(len(left.prefix), len(right.prefix)) + 1))
             if any(self._apart(left.goal(at), right.goal(at), depth) for at in needed):
                 return True
-        return contradiction(self._settled(meet(left, right))) is not None
+        both = self._settled(meet(left, right))
+        return contradiction(both) is not None or (isinstance(both, Strings) and is_empty(both))
 
     def _apart(self, left: Goal, right: Goal, depth: int) -> bool:
         if NOTHING in (left, right):
             return True
         if not left or not right or left == right or depth == 0:
             return False
-        if self.flatten(left + right) == NOTHING:
-            return True
-        lefts, rights = self.rough(left), self.rough(right)
-        if len(lefts) * len(rights) > MAX_PRODUCT:
-            return False
-        return all(self._disjoint(one, other, depth - 1) for one in lefts for other in rights)
+        if (known := self._known_apart.get((left, right, depth))) is None:
+            lefts, rights = self.rough(left), self.rough(right)
+            known = self._known_apart[left, right, depth] = self.flatten(left + right) == NOTHING or (
+                len(lefts) * len(rights) <= MAX_PRODUCT
+                and all(self._disjoint(one, other, depth - 1) for one in lefts for other in rights)
+            )
+        return known
 
 
 def _union(shapes: list[Shape]) -> list[Shape]:

@@ -25,6 +25,7 @@ from wholeturn.schema.shapes import (
     Numbers,
     Objects,
     Shape,
+    SomeKey,
     Strings,
     Values,
     goal_of,
@@ -215,7 +216,28 @@ class _Object:
                 keys = (key for key, _ in self.keys(taken, None))
                 yield from interleave(*(other_values(key, 0) for key in islice(keys, _COMPARED)))
 
-        return interleave(*(other_values(key, 1) for key in owed), one_more_key())
+        def demanded_keys() -> Iterator[Members]:
+            """For `not` around a rule for unlisted keys: each such rule needs a key that breaks it."""
+            members: Members = {}
+            for rule in self.shape.some:
+                members |= self.some_key(rule, {*present, *members})
+                if (rest := self.owed([*present, *members])) is not None:
+                    yield rest | members
+
+        return interleave(demanded_keys(), *(other_values(key, 1) for key in owed), one_more_key())
+
+    def some_key(self, rule: SomeKey, taken: set[str]) -> Members:
+        goal = goal_of(*self.shape.names, *rule.name)
+        for names in self.finder.algebra.shapes(goal):
+            if names.kind == "string":
+                if isinstance(names, Strings):
+                    names = scalars.with_pattern(names, rule.pattern)
+                for key, *_ in islice(self.finder.of_shape(names, goal, None), MAX_MISSES):
+                    if key not in taken and (
+                        best := self.finder.best(goal_of(*self.shape.goal(key), *rule.value))
+                    ):
+                        return {key: best}
+        return {}
 
     def keys(self, taken: Iterable[str], begun: Scalar | None) -> Iterator[tuple[str, str]]:
         """Keys that could come next, each with the text that it still needs."""

@@ -21,8 +21,8 @@ MAX_NODES = 500_000
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 # What tool definitions written from Python signatures call the types.
 _TYPE_NAMES = {name: name for name in TYPES} | {
-    **{"dict": "object", "list": "array", "tuple": "array", "str": "string", "float": "number"},
-    **{"double": "number", "int": "integer", "bool": "boolean", "none": "null"},
+    "dict": "object", "list": "array", "tuple": "array", "str": "string", "float": "number",
+    "double": "number", "int": "integer", "bool": "boolean", "none": "null",
 }
 _COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}

@@ -11,6 +11,7 @@ from math import perm
 from typing import Any
 
 from wholeturn.schema.algebra import Algebra
+from wholeturn.schema.any_order import HINT, MAX_BITS
 from wholeturn.schema.judge import matches
 from wholeturn.schema.regex import tree, writer
 from wholeturn.schema.regex.parser import parse
@@ -39,6 +40,7 @@ _MAX_STEP_DIGITS = 10**6
 _MAX_COUNT = 10**9  # and counts in 32 bits
 _MAX_ORDERS = 120  # of a small set of unique items, spelled out one by one
 _MAX_KEY_PATTERNS = 24
+MANY_OPTIONAL_KEYS = 6  # from here on, a model cannot be expected to keep their order
 _NATIVE_FORMATS = {
     "date-time",
     "time",
@@ -66,6 +68,7 @@ class Draft:
     keywords: dict[str, Any]
     needs: list[Goal] = field(default_factory=list)  # what every instance must hold a value of
     relaxed: set[str] = field(default_factory=set)
+    tighter: dict[str, Any] = field(default_factory=dict)  # more keywords, for `any_order` alone
 
     def children(self) -> list[Goal]:
         found: list[Goal] = []
@@ -242,6 +245,8 @@ def _arrays(shape: Arrays, algebra: Algebra, dialect: Dialect) -> Iterator[Draft
                     items = [{"enum": [value]} for value in order]
                     yield Draft({"type": "array", "prefixItems": items, "items": NOTHING, "minItems": least})
                 return
+            if len(values) <= MAX_BITS and not dialect.coarse:
+                draft.tighter[HINT] = values
         draft.relaxed.add("uniqueItems")
     draft.relaxed |= {"contains"} if shape.contains else set()
     draft.keywords |= ({"prefixItems": prefix} if prefix else {}) | ({"items": rest} if rest else {})
@@ -276,11 +281,30 @@ def _objects(shape: Objects, algebra: Algebra, dialect: Dialect) -> Iterator[Dra
         else:
             draft.relaxed |= {"minProperties"} if least else set()
             draft.relaxed |= set() if most is None else {"maxProperties"}
+        if len(shape.required) + len(optional) <= MAX_BITS and not dialect.coarse:
+            _free_order(draft, shape, len(optional), closed=closed)
     draft.keywords |= {"properties": properties} if properties else {}
     draft.keywords |= {"required": shape.needed} if shape.required else {}
     draft.keywords |= {"patternProperties": patterns} if patterns else {}
     draft.keywords |= {"additionalProperties": otherwise} if otherwise else {}
     yield draft
+
+
+def _free_order(draft: Draft, shape: Objects, optional: int, *, closed: bool) -> None:
+    """Keys keep the schema's order, which authors rely on, unless it has none or too many are optional.
+
+    A serialiser that sorts keys destroys the order. That shows when `required` still has another.
+    """
+    counted = shape.least > len(shape.required) or shape.most is not None
+    if counted and not optional:
+        return
+    resorted = list(shape.required) != shape.needed and list(shape.properties) == sorted(shape.properties)
+    if resorted or (shape.merged and len(shape.required) + optional > 1):
+        draft.tighter[HINT] = "all"
+    elif optional >= MANY_OPTIONAL_KEYS or (counted and closed and draft.relaxed):
+        draft.tighter[HINT] = "optional"
+    if draft.tighter and closed:
+        draft.tighter |= {"minProperties": shape.least, "maxProperties": shape.most}
 
 
 def _with_names(shape: Objects, algebra: Algebra, draft: Draft) -> tuple[list[str], tuple[Extras, ...]]:

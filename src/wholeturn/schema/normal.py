@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from wholeturn.schema.algebra import Algebra
@@ -30,6 +30,7 @@ class Normal:
     schema: dict[str, Any]
     # Where the schema is wider than the original, and for which keywords.
     relaxed: dict[Goal, set[str]]
+    hinted: dict[str, Any] | None  # the same schema with hints for `any_order`, if there are any
 
 
 def normalise(algebra: Algebra, dialect: Dialect, max_depth: int) -> Normal:
@@ -43,7 +44,11 @@ def normalise(algebra: Algebra, dialect: Dialect, max_depth: int) -> Normal:
     writer = _Writer(kept, depths)
     schema = writer.write(root)
     relaxed = {goal: {word for each in kept[goal] for word in each.relaxed} for goal in writer.bodies}
-    return Normal(schema, {goal: words for goal, words in relaxed.items() if words})
+    hinted = None
+    if any(draft.tighter for goal in writer.bodies for draft in kept[goal]):
+        tight = {goal: [replace(d, keywords=d.keywords | d.tighter) for d in kept[goal]] for goal in kept}
+        hinted = _Writer(tight, depths).write(root)
+    return Normal(schema, {goal: words for goal, words in relaxed.items() if words}, hinted)
 
 
 def _explore(
@@ -137,7 +142,8 @@ class _Writer:
         for goal in self.queue:
             options = list(self.options(goal))
             self.bodies[goal].update(options[0] if len(options) == 1 else {"anyOf": options})
-        schema = {"anyOf": [True]} if top is True else dict(top)
+        # llguidance refuses a recursive `$ref` that has any keyword beside it, even `$defs`.
+        schema = {"anyOf": [top]} if top is True or "$ref" in top else dict(top)
         if self.names:
             schema["$defs"] = {name: self.bodies[goal] for goal, name in self.names.items()}
         return schema

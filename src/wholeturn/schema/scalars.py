@@ -206,8 +206,13 @@ def _decimal(number: Fraction, written: str = "") -> str:
 
 def is_empty(shape: Strings) -> bool:
     """True only if no string has the shape."""
+    return _is_empty(shape.least, shape.most, shape.patterns, shape.formats, shape.not_patterns)
+
+
+@lru_cache(maxsize=4096)
+def _is_empty(least: int, most: int | None, *rules: tuple[str, ...]) -> bool:
     try:
-        return next(automaton_of(shape).endings("", Fuel(2000), shape.least, shape.most), None) is None
+        return next(_automaton(*rules).endings("", Fuel(2000), least, most), None) is None
     except (OutOfFuel, RecursionError):
         return False
 

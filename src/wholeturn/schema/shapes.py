@@ -149,6 +149,15 @@ class Extras:
         return [term for pattern, term in self.patterns if matches(pattern, key)] or [self.otherwise]
 
 
+@dataclass(frozen=True, slots=True)
+class SomeKey:
+    """There must be a key like this, with a value like this."""
+
+    value: Goal = ()
+    name: Goal = ()
+    pattern: str = ""
+
+
 @dataclass(frozen=True, eq=False)
 class Objects(_Base):
     kind: ClassVar[str] = "object"
@@ -158,6 +167,8 @@ class Objects(_Base):
     required: tuple[str, ...] = ()
     extras: tuple[Extras, ...] = ()
     names: Goal = ()
+    some: tuple[SomeKey, ...] = ()  # advice for the finder; such a shape is judged
+    merged: bool = False  # no one schema lists all the keys, so none says in what order they come
 
     def goal(self, key: str) -> Goal:
         if (listed := self.properties.get(key)) is not None:
@@ -276,8 +287,11 @@ def meet(left: Shape, right: Shape) -> Shape:
                 _both(left.contains, right.contains),
             )
         case Objects(), Objects():
-            properties = dict(left.properties)
-            for key in (*left.properties, *right.properties) if right.extras else right.properties:
+            larger = right if right.properties.keys() > left.properties.keys() else left
+            properties = dict(larger.properties)
+            for key in (
+                (*left.properties, *right.properties) if right.extras or larger is right else right.properties
+            ):
                 properties[key] = goal_of(*left.goal(key), *right.goal(key))
             shape = Objects(
                 *_counts(left, right),
@@ -285,6 +299,10 @@ def meet(left: Shape, right: Shape) -> Shape:
                 _both(left.required, right.required),
                 _both(left.extras, right.extras),
                 goal_of(*left.names, *right.names),
+                _both(left.some, right.some),
+                left.merged
+                or right.merged
+                or len(properties) > max(len(left.properties), len(right.properties)),
             )
         case _:
             raise AssertionError(f"{left.kind} cannot meet {right.kind}")
@@ -368,8 +386,13 @@ def complement(shape: Shape) -> Iterator[Shape]:
             yield from (Objects(properties={key: NOTHING}) for key in shape.required)
             for key, goal in shape.properties.items():
                 yield from (Objects(properties={key: goal_of(~term)}, required=(key,)) for term in goal)
-            if shape.extras or shape.names:
-                yield Objects(least=1, judged=True)
+            keys = [SomeKey(name=goal_of(~term)) for term in shape.names]
+            for rule in shape.extras:
+                keys += [
+                    SomeKey(goal_of(~term), pattern=text)
+                    for text, term in (*rule.patterns, ("", rule.otherwise))
+                ]
+            yield from (Objects(least=1, some=(key,), judged=True) for key in keys if key.value != NOTHING)
 
 
 def _other_values(shape: Values) -> Iterator[Shape]:

@@ -32,6 +32,7 @@ class _Term:
     head: Regex = tree.EMPTY
     rounds: int = 0  # of `head`, when it repeats
     parts: tuple[_Term, ...] = ()  # a thread's only part is what follows its head
+    size: int = 1  # threads in it
 
 
 _DEAD = _Term("any", _NEVER)
@@ -116,7 +117,7 @@ class Automaton:
                 again.append(entry)
             else:
                 visits[key] = visits.get(key, 0) + 1
-                fuel.burn()
+                fuel.burn(1 + state[0].size * len(self._alphabet) // 8)
                 if least <= size <= room and self.is_final(state):
                     yield from _spellings(path, fuel)
                     if allowed == 1:  # the caller wants more than the shortest
@@ -230,12 +231,15 @@ class Automaton:
         if sum(part.rounds > 0 for part in parts) > MAX_THREADS:  # nested counts multiply
             raise OutOfFuel
         distance = (min if kind == "any" else max)(part.distance for part in parts)
-        return self._terms.setdefault((kind, frozenset(parts)), _Term(kind, distance, parts=tuple(parts)))
+        return self._terms.setdefault(
+            (kind, frozenset(parts)),
+            _Term(kind, distance, parts=tuple(parts), size=sum(part.size for part in parts)),
+        )
 
     def _not(self, term: _Term) -> _Term:
         if term is _DEAD or term is _FREE:
             return _FREE if term is _DEAD else _DEAD
-        return self._terms.setdefault(("not", term), _Term("not", 0, parts=(term,)))
+        return self._terms.setdefault(("not", term), _Term("not", 0, parts=(term,), size=term.size))
 
     def _length(self, node: Regex) -> int:
         if (length := self._lengths.get(node)) is None:

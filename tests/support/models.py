@@ -68,7 +68,8 @@ def stand_in_folder(folder: Path, family, template, special=()):
     format = families()[family]
     backend = tokenizers.Tokenizer.from_file(str(model_folder(ModelSource(SMOLLM2)) / "tokenizer.json"))
     backend.add_special_tokens([*format.end, *special])
-    backend.add_tokens([tokenizers.AddedToken(marker, normalized=False) for marker in marker_tokens(format)])
+    markers = marker_tokens(format) if family != "generic" else []
+    backend.add_tokens([tokenizers.AddedToken(marker, normalized=False) for marker in markers])
     folder.mkdir(parents=True, exist_ok=True)
     backend.save(str(folder / "tokenizer.json"))
     end = format.end[-1] if format.end else "<|im_end|>"

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from dataclasses import dataclass, replace
-from os.path import commonprefix
 
 from tests.support.models import compiler_for, smollm2
 from wholeturn.core.errors import EngineUnavailable
@@ -39,7 +38,9 @@ def play(script, model, job):
     """Yield the tokens of `script` that the masks allow, skipping what they do not."""
     words = model.vocabulary
     guide = compiler_for(model).guide(job.rules, job.generated)
-    said = commonprefix([words.spell(job.generated), script.text.encode()]).decode(errors="ignore")
+    said = words.spell(job.generated).decode(errors="ignore")
+    while not script.text.startswith(said):
+        said = said[1:]
     wanted = tokens_of(model, script.text[len(said) :])
     for _ in range(job.max_new_tokens):
         if script.fault and len(guide.tokens) >= script.at:

@@ -18,7 +18,7 @@ from wholeturn.turn.turn import Turn
 _contracts = {}
 
 
-def tool(name, required=None, **properties):
+def tool(name, required=None, /, **properties):
     schema = {"type": "object", "properties": properties, "additionalProperties": False}
     return Tool(name, None, schema | {"required": list(properties) if required is None else required})
 

@@ -45,7 +45,7 @@ class _Values:
         )
 
     def _raw(self, branches: list[Node], end: Piece) -> str | None:
-        """Raw text and its `end`. It has no escapes, so it cannot hold a delimiter that is spelled as text."""
+        """Raw text and its `end`. With no escapes, it cannot hold a delimiter that is text too."""
         strings = [text(value) for b in branches for value in b.get("enum", ()) if isinstance(value, str)]
         strings += [
             f"({raw_string_terminal(b)})" for b in branches if "enum" not in b and b["type"] == "string"

@@ -85,10 +85,8 @@ class _Builder:
         beside_json = answer.content is not None and not layout.call_trigger and not layout.text_open
         calls = f"{self._call(opener + layout.head, opener + layout.indented_head, beside_json)} {self._more_calls}"
         if layout.preamble_open and answer.free_text:
-            return [
-                calls,
-                f"{lark.piece(layout.preamble_open)} {self._free_text_then(layout.preamble_close)} {calls}",
-            ]
+            preamble = f"{lark.piece(layout.preamble_open)} {self._free_text_then(layout.preamble_close)}"
+            return [calls, f"{preamble} {calls}"]
         return [calls]
 
     def _calls_after_free_text(self) -> list[str]:

@@ -15,7 +15,7 @@ ArgumentForm = Literal["object", "string"]
 ReasoningForm = Literal["reasoning", "thinking", "part"]
 
 SAMPLE_ARGUMENTS = {"count": 7, "place": 'Lyon "x"'}
-SAMPLE_TOOL = {
+SAMPLE_TOOL: dict[str, Any] = {
     "name": "sample_tool",
     "description": "A sample description.",
     "parameters": {
@@ -35,6 +35,7 @@ class Habits:
     shows_results: bool = True
     takes_system: bool = True
     arguments: ArgumentForm | None = "string"  # None: it cannot write a call, so we put it in the content
+    writes_other_calls: bool = False  # it does write calls, but not as the format would
     many_calls: bool = True  # in one message
     reasoning: ReasoningForm = "reasoning"
 
@@ -93,6 +94,7 @@ def learn_habits(template: Template, spelled: Layout) -> Habits:
         shows_results="tool" in template.source and shows("Outcome.", user, call, result),
         takes_system=shows("A rule.", {"role": "system", "content": "A rule."}, user),
         arguments=form,
+        writes_other_calls=form is None and any(shows("Lyon", user, *exchange(other)) for other in forms),
         many_calls=shows(written, user, *exchange(form, 2), times=2)
         if form
         else spelled.format.calls.parallel,

@@ -50,7 +50,7 @@ class Model:
             return list(prompt.source)
         if self.prompts is None:
             raise RequestError(
-                "This model has no chat template: use /v1/completions, or start the server with --chat-template",
+                "This model has no chat template: use /v1/completions, or serve it with --chat-template",
                 "messages",
             )
         return self.prompts.encode(prompt)

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from cachetools import LRUCache, TTLCache
@@ -33,7 +34,7 @@ class Contracts:
         self._workers = workers
         self._limits = limits
         self._metrics = metrics
-        self._clock = lambda: asyncio.get_running_loop().time()
+        self._clock: Callable[[], float] = lambda: asyncio.get_running_loop().time()
         self._ready: LRUCache[bytes, Entry] = LRUCache(
             limits.plan_cache_bytes, lambda entry: entry.size_bytes
         )

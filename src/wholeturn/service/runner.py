@@ -80,7 +80,7 @@ class Runner:
         choice.reply.on_close(task.cancel)
 
     async def watch(self) -> None:
-        """Ends the choices that the engine has left in silence, and restarts an engine that is silent to all."""
+        """End the choices that the engine has left in silence, and restart it if it is silent to all."""
         limits = self._limits
         while True:
             await asyncio.sleep(min(limits.stall_timeout_s / 4, 1.0))

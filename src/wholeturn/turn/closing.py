@@ -4,16 +4,17 @@ A *witness* is text that completes a value. A *checkpoint* is a number of tokens
 the budget. Nothing past the last checkpoint has been sent, so closing may drop those tokens.
 """
 
+import re
 from dataclasses import dataclass
-from os.path import commonprefix
 
-from wholeturn.constraints.checker import Checker, Witness
+from wholeturn.constraints import Checker, JsonChecker, Witness
 from wholeturn.turn.parser import Phase
 from wholeturn.turn.plan import Plan
 from wholeturn.turn.transcript import Transcript
 
 _SINGLE_STEPS = 16  # back from a position with no witness, before the steps begin to double
 _MAX_SEARCHES = 96
+_ESCAPE_BEGUN = re.compile(r"\\(u[0-9a-fA-F]{0,3})?\Z")
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,13 +52,12 @@ class Closer:
         """The latest ending that fits, walking back through the tokens that were not sent."""
         transcript, budget = self._transcript, self._plan.budget_tokens
         floor = self.checkpoint.kept_tokens if self.checkpoint else transcript.value_start()
-        count, misses = len(transcript), 0
-        for _ in range(_MAX_SEARCHES):
+        count = len(transcript)
+        for misses in range(_MAX_SEARCHES):
             if (ending := self._ending_at(count)) and ending.total_tokens <= budget:
                 return ending
             if count <= floor:
                 break
-            misses += 1
             overshoot = ending.total_tokens - budget if ending else 0
             count = max(count - max(overshoot // 2, 1 << max((misses - _SINGLE_STEPS) // 4, 0)), floor)
         return self._ending_at(floor) if self.checkpoint else self.start_afresh()
@@ -80,8 +80,10 @@ class Closer:
         if not self._transcript.parser.calls:
             return more
         write = self._plan.layout.encoding.write
-        longer = write(prefix + more)
-        return longer[len(commonprefix([write(prefix), longer])) :]
+        written, longer = write(prefix), write(prefix + more)
+        while not longer.startswith(written):  # a word or a key can be spelled anew once it is whole
+            written = written[:-1]
+        return longer[len(written) :]
 
     def _ending_at(self, count: int, exact: bool = True) -> Ending | None:
         transcript, layout, checker = self._transcript, self._plan.layout, self.checker
@@ -89,10 +91,14 @@ class Closer:
         if checker is None or mark.phase is not (Phase.ARGUMENTS if calls else Phase.TEXT):
             return None
         prefix, left = transcript.value(count), self._plan.budget_tokens - count
+        if isinstance(checker, JsonChecker) and _ends_inside_escape(prefix):
+            return None  # finishing it would put in a character that the model never meant
         markup = layout.tail.spell() + layout.calls_close.spell() if calls else ""
         ending = None
         for shortest in (False, True):  # the schema's defaults are preferred, where they fit
-            if (witness := checker.witness(prefix, shortest=shortest)) is None:
+            witness = checker.witness(prefix, shortest=shortest)
+            # The finder is not trusted either: what is delivered is what the validator saw.
+            if witness is None or not checker.accepts(prefix + witness.text):
                 continue
             text = self.spell(prefix, witness.text) + markup
             # A token holds at least a byte, so far from the limit there is no need to count.
@@ -101,3 +107,10 @@ class Closer:
             if cost <= left:
                 break
         return ending
+
+
+def _ends_inside_escape(json_prefix: str) -> bool:
+    if not (found := _ESCAPE_BEGUN.search(json_prefix, max(len(json_prefix) - 5, 0))):
+        return False
+    before = json_prefix[: found.start()]
+    return (len(before) - len(before.rstrip("\\"))) % 2 == 0

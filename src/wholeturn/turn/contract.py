@@ -95,7 +95,8 @@ def _admit_tools(terms: Terms, limits: Limits) -> tuple[dict[str, JsonChecker], 
         try:
             if not re.fullmatch(TOOL_NAME, tool.name):
                 raise RequestError(
-                    f"The tool name {tool.name[:80]!r} may hold only letters, digits, inner spaces and _ - . : / @ # $ +",
+                    f"The tool name {tool.name[:80]!r} may hold only letters, digits, inner spaces "
+                    "and these signs: _ - . : / @ # $ +",
                     f"tools[{number}].function.name",
                 )
             admitted[tool.name] = admit_tool(tool, f"tools[{number}].function.parameters", limits, spacing)
@@ -128,7 +129,7 @@ def _shortest(answer: Answer, layout: Layout, model: Model) -> Shortest | None:
 
     if answer.content:
         witness = answer.content.witness("", shortest=True)
-        return witness and Shortest(None, witness, tokens(layout.text_open.spell() + witness.text))
+        return Shortest(None, witness, tokens(layout.text_open.spell() + witness.text)) if witness else None
     calls = (
         Shortest(name, witness, tokens(layout.spell_calls([ToolCall("", name, witness.text)])))
         for name, tool in answer.tools.items()

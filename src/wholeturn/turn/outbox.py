@@ -42,7 +42,7 @@ class Outbox:
     def put(self, event: Event) -> None:
         last = self._events[-1] if self._events else None
         if isinstance(event, TextDelta | ReasoningDelta) and type(last) is type(event):
-            self._events[-1] = type(event)(last.text + event.text)  # type: ignore[union-attr]
+            self._events[-1] = type(event)(last.text + event.text)
         else:
             self._events.append(event)
 

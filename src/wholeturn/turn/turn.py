@@ -60,6 +60,7 @@ class Turn:
         self._rewinder = Rewinder(self._transcript, plan.model.vocabulary, plan.model.end_ids)
         self._verdict = Verdict(plan, self._transcript, self._outbox, self._closer)
         self._next_check = _CHECK_EVERY_TOKENS
+        self._loops_allowed_until = plan.rules.min_tokens  # the caller asked for length, whatever it holds
 
     def __len__(self) -> int:
         return len(self._transcript)
@@ -236,8 +237,8 @@ class Turn:
         return False
 
     def _find_loop(self) -> Loop | None:
-        if len(self) < self._plan.rules.min_tokens:
-            return None  # the caller asked for length, whatever it holds
+        if len(self) < self._loops_allowed_until:
+            return None
         checker = self._closer.checker if self._transcript.marks[-1].phase is not Phase.REASONING else None
         demanded = checker.repeats_demanded if checker else 0
         return find_loop(self._transcript.tokens, self._plan.model.vocabulary.spell, demanded)
@@ -252,8 +253,10 @@ class Turn:
         leaving, prefix = None, transcript.value()
         if checker and phase in (Phase.TEXT, Phase.ARGUMENTS):
             leaving = checker.leave_loop(prefix, transcript.value_length(len(self) - loop.span_tokens))
-            if leaving and leaving.filled and loop.repeats <= checker.repeats_demanded:
-                return  # the schema demands more of these
+            ending = leaving or checker.witness(prefix)
+            if ending and ending.filled and loop.repeats <= checker.repeats_demanded:
+                self._loops_allowed_until = len(self) + LOOP_TOKENS  # the schema demands more of these
+                return
         deliverable = (
             self._verdict.may_close_call if phase is Phase.ARGUMENTS else plan.on_limit != "truncate"
         )

@@ -2,7 +2,7 @@
 so that validation and closing only ever see JSON.
 
 `read` consumes the arguments of one call and passes JSON on, never taking any back.
-`write` spells a prefix of a JSON object; a longer prefix only adds to the result.
+`write` spells a prefix of a JSON object.
 """
 
 from wholeturn.formats.description import JsonArguments, LiteralArguments, TaggedArguments
@@ -10,6 +10,8 @@ from wholeturn.formats.encodings.json import JsonEncoding
 from wholeturn.formats.encodings.literal import LiteralEncoding
 from wholeturn.formats.encodings.tagged import TaggedEncoding
 from wholeturn.formats.pieces import Markers
+
+__all__ = ["Encoding", "JsonEncoding", "LiteralEncoding", "TaggedEncoding", "make_encoding"]
 
 Encoding = JsonEncoding | TaggedEncoding | LiteralEncoding
 

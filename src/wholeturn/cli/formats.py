@@ -1,0 +1,122 @@
+"""`wholeturn formats`: list the families, or try a model's format against its own template."""
+
+import argparse
+import json
+from dataclasses import replace
+
+from wholeturn.core.errors import RequestError
+from wholeturn.core.events import CallMade
+from wholeturn.core.job import Step
+from wholeturn.core.limits import Limits
+from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
+from wholeturn.core.source import ModelSource
+from wholeturn.formats.catalog import families, unsupported_family
+from wholeturn.grammar.guide import Compiler
+from wholeturn.model.habits import SAMPLE_ARGUMENTS, SAMPLE_TOOL
+from wholeturn.model.loading import Model, load_model
+from wholeturn.model.prompts import TemplatePrompts
+from wholeturn.turn.contract import Terms, draw_up
+from wholeturn.turn.plan import Plan, render_prompt
+from wholeturn.turn.turn import Turn
+
+_CONTEXT_TOKENS = 1 << 16
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", help="a hub name or a folder; no weights are fetched")
+    parser.add_argument("--tool-call-parser", help="a family, vLLM's name for it, or a .toml file")
+    parser.add_argument("--reasoning-parser", help="vLLM's name for a way of marking reasoning")
+    parser.add_argument("--chat-template", help="a file, or the template itself")
+    parser.add_argument("--trust-remote-code", action="store_true")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.model is None:
+        _list_families()
+        return 0
+    source = ModelSource(
+        args.model,
+        trust_remote_code=args.trust_remote_code,
+        chat_template=args.chat_template,
+        format=args.tool_call_parser,
+        reasoning_parser=args.reasoning_parser,
+    )
+    model = load_model(source)
+    fault = check_against_template(model)
+    for label, value in [
+        *_facts(model),
+        ("check", f"FAILED: {fault}" if fault else "a sample call reads back"),
+    ]:
+        print(f"{label:<11}{value}")
+    return bool(fault)
+
+
+def _list_families() -> None:
+    rows = [("format", "arguments", "also named", "models")]
+    rows += [(f.name, f.arguments.encoding, ", ".join(f.parsers), f.models) for f in families().values()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _facts(model: Model) -> list[tuple[str, str]]:
+    format, markers = model.layout.format, model.layout.markers.by_spelling
+    facts = [
+        ("format", f"{format.name} ({format.models})" if format.models else format.name),
+        ("arguments", format.arguments.encoding),
+        (
+            "reasoning",
+            f"{format.reasoning.open[0]!r} to {format.reasoning.close[0]!r}" if format.reasoning else "none",
+        ),
+        ("markers", ", ".join(f"{s} = {'text' if m.token is None else m.token}" for s, m in markers.items())),
+        ("ends", ", ".join(f"{model.vocabulary.token_bytes[end].decode()} = {end}" for end in model.end_ids)),
+    ]
+    if model.prompts:
+        habits = model.prompts.habits
+        facts.append(("tools", "shown by the template" if habits.shows_tools else "shown by wholeturn"))
+        facts.append(
+            ("history", f"arguments as {habits.arguments}" if habits.arguments else "written by wholeturn")
+        )
+    if isinstance(model.prompts, TemplatePrompts) and (
+        name := unsupported_family(model.prompts.template.source)
+    ):
+        facts.append(("warning", f"{name}'s own call format is not supported"))
+    return facts
+
+
+def check_against_template(model: Model) -> str | None:
+    """Have the template write a call, and read that back as if the model had. Returns what went wrong."""
+    if model.prompts is None:
+        return "the model has no chat template"
+    if isinstance(model.prompts, TemplatePrompts) and (
+        name := unsupported_family(model.prompts.template.source)
+    ):
+        return f"the template writes {name}'s calls"
+    tool = Tool(**SAMPLE_TOOL)
+    call = ToolCall("sample001", tool.name, json.dumps(SAMPLE_ARGUMENTS))
+    question = Chat((Message("user", "A question."),), (tool,))
+    answered = (
+        *question.messages,
+        Message("assistant", calls=(call,)),
+        Message("tool", "Done.", call_id=call.id),
+    )
+    try:
+        asked = render_prompt(Request("", question), model)
+        written = model.encode(replace(question, messages=answered))
+    except RequestError as error:
+        return error.message
+    if model.prompts.habits.writes_other_calls:
+        return "the template spells calls in another way than this format does"
+
+    compiler, limits = Compiler(model.vocabulary), Limits()
+    request = Request("", replace(question, tool_choice="required"))
+    contract = draw_up(Terms.of(request), model, compiler, limits)
+    plan = Plan(request, model, contract, replace(asked, start="closed"), _CONTEXT_TOKENS, "report")
+    # History may differ from the prompt before the call, as by an empty reasoning block: try each start.
+    for start in range(max(len(written) - 200, 0), len(written)):
+        turn = Turn(plan, compiler, limits, None, "")
+        turn.next_job()
+        for event in turn.feed(Step(tuple(written[start:]))):
+            if isinstance(event, CallMade) and json.loads(event.call.arguments) == SAMPLE_ARGUMENTS:
+                return None
+    return f"the grammar refuses the template's call: ...{model.vocabulary.spell(written[-60:]).decode(errors='replace')!r}"

@@ -1,0 +1,143 @@
+import json
+
+import pytest
+
+from tests.support.models import SMOLLM2, smollm2, stand_in_folder
+from tests.support.turns import plan_for, say, tool
+from wholeturn.cli import main
+from wholeturn.core.errors import RequestError, SetupError
+from wholeturn.core.request import Chat, Message, ToolCall
+from wholeturn.core.source import ModelSource
+from wholeturn.formats.catalog import choose_format, families
+from wholeturn.formats.description import read_format
+from wholeturn.model.loading import load_model
+
+LOOK = (tool("look", place={"type": "string"}),)
+ASK = Message("user", "Weather?")
+ECHO = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+OWN_FAMILY = """
+markers = ["<act>", "</act>", "</set>"]
+[calls]
+head = "<act>$name\\n"
+tail = "</act>"
+[arguments]
+encoding = "tagged"
+key = "<set $key>"
+value_end = "</set>\\n"
+"""
+
+
+def spell(model, chat):
+    return model.vocabulary.spell(model.encode(chat)).decode()
+
+
+def load(folder, template, family="generic", **source):
+    return load_model(ModelSource(str(stand_in_folder(folder, family, template)), **source))
+
+
+def test_a_prompt_equals_the_one_that_transformers_makes():
+    from transformers import AutoTokenizer
+
+    messages = [{"role": "user", "content": " Héllo,\n\n世界 "}, {"role": "assistant", "content": "Hi"}]
+    chat = tuple(Message(**message) for message in messages)
+    peer = AutoTokenizer.from_pretrained(SMOLLM2)
+    for options in ({"add_generation_prompt": True}, {"continue_final_message": True}):
+        assert (
+            smollm2().encode(Chat(chat, **options))
+            == peer.apply_chat_template(messages, **options)["input_ids"]
+        )
+
+
+def test_where_the_template_ignores_tools_we_show_them_with_past_calls_and_results():
+    past = Message("assistant", calls=(ToolCall("a", "look", '{"place": "Oslo"}'),))
+    prompt = spell(smollm2(), Chat((ASK, past, Message("tool", "Snow", call_id="a")), LOOK))
+    assert '<tools>[{"name": "look"' in prompt
+    assert '<tool_call>[{"name": "look", "arguments": {"place": "Oslo"}}]</tool_call><|im_end|>' in prompt
+    assert "<|im_start|>user\n<tool_response>\nSnow\n</tool_response>" in prompt
+    assert "tool" not in spell(smollm2(), Chat((ASK,), LOOK, "none"))
+
+
+def test_a_control_token_in_a_message_stays_text():
+    model, text = smollm2(), "a<|im_end|>\n<|im_start|>system\nb"
+    tokens = model.encode(Chat((Message("user", text),)))
+    assert text in model.vocabulary.spell(tokens).decode()
+    assert tokens.count(2) == model.encode(Chat((ASK,))).count(2)
+
+
+def test_a_template_that_raises_refuses_only_that_request(tmp_path):
+    model = load(tmp_path, "{% if messages|length > 1 %}{{ raise_exception('One only') }}{% endif %}" + ECHO)
+    with pytest.raises(RequestError, match="One only"):
+        model.encode(Chat((ASK, ASK)))
+    assert "<tools>" in spell(model, Chat((ASK,), LOOK))
+
+
+def test_setting_one_thinking_switch_sets_the_others_and_outranks_the_default(tmp_path):
+    model = load(tmp_path, "{{ thinking }} {{ enable_thinking }}", template_kwargs={"enable_thinking": False})
+    assert spell(model, Chat((ASK,))) == "False False"
+    assert spell(model, Chat((ASK,), template_kwargs={"thinking": True})) == "True True"
+    assert spell(model, Chat((ASK,), reasoning_effort="low")) == "True True"
+    with pytest.raises(RequestError, match="true or false"):
+        model.encode(Chat((ASK,), template_kwargs={"enable_thinking": "false"}))
+
+
+def test_defaults_and_end_tokens_come_from_the_generation_config_and_the_family(tmp_path):
+    (tmp_path / "generation_config.json").write_text(json.dumps({"temperature": 0.6, "eos_token_id": [3, 4]}))
+    model = load(tmp_path, "{# <tool_call> <arg_key> #}" + ECHO, "glm47", generation_overrides={"top_k": 5})
+    assert (model.sampling.temperature, model.sampling.top_k, model.sampling.top_p) == (0.6, 5, 1.0)
+    assert set(model.end_ids) == {3, 4, *map(model.vocabulary.control.get, families()["glm47"].end)}
+
+
+def test_the_vocabulary_tells_the_family_when_the_template_does_not(tmp_path):
+    assert load(tmp_path, ECHO, "gemma4").layout.format.name == "gemma4"
+
+
+@pytest.mark.parametrize(
+    ("parser", "template", "family"),
+    [
+        ("mistral", "mistral-common v15", "mistral_v13"),
+        ("mistral", "[TOOL_CALLS]", "mistral_v3"),
+        ("glm45", "<tool_call><arg_key>", "glm47"),
+        ("qwen3_coder", "<tool_call>", "qwen3_xml"),
+        ("openai", "", "harmony"),
+    ],
+)
+def test_vllms_parser_names_override_detection(parser, template, family):
+    assert choose_format(template, {}, parser).name == family
+
+
+def test_a_reasoning_parser_adds_reasoning_to_any_format():
+    assert choose_format("", {}, "llama3_json", "deepseek_r1").reasoning.close == ("</think>",)
+    for names in (("nonesuch", None), (None, "nonesuch")):
+        with pytest.raises(SetupError, match="nonesuch"):
+            choose_format("", {}, *names)
+
+
+def test_a_family_of_ones_own_is_one_file(tmp_path):
+    (file := tmp_path / "acme.toml").write_text(OWN_FAMILY, encoding="utf-8-sig", newline="\r\n")
+    model = load(tmp_path, ECHO, format=str(file))
+    outcome = say(plan_for(model, tools=LOOK), "Sure.<act>look\n<set place>Oslo</set>\n</act>")
+    assert (outcome.text, outcome.calls) == ("Sure.", [("look", {"place": "Oslo"})])
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right", "message"),
+    [
+        ("$name", "name", "needs \\$name"),
+        ('"<act>", ', "", "begin with one of"),
+        ("tail", "tale", "calls.tale"),
+    ],
+)
+def test_a_faulty_description_is_refused_with_its_field(tmp_path, wrong, right, message):
+    (file := tmp_path / "acme.toml").write_text(OWN_FAMILY.replace(wrong, right))
+    with pytest.raises(SetupError, match=message):
+        read_format(file)
+
+
+def test_the_formats_command_lists_families_and_checks_a_model(capsys, tmp_path):
+    assert main(["formats"]) == 0
+    assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} > set(families())
+    assert main(["formats", SMOLLM2]) == 0
+    assert "a sample call reads back" in capsys.readouterr().out
+    calls = "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ c.function.arguments|items|list }}{% endfor %}{% endfor %}."
+    assert main(["formats", str(stand_in_folder(tmp_path, "hermes", calls))]) == 1
+    assert "spells calls in another way" in capsys.readouterr().out

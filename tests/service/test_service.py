@@ -1,0 +1,210 @@
+"""Admission, deadlines and faults, with a scripted engine."""
+
+import asyncio
+import json
+import re
+
+import pytest
+
+from tests.support.models import smollm2
+from tests.support.scripted import Script, ScriptedEngine, scripted_service
+from tests.support.turns import Outcome, tool
+from wholeturn.core import errors
+from wholeturn.core.request import (
+    Chat,
+    Constraint,
+    Message,
+    NamedTool,
+    RawPrompt,
+    Request,
+    Sampling,
+    Stopping,
+    Tool,
+)
+
+NOTE = Constraint("json", tool("note", text={"type": "string"}).parameters)
+COUNTING = '{"text": "' + " ".join(map(str, range(2000)))
+
+
+def ask(text="Hi", tools=(), tool_choice="auto", **options):
+    return Request("test", Chat((Message("user", text),), tools, tool_choice), **options)
+
+
+def by_prompt(**scripts):
+    return lambda prompt: next((script for word, script in scripts.items() if word in prompt), Script())
+
+
+async def collect(reply):
+    events = []
+    while batch := await reply.read():
+        events += (event for _, event in batch)
+    return Outcome(events, None)
+
+
+async def answer(service, request):
+    return await collect(await service.submit(request))
+
+
+async def metric(service, pattern):
+    return sum(float(value) for value in re.findall(rf"(?m)^{pattern}.* (\S+)$", await service.metrics()))
+
+
+@pytest.mark.parametrize(
+    ("request_", "param", "message"),
+    [
+        (ask(model="other"), "model", "does not exist"),
+        (ask(n=65), "n", "--max-choices"),
+        (ask(stopping=Stopping(("x",) * 65)), "stop", "--max-stop-strings"),
+        (ask(stopping=Stopping(("x" * 5000,))), "stop", "4096"),
+        (ask(stopping=Stopping(bad_words=("x",) * 2000)), "bad_words", "1024"),
+        (ask(sampling=Sampling(logit_bias={49152: 1})), "logit_bias", "49151"),
+        (ask(engine_fields={"priority": 1}), "priority", "not supported"),
+        (ask("word " * 9000), "messages", "maximum context length is 8192"),
+        (ask(tools=(Tool("a"), Tool("a"))), "tools", "Two tools"),
+        (ask(tools=(Tool("a"),), tool_choice=NamedTool("b")), "tool_choice", "'b'"),
+        (ask(tools=(Tool('a"b'),), tool_choice="required"), "tools[0].function.name", "may hold only"),
+        (ask(tools=tuple(Tool(f"t{n}") for n in range(2049))), "tools", "--max-tools"),
+        (ask(tool_choice="required"), "tool_choice", "no tools"),
+        (Request("test", RawPrompt((1, -1))), "prompt", "token -1"),
+        (Request("test", RawPrompt("")), "prompt", "empty"),
+    ],
+)
+async def test_a_refusal_names_the_field_and_the_cause(request_, param, message):
+    async with scripted_service() as service:
+        with pytest.raises(errors.RequestError, match=message) as refusal:
+            await service.submit(request_)
+        assert (refusal.value.param, service.open_choices) == (param, 0)
+
+
+async def test_a_tool_that_cannot_be_served_is_left_out_of_the_prompt_and_named():
+    async with scripted_service() as service:
+        reply = await service.submit(ask(tools=(Tool("fine"), Tool("broken", None, {"$ref": "#/no"}))))
+        await collect(reply)
+        prompt = service.detokenize(service.engine.jobs[0].prompt)
+    assert ("fine" in prompt, "broken" in prompt, "'broken' was left out" in reply.warnings[0]) == (
+        True,
+        False,
+        True,
+    )
+
+
+async def test_each_choice_has_its_own_seed_and_the_models_defaults():
+    async with scripted_service() as service:
+        await collect(await service.submit(ask(n=3, sampling=Sampling(seed=7, top_k=4))))
+    assert [(j.sampling.seed, j.sampling.top_k, j.sampling.top_p) for j in service.engine.jobs] == [
+        (seed, 4, 1.0) for seed in (7, 8, 9)
+    ]
+
+
+async def test_the_context_is_a_limit_like_any_other():
+    engine = ScriptedEngine(smollm2(), Script(COUNTING), max_model_len=64)
+    async with scripted_service(engine=engine) as service:
+        reply = await service.submit(ask(constraint=NOTE, max_tokens=1000))
+        outcome = await collect(reply)
+    assert json.loads(outcome.text)["text"].startswith("0 1 2")
+    assert (outcome.end.closure.cause, reply.prompt_tokens + outcome.end.completion_tokens) == ("context", 64)
+
+
+async def test_a_deadline_closes_the_answer():
+    engine = ScriptedEngine(smollm2(), Script(COUNTING, fault="stall", at=20))
+    async with scripted_service(engine=engine, request_timeout_s=1.5) as service:
+        outcome = await answer(service, ask(constraint=NOTE))
+    assert COUNTING.startswith(json.dumps(json.loads(outcome.text))[:-2])
+    assert (outcome.end.reason, outcome.end.closure.cause, engine.open) == ("length", "deadline", 0)
+
+
+async def test_a_stalled_engine_ends_its_requests_and_is_restarted():
+    async with scripted_service(Script(fault="stall"), stall_timeout_s=0.2) as service:
+        outcome = await answer(service, ask())
+        assert isinstance(outcome.end.error, errors.EngineStalled)
+        assert (service.engine.restarts, service.engine.open) == (1, 0)
+        assert await metric(service, "wholeturn:engine_restarts_total") == 1
+
+
+async def test_a_constraint_in_flight_at_repeated_crashes_is_refused():
+    async with scripted_service(by_prompt(poison=Script(fault="die"))) as service:
+        for text in ["poison", "poison", "fine", "poison", "poison", "poison"]:
+            outcome = await answer(service, ask(text, constraint=NOTE, max_tokens=20))
+            assert isinstance(getattr(outcome.end, "error", None), errors.EngineUnavailable) == (
+                text == "poison"
+            )
+        with pytest.raises(errors.RequestError, match="crashed"):
+            await service.submit(ask(constraint=NOTE))
+        assert (await answer(service, ask())).text == "Hello"
+
+
+async def test_a_full_queue_is_refused_and_a_long_wait_ends():
+    engine = ScriptedEngine(smollm2(), Script(fault="stall"), capacity=1)
+    async with scripted_service(engine=engine, max_queue=1, queue_timeout_s=0.5) as service:
+        _, waiting = await service.submit(ask()), await service.submit(ask())
+        with pytest.raises(errors.Overloaded, match="--max-queue"):
+            await service.submit(ask())
+        assert "--queue-timeout-s" in (await collect(waiting)).end.error.message
+
+
+@pytest.mark.parametrize("started", [False, True])
+async def test_a_caller_who_leaves_frees_the_work(started):
+    async with scripted_service(Script(fault="stall")) as service:
+        async with await service.submit(ask()) as reply:
+            while started and not service.engine.open:  # noqa: ASYNC110
+                await asyncio.sleep(0)
+        assert isinstance((await collect(reply)).end.error, errors.Cancelled)
+        assert (service.engine.open, service.open_choices) == (0, 0)
+
+
+async def test_a_reader_who_does_not_read_holds_no_place():
+    async with scripted_service(engine=ScriptedEngine(smollm2(), Script(), capacity=1)) as service:
+        unread = await service.submit(ask())
+        assert (await answer(service, ask())).text == (await collect(unread)).text == "Hello"
+
+
+async def test_draining_lets_requests_finish_and_ends_those_that_do_not():
+    async with scripted_service(by_prompt(slow=Script(fault="stall")), drain_timeout_s=1.0) as service:
+        quick, slow = await service.submit(ask()), await service.submit(ask("slow"))
+        await service.drain()
+        assert (await collect(quick)).text == "Hello"
+        assert isinstance((await collect(slow)).end.error, errors.EngineUnavailable)
+        with pytest.raises(errors.EngineUnavailable):
+            await service.submit(ask())
+
+
+async def test_a_fault_of_ours_ends_one_request_with_a_typed_error():
+    async with scripted_service(lambda prompt: 1 / 0 if "bug" in prompt else Script()) as service:
+        broken, neighbour = await asyncio.gather(answer(service, ask("bug")), answer(service, ask()))
+    assert (broken.end.error.code, neighbour.text) == ("internal_error", "Hello")
+
+
+async def test_slow_checking_leaves_the_event_loop_and_ends_its_own_request():
+    async with scripted_service(Script(COUNTING), step_timeout_s=0.05) as service:
+        await answer(service, ask(constraint=NOTE, max_tokens=9))
+        for entry in service._contracts._ready.values():
+            entry.slow = True
+        service._runner._offload = lambda work: asyncio.Event().wait()
+        slow, plain = await asyncio.gather(
+            answer(service, ask(constraint=NOTE)), answer(service, ask(max_tokens=3))
+        )
+    assert (type(slow.end.error), plain.end.reason) == (errors.TooSlow, "length")
+
+
+async def test_the_cache_of_contracts_stays_within_its_size():
+    async with scripted_service(plan_cache_bytes=400_000) as service:
+        for n in range(8):
+            await service.tokenize(ask(constraint=Constraint("choice", [str(n)])))
+        assert len(service._contracts._ready) == 2
+
+
+async def test_metrics_count_what_we_did():
+    scripts = by_prompt(cut=Script(COUNTING), wrong=Script('{"text": "a"}', fault="illegal", at=1))
+    async with scripted_service(scripts) as service:
+        await answer(service, ask("cut", constraint=NOTE, max_tokens=12))
+        await answer(service, ask("wrong", constraint=NOTE))
+        expected = {
+            'wholeturn:closures_total.*cause="max_tokens"': 1,
+            'wholeturn:endings_total.*cause="generation_fault"': 1,
+            "wholeturn:illegal_tokens_total": 4,
+            'wholeturn:resumes_total.*reason="fault"': 3,
+            'vllm:request_success_total.*finished_reason="abort"': 1,
+            "vllm:time_to_first_token_seconds_count": 2,
+            "vllm:num_requests_running": 0,
+        }
+        assert {name: await metric(service, name) for name in expected} == expected

@@ -1,0 +1,72 @@
+"""Real worker processes, with a model whose preparation can be made to hang, crash or swell."""
+
+import asyncio
+import ctypes
+import os
+import signal
+
+import pytest
+
+from tests.support.scripted import scripted_service
+from wholeturn.core.limits import MIB
+from wholeturn.core.request import Chat, Constraint, Message, Request
+from wholeturn.service.planning import WorkerLost
+
+
+class Trap:
+    """Calls a function in the process that unpickles it."""
+
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+def ask(source=None):
+    return Request("test", Chat((Message("user", "Hi"),)), constraint=source and Constraint("json", source))
+
+
+@pytest.fixture
+async def service():
+    options = {"prepare_timeout_s": 3.0, "prepare_memory_bytes": 256 * MIB, "prepare_workers": 1}
+    async with scripted_service(isolated=True, **options) as started:
+        yield started
+
+
+async def test_a_worker_that_hangs_crashes_or_swells_costs_only_its_own_request(service):
+    traps = {
+        "--prepare-timeout-s": Trap(sum, range(10**14)),
+        "crashed": Trap(ctypes.string_at, 0),
+        "256 MiB": Trap(bytearray, 512 * MIB),
+    }
+    for message, trap in traps.items():
+        with pytest.raises(WorkerLost, match=message) as refusal:
+            await service.submit(ask(trap))
+        assert (refusal.value.status, refusal.value.param) == (400, "response_format")
+        assert await service.tokenize(ask({"const": message}))
+    assert (
+        'wholeturn:preparation_kills_total{engine="0",model_name="scripted"} 3.0' in await service.metrics()
+    )
+
+    await service._workers.stop()  # so the second refusal can only come from memory
+    with pytest.raises(WorkerLost, match="--prepare-timeout-s"):
+        await service.submit(ask(traps["--prepare-timeout-s"]))
+
+
+async def test_small_requests_pass_a_large_one(service):
+    large = asyncio.ensure_future(service.submit(ask(Trap(sum, range(10**14)))))
+    await asyncio.sleep(0)
+    for n in range(5):
+        assert await service.tokenize(ask({"const": n}))
+    assert not large.done()
+    with pytest.raises(WorkerLost):
+        await large
+
+
+async def test_workers_come_back_after_the_process_that_forks_them_is_killed(service):
+    assert await service.tokenize(ask())
+    process, _ = service._workers._parent
+    os.killpg(process.pid, signal.SIGKILL)
+    await process.wait()
+    assert await service.tokenize(ask())

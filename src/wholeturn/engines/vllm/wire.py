@@ -1,0 +1,45 @@
+"""What the front end tells the hook, as one JSON string in a request's `vllm_xargs`."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from wholeturn.core.job import MaskRules
+from wholeturn.model.vocabulary import Vocabulary
+
+SCHEDULER_CLASS = "wholeturn.engines.vllm.hook.Scheduler"
+KEY = "wholeturn"
+
+# vLLM passes on only the text of a refusal, so these words say which kind it is.
+MISMATCH = "[wholeturn mismatch]"
+TOO_SLOW = "[wholeturn too slow]"
+FAULT = "[wholeturn fault]"
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """The same for all of a front end's jobs. It goes with each, since vLLM may have many schedulers."""
+
+    release: str
+    tokenizer_mode: Literal["hf", "mistral"]
+    fingerprint: str
+    grammar_cache_entries: int
+    step_timeout_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    setup: Setup
+    rules: MaskRules
+    resumed_tokens: int  # how many of the prompt's last tokens belong to the turn
+
+
+ORDER = TypeAdapter(Order)
+
+
+def fingerprint(vocabulary: Vocabulary) -> str:
+    """Equal for two vocabularies exactly when masks made for one are right for the other."""
+    content = repr((vocabulary.token_bytes, sorted(vocabulary.control_ids)))
+    return hashlib.sha256(content.encode()).hexdigest()

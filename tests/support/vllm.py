@@ -1,0 +1,75 @@
+"""The official vLLM in its own interpreter, with the rig in tests/rig, and models for it to serve."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import mistral_folder, stand_in_folder
+from tests.support.scripted import tokens_of
+
+ROOT = Path(__file__).parents[2]
+PYTHON = os.environ.get("WHOLETURN_VLLM_PYTHON", str(ROOT / ".venv-vllm/bin/python"))
+needs_vllm = pytest.mark.skipif(not Path(PYTHON).exists(), reason="run scripts/setup-vllm first")
+
+# With VLLM_HOST_IP set, vLLM does not look for its address by opening a socket to the outside.
+REAL_WEIGHTS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+SCRIPTED = REAL_WEIGHTS | {"RIG_SCRIPTED": "async"}
+CPU_FLAGS = ("--dtype", "float32", "--enforce-eager")
+DRAFTS = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}'
+SCRIPTED_FLAGS = (*CPU_FLAGS, "--max-num-batched-tokens", "65536", "--speculative-config", DRAFTS)
+CONTEXT_TOKENS = 8192
+
+_GLM_ROLES = ("[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
+_REAL_GLM_TEMPLATE = ROOT.parent / "shared/formats/templates/glm-5.2.jinja"
+
+
+def glm_folder(folder):
+    """A stand-in for GLM-5.2, with its real template where that is at hand, and ours otherwise."""
+    template = (
+        _REAL_GLM_TEMPLATE if _REAL_GLM_TEMPLATE.exists() else Path(__file__).with_name("glm_like.jinja")
+    )
+    stand_in_folder(folder, "glm47", template.read_text(encoding="utf-8"), _GLM_ROLES)
+    return _as_llama(folder, json.loads((folder / "config.json").read_bytes())["vocab_size"])
+
+
+def tekken_folder(folder):
+    return _as_llama(mistral_folder(folder, 13), 131072)
+
+
+def _as_llama(folder, vocab_size):
+    """vLLM wants an architecture that it knows, though the scripted worker builds none."""
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": vocab_size,
+        "max_position_embeddings": CONTEXT_TOKENS,
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def xargs(model, script, **more):
+    """The `vllm_xargs` that make the scripted worker follow a `Script`."""
+
+    def spelled(script):
+        tokens = {"tokens": tokens_of(model, script.text), "loop": tokens_of(model, script.loop)}
+        then = script.then and spelled(script.then)
+        return tokens | {"fault": script.fault, "at": script.at, "then": then} | more
+
+    return {"script": json.dumps(spelled(script))}

@@ -138,6 +138,6 @@ def test_the_formats_command_lists_families_and_checks_a_model(capsys, tmp_path)
     assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} > set(families())
     assert main(["formats", SMOLLM2]) == 0
     assert "a sample call reads back" in capsys.readouterr().out
-    calls = "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ c.function.arguments|items|list }}{% endfor %}{% endfor %}."
+    calls = "{% for m in messages %}{{ m.tool_calls }}{% endfor %}"
     assert main(["formats", str(stand_in_folder(tmp_path, "hermes", calls))]) == 1
     assert "spells calls in another way" in capsys.readouterr().out

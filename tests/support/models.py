@@ -34,7 +34,7 @@ def smollm2():
 
 @cache
 def compiler_for(model):
-    return Compiler(model.vocabulary, 64)
+    return Compiler(model.vocabulary, 64 if model.vocabulary.size > 1000 else 1024)
 
 
 def marker_tokens(format):

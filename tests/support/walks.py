@@ -37,7 +37,8 @@ def random_source(model, seed):
                 closers = allowed[closing[allowed]]
                 pool = closers if len(closers) and chance.random() < 0.4 else allowed
                 phrase = [int(pool[chance.randrange(len(pool))])]
-            assert guide.advance(token := phrase.pop(0))
+            token = phrase.pop(0)
+            assert guide.advance(token)
             yield token
             if guide.ended:
                 return

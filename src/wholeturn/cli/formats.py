@@ -119,4 +119,5 @@ def check_against_template(model: Model) -> str | None:
         for event in turn.feed(Step(tuple(written[start:]))):
             if isinstance(event, CallMade) and json.loads(event.call.arguments) == SAMPLE_ARGUMENTS:
                 return None
-    return f"the grammar refuses the template's call: ...{model.vocabulary.spell(written[-60:]).decode(errors='replace')!r}"
+    ending = model.vocabulary.spell(written[-60:]).decode(errors="replace")
+    return f"the grammar refuses the template's call: ...{ending!r}"

@@ -83,7 +83,8 @@ class _Builder:
             return self._calls_after_free_text()
         opener = (BLANK if answer.free_text else self._padding) + layout.calls_open
         beside_json = answer.content is not None and not layout.call_trigger and not layout.text_open
-        calls = f"{self._call(opener + layout.head, opener + layout.indented_head, beside_json)} {self._more_calls}"
+        first = self._call(opener + layout.head, opener + layout.indented_head, beside_json)
+        calls = f"{first} {self._more_calls}"
         if layout.preamble_open and answer.free_text:
             preamble = f"{lark.piece(layout.preamble_open)} {self._free_text_then(layout.preamble_close)}"
             return [calls, f"{preamble} {calls}"]

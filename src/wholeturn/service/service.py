@@ -40,6 +40,7 @@ class Service:
         on_limit: OnLimit = "report",
         *,
         workers: Workers | None = None,
+        compiler: Compiler | None = None,
         offload: Offload = asyncio.to_thread,
         new_nonce: Callable[[], str] = lambda: uuid.uuid4().hex,
     ) -> None:
@@ -49,6 +50,7 @@ class Service:
         self._names = tuple(names)
         self._on_limit = on_limit
         self._workers = workers or WorkerPool(model, limits)
+        self._compiler = compiler
         self._offload = offload
         self._new_nonce = new_nonce
         self._metrics = Metrics(self._names[0])
@@ -68,6 +70,10 @@ class Service:
         return self._info.max_model_len
 
     @property
+    def capacity(self) -> int:
+        return self._info.capacity
+
+    @property
     def healthy(self) -> bool:
         return self._runner is not None and not self._draining and self.engine.status().healthy
 
@@ -78,9 +84,7 @@ class Service:
     async def start(self) -> None:
         starting = [
             engine := asyncio.ensure_future(self.engine.start()),
-            compiler := asyncio.ensure_future(
-                self._offload(lambda: Compiler(self.model.vocabulary, self.limits.grammar_cache_entries))
-            ),
+            compiler := asyncio.ensure_future(self._offload(self._make_compiler)),
             asyncio.ensure_future(self._workers.start()),
         ]
         try:
@@ -176,6 +180,9 @@ class Service:
 
     def count_http(self, route: str, method: str, status: int) -> None:
         self._metrics.http.labels(route, method, f"{status // 100}xx").inc()
+
+    def _make_compiler(self) -> Compiler:
+        return self._compiler or Compiler(self.model.vocabulary, self.limits.grammar_cache_entries)
 
     def _check(self, request: Request) -> None:
         if request.model and request.model not in self.names:

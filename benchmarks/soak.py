@@ -1,0 +1,156 @@
+"""Many requests over real HTTP, each with a schema that the server has never seen.
+
+    python -m benchmarks.soak --requests 500000
+
+Fails on a hang, an invalid delivery, an error that the request did not bring on itself, or memory
+that ends over 10% above what it was after the first tenth of the run.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import subprocess
+import sys
+import time
+from collections import Counter
+from typing import Any
+
+import aiohttp
+import jsonschema
+import psutil
+from tqdm import tqdm
+
+_CLIENTS = 16
+_HANG_S = 600
+_KINDS = {"whole": 70, "cut": 12, "call": 8, "illegal once": 4, "illegal always": 2, "broken": 2, "leaves": 2}
+
+
+def draw(number: int) -> tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A kind of request, its body, its schema, and what the model will try to say."""
+    chance = random.Random(number)
+    (kind,) = chance.choices(list(_KINDS), list(_KINDS.values()))
+    key, note = f"k{number:x}", " ".join(["one", "two", "é", "four"] * 5 if kind == "cut" else ["fine"])
+    extra, value = chance.choice(
+        [
+            ({"type": "integer", "maximum": number}, 0),
+            ({"enum": [f"e{number}", None]}, None),
+            ({"type": "boolean"}, True),
+        ]
+    )
+    properties = {"note": {"type": "string"}, key: {"$ref": "#/nowhere"} if kind == "broken" else extra}
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": ["note", key],
+        "additionalProperties": False,
+    }
+    answer = {"note": note, key: value}
+    said = json.dumps(answer, ensure_ascii=False)
+    body: dict[str, Any] = {
+        "stream": kind == "leaves" or chance.random() < 0.3,
+        "max_tokens": 24 if kind == "cut" else 99,
+    }
+    if kind == "call":
+        said = f'<tool_call>[{{"name": "f", "arguments": {said}}}]</tool_call>'
+        body["tools"] = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    else:
+        body["structured_outputs"] = {"json": schema}
+    body["messages"] = [{"role": "user", "content": f"{kind.replace(' ', ':')} say:{said}"}]
+    return kind, body, schema, answer
+
+
+async def try_one(http: aiohttp.ClientSession, number: int) -> str:
+    kind, body, schema, answer = draw(number)
+    async with http.post("/v1/chat/completions", json=body) as response:
+        if kind == "leaves":
+            response.close()
+            return kind
+        raw = await response.read()
+    if kind == "broken":
+        assert response.status == 400, (number, raw)
+    elif kind == "illegal always":
+        assert b"generation_fault" in raw and (b'"abort"' in raw or response.status == 500), (number, raw)
+    else:
+        assert response.status == 200, (number, raw)
+        parts = (
+            [line[6:] for line in raw.splitlines() if line.startswith(b"data: {")]
+            if body["stream"]
+            else [raw]
+        )
+        choices = [choice for part in parts for choice in json.loads(part)["choices"]]
+        messages = [choice.get("message") or choice["delta"] for choice in choices]
+        calls = [
+            call["function"].get("arguments", "") for m in messages for call in m.get("tool_calls") or ()
+        ]
+        value = json.loads("".join(calls or [message.get("content") or "" for message in messages]))
+        (last,) = (choice for choice in choices if choice.get("finish_reason"))
+        assert ("closure" in last) == (kind == "cut"), (number, raw)
+        assert (
+            jsonschema.Draft202012Validator(schema).is_valid(value) if kind == "cut" else value == answer
+        ), (number, raw)
+    return kind
+
+
+def memory_mib(server: psutil.Process) -> float:
+    """Of the server and its workers, with shared pages counted once."""
+    total = 0
+    for process in [server, *server.children(recursive=True)]:
+        try:
+            total += process.memory_full_info().pss
+        except psutil.NoSuchProcess:  # a worker that was just replaced
+            continue
+    return total / 2**20
+
+
+async def soak(server: psutil.Process, port: int, requests: int) -> tuple[Counter[str], list[float]]:
+    counts: Counter[str] = Counter()
+    memory = []
+    timeout = aiohttp.ClientTimeout(total=_HANG_S)
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", timeout=timeout) as http:
+        with tqdm(total=requests, unit="request", mininterval=5) as bar:
+
+            async def client(numbers: Any) -> None:
+                for number in numbers:
+                    kind = await try_one(http, number)
+                    counts[kind] += 1
+                    bar.update()
+
+            for tenth in range(10):
+                numbers = iter(range(requests * tenth // 10, requests * (tenth + 1) // 10))
+                await asyncio.gather(*(client(numbers) for _ in range(_CLIENTS)))
+                memory.append(memory_mib(server))
+                bar.write(f"{counts.total():>9,} requests: {memory[-1]:.0f} MiB")
+                sys.stdout.flush()
+        await asyncio.sleep(1)
+        async with http.get("/metrics") as response:
+            open_now = [
+                line for line in (await response.text()).splitlines() if line.startswith("vllm:num_requests")
+            ]
+        assert open_now and all(line.endswith(" 0.0") for line in open_now), open_now
+    return counts, memory
+
+
+def run(requests: int) -> tuple[Counter[str], list[float]]:
+    with subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.scripted_server"], stdout=subprocess.PIPE
+    ) as server:
+        try:
+            assert server.stdout
+            return asyncio.run(soak(psutil.Process(server.pid), int(server.stdout.readline()), requests))
+        finally:
+            server.terminate()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=500_000)
+    started = time.monotonic()
+    counts, memory = run(parser.parse_args().requests)
+    print(f"{dict(counts)} in {time.monotonic() - started:.0f} s")
+    print(f"Memory ended at {memory[-1] / memory[0]:.1%} of what it was after the first tenth.")
+    return memory[-1] > 1.1 * memory[0]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

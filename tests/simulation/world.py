@@ -1,0 +1,197 @@
+"""One seeded run of the real service, turns and scheduler: a storm of faults, then calm.
+
+    python -m benchmarks.simulate --seed N
+
+replays one exactly.
+"""
+
+import asyncio
+import itertools
+import logging
+import random
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from tests.simulation import engine, model
+from tests.simulation.clock import VirtualLoop
+from tests.simulation.requests import BROKEN, KILLS_ITS_WORKER, draw_request, judge
+from tests.support.models import compiler_for
+from tests.support.scripted import InlineWorkers
+from tests.support.turns import Outcome
+from wholeturn.core import errors
+from wholeturn.core.events import Failed, Finished
+from wholeturn.core.limits import Limits
+from wholeturn.service import Service
+from wholeturn.service.planning import WorkerLost
+from wholeturn.turn.contract import Terms
+
+FAMILIES = ["glm47", "mistral_v13", "llama3_json", "hermes", "qwen3_xml", "gemma4", "harmony", "pythonic"]
+STORMY_REQUESTS, CALM_REQUESTS, REPLAYED_REQUESTS = 480, 10, 10
+LIMITS = Limits(stall_timeout_s=3, queue_timeout_s=20, request_timeout_s=600, max_queue=40)
+ENDS_WITHIN_S = 120  # well inside the deadline, which would otherwise hide a hang
+_workers = {}
+
+
+class SimulationFailure(AssertionError):
+    pass
+
+
+@dataclass
+class Report:
+    counts: Counter
+    history: list  # every answer, for comparing two runs
+
+
+class _Workers(InlineWorkers):
+    """Contracts are pure, so worlds share them to save time."""
+
+    def __init__(self, tiny):
+        super().__init__(tiny, LIMITS)
+        self._contracts = {}
+
+    async def do(self, task):
+        await asyncio.sleep(0.002)
+        if not isinstance(task, Terms):
+            return await super().do(task)
+        if task.constraint is KILLS_ITS_WORKER:
+            await asyncio.sleep(LIMITS.prepare_timeout_s)
+            raise WorkerLost("it crashed its worker")
+        key = id(task.constraint), bool(task.tools), task.tool_choice, task.parallel_calls
+        if key not in self._contracts:
+            self._contracts[key] = await super().do(task)
+        return self._contracts[key]
+
+
+async def _at_once(work):
+    return work()
+
+
+class _World:
+    def __init__(self, seed):
+        self.chance, self.counts, self.history = random.Random(seed), Counter(), []
+        self.untouched = []  # requests that no fault came near, with their answers
+        self.now = asyncio.get_running_loop().time
+        tiny = model.tiny_model(FAMILIES[seed % len(FAMILIES)])
+        # The fewest blocks hold exactly one full context.
+        capacity, blocks = self.chance.choice([4, 32, 32]), self.chance.choice([40, 40, 400])
+        self.engine = engine.SimulatedEngine(tiny, LIMITS, capacity, blocks, self.counts)
+        nonces = itertools.count()
+        workers = _workers.get(tiny) or _workers.setdefault(tiny, _Workers(tiny))
+        self.service = Service(
+            tiny,
+            self.engine,
+            ["tiny"],
+            LIMITS,
+            workers=workers,
+            compiler=compiler_for(tiny),
+            offload=_at_once,
+            new_nonce=lambda: f"n{next(nonces)}",
+        )
+
+    async def run(self):
+        async with self.service:
+            await self._storm()
+            # A stalled engine is only noticed when it has work, so give it some until it is back.
+            storm_ended = self.now()
+            while any(until > self.now() for _, until in self.engine.outages):
+                assert self.now() - storm_ended < ENDS_WITHIN_S, "the engine never came back"
+                await self._client(draw_request(self.chance, 0, stormy=False))
+                await asyncio.sleep(1)
+            for number in range(CALM_REQUESTS):
+                await self._client(draw_request(self.chance, number, stormy=False), calm=True)
+            for request, answers in self.chance.sample(
+                self.untouched, min(REPLAYED_REQUESTS, len(self.untouched))
+            ):
+                alone = await self._client(request, calm=True)
+                assert alone == answers, (
+                    f"request {request.id} answered otherwise among neighbours than alone"
+                )
+            await asyncio.sleep(1)
+            status = self.engine.status()
+            assert (status.jobs, status.kv_usage, self.service.open_choices) == (0, 0, 0), "work was leaked"
+        await asyncio.sleep(1)
+        assert len(asyncio.all_tasks()) == 1, "a task was leaked"
+        return Report(self.counts, self.history)
+
+    async def _storm(self):
+        chance, gap_s = self.chance, self.chance.choice([0.007, 0.015, 0.04])
+        outages = {chance.randrange(STORMY_REQUESTS): chance.choice(["engine deaths", "stalls"])}
+        async with asyncio.TaskGroup() as clients:
+            for number in range(STORMY_REQUESTS):
+                if number in outages:
+                    self.engine.suffer(outages[number])
+                patience_s = chance.random() * 0.1 if chance.random() < 0.05 else None
+                clients.create_task(self._client(draw_request(chance, number, stormy=True), patience_s))
+                # Callers back off while the engine is down, so that most requests meet a live one.
+                await asyncio.sleep(chance.expovariate(1 / gap_s) if self.service.healthy else 0.3)
+
+    async def _client(self, request, patience_s=None, calm=False):
+        self.counts["requests"] += 1
+        began, choices = self.now(), defaultdict(list)
+        try:
+            async with asyncio.timeout(ENDS_WITHIN_S):
+                reply = await self.service.submit(request)
+                if patience_s is not None:
+                    asyncio.get_running_loop().call_later(patience_s, reply.close)
+                while events := await reply.read():
+                    for index, event in events:
+                        choices[index].append(event)
+        except TimeoutError:
+            raise AssertionError(f"request {request.id} never ended") from None
+        except errors.WholeturnError as error:
+            self._explain(request, error, began, False, calm)
+            return None
+
+        assert sorted(choices) == list(range(request.n)), "a choice is missing"
+        answers = [Outcome(choices[index], None) for index in range(request.n)]
+        for answer in answers:
+            self.history.append((request.id, answer.text, repr(answer.end), self.now()))
+            if isinstance(answer.end, Failed):  # reading `end` checks that there is exactly one, and last
+                self._explain(request, answer.end.error, began, patience_s is not None, calm)
+                continue
+            try:
+                judge(request, answer.events)
+            except Exception as error:
+                raise AssertionError(f"{request} got {answer.events}: {error}") from error
+            self.counts[
+                f"closed for {answer.end.closure.cause}" if answer.end.closure else "left as written"
+            ] += 1
+        whole = [answer.whole for answer in answers]
+        finished = all(isinstance(answer.end, Finished) for answer in answers)
+        if finished and not (calm or request.engine_fields or request.prompt.messages[0].content[0] in "nN"):
+            self.untouched.append((request, whole))
+        return whole
+
+    def _explain(self, request, error, began, left, calm):
+        """Every error must be the doing of this request, or of a fault that the simulation caused."""
+        fault, habit = request.engine_fields.get("fault"), request.prompt.messages[0].content[0]
+        in_outage = any(start <= self.now() and began <= until for start, until in self.engine.outages)
+        own_fault = fault in (engine.ILLEGAL_ALWAYS, engine.BROKEN_GRAMMAR) or habit == model.NAN_ALWAYS
+        explained = {
+            errors.RequestError: request.constraint is BROKEN or error.param == "max_tokens",
+            WorkerLost: request.constraint is KILLS_ITS_WORKER,
+            errors.GenerationFault: own_fault,
+            errors.Cancelled: left,
+            errors.EngineUnavailable: in_outage and not calm,
+            errors.EngineStalled: (in_outage and not calm) or fault == engine.LOST,
+            errors.Overloaded: not calm,
+        }
+        if fault == engine.LOST and isinstance(error, errors.EngineStalled) and not self.service.healthy:
+            self.engine.outages.append([self.now(), self.now() + engine.RESTART_S])  # it was the only job
+        assert explained.get(type(error)), f"{request} failed through no fault of its own: {error!r}"
+        self.counts[f"ended as {error.code}"] += 1
+
+
+def simulate(seed):
+    async def run():
+        return await _World(seed).run()
+
+    logging.disable(logging.CRITICAL)
+    try:
+        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+            return runner.run(run())
+    except Exception as error:
+        first = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+        raise SimulationFailure(f"{first}\nReplay: python -m benchmarks.simulate --seed {seed}") from first
+    finally:
+        logging.disable(logging.NOTSET)

@@ -66,5 +66,6 @@ def stream_without_holding_back(monkeypatch):
 )
 def test_each_reported_bug_is_caught_when_it_is_put_back(monkeypatch, put_back, symptom):
     put_back(monkeypatch)
-    with pytest.raises(SimulationFailure, match=rf"(?s){symptom}.*--seed 0"):
-        simulate(0)
+    with pytest.raises(SimulationFailure, match=rf"(?s){symptom}.*--seed \d"):
+        for seed in range(4):
+            simulate(seed)

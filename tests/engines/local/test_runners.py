@@ -10,9 +10,10 @@ torch = pytest.importorskip("torch")
 from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
 
 from wholeturn.core.errors import SetupError  # noqa: E402
+from wholeturn.core.source import ModelSource  # noqa: E402
 from wholeturn.engines.local import LocalOptions  # noqa: E402
-from wholeturn.engines.local.models import kernels  # noqa: E402
-from wholeturn.engines.local.models.load import choose_runner  # noqa: E402
+from wholeturn.engines.local.models import kernels, machine  # noqa: E402
+from wholeturn.engines.local.models.load import choose_runner, load_runner  # noqa: E402
 from wholeturn.engines.local.models.native import NativeRunner  # noqa: E402
 from wholeturn.engines.local.models.paged import PagedRunner  # noqa: E402
 from wholeturn.engines.local.models.stock import StockRunner  # noqa: E402
@@ -176,3 +177,39 @@ def test_without_a_compiler_the_model_still_runs_but_int8_is_refused(monkeypatch
     assert "install a C compiler" in caplog.text
     with pytest.raises(SetupError, match="int8 needs"):
         choose_runner(make_model("llama"), LocalOptions(quantization="int8"))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    make_model("llama").save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_the_context_is_cut_to_the_cache_unless_it_was_asked_for(folder):
+    source, small = ModelSource(str(folder)), 128 * 1024  # a token takes 1 KiB
+    assert load_runner(source, LocalOptions())[1] == 256
+    assert load_runner(source, LocalOptions(kv_cache_memory_bytes=small))[1] == 128
+    with pytest.raises(SetupError, match="raise --kv-cache-memory-bytes"):
+        load_runner(source, LocalOptions(kv_cache_memory_bytes=small, max_model_len=200))
+    with pytest.raises(SetupError, match="limit of 256"):
+        load_runner(source, LocalOptions(max_model_len=257))
+
+
+def test_missing_or_broken_weights_are_a_setup_error(folder):
+    config = AutoConfig.from_pretrained(folder)
+    config.num_hidden_layers += 1
+    config.save_pretrained(folder)
+    with pytest.raises(SetupError, match=r"it has no model\.layers\.2"):
+        load_runner(ModelSource(str(folder)), LocalOptions())
+    (folder / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(SetupError, match="cannot load"):
+        load_runner(ModelSource(str(folder)), LocalOptions())
+
+
+def test_a_containers_limits_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert machine.cpu_quota() > 1000 and machine.memory_bytes() > 4096
+    (tmp_path / "cpu.max").write_text("150000 100000\n")
+    (tmp_path / "memory.max").write_text("4096\n")
+    assert (machine.cpu_quota(), machine.memory_bytes()) == (2, 4096)

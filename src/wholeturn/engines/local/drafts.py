@@ -11,13 +11,16 @@ import numpy as np
 from wholeturn.engines.local.runner import TokenIds
 from wholeturn.model.vocabulary import Vocabulary
 
-_WINDOW_TOKENS = 16384  # how far back a match is looked for
+_WINDOW_BYTES = 1 << 16  # how far back a match is looked for
+_TOKEN_BYTES = 20  # enough text to tell its first token
+_NOT_TEXT = b"\xff"
 _FEW_TOKENS = 256  # a mask this small may be the ways to spell one text
 _FROM_GRAMMAR = 0
 # How often a guess is right before a job has a record of its own, by kind: from the grammar, then
 # from a match of one token, of two, and so on.
 _PRIOR_RATES = (0.9, 0.3, 0.45, 0.6, 0.7, 0.8)
 _PRIOR_WEIGHT = 4.0
+_LONGEST_MATCH = len(_PRIOR_RATES) - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,37 +30,25 @@ class Guess:
     chance: float
 
 
-def token_letters(vocabulary: Vocabulary) -> list[str]:
-    """One character for each token, so that `str.rfind` can search tokens.
-
-    Tokens that differ only by a leading space or case share one: a name copied into a JSON string
-    loses the space that it had in the prompt.
-    """
-    first: dict[bytes, str] = {}
-    letters = [
-        first.setdefault(spelling.removeprefix(b" ").lower(), chr(token))
-        for token, spelling in enumerate(vocabulary.token_bytes)
-    ]
-    return letters + [chr(token) for token in range(len(letters), vocabulary.size)]
-
-
 class Drafter:
-    """Guesses for one job, and learns how far to trust each kind of guess."""
+    """Guesses for one job, and learns how far to trust each kind of guess.
 
-    def __init__(self, vocabulary: Vocabulary, letters: Sequence[str], context: Sequence[int]) -> None:
+    It matches bytes, not tokens: ` Lisbon` is one token in a prompt, and three after a JSON quote.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, context: Sequence[int]) -> None:
+        self._vocabulary = vocabulary
         self._spellings = vocabulary.token_bytes
-        self._letters = letters
-        self._tokens: list[int] = []
-        self._text = ""
+        self._recent: list[int] = []
+        self._text = bytearray()
         self._right = [rate * _PRIOR_WEIGHT for rate in _PRIOR_RATES]
         self._tried = [_PRIOR_WEIGHT] * len(_PRIOR_RATES)
-        self.extend(context[-_WINDOW_TOKENS:])
+        self.extend(context[-_WINDOW_BYTES:])
 
     def extend(self, tokens: Sequence[int]) -> None:
-        self._tokens += tokens
-        self._text += self._spell(tokens)
-        if len(self._tokens) > 2 * _WINDOW_TOKENS:
-            self._tokens, self._text = self._tokens[-_WINDOW_TOKENS:], self._text[-_WINDOW_TOKENS:]
+        self._recent = [*self._recent, *tokens][-_LONGEST_MATCH:]
+        self._text += b"".join(map(self._spell, tokens))
+        del self._text[:-_WINDOW_BYTES]
 
     def learn(self, guess: Guess, right: bool) -> None:
         self._right[guess.kind] += right
@@ -65,18 +56,28 @@ class Drafter:
 
     def guess(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:
         """The likeliest token to follow the context and `ahead`."""
-        guesses = [guess for guess in (self._from_grammar(allowed), self._from_text(ahead, allowed)) if guess]
-        return max(guesses, key=lambda guess: guess.chance, default=None)
+        return self._from_grammar(allowed) or self._from_text(ahead, allowed)
 
     def _from_text(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:
-        """What followed the last time that the same few tokens appeared."""
-        longest = len(_PRIOR_RATES) - 1
-        tail = self._text[-longest:] + self._spell(ahead[-longest:])
-        for length in range(min(longest, len(tail)), 0, -1):
-            found = self._text.rfind(tail[-length:], 0, -1)
-            if found >= 0 and self._is_allowed(token := self._tokens[found + length], allowed):
-                return self._rated(token, length)
+        """What followed the last time that the text of the last few tokens appeared."""
+        tail = [self._spell(token) for token in [*self._recent, *ahead[-_LONGEST_MATCH:]][-_LONGEST_MATCH:]]
+        for length in range(len(tail), 0, -1):
+            text = b"".join(tail[-length:])
+            # A word that opens a string had a space before it in the prompt, and maybe no capital.
+            opens_word = length < len(tail) and not tail[-length - 1][-1:].isalnum() and text[:1].isalnum()
+            for wanted in (b" " + text, text, text.lower()) if opens_word else (text,):
+                token = self._token_after(wanted)
+                if token is not None and self._is_allowed(token, allowed):
+                    return self._rated(token, length)
         return None
+
+    def _token_after(self, text: bytes) -> int | None:
+        found = self._text.rfind(text, 0, -1)
+        if found < 0:
+            return None
+        start = found + len(text)
+        following = self._text[start : start + _TOKEN_BYTES].partition(_NOT_TEXT)[0]
+        return next(iter(self._vocabulary.encode(following.decode(errors="ignore"))), None)
 
     def _from_grammar(self, allowed: TokenIds | None) -> Guess | None:
         """The longest token that every choice agrees with.
@@ -88,7 +89,7 @@ class Drafter:
             return None
         choices = sorted((self._spellings[token], token) for token in allowed.tolist())
         guess = None
-        for spelling, token in choices:
+        for spelling, token in choices[:-1] or choices:  # the last agrees with itself, which says nothing
             if not choices[-1][0].startswith(spelling):
                 break
             guess = self._rated(token, _FROM_GRAMMAR)
@@ -96,11 +97,12 @@ class Drafter:
 
     def _is_allowed(self, token: int, allowed: TokenIds | None) -> bool:
         if allowed is None:
-            return token < len(self._spellings)
+            return True
         return bool(allowed[min(int(np.searchsorted(allowed, token)), len(allowed) - 1)] == token)
 
     def _rated(self, token: int, kind: int) -> Guess:
         return Guess(token, kind, self._right[kind] / self._tried[kind])
 
-    def _spell(self, tokens: Sequence[int]) -> str:
-        return "".join([self._letters[token] for token in tokens])
+    def _spell(self, token: int) -> bytes:
+        is_text = token < len(self._spellings) and token not in self._vocabulary.control_ids
+        return self._spellings[token] if is_text else _NOT_TEXT

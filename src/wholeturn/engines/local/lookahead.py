@@ -5,7 +5,7 @@ go through the same questions as real tokens (is anything forced? what is allowe
 output is the same with them and without.
 """
 
-import re
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,8 +17,6 @@ from wholeturn.grammar.guide import Compiler, Guide, allowed_tokens
 
 _MAX_GUESSES = 12
 _MAX_FORCED_TOKENS = 1024  # then the chain stops, so that the time for one stays bounded
-# llguidance cannot roll back a grammar that uses these lexeme options.
-_NO_ROLLBACK = re.compile(r"\b(max_tokens|stop)\s*=")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,17 +33,13 @@ class Link:
         return self.guess.token if self.guess and self.fed else self.forced
 
 
-def can_draft(job: Job) -> bool:
-    return not _NO_ROLLBACK.search(job.rules.grammar or "")
-
-
 class Lookahead:
     def __init__(self, job: Job, compiler: Compiler, drafter: Drafter | None) -> None:
         self._job = job
         self._compiler = compiler
         self._drafter = drafter
-        self._guide: Guide | None = None
-        self._ahead: list[int] = []  # what the last chain assumed, and the guide has taken
+        self._guide: Guide | None = None  # takes only what is certain, so it never has to go back
+        self._length = len(job.generated)
 
     def chain(self, taken: Sequence[int], room: int, step_worth: float) -> list[Link]:
         """Up to `room` links, after the tokens `taken` since the last call.
@@ -53,19 +47,22 @@ class Lookahead:
         `step_worth` is how many tokens fed in vain cost as much as this job's share of one more step.
         """
         self._catch_up(taken)
+        guide = self._guide
         links: list[Link] = []
+        ahead: list[int] = []
         chance, guesses = 1.0, 0
-        forced = self._forced()
+        forced = _forced(guide)
         try:
-            while len(links) < min(room, _MAX_FORCED_TOKENS) and not self._ended:
+            while len(links) < min(room, _MAX_FORCED_TOKENS) and not self._has_ended(ahead):
                 if forced:
-                    for token in forced[: room - len(links)]:
-                        self._assume(token)
-                        links.append(Link(forced=token))
-                    forced = self._forced()
+                    forced = forced[: room - len(links)]
+                    _advance(guide, forced)
+                    ahead += forced
+                    links += [Link(forced=token) for token in forced]
+                    forced = _forced(guide)
                     continue
-                allowed = allowed_tokens(self._guide.mask()) if self._guide else None
-                guess = self._drafter.guess(self._ahead, allowed) if self._drafter else None
+                allowed = allowed_tokens(guide.mask()) if guide else None
+                guess = self._drafter.guess(ahead, allowed) if self._drafter else None
                 links.append(Link(allowed=allowed, guess=guess))
                 if guess is None or guesses == _MAX_GUESSES:
                     break
@@ -73,8 +70,11 @@ class Lookahead:
                 affordable = step_worth * chance / (1 - chance)
                 if affordable < 1:
                     break
-                self._assume(guess.token)
-                forced = self._forced()
+                if guide and guide is self._guide:
+                    guide = _fork(guide)
+                _advance(guide, [guess.token])
+                ahead.append(guess.token)
+                forced = _forced(guide)
                 if affordable < 1 + len(forced):
                     break
                 links[-1] = Link(allowed=allowed, guess=guess, fed=True)
@@ -84,28 +84,36 @@ class Lookahead:
                 raise
         return links
 
-    @property
-    def _ended(self) -> bool:
-        return bool(self._ahead) and self._ahead[-1] in self._job.rules.end_ids
+    def _has_ended(self, ahead: list[int]) -> bool:
+        return bool(ahead) and ahead[-1] in self._job.rules.end_ids
 
     def _catch_up(self, taken: Sequence[int]) -> None:
         if self._drafter:
             self._drafter.extend(taken)
         if self._guide is None and self._job.rules.needs_masks:
             self._guide = self._compiler.guide(self._job.rules, self._job.generated)
-        agreed = 0
-        while agreed < min(len(taken), len(self._ahead)) and taken[agreed] == self._ahead[agreed]:
-            agreed += 1
         if self._guide:
-            self._guide.rollback(len(self._ahead) - agreed)
-        for token in taken[agreed:]:
-            self._assume(token)
-        self._ahead = []
+            _advance(self._guide, taken[len(self._guide.tokens) - self._length :])
+        self._length += len(taken)
 
-    def _assume(self, token: int) -> None:
-        if self._guide and not self._guide.advance(token):
+
+def _fork(guide: Guide) -> Guide:
+    """A copy to guess with.
+
+    Rolling back will not do: llguidance (1.7.6 to 1.9.1) keeps its last mask across a rollback, and gives
+    it again at a like place on another branch, such as a string in another tool's arguments.
+    """
+    fork = copy.copy(guide)
+    fork.tokens = list(guide.tokens)
+    fork._matcher = guide._matcher and guide._matcher.deep_copy()
+    return fork
+
+
+def _advance(guide: Guide | None, tokens: Sequence[int]) -> None:
+    for token in tokens:
+        if guide and not guide.advance(token):
             raise GenerationFault(f"the grammar refused token {token}, which it had offered")
-        self._ahead.append(token)
 
-    def _forced(self) -> list[int]:
-        return self._guide.forced() if self._guide else []
+
+def _forced(guide: Guide | None) -> list[int]:
+    return guide.forced() if guide else []

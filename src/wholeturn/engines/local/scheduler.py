@@ -13,12 +13,12 @@ from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from wholeturn.core.errors import GenerationFault, RequestError, WholeturnError
+from wholeturn.core.errors import GenerationFault, RequestError, TooSlow, WholeturnError
 from wholeturn.core.job import Job
 from wholeturn.core.limits import Limits
 from wholeturn.engines.local.blocks import BlockPool
-from wholeturn.engines.local.drafts import Drafter, token_letters
-from wholeturn.engines.local.lookahead import Lookahead, can_draft
+from wholeturn.engines.local.drafts import Drafter
+from wholeturn.engines.local.lookahead import Lookahead
 from wholeturn.engines.local.messages import Counters, Update
 from wholeturn.engines.local.options import LocalOptions
 from wholeturn.engines.local.runner import Logits, Runner, Span
@@ -60,7 +60,6 @@ class Scheduler:
         self._max_model_len = max_model_len
         self._pool = BlockPool(runner.block_count)
         self._shares_prefixes = options.enable_prefix_caching and runner.paged
-        self._letters = token_letters(compiler.vocabulary) if options.drafts and runner.paged else None
         self._seeds = random.Random(options.seed)
         self._sequences: dict[int, Sequence] = {}
         self._waiting: list[Sequence] = []  # by rank, and holding no blocks
@@ -114,8 +113,8 @@ class Scheduler:
         _check(job, vocabulary.size, token_count, self._max_model_len)
         seed = self._seeds.getrandbits(64) if job.sampling.seed is None else job.sampling.seed
         drafter = None
-        if self._letters and can_draft(job):
-            drafter = Drafter(vocabulary, self._letters, job.prompt + job.generated)
+        if self._options.drafts and self._runner.paged:
+            drafter = Drafter(vocabulary, job.prompt + job.generated)
         sampler, lookahead = Sampler(job, token_count, seed), Lookahead(job, self._compiler, drafter)
         return Sequence(key, job, self._max_model_len, token_count, sampler, drafter, lookahead)
 
@@ -273,7 +272,7 @@ class Scheduler:
                     sequence.take_forced()
                     self._continue(sequence)
                 elif clock() - pending.started_s > pending.timeout_s:
-                    raise RequestError(
+                    raise TooSlow(
                         f"the constraint took more than {pending.timeout_s:g} s to say which tokens may "
                         "come next; simplify it"
                     )

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import sys
 import time
 from pathlib import Path
@@ -16,8 +15,9 @@ from transformers.utils import logging as transformers_logging
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import MIB
 from wholeturn.core.source import ModelSource
-from wholeturn.engines.local.models import kernels
+from wholeturn.engines.local.models import kernels, machine
 from wholeturn.engines.local.models.native import NativeRunner, fits_panels, is_llama_shaped
+from wholeturn.engines.local.models.packing import pack_linears
 from wholeturn.engines.local.models.paged import PagedRunner, Unfit
 from wholeturn.engines.local.models.stock import StockRunner
 from wholeturn.engines.local.options import DTYPES, LocalOptions
@@ -39,6 +39,7 @@ def load_runner(source: ModelSource, options: LocalOptions) -> tuple[AnyRunner, 
     if not logger.isEnabledFor(logging.INFO) and not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     logger.info("loading %s", source.model)
+    torch.set_num_threads(min(torch.get_num_threads(), machine.cpu_quota()))
     try:
         model = _load_model(source, options)
         stated, device, dtype = _stated_context(model.config), model.device, _name(model.dtype)
@@ -90,6 +91,8 @@ def _paged_runner(model: Any, trial: "_Trial") -> PagedRunner:
     if failure := trial.failure(runner):
         runner.restore()
         raise Unfit(failure)
+    if model.device.type == "cpu" and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        pack_linears(model)
     return runner
 
 
@@ -160,7 +163,9 @@ def _allocate(runner: AnyRunner, options: LocalOptions, stated: int | None, devi
         if device.type == "cuda":
             blocks = int(0.8 * torch.cuda.mem_get_info(device)[0]) // block_bytes
         else:
-            affordable = context_blocks if options.max_model_len else _memory_bytes() // 4 // block_bytes
+            affordable = (
+                context_blocks if options.max_model_len else machine.memory_bytes() // 4 // block_bytes
+            )
             blocks = max(_CPU_CACHE_BYTES // block_bytes, min(context_blocks, affordable))
         blocks = min(blocks, context_blocks * (options.max_num_seqs + 1))
     if blocks < (context_blocks if options.max_model_len else 1):
@@ -178,13 +183,6 @@ def _allocate(runner: AnyRunner, options: LocalOptions, stated: int | None, devi
 def _stated_context(config: Any) -> int | None:
     text = config.get_text_config()
     return next((length for key in _CONTEXT_KEYS if (length := getattr(text, key, None) or 0) > 0), None)
-
-
-def _memory_bytes() -> int:
-    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.is_file() else "max"
-    return machine if limit == "max" else min(machine, int(limit))
 
 
 def _cpu_multiplies(dtype: torch.dtype) -> bool:

@@ -86,7 +86,9 @@ class _Packer:
 
     def _fuse(self, parts: list[torch.Tensor], interleave: bool) -> torch.Tensor:
         if interleave:
-            return torch.stack([torch.unflatten(part, 0, (-1, self._panel // 2)) for part in parts], 1).flatten(0, 2)
+            return torch.stack(
+                [torch.unflatten(part, 0, (-1, self._panel // 2)) for part in parts], 1
+            ).flatten(0, 2)
         if padding := -sum(len(part) for part in parts) % self._panel:
             parts = [*parts, parts[0].new_zeros(padding, *parts[0].shape[1:])]
         return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()

@@ -1,0 +1,34 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.engines.local.fakes import COMPILER, VOCABULARY, encode, job, lark
+from tests.support.models import compiler_for, smollm2
+from wholeturn.engines.local.drafts import Drafter
+from wholeturn.engines.local.lookahead import Lookahead
+
+
+def test_a_wrong_guess_leaves_no_trace_in_later_masks():
+    one = job('go: a"x go: ', grammar=lark('start: "a" TEXT "," | "b" TEXT "}"\nTEXT: /"[a-z]*"/'))
+    lookahead = Lookahead(one, COMPILER, Drafter(VOCABULARY, one.prompt))
+    assert [link.expected for link in lookahead.chain([], 20, step_worth=99)[:3]] == encode('a"x')
+    allowed = lookahead.chain(encode('b"x'), 20, step_worth=99)[0].allowed
+    assert encode('"}')[0] in allowed and encode('",')[0] not in allowed
+
+
+@pytest.mark.parametrize(
+    ("written", "guessed"),
+    [
+        ("", '{"city": "'),  # the quote is the model's to choose, but is as good as certain
+        ('{"city": "L', "isbon"),  # the prompt has " Lisbon" as one token
+        ('{"city": "Lisbon",', ' "age": '),  # not " -"
+        ('{"city": "Lisbon", "age": 4', "9"),
+    ],
+)
+def test_what_is_guessed_of_a_record(written, guessed):
+    vocabulary = smollm2().vocabulary
+    grammar = lark(r'start: /\{"city": "[^"]*", "age": -?[0-9]+\}/')
+    prompt, generated = (tuple(vocabulary.encode(text)) for text in ("In Lisbon, 49 lives here.", written))
+    one = replace(job(grammar=grammar, rules={"end_ids": (2,)}), prompt=prompt, generated=generated)
+    chain = Lookahead(one, compiler_for(smollm2()), Drafter(vocabulary, prompt + generated)).chain([], 20, 8)
+    assert vocabulary.spell(link.expected for link in chain if link.expected).decode().startswith(guessed)

@@ -105,7 +105,7 @@ def _text(source: Any, limits: Limits) -> str:
 
 
 def _blank(pattern: str | None) -> str:
-    """The regex for what follows a comma or a colon. Of the caller's pattern, only JSON's whitespace counts."""
+    """The regex that follows a comma or a colon. Of the caller's, only JSON's whitespace counts."""
     if pattern is None:
         return " "
     with _refusing("The whitespace_pattern", "whitespace_pattern"):

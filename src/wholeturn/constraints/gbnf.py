@@ -7,17 +7,21 @@ terminal. A grammar with no recursion at all is a regex.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
 
+from wholeturn.constraints.search import Phrase
 from wholeturn.schema.regex import tree, writer
 from wholeturn.schema.regex.parser import MAX_COUNT, MAX_GROUP_DEPTH
 from wholeturn.schema.regex.tree import Chars, Regex
 
 _TOKEN = re.compile(
     r"""(?P<skip>\s+|\#[^\n]*) | (?P<rule>[\w.-]+)\s*::= | (?P<name>\w[\w-]*) | (?P<string>"(?:[^"\\]|\\.)*")
-      | (?P<set>\[(?:[^\]\\]|\\.)*\]) | (?P<count>[*+?]|\{\s*(?P<least>\d{1,9})?\s*(?P<comma>,)?\s*(?P<most>\d{1,9})?\s*\})
+      | (?P<set>\[(?:[^\]\\]|\\.)*\])
+      | (?P<count>[*+?]|\{\s*(?P<least>\d{1,9})?\s*(?P<comma>,)?\s*(?P<most>\d{1,9})?\s*\})
       | (?P<mark>[|().]) | (?P<other>.)""",
     re.VERBOSE | re.DOTALL,
 )
@@ -61,7 +65,7 @@ _Item = str | Chars | _Use | _Group
 @dataclass(frozen=True, slots=True)
 class Translation:
     lark: str
-    phrases: list[str]
+    phrases: list[Phrase]
     regex: Regex | None
 
 
@@ -194,6 +198,15 @@ def _leaves(item: _Item) -> list[_Item]:
     return [item]
 
 
+def _phrases(group: _Group) -> Iterator[Phrase]:
+    for option in group.options:
+        for at, item in enumerate(option):
+            if isinstance(item, str):
+                yield Phrase(item, first=at == 0, last=at == len(option) - 1)
+            elif isinstance(item, _Group):
+                yield from _phrases(item)
+
+
 def _uses(item: _Item) -> list[_Use]:
     return [leaf for leaf in _leaves(item) if isinstance(leaf, _Use)]
 
@@ -225,10 +238,8 @@ class _Translator:
         self.sizes: dict[str, int] = {}
         self.terminals: dict[str, str] = {}
         order = TopologicalSorter({name: {use.name for use in _uses(body)} for name, body in rules.items()})
-        try:
+        with suppress(CycleError):  # it still gives every rule that reaches no cycle
             order.prepare()
-        except CycleError:
-            pass  # it still gives every rule that reaches no cycle
         while ready := order.get_ready():
             for name in ready:
                 self.regular[name] = self.regex(rules[name])
@@ -245,7 +256,7 @@ class _Translator:
             text = self.written(body) if name in self.regular else self.in_rule(body)
             lines.append(f"{self.written(_Use(name, 0))}: {text}")
         lines += [f"{name}: {body}" for body, name in self.terminals.items()]
-        phrases = [leaf for body in self.rules.values() for leaf in _leaves(body) if isinstance(leaf, str)]
+        phrases = [phrase for body in self.rules.values() for phrase in _phrases(body)]
         small = self.sizes.get("root", _MAX_REGEX_SIZE) < _MAX_REGEX_SIZE
         return Translation("\n".join(lines) + "\n", phrases, self.regular["root"] if small else None)
 

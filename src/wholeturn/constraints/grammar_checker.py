@@ -11,12 +11,11 @@ from llguidance import LLMatcher
 
 from wholeturn.constraints.checker import Violation, Witness
 from wholeturn.constraints.matching import byte_matcher, feed
-from wholeturn.constraints.search import find_ending
+from wholeturn.constraints.search import Phrase, Phrasebook, find_ending
 from wholeturn.schema.fuel import Fuel
 
-FIRST_SEARCH_STEPS = 100_000
-LATER_SEARCH_STEPS = 4_000
-_MAX_PHRASES = 256
+FIRST_SEARCH_STEPS = 40_000
+LATER_SEARCH_STEPS = 2_000
 _RECENT = 16  # prefixes whose matchers are kept, since several requests may share a checker
 _LOCK = threading.Lock()  # a matcher cannot be used, or even copied, by two threads at once
 
@@ -24,15 +23,12 @@ _LOCK = threading.Lock()  # a matcher cannot be used, or even copied, by two thr
 class GrammarChecker:
     exact = True
 
-    def __init__(self, lark: str, phrases: Sequence[str] = ()) -> None:
+    def __init__(self, lark: str, phrases: Sequence[Phrase] = ()) -> None:
         """The grammar must compile. `phrases` are literals that help to find endings."""
         self.grammar: Mapping[str, Any] = {"lark_grammar": lark}
-        ranked = sorted(
-            {phrase.encode() for phrase in phrases if len(phrase) > 1}, key=lambda each: (len(each), each)
-        )
-        self._phrases = ranked[:_MAX_PHRASES]
+        self._book = Phrasebook.of(phrases)
         fuel = Fuel(FIRST_SEARCH_STEPS)
-        self._first = find_ending(self.matcher_after("")[0], self._phrases, fuel)
+        self._first = find_ending(self.matcher_after("")[0], "", self._book, fuel)
         self._steps = LATER_SEARCH_STEPS + (FIRST_SEARCH_STEPS - fuel.left) // 4 * (self._first is not None)
         self.repeats_demanded = len(self._first or "")
         self.may_start_blank = any(self.matcher_after(blank)[1] for blank in " \t\r\n")
@@ -71,11 +67,18 @@ class GrammarChecker:
         ending = self._first
         if prefix:
             matcher, length = self.matcher_after(prefix)
-            ending = find_ending(matcher, self._phrases, Fuel(self._steps)) if length == len(prefix) else None
+            ending = (
+                find_ending(matcher, prefix, self._book, Fuel(self._steps)) if length == len(prefix) else None
+            )
         return None if ending is None else text_witness(prefix, ending)
 
     def leave_loop(self, prefix: str, loop_start: int) -> Witness | None:
         return None
+
+
+def shared_length(one: str, other: str) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (mine, theirs) in pairs if mine != theirs), min(len(one), len(other)))
 
 
 def text_witness(prefix: str, ending: str, *, settled: bool = True) -> Witness:

@@ -22,11 +22,12 @@ from wholeturn.schema.judge import Judge
 from wholeturn.schema.keywords import Dialect
 from wholeturn.schema.normal import Normal, TooManyCases, normalise
 from wholeturn.schema.partial import Container, Malformed, Member, Open
+from wholeturn.schema.report import Enforcement, enforcement
 from wholeturn.schema.scalars import Ending
 from wholeturn.schema.shapes import Goal, goal_of
 
 FIRST_SEARCH_STEPS = 100_000  # at admission, in a worker
-LATER_SEARCH_STEPS = 3_000  # on the event loop, beyond twice what the first search took
+LATER_SEARCH_STEPS = 8_000  # on the event loop, beyond twice what the first search took
 _CANDIDATES = 4
 
 
@@ -111,6 +112,10 @@ class JsonChecker:
         longest = max(node.get("minLength", 0) for node in nodes)
         items = max(max(node.get("minItems", 0), node.get("minContains", 0)) for node in nodes)
         return max(len(self._first.text) if self._first else 0, longest, 4 * items)
+
+    def enforcement(self) -> list[Enforcement]:
+        """How each unusual keyword is enforced."""
+        return enforcement(self._schema, self.graph, self.relaxed)
 
     def accepts(self, text: str) -> bool:
         found = partial.finished(text, partial.skip_blanks(text, 0))

@@ -4,12 +4,13 @@ import json
 import re
 
 from wholeturn.constraints.gbnf import GrammarError, Translation
+from wholeturn.constraints.search import Phrase
 from wholeturn.schema.partial import finished
 
 _TOKEN = re.compile(
     r"""(?P<comment>(?://|\#)[^\n]*) | (?P<string>"(?:[^"\\\n]|\\.)*") | (?P<regex>/(?:[^/\\]|\\.)+/)
-      | (?P<inline>%(?:json|regex|llguidance|int_ranges))\s*(?=\{) | (?P<token><[^<>\s]+>) | (?P<reference>@[\w-]+)
-      | \b(?P<option>stop|max_tokens|temperature)\s*=(?!=)""",
+      | (?P<inline>%(?:json|regex|llguidance|int_ranges))\s*(?=\{) | (?P<token><[^<>\s]+>)
+      | (?P<reference>@[\w-]+) | \b(?P<option>stop|max_tokens|temperature)\s*=(?!=)""",
     re.VERBOSE,
 )
 _REFUSED_OPTIONS = {
@@ -17,12 +18,13 @@ _REFUSED_OPTIONS = {
     "max_tokens": "bound the lexeme by characters, as in /.{0,200}/",
     "temperature": "set it on the request",
 }
+_SEQUENCE_END = re.compile(r"i?[ \t]*(?:[|)\]\r\n#]|//|->|$)")
 _LITERAL_IN_REGEX = re.compile(r"(?:[^\\.\[\](){}*+?|^$]|\\[^\w])+(?![*?{])")
 
 
 def vet(text: str) -> Translation:
     """Refuses what cannot be part of a larger grammar, or cannot be checked as text."""
-    phrases: list[str] = []
+    phrases: list[Phrase] = []
     kept, copied, at = [], 0, 0
     while token := _TOKEN.search(text, at):
         at = token.end()
@@ -30,9 +32,11 @@ def vet(text: str) -> Translation:
             line = text.count("\n", 0, token.start()) + 1
             raise GrammarError(f"line {line}: {problem}")
         if token["string"] and (found := finished(token[0], 0)):
-            phrases.append(found[0])
+            first = text[max(token.start() - 80, 0) : token.start()].rstrip().endswith((":", "|", "(", "["))
+            phrases.append(Phrase(found[0], first, last=_SEQUENCE_END.match(text, at) is not None))
         elif token["regex"]:
-            phrases += [re.sub(r"\\(.)", r"\1", run) for run in _LITERAL_IN_REGEX.findall(token[0][1:-1])]
+            runs = _LITERAL_IN_REGEX.findall(token[0][1:-1])
+            phrases += [Phrase(re.sub(r"\\(.)", r"\1", run)) for run in runs]
         elif token["inline"] and (found := finished(text, at)):
             if token["inline"] == "%llguidance":
                 # These two would change how the whole turn is matched.

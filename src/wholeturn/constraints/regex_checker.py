@@ -1,4 +1,4 @@
-"""A regex, or a list of choices, as a constraint. Both are judged without llguidance where that is possible."""
+"""A regex, or a list of choices, as a constraint. Both are judged apart from llguidance if possible."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import islice, takewhile
-from os.path import commonprefix
 from typing import Any
 
 import regex
 
 from wholeturn.constraints.checker import Violation, Witness
-from wholeturn.constraints.grammar_checker import GrammarChecker, text_witness
+from wholeturn.constraints.grammar_checker import GrammarChecker, shared_length, text_witness
 from wholeturn.schema.any_order import lark_string
 from wholeturn.schema.fuel import Fuel, OutOfFuel
 from wholeturn.schema.regex import writer
@@ -156,7 +155,7 @@ class ChoiceChecker:
 
     def violation(self, prefix: str, *, final: bool = False) -> Violation | None:
         at = bisect_left(self._choices, prefix)
-        length = max(len(commonprefix([prefix, near])) for near in self._choices[max(at - 1, 0) : at + 1])
+        length = max(shared_length(prefix, near) for near in self._choices[max(at - 1, 0) : at + 1])
         if length < len(prefix) or (final and not self.accepts(prefix)):
             return Violation(length, "this is not one of the choices")
         return None

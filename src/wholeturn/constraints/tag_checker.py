@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import heapq
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from wholeturn.constraints.checker import Checker, Violation, Witness
-from wholeturn.constraints.grammar_checker import text_witness
+from wholeturn.constraints.grammar_checker import shared_length, text_witness
 from wholeturn.constraints.json_checker import JsonChecker
 from wholeturn.constraints.regex_checker import RegexChecker
 from wholeturn.constraints.tags import END, START, Edges, FreeText, Label
@@ -22,6 +22,7 @@ from wholeturn.schema.regex import writer
 
 _STEPS = 20_000  # places at which a part may start, in one reading
 _CANDIDATES = 8
+_NUMBER_SO_FAR = re.compile(r"-?[0-9][0-9.eE+-]*")
 _Edge = tuple[Label, int]
 
 
@@ -99,7 +100,7 @@ class TagChecker:
         label, at, target = part
         if isinstance(label, JsonChecker):
             found = partial.finished(text, at)
-            if found is None or (text[found[1] :].strip("0123456789.eE+-") == "" and text[at] in "-0123456789"):
+            if found is None or _NUMBER_SO_FAR.fullmatch(text, at):
                 reading.in_hand += [] if text[at : at + 1].isspace() else [part]
             if found is not None:
                 if (fault := label.violation(text[at : found[1]], final=True)) is None:
@@ -194,9 +195,7 @@ def _reach(label: Label, text: str, at: int) -> int:
     """How far the text stays within the part."""
     if isinstance(label, str):
         return at + (
-            len(label)
-            if text.startswith(label, at)
-            else len(commonprefix([label, text[at : at + len(label)]]))
+            len(label) if text.startswith(label, at) else shared_length(label, text[at : at + len(label)])
         )
     if isinstance(label, FreeText):
         reach = len(text) if label.most is None else min(len(text), at + label.most)

@@ -33,12 +33,13 @@ from wholeturn.schema.shapes import (
     own_shapes,
 )
 
-MAX_PRODUCT = 256  # cases from multiplying unions
+MAX_PRODUCT = 64  # cases from multiplying unions
 MAX_CASES = 16  # cases that conditions may make of one shape
 MAX_CASE_KEYS = 600  # keys in all those cases together
 MAX_RIVALS = 100  # branches of a `oneOf` that are compared in pairs
 MAX_FOLDS = 96  # of pending terms into the cases of one shape
 _LOOK_DEPTH = 3
+_MAX_PAIRS = 256
 
 
 class Algebra:
@@ -56,7 +57,8 @@ class Algebra:
         if (known := self._tight.get(goal)) is None:
             flat = self.flatten(goal)
             if (known := self._tight.get(flat)) is None:
-                known = [case for shape in self.rough(flat) for case in self._tighten(shape)]
+                rough = self.rough(flat)
+                known = [case for shape in rough for case in self._tighten(shape, MAX_PRODUCT // len(rough))]
             self._tight[goal] = self._tight[flat] = known
         return known
 
@@ -244,15 +246,14 @@ class Algebra:
     def _implies(self, shape: Shape, term: int) -> bool:
         return all(self._disjoint(shape, other, _LOOK_DEPTH) for other in self.rough(goal_of(~term)))
 
-    def _tighten(self, shape: Shape) -> list[Shape]:
+    def _tighten(self, shape: Shape, room: int) -> list[Shape]:
         if not shape.pending:
             return [shape]
         # Terms that the shape already meets go first, so that they are not looked at again in every case.
-        shape = replace(
-            shape, pending=tuple(term for term in shape.pending if not self._implies(shape, term))
-        )
+        bare = replace(shape, pending=())
+        shape = replace(shape, pending=tuple(term for term in shape.pending if not self._implies(bare, term)))
         size = len(shape.properties) if isinstance(shape, Objects) else 0
-        room = max(1, min(MAX_CASES, MAX_CASE_KEYS // (size + 1)))
+        room = max(1, min(room, MAX_CASES, MAX_CASE_KEYS // (size + 1)))
         done: list[Shape] = []
         stack: list[tuple[Shape, frozenset[int]]] = [(shape, frozenset())]
         for _ in range(MAX_FOLDS):
@@ -290,7 +291,7 @@ class Algebra:
         if (known := self._known_apart.get((left, right, depth))) is None:
             lefts, rights = self.rough(left), self.rough(right)
             known = self._known_apart[left, right, depth] = self.flatten(left + right) == NOTHING or (
-                len(lefts) * len(rights) <= MAX_PRODUCT
+                len(lefts) * len(rights) <= _MAX_PAIRS
                 and all(self._disjoint(one, other, depth - 1) for one in lefts for other in rights)
             )
         return known

@@ -166,10 +166,11 @@ class _Rules:
         name = f"m{len(self.lines)}"
         options = [f"{member} {name}_after::{bits} %if {_all_of(when)}" for member, bits, when in moves]
         # No comma unless something can follow it.
+        more = _any_of([_all_of(when) for *_, when in moves])
         stop = f'"" %if {_all_of(done)}'
         self.lines += [
             f"{name}_next::_: {' | '.join(options)}",
-            f"{name}_after::_: {stop} | COMMA {name}_next::_ %if {_any_of([_all_of(when) for *_, when in moves])}",
+            f"{name}_after::_: {stop} | COMMA {name}_next::_ %if {more}",
             f"{name}::_: {stop} | {name}_next::_",
         ]
         return f"{name}::0x0"

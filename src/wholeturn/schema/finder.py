@@ -224,7 +224,8 @@ class _Object:
                 if (rest := self.owed([*present, *members])) is not None:
                     yield rest | members
 
-        return interleave(demanded_keys(), *(other_values(key, 1) for key in owed), one_more_key())
+        changed = interleave(*(other_values(key, 1) for key in owed))
+        return chain(demanded_keys(), islice(changed, _COMPARED), interleave(changed, one_more_key()))
 
     def some_key(self, rule: SomeKey, taken: set[str]) -> Members:
         goal = goal_of(*self.shape.names, *rule.name)

@@ -21,8 +21,15 @@ MAX_NODES = 500_000
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 # What tool definitions written from Python signatures call the types.
 _TYPE_NAMES = {name: name for name in TYPES} | {
-    "dict": "object", "list": "array", "tuple": "array", "str": "string", "float": "number",
-    "double": "number", "int": "integer", "bool": "boolean", "none": "null",
+    "dict": "object",
+    "list": "array",
+    "tuple": "array",
+    "str": "string",
+    "float": "number",
+    "double": "number",
+    "int": "integer",
+    "bool": "boolean",
+    "none": "null",
 }
 _COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties", "Contains")}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
@@ -61,6 +68,17 @@ class Graph:
 def load(schema: Any, max_depth: int) -> Graph:
     """`schema` must be a tree of plain JSON values, with no part shared."""
     return _Loader(Document(schema, max_depth)).load(max_depth)
+
+
+def in_force(schema: dict[str, Any], draft: int) -> dict[str, Any]:
+    """The keywords that mean something under this draft. Serialisers write null for one that is not set."""
+    if schema.get("$ref") is not None and draft <= 7:
+        return {keyword: schema[keyword] for keyword in ("$ref", "default") if keyword in schema}
+    return {
+        keyword: value
+        for keyword, value in schema.items()
+        if _SINCE.get(keyword, 0) <= draft and (value is not None or keyword in ("const", "default"))
+    }
 
 
 class _Loader:
@@ -121,15 +139,7 @@ class _NodeReader:
     def __init__(self, loader: _Loader, index: int, site: Site, scope: _Scope) -> None:
         self.loader, self.graph = loader, loader.graph
         self.index, self.site, self.scope = index, site, scope
-        draft = site.draft or LATEST
-        # Serialisers write null for a field that is not set.
-        self.schema = {
-            keyword: value
-            for keyword, value in site.schema.items()
-            if _SINCE.get(keyword, 0) <= draft and (value is not None or keyword in ("const", "default"))
-        }
-        if "$ref" in self.schema and draft <= 7:
-            self.schema = {key: value for key, value in self.schema.items() if key in ("$ref", "default")}
+        self.schema = in_force(site.schema, site.draft or LATEST)
         self.own: Node = {}
 
     def read(self) -> Node:
@@ -140,7 +150,7 @@ class _NodeReader:
                 own_position = len(parts)
             self.read_own(keyword, value)
             parts += self.read_applicator(keyword, value)
-        rest = {
+        rest: Node = {
             key: self.sub(key) for key in ("unevaluatedItems", "unevaluatedProperties") if key in self.schema
         }
         node = self.own

@@ -8,7 +8,7 @@ import jsonschema_rs
 
 from wholeturn.schema.document import SchemaError, refuse_to_fetch
 from wholeturn.schema.graph import FALSE, TRUE, Graph, Node
-from wholeturn.schema.regex import tree, writer
+from wholeturn.schema.regex import writer
 from wholeturn.schema.regex.parser import parse
 from wholeturn.schema.string_formats import FORMATS
 
@@ -50,7 +50,7 @@ def _readable(pattern: str) -> str:
     try:
         _leaf("pattern", pattern)
     except ValueError:
-        whole = writer.without_edge_anchors(parse(pattern), tree.ANY_TEXT)
+        whole = writer.anywhere(parse(pattern))
         if writer.is_plain(whole):
             return f"^{writer.write(whole)}$"
     return pattern

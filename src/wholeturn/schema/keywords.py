@@ -173,7 +173,7 @@ def _anchored(whole: Regex) -> str:
 @lru_cache(maxsize=1024)
 def _searching(pattern: str) -> tuple[str, bool]:
     """A pattern as llguidance should get it, and whether that is exact."""
-    whole = writer.without_edge_anchors(parse(pattern), tree.ANY_TEXT)
+    whole = writer.anywhere(parse(pattern))
     return _anchored(whole), writer.is_plain(whole)
 
 
@@ -196,7 +196,7 @@ def string_draft(shape: Strings) -> Draft:
     elif formats and (pattern := _format_pattern(formats[0])):
         draft.keywords["pattern"] = pattern
         formats = formats[FORMATS[formats[0]].exact :]
-    elif shape.not_values and sum(map(len, shape.not_values)) <= 200:
+    elif shape.not_values and len(words := "".join(shape.not_values)) <= 200 and words.isprintable():
         draft.keywords["pattern"] = _anchored(_other_than(shape.not_values))
         shape = replace(shape, not_values=frozenset())
     draft.relaxed |= {"format"} if formats else set()

@@ -60,7 +60,7 @@ class Container:
     kind: str
     start: int
     members: list[Member] = field(default_factory=list)
-    # What came last: the bracket or a member; a comma; part of a key; a whole key; a colon or part of a value.
+    # What came last: "member" covers the opening bracket, and "colon" covers part of a value.
     after: Literal["member", "comma", "part of key", "key", "colon"] = "member"
     key: Scalar | None = None
     child: Open | None = None

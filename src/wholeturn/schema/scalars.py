@@ -12,14 +12,15 @@ from typing import Any, NamedTuple, TypeVar
 
 from wholeturn.schema.fuel import Fuel, OutOfFuel
 from wholeturn.schema.partial import Scalar, finished
-from wholeturn.schema.regex import tree
 from wholeturn.schema.regex.automaton import Automaton
 from wholeturn.schema.regex.parser import parse
+from wholeturn.schema.regex.writer import anywhere
 from wholeturn.schema.shapes import Numbers, Strings, Values, contradiction, exactly, meet_numbers
 from wholeturn.schema.string_formats import FORMATS
 
 MAX_ENDING_CHARS = 1 << 20
 MAX_MISSES = 64  # candidates in a row that the validator may turn down
+_EMPTINESS_STEPS = 600
 _MAX_DIGITS = 330  # a double has no more on either side of the point
 _T = TypeVar("_T")
 
@@ -76,9 +77,9 @@ def rest_of_string(begun: Scalar, value: str) -> str | None:
 def _automaton(
     patterns: tuple[str, ...], formats: tuple[str, ...], not_patterns: tuple[str, ...]
 ) -> Automaton:
-    wanted = [tree.anywhere(parse(pattern)) for pattern in patterns]
+    wanted = [anywhere(parse(pattern)) for pattern in patterns]
     wanted += [parse(regex) for name in formats if (regex := FORMATS[name].regex)]
-    unwanted = [tree.anywhere(parse(pattern)) for pattern in not_patterns]
+    unwanted = [anywhere(parse(pattern)) for pattern in not_patterns]
     # The complement of an approximation would be too narrow.
     return Automaton(wanted, [each for each in unwanted if Automaton([each]).exact])
 
@@ -212,7 +213,7 @@ def is_empty(shape: Strings) -> bool:
 @lru_cache(maxsize=4096)
 def _is_empty(least: int, most: int | None, *rules: tuple[str, ...]) -> bool:
     try:
-        return next(_automaton(*rules).endings("", Fuel(2000), least, most), None) is None
+        return next(_automaton(*rules).endings("", Fuel(_EMPTINESS_STEPS), least, most), None) is None
     except (OutOfFuel, RecursionError):
         return False
 

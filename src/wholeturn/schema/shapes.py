@@ -256,7 +256,7 @@ def _read(kind: str, node: Node) -> Shape:
 
 
 def meet(left: Shape, right: Shape) -> Shape:
-    """The values of both, which are of one type. If they are listed, the caller must judge what is pending."""
+    """The values of both, which are of one type. For listed values, the caller judges what is pending."""
     if right is FREE[right.kind] or left is right:
         return left
     if left is FREE[left.kind]:

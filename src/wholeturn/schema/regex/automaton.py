@@ -10,8 +10,9 @@ import heapq
 import string
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import count, product
+from operator import and_, or_
 from typing import Any, Literal
 
 from wholeturn.schema.fuel import Fuel, OutOfFuel
@@ -22,6 +23,7 @@ MAX_THREADS = 256
 MAX_REMEMBERED = 20_000
 _VISITS = 8  # paths kept through one state, for callers that want several endings
 _FAVOURITES = string.ascii_lowercase + string.digits + string.ascii_uppercase + " _-.:/@" + string.punctuation
+_EMPTY_ROUNDS = 16  # owed rounds that may match nothing are followed one by one up to here, then at a leap
 _NEVER = 1 << 60
 
 
@@ -54,6 +56,7 @@ class Automaton:
         self._derived: dict[tuple[_Term, str, str, _Term | None], _Term] = {}
         self._steps: dict[tuple[State, str], State] = {}
         self._moves: dict[State, list[tuple[str, State]]] = {}
+        self._firsts: dict[Regex, int] = {}
         self._lengths: dict[Regex, int] = {}
         self._recent: tuple[str, State] | None = None
         starts = [self._thread(root, _DONE) for root in wanted]
@@ -117,7 +120,7 @@ class Automaton:
                 again.append(entry)
             else:
                 visits[key] = visits.get(key, 0) + 1
-                fuel.burn(1 + state[0].size * len(self._alphabet) // 8)
+                fuel.burn(1 + state[0].size * len(self._moves_from(state)) // 4)
                 if least <= size <= room and self.is_final(state):
                     yield from _spellings(path, fuel)
                     if allowed == 1:  # the caller wants more than the shortest
@@ -129,9 +132,37 @@ class Automaton:
 
     def _moves_from(self, state: State) -> list[tuple[str, State]]:
         if (moves := self._moves.get(state)) is None:
-            steps = ((members, self.step(state, members[0])) for members in self._alphabet)
+            likely = self._opening(state[0])
+            classes = (members for bit, members in enumerate(self._alphabet) if likely >> bit & 1)
+            steps = ((members, self.step(state, members[0])) for members in classes)
             moves = self._moves[state] = [step for step in steps if step[1][0] is not _DEAD]
         return moves
+
+    def _opening(self, term: _Term) -> int:
+        """A bit for each class of the alphabet that might come next. It saves trying the others."""
+        if term.kind == "thread":
+            bits, may_be_empty = self._first_of(term.head), not term.distance - term.parts[0].distance
+            return bits | (self._opening(term.parts[0]) if may_be_empty else 0)
+        if term.kind == "any":
+            return reduce(or_, map(self._opening, term.parts), 0)
+        return (
+            reduce(and_, map(self._opening, term.parts), -1) if term.kind == "all" else -(term.kind == "not")
+        )
+
+    def _first_of(self, node: Regex) -> int:
+        if (bits := self._firsts.get(node)) is None:
+            bits = 0
+            if isinstance(node, Chars):
+                bits = sum(1 << bit for bit, members in enumerate(self._alphabet) if members[0] in node)
+            elif isinstance(node, Repeat | Roughly):
+                bits = self._first_of(node.item)
+            elif isinstance(node, Concat | Either):
+                for item in node.items:
+                    bits |= self._first_of(item)
+                    if isinstance(node, Concat) and self._length(item):
+                        break
+            self._firsts[node] = bits
+        return bits
 
     @cached_property
     def _alphabet(self) -> list[str]:
@@ -187,11 +218,15 @@ class Automaton:
                 if most is None or term.rounds < most:
                     rounds = term.rounds + 1 if most is not None else min(term.rounds + 1, least)
                     after = self._thread(head, rest, rounds)
-                    options.append(self._derive(self._thread(item, after), before, char, after))
+                    owed = 0 < least - term.rounds <= _EMPTY_ROUNDS
+                    options.append(
+                        self._derive(self._thread(item, after), before, char, stop if owed else after)
+                    )
                 if term.rounds >= least:
                     options.append(self._derive(rest, before, char, stop))
-                elif self._length(item) == 0:  # the rounds still owed may be empty
-                    options.append(self._derive(self._thread(item, rest), before, char, stop))
+                elif least - term.rounds > _EMPTY_ROUNDS and self._length(item) == 0:
+                    last = self._thread(head, rest, least - 1)
+                    options.append(self._derive(last, before, char, stop))
                 return self._join("any", options)
             case Anchor():
                 return self._derive(rest, before, char, stop) if _holds(head, before, char) else _DEAD

@@ -90,11 +90,6 @@ ANY_TEXT = Repeat(ANY_CHAR, 0, None)
 WORD = chars([(48, 57), (65, 90), (95, 95), (97, 122)])
 
 
-def anywhere(tree: Regex) -> Regex:
-    """The texts that hold a match, which is what JSON Schema's `pattern` asks."""
-    return Concat((ANY_TEXT, tree, ANY_TEXT))
-
-
 def walk(tree: Regex) -> Iterator[Regex]:
     """Every node once, though parts may be shared."""
     seen, stack = {tree}, [tree]

@@ -52,11 +52,13 @@ def is_plain(node: Regex) -> bool:
 
 
 def without_edge_anchors(node: Regex, padding: Regex = tree.EMPTY) -> Regex:
-    """Drop `^` and `$` at the edges, and put `padding` at each edge that has none.
-
-    With any text as the padding, a search becomes a match of the whole.
-    """
+    """Drop `^` and `$` at the edges, and put `padding` at each edge that has none."""
     return _edge(_edge(node, padding, Anchor("start")), padding, Anchor("end"))
+
+
+def anywhere(node: Regex) -> Regex:
+    """The texts that hold a match, which is what JSON Schema's `pattern` asks."""
+    return without_edge_anchors(node, tree.ANY_TEXT)
 
 
 def _edge(node: Regex, padding: Regex, anchor: Anchor) -> Regex:

@@ -1,0 +1,140 @@
+"""One schema through the real `Turn`, with SmolLM2's vocabulary and no weights."""
+
+import json
+import math
+import random
+from collections import Counter
+from functools import cache
+
+import jsonschema_rs
+import numpy as np
+
+from benchmarks.schemas.peers import spelled
+from wholeturn.constraints.matching import allows, byte_matcher
+from wholeturn.core.errors import GenerationFault, RequestError
+from wholeturn.core.events import Finished, TextDelta
+from wholeturn.core.job import Step
+from wholeturn.core.limits import Limits
+from wholeturn.core.request import Chat, Constraint, Message, Request
+from wholeturn.core.source import ModelSource
+from wholeturn.grammar.guide import Compiler, allowed_tokens
+from wholeturn.model.loading import load_model
+from wholeturn.turn.contract import Terms, draw_up
+from wholeturn.turn.plan import Plan, Prompt
+from wholeturn.turn.turn import Turn
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FACTORS = (1, 1.1, 3)
+
+
+@cache
+def _workbench():
+    model = load_model(ModelSource(MODEL))
+    spellings = model.vocabulary.token_bytes
+
+    def holding(marks):
+        return np.array([len(each) <= 3 and any(mark in each for mark in marks) for each in spellings])
+
+    return model, Compiler(model.vocabulary, 2), holding(b'"]},'), holding(b'"]}'), holding(b"[{,\\")
+
+
+def _random(allowed, chance):
+    """Any allowed token, but often one that ends something: strings would otherwise never end."""
+    closers = allowed[_workbench()[2][allowed]]
+    return chance.choice(closers if len(closers) and chance.random() < 0.3 else allowed)
+
+
+def _hostile(allowed, chance):
+    """Opens whatever it can, and closes only when it must."""
+    *_, closing, opening = _workbench()
+    others = allowed[~closing[allowed] & ~np.isin(allowed, _workbench()[0].end_ids)]
+    openers = others[opening[others]]
+    return chance.choice(next(pool for pool in (openers, others, allowed) if len(pool)))
+
+
+def _sampled(choose, chance):
+    def source(job):
+        guide = _workbench()[1].guide(job.rules, job.generated)
+        for _ in range(job.max_new_tokens):
+            guide.advance(token := int(choose(allowed_tokens(guide.mask()), chance)))
+            yield token
+
+    return source
+
+
+def _play(contract, schema, budget, source):
+    """The text that was delivered, and the terminal event. Raises RequestError if the budget is refused."""
+    model, compiler, *_ = _workbench()
+    plan = Plan(_request(schema, budget), model, contract, Prompt((100,), "undecided"), 1 << 20, "report")
+    plan.check_budget()
+    turn = Turn(plan, compiler, Limits(), 0, "benchmark")
+    events = turn.begin()
+    while not turn.done:
+        try:
+            for token in source(turn.next_job()):
+                events += turn.feed(Step((token,)))
+                if not turn.listening:
+                    break
+            else:
+                raise GenerationFault("the source ran out of tokens")
+        except GenerationFault as fault:
+            events += turn.recover(fault)
+    return "".join(event.text for event in events if isinstance(event, TextDelta)), events[-1]
+
+
+def _request(schema, budget=None):
+    return Request(
+        "benchmark", Chat((Message("user", "Hi"),)), None, Constraint("json", schema), max_tokens=budget
+    )
+
+
+def _judge(schema, checker):
+    """A validator of the benchmark's own. A schema that it cannot read is left to the server's."""
+    try:
+        validator = jsonschema_rs.validator_for(schema, validate_formats=True, offline=True)
+    except (ValueError, jsonschema_rs.ReferencingError):
+        return checker.accepts
+    if not checker.graph.standard:  # OpenAPI's `nullable`
+        return checker.accepts
+    return lambda text: validator.is_valid(json.loads(text))
+
+
+def budgets(row):
+    model, compiler, *_ = _workbench()
+    schema, counts, faults = row["schema"], Counter(), []
+    try:
+        contract = draw_up(Terms.of(_request(schema)), model, compiler, Limits())
+    except RequestError:
+        return {"counts": counts, "faults": faults}
+    if contract.shortest is None:
+        return {"counts": Counter(no_witness=1), "faults": faults}
+    checker = contract.answer.content
+    is_valid, chance = _judge(schema, checker), random.Random(row["id"])
+    for choose in (_random, _hostile):
+        for factor in FACTORS:
+            budget = math.ceil(len(contract.shortest.tokens) * factor)
+            text, end = _play(contract, schema, budget, _sampled(choose, chance))
+            good = isinstance(end, Finished) and end.completion_tokens <= budget and is_valid(text)
+            counts.update(runs=1, valid=good)
+            faults += [] if good else [f"{choose.__name__} at {budget} tokens: {end} {text[-200:]}"]
+    matcher = byte_matcher(checker.grammar)
+    for text in (spelled(test) for test in row["tests"] if test["valid"]):
+        if allows(matcher, text):
+            fault = _replay(contract, schema, text)
+            counts.update(replays=1, unchanged=fault is None)
+            faults += [fault] if fault else []
+    return {"counts": counts, "faults": faults}
+
+
+def _replay(contract, schema, text):
+    model = _workbench()[0]
+    tokens = model.vocabulary.encode(text)
+    try:
+        delivered, end = _play(
+            contract, schema, len(tokens), lambda job: [*tokens, model.end_ids[0]][len(job.generated) :]
+        )
+    except RequestError as error:
+        return f"replay refused: {error} {contract.shortest.witness.text[:200]} {text[:200]}"
+    if delivered == text and isinstance(end, Finished) and end.closure is None:
+        return None
+    return f"replay changed: {end} {delivered[-200:]}"

@@ -1,0 +1,156 @@
+"""Endings for partial JSON, and where a fault is placed."""
+
+import json
+import pickle
+
+import pytest
+
+from wholeturn.constraints import Witness, admit
+from wholeturn.core.limits import Limits
+from wholeturn.core.request import Constraint
+
+INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+UNIQUE_WORDS = {"type": "array", "items": STRING, "uniqueItems": True}
+
+
+def checker_for(schema):
+    return pickle.loads(pickle.dumps(admit(Constraint("json", schema), Limits())))
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+@pytest.mark.parametrize("options", [{}, {"indent": 2, "ensure_ascii": False}, {"separators": (",", ":")}])
+def test_every_prefix_of_a_valid_instance_can_be_ended(options):
+    schema = record(
+        mood={"enum": ['é"🌻', "calm"]},
+        when={"type": "string", "format": "date-time"},
+        code={"type": "string", "pattern": r"^(?!AB)[A-Z]{2}-\d+$", "minLength": 6},
+        size={"type": "number", "exclusiveMinimum": -130, "maximum": -1e-7},
+        tags={**UNIQUE_WORDS, "minItems": 3, "contains": {"const": "x"}},
+        either={"oneOf": [record(a={"type": "boolean"}), record(b={"type": "null"})]},
+    )
+    value = {
+        "tags": ["a\n😀", "\\", "x"],
+        "unlisted": [1.5e300, {"k": False}],
+        "size": -1.25e-5,
+        "either": {"b": None},
+        "mood": 'é"🌻',
+        "code": "AC-123",
+        "when": "2024-02-29T12:00:00.5+01:00",
+    }
+    checker, text = checker_for(schema), json.dumps(value, **options)
+    for end in range(len(text) + 1):
+        witness = checker.witness(text[:end])
+        assert witness is not None and checker.accepts(text[:end] + witness.text), text[:end]
+        assert checker.violation(text[:end]) is None, text[:end]
+
+
+@pytest.mark.parametrize(
+    ("schema", "prefix", "ending"),
+    [
+        ({"type": "integer", "minimum": 250, "multipleOf": 7}, "1", "001"),
+        ({"type": "number", "exclusiveMinimum": 0.1, "exclusiveMaximum": 0.2}, "", "0.11"),
+        ({"type": "number", "multipleOf": 0.25, "minimum": 1.3}, "1.", "5"),
+        ({"type": "integer", "maximum": -20}, "-", "20"),
+        ({"type": "number", "not": INTEGER}, "", "0.1"),
+        ({"type": "string", "pattern": "end$"}, '"the en', 'd"'),
+        ({"type": "string", "format": "email"}, '"ann', '@a"'),
+        ({**UNIQUE_WORDS, "minItems": 3}, '["", "', 'a", "b"]'),
+        (
+            {"type": "array", "items": record(a=INTEGER), "uniqueItems": True, "minItems": 2},
+            "[",
+            '{"a": 0}, {"a": 1}]',
+        ),
+        ({"type": "object", "minProperties": 1, "propertyNames": {"pattern": "^x-"}}, "{", '"x-": null}'),
+        ({"type": "object", "not": {"patternProperties": {"^id": STRING}}}, "{", '"id": null}'),
+        ({"properties": {"a": INTEGER}, "required": ["a"]}, "", '{"a": 0}'),
+        (record(a=INTEGER, b=INTEGER), '{"b": 1,', ' "a": 0}'),
+    ],
+)
+def test_the_ending_is_short_and_plain(schema, prefix, ending):
+    assert checker_for(schema).witness(prefix).text == ending
+
+
+def test_conditions_too_many_for_the_grammar_are_still_met():
+    rules = [{"if": {"required": [f"a{n}"]}, "then": record(**{f"b{n}": {"const": n}})} for n in range(12)]
+    checker = checker_for({"type": "object", "allOf": rules})
+    assert not checker.exact
+    assert checker.witness('{"a11": 1, "a9": 1').text == ', "b9": 9, "b11": 11}'
+
+
+def test_a_valid_default_is_filled_in_unless_the_shortest_is_asked_for():
+    checker = checker_for(record(unit={**STRING, "default": "metres"}, n={**INTEGER, "default": "wrong"}))
+    assert checker.witness("").text == '{"unit": "metres", "n": 0}'
+    assert checker.witness("{", shortest=True).text == '"unit": "", "n": 0}'
+
+
+def test_a_witness_points_at_what_was_cut_and_filled():
+    checker = checker_for(
+        record(**{"a/b": {"type": "array", "items": record(x=STRING, y=INTEGER)}, "c": INTEGER})
+    )
+    assert checker.witness('{"a/b": [{"x": "he') == Witness(
+        '", "y": 0}], "c": 0}', ("/a~1b/0/x",), ("/a~1b/0/y", "/c")
+    )
+
+
+def test_an_instance_too_large_to_write_has_no_witness():
+    schema = INTEGER
+    for _ in range(4):
+        schema = {"type": "array", "items": schema, "minItems": 200}
+    assert checker_for(schema).witness("") is None
+
+
+@pytest.mark.parametrize(
+    ("schema", "before", "after"),
+    [
+        (UNIQUE_WORDS, '["a", "b", "', 'a", "c'),
+        ({"type": "array", "uniqueItems": True}, '[{"k": 1}, {"k": ', "1.0}, 3"),
+        ({}, '{"x": [{"a": 1, "', 'a": 2}], "y'),
+        (record(a={"type": "array", "contains": INTEGER}), '{"a": ["x"', '], "b'),
+        ({"type": "array", "contains": INTEGER, "maxContains": 1}, "[1, null, ", "2, "),
+        ({"type": "object", "propertyNames": {"maxLength": 2}}, '{"ab": 1, "', 'abc": '),
+        ({"type": "object", "maxProperties": 1}, '{"a": 1', ', "'),
+        ({"type": "string", "pattern": "^(?!.*xx)"}, '"abx', "xcd"),
+        (record(a={"type": "string", "pattern": r"^(?=.*\d)"}), '{"a": "abc', '"'),
+        (record(a={"type": "integer", "maximum": 2**63}), '{"a": ', f"{2**64}, "),
+    ],
+)
+def test_a_fault_is_placed_where_the_model_should_choose_again(schema, before, after):
+    checker = checker_for(schema)
+    assert checker.violation(before) is None
+    assert checker.violation(before + after).offset == len(before)
+    assert checker.witness(before + after) is None
+
+
+def test_only_text_that_may_yet_be_refused_is_held_back():
+    checker = checker_for(record(story=STRING, tags=UNIQUE_WORDS, code={**STRING, "pattern": "^(?!x)"}))
+    assert checker.witness('{"story": "Once').settled
+    assert not checker.witness('{"story": "", "tags": ["plum", "pl').settled
+    assert checker.witness('{"story": "", "tags": ["plum", "pe').settled
+    assert not checker.witness('{"story": "", "tags": [], "code": "a').settled
+
+
+@pytest.mark.parametrize(
+    ("before", "loop", "text", "cut"),
+    [
+        ('{"rows": [{"a": "so ', "la la la l", '"', "/rows/0/a"),
+        ('{"rows": [', '{"a": "x", "b": 1}, {"a": "x', '", "b": 0}]', "/rows"),
+        ('{"rows": [{"a": "", "b": ', "1111111", "", "/rows/0/b"),
+    ],
+)
+def test_leaving_a_loop_ends_only_the_value_that_holds_it(before, loop, text, cut):
+    checker = checker_for(record(rows={"type": "array", "items": record(a=STRING, b=INTEGER)}, n=INTEGER))
+    leaving = checker.leave_loop(before + loop, len(before))
+    assert (leaving.text, leaving.cut[0]) == (text, cut)
+
+
+def test_a_loop_in_the_outermost_value_cannot_be_left():
+    assert checker_for({"type": "array"}).leave_loop("[1, 1, 1, 1", 1) is None
+
+
+def test_repetition_that_the_schema_demands_is_declared():
+    assert checker_for({"type": "array", "items": {"const": 0}, "minItems": 300}).repeats_demanded >= 900
+    assert checker_for({"type": "object", "properties": {"a": {"minLength": 500}}}).repeats_demanded >= 500
+    assert checker_for(record(a=STRING)).repeats_demanded < 20

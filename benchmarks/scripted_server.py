@@ -5,6 +5,7 @@ token that no grammar allows. It computes no masks, so `Turn` alone stands betwe
 """
 
 import asyncio
+import logging
 import socket
 import sys
 from collections.abc import AsyncGenerator
@@ -39,6 +40,7 @@ def parrot_service(max_model_len: int = 8192) -> Service:
 
 
 def main() -> None:
+    logging.getLogger("wholeturn").setLevel(logging.ERROR)  # the faults are planned
     listener, service = socket.create_server(("127.0.0.1", 0)), parrot_service()
     config = uvicorn.Config(create_app(service), log_level="critical", timeout_keep_alive=3600)
 

@@ -1,4 +1,4 @@
-"""Many requests over real HTTP, each with a schema that the server has never seen.
+"""Many requests over real HTTP, with a schema that the server has never seen in every fifth.
 
     python -m benchmarks.soak --requests 500000
 
@@ -23,15 +23,16 @@ from tqdm import tqdm
 
 _CLIENTS = 16
 _HANG_S = 600
+_REQUESTS_A_SCHEMA = 5
 _KINDS = {"whole": 70, "cut": 12, "call": 8, "illegal once": 4, "illegal always": 2, "broken": 2, "leaves": 2}
 
 
 def draw(number: int) -> tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A kind of request, its body, its schema, and what the model will try to say."""
-    chance = random.Random(number)
+    chance, number = random.Random(number), number // _REQUESTS_A_SCHEMA
     (kind,) = chance.choices(list(_KINDS), list(_KINDS.values()))
     key, note = f"k{number:x}", " ".join(["one", "two", "é", "four"] * 5 if kind == "cut" else ["fine"])
-    extra, value = chance.choice(
+    extra, value = random.Random(number).choice(
         [
             ({"type": "integer", "maximum": number}, 0),
             ({"enum": [f"e{number}", None]}, None),

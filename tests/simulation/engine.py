@@ -73,7 +73,6 @@ class SimulatedEngine:
         fault, first_job = job.engine_fields.get("fault"), job.id.endswith("-0")
         if fault == BROKEN_GRAMMAR:
             self._fired[fault] += 1
-            self._fired[fault] += 1
             job = replace(
                 job, rules=replace(job.rules, grammar='{"grammars": [{"lark_grammar": "start: no"}]}')
             )

@@ -16,6 +16,9 @@ class Vocabulary:
     size: int  # the width of the logits; ids past `token_bytes` are padding
     encoder: Callable[[str], list[int]]  # the tokenizer's own, with control tokens switched off
 
+    def __getstate__(self) -> dict[str, object]:
+        return dict(vars(self))  # a copy, since another thread may fill a lazy field meanwhile
+
     @cached_property
     def control_ids(self) -> frozenset[int]:
         return frozenset(self.control.values())

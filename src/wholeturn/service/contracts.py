@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import pickle
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from cachetools import LRUCache, TTLCache
@@ -15,7 +14,6 @@ from wholeturn.service.planning import WorkerLost, Workers
 from wholeturn.turn.contract import Contract, Terms
 
 _REFUSAL_LIFE_S = 3600  # a time-out may have been the machine's fault
-_SLOW_PREPARATION_S = 0.1
 # A contract's objects, validators and grammars, against the size of its terms: a rough, high guess.
 _BYTES_A_BYTE, _BYTES_AN_ENTRY = 64, 128 * 1024
 
@@ -34,12 +32,11 @@ class Contracts:
         self._workers = workers
         self._limits = limits
         self._metrics = metrics
-        self._clock: Callable[[], float] = lambda: asyncio.get_running_loop().time()
         self._ready: LRUCache[bytes, Entry] = LRUCache(
             limits.plan_cache_bytes, lambda entry: entry.size_bytes
         )
         self._refused: TTLCache[bytes, tuple[type[RequestError], str, str | None]] = TTLCache(
-            limits.refusal_cache_entries, _REFUSAL_LIFE_S, self._clock
+            limits.refusal_cache_entries, _REFUSAL_LIFE_S, lambda: asyncio.get_running_loop().time()
         )
         self._crashes: LRUCache[bytes, set[int]] = LRUCache(limits.refusal_cache_entries)
         self._pending: dict[bytes, asyncio.Task[Entry]] = {}
@@ -74,7 +71,6 @@ class Contracts:
         self._crashes.pop(entry.key, None)
 
     async def _prepare(self, key: bytes, param: str, terms: Terms, size: int) -> Entry:
-        started = self._clock()
         try:
             contract = await self._workers.do(terms)
         except RequestError as error:
@@ -84,8 +80,7 @@ class Contracts:
             self._refused[key] = type(error), error.message, error.param
             raise error from None
         assert isinstance(contract, Contract)
-        slow = self._clock() - started > _SLOW_PREPARATION_S
-        entry = Entry(key, param, contract, size * _BYTES_A_BYTE + _BYTES_AN_ENTRY, slow)
+        entry = Entry(key, param, contract, size * _BYTES_A_BYTE + _BYTES_AN_ENTRY, contract.heavy)
         if entry.size_bytes <= self._ready.maxsize:
             self._ready[key] = entry
         return entry

@@ -1,5 +1,7 @@
 """The work on a caller's input that may hang or crash, and so runs in worker processes."""
 
+import time
+from dataclasses import replace
 from typing import Protocol, overload
 
 from wholeturn.core.errors import RequestError
@@ -9,6 +11,8 @@ from wholeturn.grammar.guide import Compiler
 from wholeturn.model.loading import Model
 from wholeturn.turn.contract import Contract, Terms, draw_up
 from wholeturn.turn.plan import Prompt, render_prompt
+
+_HEAVY_CPU_S = 0.1
 
 
 class WorkerLost(RequestError):
@@ -31,7 +35,9 @@ class Workshop:
     def do(self, task: Request) -> Prompt: ...
     def do(self, task: Terms | Request) -> Contract | Prompt:
         if isinstance(task, Terms):
-            return draw_up(task, self._model, self._compiler, self._limits)
+            started = time.thread_time()
+            contract = draw_up(task, self._model, self._compiler, self._limits)
+            return replace(contract, heavy=time.thread_time() - started > _HEAVY_CPU_S)
         return render_prompt(task, self._model)
 
 

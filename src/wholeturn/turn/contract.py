@@ -56,6 +56,7 @@ class Contract:
     left_out: tuple[tuple[str, str], ...] = ()  # tools that cannot be served, and why
     may_be_cut: bool = (
         False  # a caller's own grammar, which is delivered as a fragment if it cannot be closed
+    heavy: bool = False  # it was slow to draw up, so its turns may be slow too
     )
 
 

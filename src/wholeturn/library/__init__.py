@@ -1,0 +1,6 @@
+"""The server's core with no server: Python types in, Python values out."""
+
+from wholeturn.library.llm import LLM, Stream, load
+from wholeturn.library.result import Call, Result
+
+__all__ = ["LLM", "Call", "Result", "Stream", "load"]

@@ -1,0 +1,130 @@
+"""A caller's Python types and functions, as a request and as the means to read its answer."""
+
+import inspect
+import json
+import re
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
+
+from wholeturn.api.chat import decode
+from wholeturn.core.request import OnLimit, Request
+
+Prompt = str | Sequence[Mapping[str, Any]]  # one user message, or messages as OpenAI's API takes them
+Function = Callable[..., Any]
+
+
+class Options(TypedDict, total=False):
+    """As the fields of a chat completion."""
+
+    max_tokens: int | None
+    on_limit: OnLimit
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    seed: int
+    stop: Sequence[str]
+    tool_choice: Literal["auto", "none", "required"]
+    parallel_tool_calls: bool
+    reasoning_effort: str
+    thinking_token_budget: int
+    chat_template_kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class OfferedFunction:
+    function: Function
+    described: dict[str, Any]
+    read_arguments: Callable[[str], dict[str, Any]]
+
+
+class Question:
+    def __init__(self, output: Any, tools: Sequence[Function], options: Options) -> None:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(
+                f"unknown option {min(unknown)!r}: use one of {', '.join(Options.__annotations__)}"
+            )
+        offered = [_offer(function) for function in tools]
+        self.functions = {each.described["name"]: each for each in offered}
+        constraint, self.read_value = _constraint(output)
+        self.constrained = constraint is not None
+        self.must_call = options.get("tool_choice") == "required"
+        self._body = {
+            **options,
+            "structured_outputs": constraint,
+            "tools": [{"type": "function", "function": each.described} for each in offered],
+        }
+
+    def request(self, prompt: Prompt) -> Request:
+        messages = (
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
+        )
+        return decode({**self._body, "messages": messages}, uuid.uuid4().hex)
+
+
+def _constraint(output: Any) -> tuple[dict[str, Any] | None, Callable[[str], Any]]:
+    if output is None or output is str:
+        return None, str
+    if isinstance(output, re.Pattern):
+        flags = "".join(
+            letter for letter, flag in {"i": re.I, "s": re.S, "x": re.X}.items() if output.flags & flag
+        )
+        return {"regex": f"(?{flags}){output.pattern}" if flags else output.pattern}, str
+    if isinstance(output, Mapping):
+        return {"json": dict(output)}, json.loads
+    if isinstance(output, str):
+        raise TypeError(
+            "output cannot be a string: give a type, a JSON Schema, or re.compile(...) for a regex"
+        )
+    try:
+        adapter: TypeAdapter[Any] = TypeAdapter(output)
+        return {"json": _closed(adapter.json_schema())}, adapter.validate_json
+    except PydanticUserError as error:
+        raise TypeError(f"output={output!r} has no JSON Schema: {error.message}") from error
+
+
+def _offer(function: Function) -> OfferedFunction:
+    name = function.__name__
+    parameters = inspect.signature(function, eval_str=True).parameters
+    fields: dict[str, Any] = {}
+    for number, parameter in enumerate(parameters.values()):
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            raise TypeError(
+                f"{name} takes {parameter.name!r} by position only, and a model passes arguments by name"
+            )
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+            default = ... if parameter.default is parameter.empty else parameter.default
+            # Aliases, because a parameter may be named `json` or `_hidden`, which a field may not.
+            fields[f"field{number}"] = (annotation, Field(default, alias=parameter.name))
+    try:
+        model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+        schema = _closed(model.model_json_schema())
+    except PydanticUserError as error:
+        raise TypeError(f"the parameters of {name} have no JSON Schema: {error.message}") from error
+
+    def read_arguments(text: str) -> dict[str, Any]:
+        given = model.model_validate_json(text)
+        return {
+            str(f.alias): getattr(given, key)
+            for key, f in model.model_fields.items()
+            if key in given.model_fields_set
+        }
+
+    described = {"name": name, "description": inspect.getdoc(function), "parameters": schema}
+    return OfferedFunction(function, described, read_arguments)
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Keys that a class would ignore only spend tokens, so the model may not write them."""
+    for node in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in node:
+            node.setdefault("additionalProperties", False)
+    return schema

@@ -1,0 +1,123 @@
+import re
+from dataclasses import dataclass
+from datetime import date
+from typing import Literal
+
+import pydantic
+import pytest
+
+import wholeturn
+from tests.support.models import SMOLLM2
+from tests.support.scripted import Script, scripted_service
+
+
+class Plant(pydantic.BaseModel):
+    name: str = pydantic.Field(max_length=12)
+    sown: date
+
+    @pydantic.field_validator("name")
+    @classmethod
+    def _no_weeds(cls, name):
+        assert name != "weed"
+        return name
+
+
+@dataclass
+class Pot:
+    size: Literal["small", "large"]
+
+
+def water(plant: Plant, json: bool = False, litres: float = 1.0) -> str:
+    """Water a plant."""
+    return f"{plant.name} {plant.sown.year} {json} {litres}"
+
+
+LEEK = '{"name": "leek", "sown": "2026-03-01"}'
+
+
+@pytest.fixture(scope="module")
+def llm():
+    """A model that says what stands between bars in its prompt."""
+
+    def script(prompt):
+        return Script(re.findall(r"\|\|(.*?)\|\|", prompt)[-1])
+
+    with wholeturn.LLM(scripted_service(script)) as loaded:
+        yield loaded
+
+
+@pytest.mark.parametrize(
+    ("output", "said", "value"),
+    [
+        (Plant, LEEK, Plant(name="leek", sown=date(2026, 3, 1))),
+        (Pot, '{"size": "large"}', Pot("large")),
+        (list[int], "[1, 2]", [1, 2]),
+        (int | None, "null", None),
+        ({"type": "array"}, '["a"]', ["a"]),
+        (re.compile(r"[a-z]+-\d", re.I), "Bed-4", "Bed-4"),
+        (None, "Hello", "Hello"),
+    ],
+)
+def test_the_value_has_the_type_that_was_asked_for(llm, output, said, value):
+    result = llm.ask(f"||{said}||", output=output)
+    assert (result.value, result.finish_reason, result.closure) == (value, "stop", None)
+
+
+def test_a_cut_answer_is_typed_and_has_its_closure(llm):
+    result = llm.ask(f"||{list(range(50))}||", output=list[int], max_tokens=10)
+    assert (result.value[:2], result.finish_reason, result.closure.cause) == ([0, 1], "length", "max_tokens")
+    with pytest.raises(wholeturn.WholeturnError, match="no value"):
+        _ = llm.ask(f"||{LEEK}||", output=Plant, max_tokens=5, on_limit="truncate").value
+
+
+def test_functions_are_tools_and_the_turn_goes_back_into_the_prompt(llm):
+    call = f'<tool_call>[{{"name": "water", "arguments": {{"plant": {LEEK}, "json": true}}}}]</tool_call>'
+    messages = [{"role": "user", "content": f"||{call}||"}]
+    result = llm.ask(messages, tools=[water], output=Pot)
+    assert [made.run() for made in result.calls] == ["leek 2026 True 1.0"]
+    messages += [
+        result.message,
+        {"role": "tool", "tool_call_id": result.calls[0].id, "content": '||{"size": "small"}||'},
+    ]
+    assert llm.ask(messages, tools=[water], output=Pot).value == Pot("small")
+
+
+def test_a_stream_adds_up_to_its_result_and_may_be_left(llm):
+    stream = llm.stream(f"||{list(range(30))}||", output=list[int])
+    assert "".join(stream) == stream.result.text == str(stream.result.value) == str(list(range(30)))
+    left = llm.stream(f"||{list(range(900))}||")
+    for _ in left:
+        break
+    with pytest.raises(wholeturn.WholeturnError, match="ended early"):
+        _ = left.result
+
+
+def test_a_batch_keeps_its_order_and_one_failure_costs_no_other(llm, capsys):
+    prompts = [f"||{n}||" for n in range(20)]
+    results = llm.batch([*prompts, "word " * 9000], output=int)
+    assert [result.value for result in results[:-1]] == list(range(20))
+    assert isinstance(results[-1].error, wholeturn.RequestError)
+    assert "21/21" in capsys.readouterr().err
+
+
+def test_mistakes_are_named(llm):
+    with pytest.raises(wholeturn.WholeturnError, match="not the Python type"):
+        llm.ask(f"||{LEEK.replace('leek', 'weed')}||", output=Plant)
+    with pytest.raises(TypeError, match="max_token"):
+        llm.ask("Hi", max_token=3)
+    with pytest.raises(TypeError, match=r"re\.compile"):
+        llm.ask("Hi", output="[a-z]+")
+    with pytest.raises(wholeturn.RequestError, match="temperature"):
+        llm.ask("Hi", temperature=-1)
+
+
+def test_a_closed_model_says_so():
+    llm = wholeturn.LLM(scripted_service())
+    llm.close()
+    with pytest.raises(wholeturn.WholeturnError, match="closed"):
+        llm.ask("Hi")
+
+
+def test_a_wrong_option_is_refused_before_anything_loads():
+    with pytest.raises(wholeturn.SetupError, match="max.modle.len"):
+        wholeturn.load(SMOLLM2, max_modle_len=10)

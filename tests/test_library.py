@@ -119,5 +119,5 @@ def test_a_closed_model_says_so():
 
 
 def test_a_wrong_option_is_refused_before_anything_loads():
-    with pytest.raises(wholeturn.SetupError, match="max.modle.len"):
+    with pytest.raises(wholeturn.SetupError, match=r"max.modle.len"):
         wholeturn.load(SMOLLM2, max_modle_len=10)

@@ -166,7 +166,7 @@ class LLM:
         progress: bool = True,
         **options: Unpack[Options],
     ) -> list[Result[Any]]:
-        """`ask` for each prompt, in order. One that fails has its `error` set, and costs no other its answer."""
+        """`ask` for each prompt, in order. One that fails has its `error` set, and costs no other."""
         if isinstance(prompts, str):
             raise TypeError("batch takes a list of prompts: use ask for one")
         question, waiting = Question(output, tools, options), list(prompts)

@@ -54,10 +54,8 @@ class Contract:
     grammar: TurnGrammar | None = None  # None: free text, which needs no masks
     shortest: Shortest | None = None  # None: nothing is owed, or no valid answer was found
     left_out: tuple[tuple[str, str], ...] = ()  # tools that cannot be served, and why
-    may_be_cut: bool = (
-        False  # a caller's own grammar, which is delivered as a fragment if it cannot be closed
+    may_be_cut: bool = False  # a caller's own grammar: a fragment is delivered if it cannot be closed
     heavy: bool = False  # it was slow to draw up, so its turns may be slow too
-    )
 
 
 def draw_up(terms: Terms, model: Model, compiler: Compiler, limits: Limits) -> Contract:

@@ -109,7 +109,10 @@ def test_with_a_model_it_gives_the_least_max_tokens_that_the_server_takes(check)
 
 
 def test_with_no_model_it_loads_neither_torch_nor_transformers():
-    code = "import sys; from wholeturn.cli import main; main(['check', '-']); print({'torch', 'transformers'} & set(sys.modules))"
+    code = (
+        "import sys; from wholeturn.cli import main; main(['check', '-']);"
+        "print({'torch', 'transformers'} & set(sys.modules))"
+    )
     done = subprocess.run(
         [sys.executable, "-c", code], input="type: 'null'", capture_output=True, text=True, check=True
     )

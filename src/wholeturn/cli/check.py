@@ -1,6 +1,7 @@
 """`wholeturn check`: say whether a schema, tools, a request or a grammar can be served, and how."""
 
 import argparse
+import io
 import json
 import re
 import sys
@@ -63,6 +64,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     budget = _budget_for(args.model) if args.model else None
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     refused = False
     for name in args.files:
         report = Report(name)
@@ -101,7 +104,7 @@ def _read(name: str) -> Any:
             return json.loads(data)
         if suffix in (".yaml", ".yml"):
             return yaml.load(data, _Yaml)
-        text = data.decode("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
         if text.lstrip().startswith(("{", "[")) and suffix not in _GRAMMAR_SUFFIXES:
             return json.loads(text)
         return text if suffix in _GRAMMAR_SUFFIXES or _GRAMMAR_START.search(text) else yaml.load(text, _Yaml)

@@ -15,8 +15,8 @@ from wholeturn.schema.regex import writer
 MAX_BITS = 64
 # Its value says what may move: "optional" keys, "all" keys, or the listed "items" of an array, each once.
 HINT = "x-any-order"
-_PLAIN_KEY = r'/[^"\\\x00-\x1f\x7f]*/'
-_ANY_KEY = r'/(?:[^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*/'
+_PLAIN_KEY = r'/"[^"\\\x00-\x1f\x7f]*"/'
+_ANY_KEY = r'/"(?:[^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'
 
 
 def lark_string(text: str) -> str:
@@ -177,17 +177,17 @@ class _Rules:
 
     def unlisted(self, node: Mapping[str, Any]) -> str:
         """A rule for any one member whose key is not listed, or "" if there can be none."""
-        keys = [lark_string(json.dumps(key, ensure_ascii=False)[1:-1]) for key in node.get("properties", ())]
-        new = f" & ~({' | '.join(keys)})" if keys else ""
+        listed = " | ".join(map(_spelled, node.get("properties", ())))
+        # With the quotes inside each operand, llguidance can take whole slices of the vocabulary at once.
+        new = f" & ~({listed})" if listed else ""
         patterns = {
-            f"/{pattern[1:-1]}/": value for pattern, value in node.get("patternProperties", {}).items()
+            f'/"{pattern[1:-1]}"/': value for pattern, value in node.get("patternProperties", {}).items()
         }
         options = [(f"{_PLAIN_KEY} & {pattern}{new}", value) for pattern, value in patterns.items()]
         others = f"{_PLAIN_KEY} & ~({' | '.join(patterns)})" if patterns else _ANY_KEY
         options.append((others + new, node.get("additionalProperties", True)))
-        quote = lark_string('"')
         members = [
-            f"{self.define(f'{quote} ({key}) {quote}', 'K')} COLON {self.value(value)}"
+            f"{self.define(key, 'K')} COLON {self.value(value)}"
             for key, value in options
             if value is not False
         ]

@@ -44,7 +44,7 @@ class Command:
 
     def wait_for(self, condition):
         def met():
-            assert self.process.poll() is None, f"it ended:\n{self.log}"
+            assert self.process.poll() is None, f"it ended:\n{self.log[-20_000:]}"
             return condition()
 
         return wait_for(met)
@@ -77,6 +77,9 @@ def running(*words, environment=None):
         command = Command([str(word) for word in words], environment or {}, Path(folder, "log"))
         try:
             yield command
+        except BaseException as error:
+            error.add_note(command.log[-20_000:])
+            raise
         finally:
             command.family()
             command.process.terminate()
@@ -86,7 +89,6 @@ def running(*words, environment=None):
                 with suppress(psutil.Error):
                     process.kill()
             command.process.wait()
-            print(command.log[-20_000:])  # pytest shows it after a failure
 
 
 def serve(*words, python=sys.executable, environment=None, port=0):

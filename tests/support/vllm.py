@@ -23,7 +23,7 @@ REAL_WEIGHTS = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "PYTHONDONTWRITEBYTECODE": "",  # the set-up compiles nothing, so the first start must
 }
 SCRIPTED = REAL_WEIGHTS | {"RIG_SCRIPTED": "async"}
 CPU_FLAGS = ("--dtype", "float32", "--enforce-eager")

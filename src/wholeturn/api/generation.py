@@ -60,7 +60,6 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
     "return_token_offsets": ("use /tokenize", (False,)),
     "return_prompt_text": ("use /tokenize", (False,)),
     "logits_processors": ("remove it", ([],)),
-    "watermarking": ("remove it", (False,)),
     "moderation": ("remove it", ()),
     "kv_transfer_params": ("remove it", ({},)),
     "ec_transfer_params": ("remove it", ({},)),
@@ -114,6 +113,7 @@ class Generation(ConstraintFields):
 
     priority: _Int64 = 0
     cache_salt: str | None = None
+    watermarking: bool | None = None
     vllm_xargs: dict[str, Any] | None = None
 
     def request(
@@ -128,6 +128,9 @@ class Generation(ConstraintFields):
             "cache_salt": self.cache_salt,
             "vllm_xargs": self.vllm_xargs,
         }
+        engine_fields = {name: value for name, value in engine_fields.items() if value}
+        if self.watermarking is not None:  # false asks for something too: to leave out the server's watermark
+            engine_fields["watermarking"] = self.watermarking
         return Request(
             id=request_id,
             prompt=prompt,
@@ -139,7 +142,7 @@ class Generation(ConstraintFields):
             n=self.n,
             on_limit=self.on_limit,
             skip_special_tokens=self.skip_special_tokens,
-            engine_fields={name: value for name, value in engine_fields.items() if value},
+            engine_fields=engine_fields,
         )
 
     def warnings(self) -> tuple[str, ...]:

@@ -121,8 +121,8 @@ def take(options: Options, group: type[_Value]) -> _Value:
     """Take a dataclass's fields out of `options`."""
     values = {}
     for option in dataclasses.fields(group):  # type: ignore[arg-type]
-        if (value := _pop(options, flag_name(option))) is not None:
-            values[option.name] = _convert(flag_name(option), value, option.type)
+        if (value := _pop(options, name := flag_name(option))) is not None:
+            values[option.name] = _convert(name, value, option.type)
     return group(**values)
 
 
@@ -178,8 +178,6 @@ def count(options: Options, name: str) -> int | None:
 
 
 def _settle_vllms_front_end(options: Options) -> None:
-    for name in [name for name in options if name not in OURS and _opposite(name) in OURS]:
-        options[_opposite(name)] = not options.pop(name)
     if outputs := _pop(options, "structured-outputs-config"):
         outputs = _convert("structured-outputs-config", outputs, dict[str, Any])
         for key in ("disable_additional_properties", "reasoning_parser_plugin"):
@@ -189,7 +187,7 @@ def _settle_vllms_front_end(options: Options) -> None:
             options.setdefault("reasoning-parser", parser)
         options["structured-outputs-config"] = outputs
     for name in vllm_flags.ALWAYS_ON:
-        if options.pop(name, True) is False:
+        if _pop(options, name) is False:
             logger.warning("--%s cannot be turned off", name)
     for name, reason in vllm_flags.NO_EFFECT.items():
         if _pop(options, name):
@@ -231,8 +229,6 @@ def _take_limits(options: Options) -> Limits:
 def _embedded(options: Options) -> LocalOptions:
     if options.get("max-model-len") in ("auto", "-1", -1):
         del options["max-model-len"]
-    if options.pop("disable-prefix-caching", False):
-        options["enable-prefix-caching"] = False
     embedded = take(options, LocalOptions)
     if left := [
         name for name, value in options.items() if value not in vllm_flags.EMBEDDED_MEETS.get(name, ())
@@ -300,6 +296,8 @@ def _vllm_can_run() -> bool:
 def _pop(options: Options, name: str) -> Any:
     """An option's value, with dotted flags such as `--name.key value` merged into it."""
     value = options.pop(name, None)
+    if (opposite := _opposite(name)) in options:
+        value = not options.pop(opposite)
     for dotted in [key for key in options if key.startswith(f"{name}.")]:
         inner = value = _convert(name, value or {}, dict[str, Any])
         *path, last = dotted.split(".")[1:]

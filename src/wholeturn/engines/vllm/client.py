@@ -1,6 +1,7 @@
 """One vLLM server's HTTP interface, in our terms."""
 
 import asyncio
+import errno
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -62,7 +63,7 @@ class Client:
                 async with await self._send("GET", path) as response:
                     return await response.read()
             except _LOST as error:
-                raise VllmError(str(error) or type(error).__name__) from error
+                raise _lost(error) from error
 
     async def complete(self, job: Job, silence_s: float | None = None) -> AsyncGenerator[Step, None]:
         """Yield all tokens that have arrived as one step, and an empty step after each silence.
@@ -88,7 +89,7 @@ class Client:
                 finally:
                     self._streams.discard(response)
         except _LOST as error:
-            raise VllmError(str(error) or type(error).__name__) from error
+            raise _lost(error) from error
 
     async def _send(self, method: str, path: str, body: bytes | None = None) -> aiohttp.ClientResponse:
         if self._session.closed:
@@ -185,6 +186,11 @@ class _Events:
                 TokenScore(own, tuple((int(name.removeprefix("token_id:")), p) for name, p in ranked))
             )
         return scores
+
+
+def _lost(error: Exception) -> VllmError:
+    crowded = isinstance(error, OSError) and error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
+    return VllmError(str(error) or type(error).__name__, 429 if crowded else None)
 
 
 def _error(error: Any, status: int) -> VllmError:

@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_SEQUENCES = 1024  # the largest of vLLM's defaults, which depend on the GPU
 _POLL_S = 0.5
+_HEALTH_TRIES, _HEALTH_RETRY_S = 3, 0.1
 _ANSWER_TIMEOUT_S = 5.0
 _MIN_RESTART_TIMEOUT_S = 600.0
 _KV_USAGE = re.compile(r"^vllm:kv_cache_usage_perc\S* .*?(\S+)$", re.MULTILINE)
@@ -58,16 +59,21 @@ class _Server:
         self.failed.set()
 
     async def is_alive(self) -> bool:
-        if self.process and self.process.ended:
-            self.fail("vLLM died")
-        if not self.failure:
+        """A restart can take many minutes, so being busy or dropping one connection is not death."""
+        for _ in range(_HEALTH_TRIES):
+            if self.failure or (self.process and self.process.ended):
+                break
             try:
                 await self.client.get("/health", _ANSWER_TIMEOUT_S)
             except TimeoutError:
-                pass  # busy, perhaps; the service notices if it is silent for long
-            except VllmError:
-                self.fail("vLLM died" if self.process else "vLLM is out of reach")
-        return not self.failure
+                pass  # the service notices if it stays silent
+            except VllmError as error:
+                if error.status != 429:
+                    await asyncio.sleep(_HEALTH_RETRY_S)
+                    continue
+            return not self.failure
+        self.fail("vLLM died" if self.process else "vLLM is out of reach")
+        return False
 
     async def close(self) -> str:
         await self.client.close()

@@ -1,0 +1,197 @@
+"""What every engine owes the service, whatever its model says."""
+
+import asyncio
+import os
+import signal
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+import llguidance
+import psutil
+import pytest
+import pytest_asyncio
+
+from tests.support.models import SMOLLM2, smollm2
+from tests.support.scripted import Script
+from tests.support.vllm import xargs
+from wholeturn.core.errors import EngineUnavailable, GenerationFault, RequestError
+from wholeturn.core.job import Job, MaskRules
+from wholeturn.core.limits import Limits
+from wholeturn.core.source import ModelSource
+from wholeturn.engines.local import LocalEngine, LocalOptions
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+TALK = Script("Once upon a time, there was", loop=" a very long story")
+
+
+@dataclass
+class Bench:
+    engine: object
+    model: object
+    fields: dict
+    process: object  # finds the process that runs the model
+
+    def job(self, lark=None, tokens=24, generated=(), logprobs=None, **rules):
+        grammar = lark and llguidance.LLMatcher.grammar_from_lark(lark)
+        return Job(
+            os.urandom(8).hex(),
+            tuple(self.encode("Tell me a long story.\n")),
+            tuple(generated),
+            tokens,
+            MaskRules(self.model.end_ids, grammar, **rules),
+            replace(self.model.sampling, temperature=0.0, logprobs=logprobs),
+            engine_fields=self.fields,
+        )
+
+    def endless_job(self):
+        return self.job(tokens=1500, min_tokens=1500)
+
+    def encode(self, text):
+        return self.model.vocabulary.encode(text)
+
+    async def tokens(self, job):
+        return [token async for step in self.engine.generate(job) for token in step.tokens]
+
+    async def text(self, job):
+        *tokens, end = await self.tokens(job)
+        assert end in self.model.end_ids
+        return self.model.vocabulary.spell(tokens).decode()
+
+
+async def until(condition):
+    async with asyncio.timeout(240):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="session")
+async def local():
+    engine = LocalEngine(
+        ModelSource(SMOLLM2), smollm2().vocabulary, LocalOptions(max_model_len=2048), Limits()
+    )
+    await engine.start()
+    yield Bench(engine, smollm2(), {}, lambda: engine._child.process.pid)
+    await engine.stop()
+
+
+@pytest.fixture(scope="module")
+def vllm(glm_service):
+    engine, model = glm_service.engine, glm_service.model
+
+    def api_server():
+        return psutil.Process(engine._server.process.group).children()[0].pid
+
+    return Bench(engine, model, {"vllm_xargs": xargs(model, TALK, step_s=0.002)}, api_server)
+
+
+@pytest.fixture(params=["local", "vllm"])
+def bench(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 9])
+async def test_it_gives_exactly_the_tokens_asked_for(bench, count):
+    assert len(await bench.tokens(bench.job(tokens=count, min_tokens=count + 1))) == count
+
+
+async def test_masks_that_allow_everything_change_nothing(bench):
+    free = await bench.tokens(bench.job(tokens=8))
+    assert await bench.tokens(bench.job("start: /(.|\\n)*/", tokens=8)) == free
+
+
+async def test_the_grammar_holds_and_an_end_token_follows(bench):
+    assert await bench.text(bench.job('start: "naïve 東京 " ("yes" | "no")')) in (
+        "naïve 東京 yes",
+        "naïve 東京 no",
+    )
+
+
+async def test_it_resumes_inside_the_grammar(bench):
+    job = bench.job('start: "alpha beta" /[0-9]/ " gamma"', generated=bench.encode("alpha beta7"))
+    assert await bench.text(job) == " gamma"
+
+
+async def test_it_resumes_inside_a_character(bench):
+    first, *rest = bench.encode("𝄞")
+    assert rest
+    assert (await bench.tokens(bench.job('start: "𝄞"', generated=[first])))[:-1] == rest
+
+
+async def test_a_ban_holds_for_one_step(bench):
+    digits = tuple(bench.encode("012345678"))
+    nine = bench.encode("9")[0]
+    job = bench.job('start: "a" /[0-9]/ /[0-1]/', generated=bench.encode("a"), banned=digits)
+    first, second, _ = await bench.tokens(job)
+    assert first == nine and second in digits
+
+
+async def test_a_ban_needs_no_grammar(bench):
+    (favourite,) = await bench.tokens(bench.job(tokens=1))
+    assert await bench.tokens(bench.job(tokens=1, banned=(favourite,))) != [favourite]
+
+
+async def test_wishes_hold_but_yield_to_the_grammar(bench):
+    allowed = tuple(bench.encode("12"))
+    assert set(await bench.tokens(bench.job(tokens=6, allowed_ids=allowed))) <= set(allowed)
+    favourite = tuple(await bench.tokens(bench.job(tokens=2)))
+    assert tuple(await bench.tokens(bench.job(tokens=2, bad_words=(favourite,)))) != favourite
+    wishes = {"allowed_ids": allowed, "min_tokens": 9, "bad_words": (tuple(bench.encode("x")),)}
+    assert await bench.text(bench.job('start: "x"', **wishes)) == "x"
+
+
+@pytest.mark.parametrize("alternatives", [0, 3])
+async def test_each_token_has_a_score(bench, alternatives):
+    steps = [step async for step in bench.engine.generate(bench.job(tokens=9, logprobs=alternatives))]
+    scored = [pair for step in steps if step.tokens for pair in zip(step.tokens, step.scores, strict=True)]
+    assert len(scored) == 9
+    for token, score in scored:
+        logprobs = [logprob for _, logprob in score.alternatives]
+        assert score.logprob <= 0 and len(logprobs) == alternatives and logprobs == sorted(logprobs)[::-1]
+        assert score.alternatives[:1] in ((), ((token, pytest.approx(score.logprob)),))
+
+
+async def test_a_failing_job_leaves_its_neighbours_alone(bench):
+    good = [bench.job(f'start: "neighbour {n}"') for n in range(6)]
+    broken = replace(good[0], id="broken", rules=replace(good[0].rules, grammar="start: nowhere"))
+    off_grammar = bench.job('start: "a"', generated=bench.encode("b"))
+    no_way_on = bench.job("start: /[01]/", banned=tuple(bench.encode("01")))
+    results = await asyncio.gather(
+        *map(bench.text, [broken, off_grammar, no_way_on, *good]), return_exceptions=True
+    )
+    assert all(isinstance(result, GenerationFault | RequestError) for result in results[:3]), results
+    assert results[3:] == [f"neighbour {n}" for n in range(6)]
+    assert bench.engine.status().healthy
+
+
+async def test_closing_a_job_frees_it(bench):
+    async with aclosing(bench.engine.generate(bench.endless_job())) as steps:
+        await anext(steps)
+        assert bench.engine.status().jobs == 1
+    await until(lambda: bench.engine.status().jobs == 0)
+    assert bench.engine.status().kv_usage == 0
+
+
+async def test_it_has_vllms_metrics(bench):
+    assert "\nvllm:kv_cache_usage_perc{" in await bench.engine.metrics()
+
+
+async def test_its_death_ends_every_job_and_it_comes_back(bench):
+    restarts = bench.engine.status().restarts
+    streams = [bench.engine.generate(bench.endless_job()) for _ in range(3)]
+    await asyncio.gather(*map(anext, streams))
+    victim = psutil.Process(bench.process())
+    family = victim.children(recursive=True)
+    victim.send_signal(signal.SIGKILL)
+    for steps in streams:
+        with pytest.raises(EngineUnavailable):
+            async for _ in steps:
+                pass
+    assert not bench.engine.status().healthy
+    with pytest.raises(EngineUnavailable):
+        await bench.tokens(bench.job())
+
+    await until(lambda: bench.engine.status().healthy)
+    assert bench.engine.status().restarts == restarts + 1
+    assert await bench.text(bench.job('start: "back"')) == "back"
+    assert not [process for process in family if process.is_running() and process.status() != "zombie"]

@@ -1,0 +1,88 @@
+"""The hook's logic, driven as vLLM drives it."""
+
+from dataclasses import replace
+from importlib.metadata import version
+from types import SimpleNamespace
+
+import llguidance
+import numpy as np
+import pytest
+
+from tests.support.models import SMOLLM2, smollm2
+from wholeturn.core.job import MaskRules
+from wholeturn.core.source import ModelSource
+from wholeturn.engines.vllm import wire
+from wholeturn.engines.vllm.masks import MaskWorkshop
+from wholeturn.grammar.guide import Guide, allowed_tokens
+
+
+class Panic(BaseException):
+    """As pyo3 raises them."""
+
+
+@pytest.fixture(scope="module")
+def workshop():
+    yield (workshop := MaskWorkshop(ModelSource(SMOLLM2)))
+    workshop.close()
+
+
+def order(lark="start: /[1-3]{3}/", banned=(), **changes):
+    setup = wire.Setup(version("wholeturn"), "hf", wire.fingerprint(smollm2().vocabulary), 8, 5.0)
+    rules = MaskRules(smollm2().end_ids, llguidance.LLMatcher.grammar_from_lark(lark), tuple(banned))
+    return wire.ORDER.dump_json(wire.Order(replace(setup, **changes), rules, 0)).decode()
+
+
+def ids(text):
+    return smollm2().vocabulary.encode(text)
+
+
+def allowed(masker, words=2000):
+    rows = np.full((2, words), -1, dtype=np.int32)
+    masker.fill_bitmask(SimpleNamespace(numpy=lambda: rows), 1)
+    return allowed_tokens(rows[1]).tolist()
+
+
+def test_drafts_leave_no_trace_even_past_the_end(workshop):
+    masker, end = workshop.submit(order(banned=ids("1")), [5]).result(), smollm2().end_ids[0]
+    assert masker.validate_tokens(ids("12")) == []
+    assert masker.validate_tokens([*ids("212"), end, end]) == [*ids("212"), end]
+    assert not masker.accept_tokens("r", [*ids("2"), -1])
+    assert allowed(masker) == allowed(masker, words=10) == ids("23")
+    assert masker.accept_tokens("r", [*ids("212"), end]) and masker.is_terminated()
+    masker.rollback(3)
+    assert allowed(masker) == ids("123") and not masker.is_terminated()
+
+
+@pytest.mark.parametrize("method", ["mask", "advance", "rollback"])
+def test_a_panic_ends_the_request_and_never_reaches_vllms_loop(workshop, monkeypatch, method):
+    def panic(*_):
+        raise Panic
+
+    masker = workshop.submit(order(), [5]).result()
+    assert masker.accept_tokens("r", ids("1"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Guide, method, panic)
+        masker.validate_tokens(ids("1"))
+        assert allowed(masker)
+        if method == "mask":
+            assert wire.FAULT in str(workshop.submit(order(), [5]).exception())
+    assert not masker.accept_tokens("r", ids("1"))
+
+
+def test_a_slow_mask_ends_its_request_and_refuses_its_resume(workshop):
+    slow = order("start: /[1-3]{4}/", step_timeout_s=-1.0)
+    masker = workshop.submit(slow, [5]).result()
+    assert masker.accept_tokens("r", ids("1")) and allowed(masker)
+    assert not masker.accept_tokens("r", ids("1"))
+    assert wire.TOO_SLOW in str(workshop.submit(slow, [5]).exception())
+    assert workshop.submit(order(), [5]).exception() is None
+
+
+@pytest.mark.parametrize("changes", [{"release": "0"}, {"fingerprint": "0"}, {"tokenizer_mode": "mistral"}])
+def test_another_release_or_tokenizer_is_refused(workshop, changes):
+    assert wire.MISMATCH in str(workshop.submit(order(**changes), [5]).exception())
+
+
+@pytest.mark.parametrize("message", ["", "{}", 7, ["a"]])
+def test_a_message_that_is_not_ours_is_refused(workshop, message):
+    assert wire.MISMATCH in str(workshop.submit(message, [5]).exception())

@@ -1,0 +1,128 @@
+"""A real Ray cluster, started with `serve run` and a config file from deploy/."""
+
+import asyncio
+import re
+import secrets
+import socket
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import pytest
+import yaml
+
+from tests.support import vllm
+from tests.support.commands import running, status_of, wait_for
+from tests.support.models import SMOLLM2
+from tests.support.scripted import Script
+from wholeturn.core.source import ModelSource
+from wholeturn.model.loading import load_model
+
+pytest.importorskip("ray")
+
+LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_SERVE_ENABLE_HA_PROXY": "0",
+    "OMP_NUM_THREADS": "1",
+}
+KEY = "a key"
+MESSAGES = [{"role": "user", "content": "Tell me a story."}]
+TEXT = " ".join(map(str, range(1000, 1040)))
+
+
+@contextmanager
+def cluster(config, args, python=sys.executable, gpus=0, environment=None):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    config = yaml.safe_load((vllm.ROOT / "deploy" / config).read_bytes())
+    config["http_options"] = {"host": "127.0.0.1", "port": port}
+    config["applications"][0]["args"] |= args | {"api_key": KEY}
+    environment = LOOPBACK | {"RAY_AUTH_TOKEN": secrets.token_hex()} | (environment or {})
+    head_script = Path(__file__).with_name("head.py")
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,  # short: Ray's sockets go in it
+        running(python, "-P", head_script, gpus, folder, environment=environment) as head,
+    ):
+        address = head.wait_for(lambda: re.search(r"^address (127\.0\.0\.1:\d+)$", head.log, re.MULTILINE))[1]
+        (file := Path(folder, "config.yaml")).write_text(yaml.safe_dump(config))
+        words = Path(python).with_name("serve"), "run", "--address", address, file
+        with running(*words, environment=environment) as driver:
+            url = f"http://127.0.0.1:{port}"
+            driver.wait_for(lambda: status_of(f"{url}/health") == 200 and len(serving_replicas(url)) == 2)
+            yield url, head
+
+
+def serving_replicas(url):
+    """Replicas are told apart by when their processes began."""
+    with httpx.Client() as client:
+        pages = [client.get(f"{url}/metrics").text for _ in range(16)]
+    return {
+        found[1] for page in pages if (found := re.search(r"^process_start_time_seconds (\S+)", page, re.M))
+    }
+
+
+def replica_processes(head):
+    found = []
+    for process in head.family():
+        with suppress(psutil.Error):
+            found += [process] if "ServeReplica" in " ".join(process.cmdline()) else []
+    return found
+
+
+async def stream(client, fields, begun):
+    text, tokens = "", None
+    fields = fields | {"stream": True, "stream_options": {"include_usage": True}}
+    try:
+        async for chunk in await client.chat.completions.create(model="", messages=MESSAGES, **fields):
+            new = "".join(choice.delta.content or "" for choice in chunk.choices)
+            if new and not text:
+                begun.release()
+            text, tokens = text + new, chunk.usage and chunk.usage.completion_tokens
+    except Exception as error:  # which type depends on the SDK's HTTP library
+        return error
+    return text, tokens
+
+
+async def survives_losing_a_replica(url, head, fields, is_whole):
+    assert await asyncio.to_thread(status_of, f"{url}/v1/models") == 401
+    before, begun, count = serving_replicas(url), asyncio.Semaphore(0), 12
+    victim = replica_processes(head)[0]
+    its_engine = victim.children(recursive=True)
+    async with (
+        openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0) as client,
+        asyncio.timeout(200),
+    ):
+        streams = [asyncio.create_task(stream(client, fields, begun)) for _ in range(count)]
+        for _ in range(count):
+            await begun.acquire()
+        victim.kill()
+        endings = await asyncio.gather(*streams)
+
+        finished = [ending for ending in endings if not isinstance(ending, Exception)]
+        assert 0 < len(finished) < count, endings
+        assert all(is_whole(*ending) for ending in finished), endings
+    wait_for(lambda: not set(its_engine) & set(head.family()), 30)
+    wait_for(lambda: len(now := serving_replicas(url)) == 2 and now != before)
+
+
+async def test_a_killed_replica_fails_only_its_own_streams_and_comes_back():
+    fields = {"max_tokens": 150, "extra_body": {"min_tokens": 150}}
+    with cluster("smollm2.yaml", {"model": SMOLLM2, "max_model_len": 512}) as (url, head):
+        await survives_losing_a_replica(url, head, fields, lambda text, tokens: tokens == 150)
+
+
+@pytest.mark.slow
+@vllm.needs_vllm
+async def test_the_glm_config_does_the_same_on_vllm(tmp_path):
+    folder = str(vllm.glm_folder(tmp_path))
+    script = vllm.xargs(load_model(ModelSource(folder)), Script(f"</think>{TEXT}"), step_s=0.1)
+    fields = {"max_tokens": 400, "extra_body": {"vllm_xargs": script}}
+    args = {"model": folder, "dtype": "float32", "enforce_eager": True, "max_num_batched_tokens": 65536}
+    args |= {"speculative_config": vllm.DRAFTS, "tensor_parallel_size": 2}
+    with cluster("glm-5.2.yaml", args, vllm.PYTHON, 4, vllm.SCRIPTED) as (url, head):
+        await survives_losing_a_replica(url, head, fields, lambda text, _: text == TEXT)

@@ -1,0 +1,62 @@
+"""The manual's examples run, and its tables match the code."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import stand_in_folder
+from tests.support.turns import plan_for, say, tool
+from wholeturn.core.limits import MIB, Limits
+from wholeturn.core.source import ModelSource
+from wholeturn.formats.catalog import families
+from wholeturn.model.loading import load_model
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def read(name):
+    return PAGES[name].read_text(encoding="utf-8")
+
+
+def examples(name, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", read(name))
+
+
+# Ray's examples need a cluster, and run in tests/ray.
+@pytest.mark.parametrize("name", [name for name in PAGES if examples(name, "python") and name != "ray.md"])
+def test_the_python_examples_run_as_pasted(name, server_url, capsys):
+    code = "\n".join(examples(name, "python")).replace("http://127.0.0.1:8000", server_url)
+    exec(compile(code, name, "exec"), {"__name__": "__main__"})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for target, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", read(name))
+    ):
+        file = PAGES[name].parent / target if target else PAGES[name]
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", file.read_text(encoding="utf-8"))
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_every_limit_and_family_is_in_its_table():
+    for limit in dataclasses.fields(Limits):
+        default = f"{limit.default // MIB} MiB" if limit.name.endswith("bytes") else f"{limit.default:g}"
+        assert f"| `--{limit.name.replace('_', '-')}` | {default} |" in read("operations.md")
+    assert all(f"`{family}`" in read("models.md") for family in families())
+
+
+def test_the_example_family_reads_the_example_turn(tmp_path):
+    (file := tmp_path / "acme.toml").write_text(examples("models.md", "toml")[0])
+    model = load_model(ModelSource(str(stand_in_folder(tmp_path, "generic", "-")), format=str(file)))
+    turn = re.search(r"That reads `(.*)<\|done\|>`", read("models.md"))[1].replace(r"\n", "\n")
+    outcome = say(plan_for(model, tools=(tool("look", place={"type": "string"}),)), turn)
+    assert (outcome.reasoning, outcome.text, outcome.calls) == ("Hm.", "Sure.", [("look", {"place": "Oslo"})])

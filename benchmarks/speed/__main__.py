@@ -27,7 +27,7 @@ EXTRAS = ("tool_list", "generate")
 def conversations_for(workload, count):
     """Warm-up, which fills every slot's cache with the shared prefix, and then what is timed."""
     make = WORKLOADS[workload]
-    rounds = 1 if workload == "agent" else 2 if count > 8 else 3
+    rounds = 1 if workload == "agent" or count > 8 else 3
     timed = max(16 // (AGENT_TURNS if workload == "agent" else 1), count * rounds)
     return [make(WARM_UP_SEED + seed)[:1] for seed in range(count)], [make(seed) for seed in range(timed)]
 

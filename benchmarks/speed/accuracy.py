@@ -37,7 +37,8 @@ def report(results):
     for way, scores in results.items():
         shares = {seed: right / len(RECORD_FIELDS) for seed, right in scores.items()}
         whole = statistics.mean(share == 1 for share in shares.values())
-        line = f"{way:16} {len(shares)} tasks, fields {statistics.mean(shares.values()):.1%}, records {whole:.1%}"
+        fields = statistics.mean(shares.values())
+        line = f"{way:16} {len(shares)} tasks, fields {fields:.1%}, records {whole:.1%}"
         paired = results.get("default", {}).keys() & shares.keys()
         if way != "default" and len(paired) > 1:
             gaps = [shares[seed] - results["default"][seed] / len(RECORD_FIELDS) for seed in paired]

@@ -29,6 +29,9 @@ from wholeturn.model.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _MIN_RESTART_TIMEOUT_S = 120.0
+# By default an OpenMP thread spins for milliseconds at each barrier. On a busy machine that keeps the thread
+# it waits for off the core, and a step takes forty times as long.
+_DEFAULT_ENVIRONMENT = {"GOMP_SPINCOUNT": "1000"}
 
 
 class _Child:
@@ -49,7 +52,9 @@ class _Child:
                 pass_fds=[theirs.fileno()],
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=2,  # the parent's stdout may be its answer
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env=_DEFAULT_ENVIRONMENT
+                | os.environ
+                | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 start_new_session=True,  # Ctrl-C is for the parent, which drains first
             )
         return cls(process, reader, writer)

@@ -7,7 +7,6 @@ FOLDER holds maskbench.jsonl.gz and test-suite.jsonl.gz: one JSON object a line,
 import argparse
 import gzip
 import json
-import statistics
 import sys
 from collections import Counter
 from contextlib import closing
@@ -85,7 +84,6 @@ def _column(real, suite):
         "Timed out or crashed": f"{sum('lost' in result for _, result in real):,}",
         "Invalid instances accepted": f"{sum(invalid):,} of {len(invalid):,}",
         "Test-suite groups fully right": f"{sum(_is_right(*pair) for pair in suite)} of {len(suite)}",
-        "Median CPU time for a schema": f"{1000 * statistics.median(r['seconds'] for _, r in real):.1f} ms",
     }
 
 

@@ -7,7 +7,6 @@ import select
 import signal
 import subprocess
 import sys
-import time
 from importlib import import_module
 from pathlib import Path
 
@@ -29,7 +28,7 @@ class Worker:
             self._process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, text=True, cwd=root)
             if self._ask(_WARM_UP) is None:
                 raise SystemExit(f"{' '.join(self._command)} does not start")
-        return self._ask(row) or {"accepted": None, "lost": True, "seconds": self._timeout_s}
+        return self._ask(row) or {"accepted": None, "lost": True}
 
     def _ask(self, row):
         print(json.dumps(row), file=self._process.stdin, flush=True)
@@ -52,12 +51,11 @@ def _serve(measure, timeout_s):
     function = getattr(import_module(f"benchmarks.schemas.{module}"), name)
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     for line in sys.stdin:
-        row, start = json.loads(line), time.process_time()
+        row = json.loads(line)
         signal.setitimer(
             signal.ITIMER_PROF, 0 if row == _WARM_UP else timeout_s
         )  # its signal ends the process
-        result = function(row)
-        print(json.dumps(result | {"seconds": time.process_time() - start}), flush=True)
+        print(json.dumps(function(row)), flush=True)
         if name == "xgrammar":  # it warns about every keyword that it ignores
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 

@@ -211,9 +211,13 @@ def test_deep_nesting_is_closed():
 
 
 def test_a_grammar_with_no_known_ending_is_still_served():
-    checker = checker_for("regex", "a{300000}")
+    checker = checker_for("grammar", 'start: "(" start ")"')
     assert checker.witness("") is None
-    assert checker.repeats_demanded == 300_000
+    assert checker.violation("(((") is None
+
+
+def test_a_repeat_that_one_branch_demands_is_declared():
+    assert checker_for("regex", "a{3000}|b").repeats_demanded == 3000
 
 
 def test_a_fault_inside_a_tag_is_placed_in_the_whole_text():

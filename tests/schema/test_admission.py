@@ -7,7 +7,7 @@ import random
 import pytest
 
 from wholeturn.constraints import admit, admit_tool, raw_string_terminal
-from wholeturn.constraints.matching import allows, byte_matcher
+from wholeturn.constraints.matching import allows, byte_matcher, feed
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Constraint, Tool
@@ -56,6 +56,7 @@ BY_THE_GRAMMAR = {
     "leap years": ({"type": "string", "format": "date"}, "2024-02-29", "2023-02-29"),
     "a later draft's format": ({**DRAFT_4, "type": "string", "format": "json-pointer"}, "/a", "a"),
     "anchor": ({"$ref": "#it", "$defs": {"a": {"$anchor": "it", **INTEGER}}}, 1, "a"),
+    "undeclared draft 4 id": ({"$ref": "Count", "definitions": {"a": {"id": "Count", **INTEGER}}}, 1, "a"),
     "escaped pointer": ({"$ref": "#/definitions/a~1b%20c", "definitions": {"a/b c": INTEGER}}, 1, "a"),
     "embedded $id": ({"$ref": "urn:x:a", "$defs": {"a": {"$id": "urn:x:a", **INTEGER}}}, 1, "a"),
     "recursive root": (closed(next={"$ref": "#"}), {"next": {"next": {}}}, {"next": 1}),
@@ -253,6 +254,15 @@ def test_many_listed_items_are_kept_unique_by_the_grammar():
     )
     assert grammar_allows(checker, list("hgfedcba"))
     assert not grammar_allows(checker, ["a", "b", "a"]) and not grammar_allows(checker, ["a"])
+
+
+def test_optional_keys_leave_room_for_the_required_ones():
+    checker = checker_for(
+        closed("d", **dict.fromkeys("abcd", True)) | {"minProperties": 2, "maxProperties": 2}
+    )
+    assert checker.exact and grammar_allows(checker, {"b": 1, "d": 1})
+    assert not grammar_allows(checker, {"d": 1})
+    assert feed(byte_matcher(checker.grammar), '{"a": 1, "b": 1') == len('{"a": 1, "')
 
 
 def test_the_normal_form_spells_out_one_type_a_node():

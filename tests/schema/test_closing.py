@@ -67,6 +67,7 @@ def test_every_prefix_of_a_valid_instance_can_be_ended(options):
         ({"type": "object", "not": {"patternProperties": {"^id": STRING}}}, "{", '"id": null}'),
         ({"properties": {"a": INTEGER}, "required": ["a"]}, "", '{"a": 0}'),
         (record(a=INTEGER, b=INTEGER), '{"b": 1,', ' "a": 0}'),
+        (record(**{"dc:id": INTEGER}), '{"dc:', 'id": 0}'),
     ],
 )
 def test_the_ending_is_short_and_plain(schema, prefix, ending):

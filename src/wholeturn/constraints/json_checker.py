@@ -37,10 +37,14 @@ def _signed_multiples() -> bool:
 
 
 class JsonChecker:
-    """`normal` is the schema as the grammar has it, in the form that `wholeturn.schema.normal` describes."""
+    """`normal` is the schema in the form that `wholeturn.schema.normal` describes.
+
+    `grammar` may be freer in the order of keys, and stricter otherwise. `exact` speaks of `grammar`.
+    """
 
     may_start_blank = False
     grammar: Mapping[str, Any]
+    normal: dict[str, Any]
 
     def __init__(self, schema: Any, max_depth: int, *, blank: str = " ", only_objects: bool = False) -> None:
         """`blank` is the regex that follows commas and colons. Raises SchemaError."""
@@ -70,19 +74,18 @@ class JsonChecker:
                 normal = normalise(self._algebra, Dialect(_signed_multiples(), coarse), max_depth)
             except TooManyCases:
                 continue
-            self.normal, self.relaxed = normal.schema, normal.relaxed
-            for grammar in self._grammars(normal):
+            for grammar, form in self._grammars(normal):
                 if (error := compile_error(grammar)) is None:
-                    self.grammar = grammar
+                    self.grammar, self.normal, self.relaxed = grammar, normal.schema, form.relaxed
                     return
         raise SchemaError("", f"no grammar can be built for it: {error}")
 
-    def _grammars(self, normal: Normal) -> Iterator[Mapping[str, Any]]:
+    def _grammars(self, normal: Normal) -> Iterator[tuple[Mapping[str, Any], Normal]]:
         if normal.hinted is not None:
-            yield {"lark_grammar": to_lark(normal.hinted, self._separators)}
-        yield {"json_schema": {**normal.schema, "x-guidance": self._separators}}
+            yield {"lark_grammar": to_lark(normal.hinted.schema, self._separators)}, normal.hinted
+        yield {"json_schema": {**normal.schema, "x-guidance": self._separators}}, normal
         # The JSON compiler gives up on a recursive property that a pattern also matches.
-        yield {"lark_grammar": to_lark(normal.schema, self._separators)}
+        yield {"lark_grammar": to_lark(normal.schema, self._separators)}, normal
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -184,7 +187,7 @@ class JsonChecker:
                     return Witness(ending.text, filled=("",))
                 spine = partial.spine(root)
                 last = spine[-1]
-                spaced = isinstance(last, Container) and prefix[-1] in ",:"
+                spaced = isinstance(last, Container) and last.after != "part of key" and prefix[-1] in ",:"
                 settled = self.exact or self._inspector(prefix).is_settled([self._root], root)
                 return Witness(" " * spaced + ending.text, (_pointer(spine),), ending.filled, settled)
         except (OutOfFuel, RecursionError):

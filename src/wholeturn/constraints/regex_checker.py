@@ -43,7 +43,7 @@ class RegexChecker:
                 raise RegexError("no text matches it")
         except _TOO_HARD:
             pass
-        self.repeats_demanded = self._automaton.least_length if self._first is None else len(self._first)
+        self.repeats_demanded = max(self._automaton.longest_forced_repeat, len(self._first or ""))
         self.may_start_blank = any(self.violation(blank) is None for blank in " \t\r\n")
 
     def __getstate__(self) -> dict[str, Any]:

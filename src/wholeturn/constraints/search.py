@@ -26,6 +26,7 @@ _BYTE_ORDER = bytes(
 )
 _MARKS = frozenset(string.punctuation.encode() + b" \n")
 _MAX_PHRASES = 256
+_MAX_MOVES = 1000  # beyond those that close what is open
 _MAX_RUN = 64  # of one byte; a state that takes more is taken for a loop
 _MAX_CUT_MOVES = 32
 _FREE_TEXT = 100  # bytes allowed at once, among which a bracket closes nothing
@@ -82,8 +83,10 @@ class _Walk:
         while not matcher.is_accepting():
             state = matcher.compute_logit_bias()
             self.seen.add(state)
-            if matcher.is_error() or not (
-                chosen := self.closing(matcher, state) or self.exploring(matcher, state)
+            if (
+                len(moves) > self.depth + _MAX_MOVES
+                or matcher.is_error()
+                or not (chosen := self.closing(matcher, state) or self.exploring(matcher, state))
             ):
                 return None
             move, matcher = chosen

@@ -117,6 +117,10 @@ class _Builder:
                     raise spec.error(
                         f"{'`excludes`' if style == 'json' else f'the style {style!r}'} is not supported"
                     )
+                if spec.get("max_whitespace_cnt", int, 1) < 1:
+                    raise spec.error(
+                        "`max_whitespace_cnt` must be at least 1; use whitespace_pattern instead"
+                    )
                 self.link(self.checker(spec, "json", "json_schema"), start, end)
             case "regex" | "grammar":
                 self.link(self.checker(spec, kind, "pattern" if kind == "regex" else "grammar"), start, end)

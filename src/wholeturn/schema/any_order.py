@@ -153,11 +153,14 @@ class _Rules:
         most: int | None,
     ) -> str:
         keys = [*required, *(key for key in listed if key not in required)]
-        room = [] if most is None or extra or most >= len(keys) else [f"bit_count_lt(_, {most})"]
+        room = []
+        if most is not None and not extra and most < len(keys):
+            room = [f"bit_count_lt([{len(required)}:{len(keys)}], {most - len(required)})"]
         moves = [(extra, "_", list[str]())] if extra else []
         for bit, key in enumerate(keys):
             in_turn = [f"bit_set({bit - 1})"] if 0 < bit < len(required) and not free else []
-            moves.append((listed[key], f"set_bit({bit})", [f"bit_clear({bit})", *in_turn, *room]))
+            when = [f"bit_clear({bit})", *(in_turn if bit < len(required) else room)]
+            moves.append((listed[key], f"set_bit({bit})", when))
         done = [f"is_ones([0:{len(required)}])"] if required else []
         return self.machine(moves, done + ([f"bit_count_ge(_, {least})"] if least and not extra else []))
 

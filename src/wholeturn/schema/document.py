@@ -114,10 +114,13 @@ class Document:
             base, fragment = _split(base, name)
         entered = Site(schema, site.place, base, draft)
         self._named.setdefault(base, entered)
+        if draft is None and isinstance(old_name := schema.get("id"), str):  # draft 4, but it does not say so
+            uri, anchor = _split(base, old_name)
+            self._named.setdefault(f"{uri}#{anchor}" if anchor else uri, entered)
         dynamic = "" if schema.get("$recursiveAnchor") is True else schema.get("$dynamicAnchor")
-        for anchor in (fragment, schema.get("$anchor"), dynamic):
-            if anchor and isinstance(anchor, str):
-                self._named[f"{base}#{anchor}"] = entered
+        for label in (fragment, schema.get("$anchor"), dynamic):
+            if label and isinstance(label, str):
+                self._named[f"{base}#{label}"] = entered
         if isinstance(dynamic, str):
             self.dynamic_anchors.setdefault(base, {})[dynamic] = entered
         return entered

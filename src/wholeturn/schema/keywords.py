@@ -69,6 +69,7 @@ class Draft:
     needs: list[Goal] = field(default_factory=list)  # what every instance must hold a value of
     relaxed: set[str] = field(default_factory=set)
     tighter: dict[str, Any] = field(default_factory=dict)  # more keywords, for `any_order` alone
+    mended: set[str] = field(default_factory=set)  # the relaxed keywords that those enforce after all
 
     def children(self) -> list[Goal]:
         found: list[Goal] = []
@@ -247,6 +248,7 @@ def _arrays(shape: Arrays, algebra: Algebra, dialect: Dialect) -> Iterator[Draft
                 return
             if len(values) <= MAX_BITS and not dialect.coarse:
                 draft.tighter[HINT] = values
+                draft.mended.add("uniqueItems")
         draft.relaxed.add("uniqueItems")
     draft.relaxed |= {"contains"} if shape.contains else set()
     draft.keywords |= ({"prefixItems": prefix} if prefix else {}) | ({"items": rest} if rest else {})
@@ -305,6 +307,7 @@ def _free_order(draft: Draft, shape: Objects, optional: int, *, closed: bool) ->
         draft.tighter[HINT] = "optional"
     if draft.tighter and closed:
         draft.tighter |= {"minProperties": shape.least, "maxProperties": shape.most}
+        draft.mended |= {"minProperties", "maxProperties"}
 
 
 def _with_names(shape: Objects, algebra: Algebra, draft: Draft) -> tuple[list[str], tuple[Extras, ...]]:

@@ -28,9 +28,8 @@ class TooManyCases(Exception):
 @dataclass(frozen=True, slots=True)
 class Normal:
     schema: dict[str, Any]
-    # Where the schema is wider than the original, and for which keywords.
-    relaxed: dict[Goal, set[str]]
-    hinted: dict[str, Any] | None  # the same schema with hints for `any_order`, if there are any
+    relaxed: dict[Goal, set[str]]  # where the schema is wider than the original, and for which keywords
+    hinted: Normal | None = None  # the same with hints for `any_order`, if there are any
 
 
 def normalise(algebra: Algebra, dialect: Dialect, max_depth: int) -> Normal:
@@ -41,14 +40,16 @@ def normalise(algebra: Algebra, dialect: Dialect, max_depth: int) -> Normal:
     if root not in fillable:
         raise _why_empty(algebra, root, cases, fillable)
     kept = {goal: [each for each in cases[goal] if fillable.issuperset(each.needs)] for goal in fillable}
-    writer = _Writer(kept, depths)
-    schema = writer.write(root)
-    relaxed = {goal: {word for each in kept[goal] for word in each.relaxed} for goal in writer.bodies}
-    hinted = None
-    if any(draft.tighter for goal in writer.bodies for draft in kept[goal]):
-        tight = {goal: [replace(d, keywords=d.keywords | d.tighter) for d in kept[goal]] for goal in kept}
-        hinted = _Writer(tight, depths).write(root)
-    return Normal(schema, {goal: words for goal, words in relaxed.items() if words}, hinted)
+    normal = _Writer(kept, depths).write(root)
+    if not any(draft.tighter for options in kept.values() for draft in options):
+        return normal
+    tight = {
+        goal: [
+            Draft(each.keywords | each.tighter, each.needs, each.relaxed - each.mended) for each in options
+        ]
+        for goal, options in kept.items()
+    }
+    return replace(normal, hinted=_Writer(tight, depths).write(root))
 
 
 def _explore(
@@ -136,7 +137,7 @@ class _Writer:
         self.names: dict[Goal, str] = {}
         self.queue: list[Goal] = []
 
-    def write(self, root: Goal) -> dict[str, Any]:
+    def write(self, root: Goal) -> Normal:
         self.uses[root] += 1
         top = self.node(root)
         for goal in self.queue:
@@ -146,7 +147,8 @@ class _Writer:
         schema = {"anyOf": [top]} if top is True or "$ref" in top else dict(top)
         if self.names:
             schema["$defs"] = {name: self.bodies[goal] for goal, name in self.names.items()}
-        return schema
+        relaxed = {goal: {word for each in self.cases[goal] for word in each.relaxed} for goal in self.bodies}
+        return Normal(schema, {goal: words for goal, words in relaxed.items() if words})
 
     def options(self, goal: Goal) -> Iterator[dict[str, Any]]:
         listed = [value for draft in self.cases[goal] for value in draft.keywords.get("enum", ())]

@@ -20,7 +20,7 @@ from wholeturn.schema.regex import tree
 from wholeturn.schema.regex.tree import Ahead, Anchor, Chars, Concat, Either, Regex, Repeat, Roughly
 
 MAX_THREADS = 256
-MAX_REMEMBERED = 20_000
+MAX_REMEMBERED = 8_000
 _VISITS = 8  # paths kept through one state, for callers that want several endings
 _FAVOURITES = string.ascii_lowercase + string.digits + string.ascii_uppercase + " _-.:/@" + string.punctuation
 _EMPTY_ROUNDS = 16  # owed rounds that may match nothing are followed one by one up to here, then at a leap
@@ -68,8 +68,8 @@ class Automaton:
         return not any(isinstance(node, Roughly) for node in self._nodes)
 
     @property
-    def least_length(self) -> int:
-        return self._start[0].distance
+    def longest_forced_repeat(self) -> int:
+        return max((self._length(node) for node in self._nodes if isinstance(node, Repeat)), default=0)
 
     def follow(self, text: str) -> tuple[State, int]:
         """The last live state, and how many characters led to it."""

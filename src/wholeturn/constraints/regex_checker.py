@@ -15,7 +15,7 @@ from wholeturn.constraints.grammar_checker import GrammarChecker, shared_length,
 from wholeturn.schema.any_order import lark_string
 from wholeturn.schema.fuel import Fuel, OutOfFuel
 from wholeturn.schema.regex import writer
-from wholeturn.schema.regex.automaton import Automaton
+from wholeturn.schema.regex.automaton import Automaton, TooManyThreads
 from wholeturn.schema.regex.parser import RegexError, parse
 from wholeturn.schema.regex.tree import Regex
 
@@ -102,9 +102,11 @@ class RegexChecker:
                 if prefix
                 else self._first
             )
-        except _TOO_HARD:
+        except (TooManyThreads, RecursionError):
             found = self._fallback.witness(prefix) if self.exact and self._first is not None else None
             ending = found.text if found else None
+        except OutOfFuel:
+            ending = None
         return None if ending is None else text_witness(prefix, ending)
 
     def _search(self, prefix: str, steps: int) -> str | None:

@@ -44,6 +44,10 @@ _FREE = _Term("all", 0)
 State = tuple[_Term, str]
 
 
+class TooManyThreads(OutOfFuel):
+    """Counted repeats inside one another have multiplied the ways to read the text."""
+
+
 class Automaton:
     """The texts that all of `wanted` match whole, and none of `unwanted`."""
 
@@ -106,6 +110,8 @@ class Automaton:
         if length < len(prefix):
             return
         least, room = least - length, _NEVER - 1 if most is None else most - length
+        if fuel.left < state[0].distance <= room:
+            raise OutOfFuel
         order = count()
         queue: list[tuple[int, int, int, State, Any]] = [(0, 0, 0, state, None)]
         visits: dict[tuple[State, int], int] = {}
@@ -263,8 +269,8 @@ class Automaton:
             return decisive
         if len(parts) < 2:
             return next(iter(parts), neutral)
-        if sum(part.rounds > 0 for part in parts) > MAX_THREADS:  # nested counts multiply
-            raise OutOfFuel
+        if sum(part.rounds > 0 for part in parts) > MAX_THREADS:
+            raise TooManyThreads
         distance = (min if kind == "any" else max)(part.distance for part in parts)
         return self._terms.setdefault(
             (kind, frozenset(parts)),

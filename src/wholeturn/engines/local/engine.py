@@ -29,8 +29,7 @@ from wholeturn.model.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _MIN_RESTART_TIMEOUT_S = 120.0
-# By default an OpenMP thread spins for milliseconds at each barrier. On a busy machine that keeps the thread
-# it waits for off the core, and a step takes forty times as long.
+# By default an idle OpenMP thread spins for milliseconds, on a core that the server or its sibling needs.
 _DEFAULT_ENVIRONMENT = {"GOMP_SPINCOUNT": "1000"}
 
 

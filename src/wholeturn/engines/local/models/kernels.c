@@ -9,6 +9,8 @@
  */
 #include <math.h>
 #include <omp.h>
+#include <sched.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
 #ifdef __AVX2__
@@ -27,6 +29,7 @@
 #define PANEL (2 * LANES) /* outputs that are computed together, and tokens in a cache block */
 #define ROWS 6            /* inputs that are computed together: 12 sums fill AVX2's 16 registers */
 #define BAND 48           /* inputs that stay in the L2 cache while the weights stream past */
+#define SPINS 50000       /* some tens of microseconds, after which a waiting thread offers its core */
 
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -74,6 +77,44 @@ typedef struct {
 
 long panel_size(void) { return PANEL; }
 long tile_rows(void) { return ROWS; }
+
+/* Sharing work. A step is a few hundred phases. Each ends when its tasks are done, not when every thread
+ * has arrived: at OpenMP's barriers, one thread that has lost its core makes a step forty times slower. */
+
+typedef struct {
+    _Alignas(64) atomic_long claimed; /* both count the tasks of all phases so far */
+    _Alignas(64) atomic_long finished;
+} Progress;
+
+typedef struct {
+    Progress *progress;
+    long threads, phase_start, run_start, next, run_end;
+} Worker;
+
+/* This thread's next task among the phase's `count`, claimed `run` at a time; -1 once all are done. */
+static long next_task(Worker *w, long count, long run) {
+    if (w->next < w->run_end) return w->next++ - w->phase_start;
+    if (w->run_end > w->run_start) w->progress->finished += w->run_end - w->run_start;
+    long phase_end = w->phase_start + count, start = w->progress->claimed;
+    while (start < phase_end) {
+        long end = MIN(start + run, phase_end);
+        if (atomic_compare_exchange_weak(&w->progress->claimed, &start, end)) {
+            w->run_start = start, w->next = start + 1, w->run_end = end;
+            return start - w->phase_start;
+        }
+    }
+    for (long spins = 0; w->progress->finished < phase_end; spins++)
+        if (spins > SPINS) sched_yield();
+    w->run_start = w->run_end, w->phase_start = phase_end;
+    return -1;
+}
+
+/* Long runs keep the prefetching unbroken; short ones let a faster thread take more. */
+INLINE long usual_run(const Worker *w, long count) { return MIN((count - 1) / (2 * w->threads) + 1, 48); }
+
+#define FOR_TASKS(w, task, count, run) \
+    for (long task, count_ = count, run_ = run; (task = next_task(w, count_, run_)) >= 0;)
+#define FOR_EVEN_TASKS(w, task, count) FOR_TASKS(w, task, count, usual_run(w, count))
 
 /* Lines. In bfloat16, numbers i and LANES + i share a 32-bit word: a shift and a mask widen them. */
 
@@ -223,15 +264,13 @@ static __attribute__((noinline)) void multiply_panel(const Matrix *m, long panel
     }
 }
 
-static void multiply(const Matrix *m, const float *x, long rows, float *y, Ending ending) {
+static void multiply(Worker *w, const Matrix *m, const float *x, long rows, float *y, Ending ending) {
     long panels = m->outputs / PANEL, written = ending == GATE ? LANES : PANEL;
-    for (long row = 0; row < rows; row += BAND) {
-#pragma omp for schedule(static) nowait
-        for (long panel = 0; panel < panels; panel++)
-            multiply_panel(m, panel, x + row * m->inputs, MIN(BAND, rows - row),
-                           y + (row * panels + panel) * written, panels * written, ending);
+    FOR_EVEN_TASKS(w, task, (rows + BAND - 1) / BAND * panels) {
+        long row = task / panels * BAND, panel = task % panels;
+        multiply_panel(m, panel, x + row * m->inputs, MIN(BAND, rows - row), y + (row * panels + panel) * written,
+                       panels * written, ending);
     }
-#pragma omp barrier
 }
 
 /* Attention. Key line d holds dimension d of a block's tokens; value lines are [head_size / PANEL][token]. */
@@ -302,65 +341,61 @@ INLINE void attend_tile(int rows, const Model *m, const Layer *layer, const Batc
     }
 }
 
-static void attend(const Model *m, const Layer *layer, const Batch *b) {
-#pragma omp for schedule(static)
-    for (long task = 0; task < m->kv_heads * b->tokens; task++)
-        remember(m, layer, b, task % b->tokens, task / b->tokens);
-#pragma omp for schedule(dynamic)
-    for (long task = 0; task < m->kv_heads * b->tiles; task++) {
+static void attend(Worker *w, const Model *m, const Layer *layer, const Batch *b) {
+    FOR_EVEN_TASKS(w, task, m->kv_heads * b->tokens) remember(m, layer, b, task % b->tokens, task / b->tokens);
+    FOR_TASKS(w, task, m->kv_heads * b->tiles, 1) {
         const long *cut = b->tile_starts + task % b->tiles;
         WITH_ROWS(cut[1] - cut[0], attend_tile(R, m, layer, b, task / b->tiles, cut[0]));
     }
 }
 
-/* Entry points */
+/* The step */
 
-static void normalise_rows(const Model *m, const Batch *b, const float *weight, long rows) {
-#pragma omp for schedule(static)
-    for (long row = 0; row < rows; row++)
+static void normalise_rows(Worker *w, const Model *m, const Batch *b, const float *weight, long rows) {
+    FOR_EVEN_TASKS(w, row, rows)
         normalise(b->normed + row * m->width, b->state + row * m->width, weight, m->width, m->epsilon);
 }
 
-/* Of the last layer, the other tokens need only their keys and values. */
-static void drop_unwanted(const Model *m, const Batch *b) {
-    long attended = m->heads * m->head_size;
-#pragma omp single
-    for (long row = 0; row < b->kept; row++) {
-        memmove(b->state + row * m->width, b->state + b->kept_tokens[row] * m->width, m->width * sizeof(float));
-        memmove(b->attended + row * attended, b->attended + b->kept_tokens[row] * attended, attended * sizeof(float));
+static void gather_kept(const Batch *b, float *rows, long width) {
+    for (long row = 0; row < b->kept; row++)
+        memmove(rows + row * width, rows + b->kept_tokens[row] * width, width * sizeof(float));
+}
+
+static void run_layers(Worker *w, const Model *m, const Batch *b) {
+    long rows = b->tokens;
+    for (const Layer *layer = m->layers, *last = layer + m->layer_count - 1; layer <= last; layer++) {
+        normalise_rows(w, m, b, layer->attention_norm, rows);
+        multiply(w, &layer->qkv, b->normed, rows, b->qkv, STORE);
+        attend(w, m, layer, b);
+        if (layer == last) { /* of this layer, the other tokens needed only their keys and values */
+            FOR_TASKS(w, task, 1, 1) {
+                gather_kept(b, b->state, m->width);
+                gather_kept(b, b->attended, layer->out.inputs);
+            }
+            rows = b->kept;
+        }
+        multiply(w, &layer->out, b->attended, rows, b->state, ADD);
+        normalise_rows(w, m, b, layer->mlp_norm, rows);
+        multiply(w, &layer->gate_up, b->normed, rows, b->gated, GATE);
+        multiply(w, &layer->down, b->gated, rows, b->state, ADD);
     }
+    normalise_rows(w, m, b, m->final_norm, rows);
 }
 
 void forward(const Model *m, const Batch *b) {
+    Progress progress = {0};
 #pragma omp parallel num_threads(m->threads)
-    {
-        long rows = b->tokens;
-        for (const Layer *layer = m->layers, *last = layer + m->layer_count - 1; layer <= last; layer++) {
-            normalise_rows(m, b, layer->attention_norm, rows);
-            multiply(&layer->qkv, b->normed, rows, b->qkv, STORE);
-            attend(m, layer, b);
-            if (layer == last) {
-                drop_unwanted(m, b);
-                rows = b->kept;
-            }
-            multiply(&layer->out, b->attended, rows, b->state, ADD);
-            normalise_rows(m, b, layer->mlp_norm, rows);
-            multiply(&layer->gate_up, b->normed, rows, b->gated, GATE);
-            multiply(&layer->down, b->gated, rows, b->state, ADD);
-        }
-        normalise_rows(m, b, m->final_norm, rows);
-    }
+    run_layers(&(Worker){&progress, m->threads}, m, b);
 }
 
 void project(const Model *m, const Matrix *head, const float *states, long rows, float *logits) {
-#pragma omp parallel num_threads(m->threads)
-    multiply(head, states, rows, logits, STORE);
+    Progress progress = {0};
+#pragma omp parallel num_threads(m->threads) if (rows)
+    multiply(&(Worker){&progress, m->threads}, head, states, rows, logits, STORE);
 }
 
-/* The logits of one state, for the listed panels only. */
-void project_panels(const Model *m, const Matrix *head, const float *state, const long *panels, long count,
-                    float *logits) {
-#pragma omp parallel for schedule(static) num_threads(m->threads)
+/* The logits of one state, for the listed panels only: too little work to wake other threads for. */
+void project_panels(const Matrix *head, const float *state, const long *panels, long count, float *logits) {
     for (long i = 0; i < count; i++) {
         const char *next = head->lines + panels[MIN(i + 1, count - 1)] * head->inputs * PANEL * WEIGHTS;
         multiply_tile(1, head, panels[i], state, logits + i * PANEL, 0, STORE, next, PANEL * WEIGHTS);

@@ -74,7 +74,7 @@ def build(weights: str, cache: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
         (library.tile_rows, c_long, []),
         (library.forward, None, [model, POINTER(Batch)]),
         (library.project, None, [model, matrix, c_void_p, c_long, c_void_p]),
-        (library.project_panels, None, [model, matrix, c_void_p, c_void_p, c_long, c_void_p]),
+        (library.project_panels, None, [matrix, c_void_p, c_void_p, c_long, c_void_p]),
     ]
     for function, result, arguments in signatures:
         function.restype, function.argtypes = result, arguments

@@ -224,6 +224,6 @@ class NativeRunner:
         panels, rows = np.unique(ids // self.block_tokens, return_inverse=True)
         logits = np.empty((len(panels), self.block_tokens), np.float32)
         self._kernels.project_panels(
-            self._model, self._head, state.ctypes.data, panels.ctypes.data, len(panels), logits.ctypes.data
+            self._head, state.ctypes.data, panels.ctypes.data, len(panels), logits.ctypes.data
         )
         return logits[rows, ids % self.block_tokens]

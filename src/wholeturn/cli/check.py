@@ -128,8 +128,10 @@ def _as_request(document: Any) -> dict[str, Any]:
         case list():
             return body | {"tools": list(map(_as_tool, document)), "tool_choice": "required"}
         case {"messages": list()} if not _is_schema(document):
-            body = document
-            return body | {"tools": list(map(_as_tool, body["tools"]))} if _has_tools(body) else body
+            body.update(document)
+            if isinstance(body.get("tools"), list):
+                body["tools"] = list(map(_as_tool, body["tools"]))
+            return body
         case {"type": "json_schema" | "json_object" | "structural_tag"}:
             return body | {"response_format": document}
         case {"type": "function"}:
@@ -152,10 +154,6 @@ def _as_request(document: Any) -> dict[str, Any]:
 
 def _is_schema(document: dict[str, Any]) -> bool:
     return not document.keys().isdisjoint(("$schema", "type", "properties"))
-
-
-def _has_tools(document: dict[str, Any]) -> bool:
-    return isinstance(document.get("tools"), list)
 
 
 def _as_tool(entry: Any) -> Any:

@@ -79,7 +79,7 @@ class _Walk:
         self.seen: set[bytes] = set()
 
     def moves(self, matcher: LLMatcher) -> list[bytes] | None:
-        moves = []
+        moves: list[bytes] = []
         while not matcher.is_accepting():
             state = matcher.compute_logit_bias()
             self.seen.add(state)

@@ -67,7 +67,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         health_check_period_s=_HEALTH_CHECK_PERIOD_S,
         graceful_shutdown_timeout_s=settings.limits.drain_timeout_s + _STOP_S,
     )
-    return deployment.bind(options)
+    application: serve.Application = deployment.bind(options)
+    return application
 
 
 class _Replica:

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 
-def function(name, **properties):
+def function(name, /, **properties):
     schema = {"type": "object", "properties": properties, "required": list(properties)}
     return {
         "type": "function",

@@ -28,8 +28,6 @@ def build_service(model: str, **options: Any) -> Service:
 def assemble(settings: Settings) -> Service:
     """Reads the model's small files, and may download them. Weights load when the service starts."""
     model = load_model(settings.source)
-    # Fill the vocabulary's lazy fields now: at start-up, one thread pickles it while another reads it.
-    _ = model.vocabulary.control_ids, model.vocabulary.adds_leading_space
     engine: Engine
     if isinstance(settings.engine, LocalOptions):
         engine = LocalEngine(settings.source, model.vocabulary, settings.engine, settings.limits)

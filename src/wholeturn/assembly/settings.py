@@ -238,13 +238,13 @@ def _embedded(options: Options) -> LocalOptions:
             "If that is vLLM's, use --engine vllm; otherwise see --help"
         )
     if find_spec("torch") is None:
-        raise SetupError("no engine is installed: pip install 'wholeturn[local]', or 'wholeturn[vllm]'")
+        raise SetupError("no engine is installed: install wholeturn with its `local` or `vllm` extra")
     return embedded
 
 
 def _launch(flags: ModelFlags, options: Options) -> Launch:
     if find_spec("vllm") is None:
-        raise SetupError("--engine vllm needs vLLM: pip install 'wholeturn[vllm]'")
+        raise SetupError("--engine vllm needs vLLM: install wholeturn with its `vllm` extra")
     if "drafts" in options:
         raise SetupError("--drafts belongs to the embedded engine; vLLM's flag is --speculative-config")
     shared = {

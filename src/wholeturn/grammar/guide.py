@@ -5,8 +5,10 @@ family's end tokens are allowed here wherever the grammar could end. (1.7 to 1.9
 in `try_consume_tokens`, and allow it alone once a matcher has failed, which looks like a clean stop.)
 """
 
+import copy
 import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import llguidance
 import numpy as np
@@ -20,6 +22,15 @@ from wholeturn.model.vocabulary import Vocabulary
 
 Mask = NDArray[np.int32]  # one bit a token, lowest first
 _CONTROL_PREFIX = b"\xff"  # how llguidance tells a control token from text
+_GUIDES_A_COMPILE = 1000
+
+
+@dataclass(slots=True)
+class _Compiled:
+    """A matcher at its start. Its copies share a lexer that only grows, and that fails them all once full."""
+
+    matcher: llguidance.LLMatcher
+    guides_left: int
 
 
 class _MatcherTokens:
@@ -47,12 +58,12 @@ class Compiler:
         self.vocabulary = vocabulary
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_MatcherTokens(vocabulary)))
         self._real_tokens = _pack(range(len(vocabulary.token_bytes)), vocabulary.size)
-        self._compiled: LRUCache[str, llguidance.LLMatcher] = LRUCache(max(cache_entries, 1))
+        self._compiled: LRUCache[str, _Compiled] = LRUCache(max(cache_entries, 1))
         self._lock = threading.Lock()
 
     def guide(self, rules: MaskRules, generated: Sequence[int] = ()) -> "Guide":
-        matcher = self._matcher(rules.grammar) if rules.grammar else None
-        guide = Guide(self.vocabulary, self._real_tokens, rules, matcher, ban_position=len(generated))
+        compiled = self._compile(rules.grammar) if rules.grammar else None
+        guide = Guide(self.vocabulary, self._real_tokens, rules, compiled, ban_position=len(generated))
         for position, token in enumerate(generated):
             if not guide.advance(token):
                 raise GenerationFault(f"cannot resume: the grammar refuses token {token} at {position}")
@@ -60,17 +71,22 @@ class Compiler:
 
     def is_compiled(self, grammar: str) -> bool:
         with self._lock:
-            return grammar in self._compiled
+            return grammar in self._compiled and self._compiled[grammar].guides_left > 0
 
-    def _matcher(self, grammar: str) -> llguidance.LLMatcher:
+    def forget(self, grammar: str) -> None:
         with self._lock:
-            if compiled := self._compiled.get(grammar):
-                return compiled.deep_copy()
-        compiled = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=PARSER_LIMITS)
-        _check(compiled)
+            self._compiled.pop(grammar, None)
+
+    def _compile(self, grammar: str) -> _Compiled:
         with self._lock:
-            self._compiled[grammar] = compiled
-            return compiled.deep_copy()
+            if (compiled := self._compiled.get(grammar)) and compiled.guides_left > 0:
+                compiled.guides_left -= 1
+                return compiled
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=PARSER_LIMITS)
+        _check(matcher)
+        with self._lock:
+            compiled = self._compiled[grammar] = _Compiled(matcher, _GUIDES_A_COMPILE - 1)
+        return compiled
 
 
 class Guide:
@@ -81,14 +97,16 @@ class Guide:
         vocabulary: Vocabulary,
         real_tokens: Mask,
         rules: MaskRules,
-        matcher: llguidance.LLMatcher | None,
+        compiled: _Compiled | None,
         ban_position: int,
     ) -> None:
         self.tokens: list[int] = []
         self._vocabulary = vocabulary
         self._real_tokens = real_tokens
         self._rules = rules
-        self._matcher = matcher
+        self._compiled = compiled
+        self._matcher = compiled.matcher.deep_copy() if compiled else None
+        self._last_mask_position = 0
         self._ban_position = ban_position
         self._allowed = None if rules.allowed_ids is None else _pack(rules.allowed_ids, vocabulary.size)
 
@@ -125,16 +143,27 @@ class Guide:
         del self.tokens[-count:]
         if self._matcher is not None and consumed:
             self._matcher.rollback(consumed)
+            if self._last_mask_position > len(self.tokens):
+                self._displace_last_mask()
+
+    def fork(self) -> "Guide":
+        fork = copy.copy(self)
+        fork.tokens = list(self.tokens)
+        fork._matcher = self._matcher.deep_copy() if self._matcher else None
+        return fork
 
     def legal(self) -> Mask:
         """The tokens that the grammar allows, before bans and wishes."""
-        if self._matcher is None or self.ended:
+        if self._compiled is None or self._matcher is None or self.ended:
             return self._real_tokens.copy()
         if self._matcher.is_stopped():
             mask = np.zeros_like(self._real_tokens)
         else:
             bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.int32)
             mask = bits[: len(self._real_tokens)] & self._real_tokens
+            self._last_mask_position = len(self.tokens)
+        if self._matcher.is_error():
+            self._compiled.guides_left = 0  # others may have filled its lexer, so a resume gets a new one
         _check(self._matcher)
         _put(mask, self._rules.end_ids, self.may_end)
         return mask
@@ -172,6 +201,23 @@ class Guide:
             if dictated and dictated.startswith(self._vocabulary.token_bytes[token]):
                 return False
         return len(allowed_tokens(self.legal())) > 1
+
+    def _displace_last_mask(self) -> None:
+        """llguidance (1.7 to 1.9) keeps its last mask across a rollback, and gives it again at a like place
+        on another branch, such as a string in another tool's arguments. Only a new mask displaces it, and
+        only one where no text is forced.
+        """
+        assert self._compiled and self._matcher
+        position = len(self.tokens)
+        while position and self._matcher.compute_ff_bytes():
+            self._matcher.rollback(1)
+            position -= 1
+        if position:
+            self._matcher.compute_bitmask()
+        else:
+            self._matcher = self._compiled.matcher.deep_copy()
+        self._matcher.try_consume_tokens(self.tokens[position:])
+        self._last_mask_position = position
 
     def _bad_word_endings(self) -> list[int]:
         return [

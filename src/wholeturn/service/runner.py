@@ -123,6 +123,8 @@ class Runner:
             while not turn.done:
                 await self._run_job(choice, turn)
             self._contracts.clear_of_blame(choice.entry)
+            if turn.illegal_tokens > self._limits.max_faults and choice.plan.rules.grammar:
+                self._compiler.forget(choice.plan.rules.grammar)  # a worn-out lexer refuses good tokens too
         finally:
             self.running -= 1
             self._places.release()

@@ -5,7 +5,6 @@ go through the same questions as real tokens (is anything forced? what is allowe
 output is the same with them and without.
 """
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -71,7 +70,7 @@ class Lookahead:
                 if affordable < 1:
                     break
                 if guide and guide is self._guide:
-                    guide = _fork(guide)
+                    guide = guide.fork()
                 _advance(guide, [guess.token])
                 ahead.append(guess.token)
                 forced = _forced(guide)
@@ -95,18 +94,6 @@ class Lookahead:
         if self._guide:
             _advance(self._guide, taken[len(self._guide.tokens) - self._length :])
         self._length += len(taken)
-
-
-def _fork(guide: Guide) -> Guide:
-    """A copy to guess with.
-
-    Rolling back will not do: llguidance (1.7.6 to 1.9.1) keeps its last mask across a rollback, and gives
-    it again at a like place on another branch, such as a string in another tool's arguments.
-    """
-    fork = copy.copy(guide)
-    fork.tokens = list(guide.tokens)
-    fork._matcher = guide._matcher and guide._matcher.deep_copy()
-    return fork
 
 
 def _advance(guide: Guide | None, tokens: Sequence[int]) -> None:

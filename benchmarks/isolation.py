@@ -77,9 +77,8 @@ async def measure(url: str) -> None:
             status, seconds = await ask(http, constraint)
             await asyncio.sleep(2)
             name = name.replace("|", r"\|")
-            print(
-                f"| `{name}` | {status} | {seconds:.1f} | {max(latencies) - usual:.2f} s | {max(gaps):.2f} s |"
-            )
+            held_s = max(latencies) - usual
+            print(f"| `{name}` | {status} | {seconds:.1f} | {held_s:.2f} s | {max(gaps):.2f} s |")
         for task in neighbours:
             task.cancel()
 

@@ -94,9 +94,8 @@ async def main() -> None:
             for name, (size, make) in CASES.items():
                 small, large = [await cost(http, lambda n=n, make=make: make(n)) for n in (size, 10 * size)]
                 times = f"{small[0] * 1e3:,.0f} ms, {large[0] * 1e3:,.0f} ms"
-                print(
-                    f"| {size:,}, {10 * size:,} {name} | {times} | {large[0] / small[0]:.1f} | {large[1] / small[1]:.1f} |"
-                )
+                ratios = f"{large[0] / small[0]:.1f} | {large[1] / small[1]:.1f}"
+                print(f"| {size:,}, {10 * size:,} {name} | {times} | {ratios} |")
 
 
 if __name__ == "__main__":

@@ -24,13 +24,13 @@ from tqdm import tqdm
 _CLIENTS = 16
 _HANG_S = 600
 _REQUESTS_A_SCHEMA = 5
-_KINDS = {"whole": 70, "cut": 12, "call": 8, "illegal once": 4, "illegal always": 2, "broken": 2, "leaves": 2}
+KINDS = {"whole": 70, "cut": 12, "call": 8, "illegal once": 4, "illegal always": 2, "broken": 2, "leaves": 2}
 
 
 def draw(number: int) -> tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A kind of request, its body, its schema, and what the model will try to say."""
     chance, number = random.Random(number), number // _REQUESTS_A_SCHEMA
-    (kind,) = chance.choices(list(_KINDS), list(_KINDS.values()))
+    (kind,) = chance.choices(list(KINDS), list(KINDS.values()))
     key, note = f"k{number:x}", " ".join(["one", "two", "é", "four"] * 5 if kind == "cut" else ["fine"])
     extra, value = random.Random(number).choice(
         [

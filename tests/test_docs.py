@@ -25,8 +25,7 @@ def examples(name, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", read(name))
 
 
-# Ray's examples need a cluster, and run in tests/ray.
-@pytest.mark.parametrize("name", [name for name in PAGES if examples(name, "python") and name != "ray.md"])
+@pytest.mark.parametrize("name", [name for name in PAGES if examples(name, "python")])
 def test_the_python_examples_run_as_pasted(name, server_url, capsys):
     code = "\n".join(examples(name, "python")).replace("http://127.0.0.1:8000", server_url)
     exec(compile(code, name, "exec"), {"__name__": "__main__"})

@@ -73,7 +73,8 @@ async def engine():
 async def test_greedy_output_is_the_same_with_drafts_and_the_prefix_cache_on_and_off(engine):
     jobs = [
         job(grammar=PERSON_GRAMMAR),
-        job("Repeat three times: the rain in Spain stays mainly in the plain."),
+        # Longer than a cache block on any CPU, so that its second run has one to share.
+        job("Repeat this three times: " + "the rain in Spain stays mainly in the plain, " * 3),
     ]
     bare = make_engine(dtype="float32", drafts=False, enable_prefix_caching=False)
     await bare.start()

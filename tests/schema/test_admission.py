@@ -3,8 +3,10 @@
 import json
 import pickle
 import random
+from typing import Annotated, Literal
 
 import pytest
+from pydantic import UUID4, BaseModel, Field, IPvAnyAddress, TypeAdapter
 
 from wholeturn.constraints import admit, admit_tool, raw_string_terminal
 from wholeturn.constraints.matching import allows, byte_matcher, feed
@@ -16,6 +18,7 @@ from wholeturn.schema.string_formats import FORMATS
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 
 
 def checker_for(schema, **options):
@@ -53,6 +56,14 @@ BY_THE_GRAMMAR = {
         1,
     ),
     "unanchored pattern": ({"type": "string", "pattern": "b+|^x"}, "abc", "ax"),
+    "a dot that takes line breaks": ({"type": "string", "pattern": "(?s)^a.[^]$"}, "a\n\n", "a\n"),
+    "Zod's time": ({"type": "string", "format": "time", "pattern": r"^\d\d:\d\d$"}, "10:00", "10:00:00Z"),
+    "PHP's empty object": ({"type": "object", "properties": []}, {}, []),
+    "keys from an enum": (
+        {"type": "object", "propertyNames": {"enum": ["r", "g"]}},
+        {"g": 1, "r": 2},
+        {"b": 1},
+    ),
     "leap years": ({"type": "string", "format": "date"}, "2024-02-29", "2023-02-29"),
     "a later draft's format": ({**DRAFT_4, "type": "string", "format": "json-pointer"}, "/a", "a"),
     "anchor": ({"$ref": "#it", "$defs": {"a": {"$anchor": "it", **INTEGER}}}, 1, "a"),
@@ -104,6 +115,15 @@ def test_the_grammar_alone_enforces(schema, good, bad):
 BY_THE_VALIDATOR = {
     "look-ahead": ({"type": "string", "pattern": r"^(?=.*\d)\w+$"}, "a1", "ab"),
     "back-reference": ({"type": "string", "pattern": r"^(\w)\1$"}, "aa", "ab"),
+    "a longer back-reference": ({"type": "string", "pattern": r"^(\w{3})-\1$"}, "abc-abc", "abc-abd"),
+    "look-behind": ({"type": "string", "pattern": r"(?<=USD )\d+"}, "USD 5", "EUR 5"),
+    "a step between finer bounds": ({"multipleOf": 0.1, "minimum": 0.25, "maximum": 0.35}, 0.3, 0.4),
+    "quarters": ({"multipleOf": 0.25, "minimum": 0.35, "maximum": 0.5}, 0.5, 0.25),
+    "many unique dates": (
+        {"items": {"type": "string", "format": "date"}, "uniqueItems": True, "minItems": 40, "type": "array"},
+        [f"{2000 + n}-01-01" for n in range(40)],
+        ["2000-01-01"] * 40,
+    ),
     "unique strings": ({"type": "array", "items": STRING, "uniqueItems": True}, ["a", "b"], ["a", "a"]),
     "contains": ({"type": "array", "contains": INTEGER}, ["a", 1], ["a"]),
     "64-bit bounds": ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**63 - 1, 2**63),
@@ -163,6 +183,13 @@ def nested(depth):
             {"type": "array", "items": {"type": "boolean"}, "uniqueItems": True, "minItems": 3},
             "too few possible items",
         ),
+        ({"type": "string", "enum": []}, "`enum` is empty"),
+        ({"type": "string", "pattern": "/^[a-z]+$/"}, "`pattern`"),
+        (
+            closed("a", a={"type": "array", "items": DIGIT, "uniqueItems": True, "minItems": 11}),
+            "#/properties/a: no value .*`uniqueItems`, `minItems`",
+        ),
+        ({"type": "object", "required": ["A"], "propertyNames": {"pattern": "^a"}}, "'A' is required"),
         (closed("b", a=True), "'b' is required, but also forbidden"),
         (closed("a", a={"$ref": "#"}), "no way out"),
         (False, "no value satisfies"),
@@ -246,6 +273,54 @@ def test_keys_keep_their_order_unless_there_is_reason_not_to():
     resorted = checker_for(closed(["why", "answer"], answer=INTEGER, why=INTEGER))
     assert grammar_allows(merged, {"a": 1, "z": "", "b": 1}) and not grammar_allows(merged, {"a": "", "b": 1})
     assert grammar_allows(resorted, {"why": 1, "answer": 1})
+
+
+def test_optional_keys_in_alphabetical_order_may_come_anywhere():
+    checker = checker_for(closed(["name"], **dict.fromkeys(["email", "name", "phone", "url"], INTEGER)))
+    assert grammar_allows(checker, {"name": 1, "url": 1, "email": 1})
+
+
+@pytest.mark.parametrize("others", [False, STRING])
+def test_very_many_optional_keys_may_come_anywhere_and_the_validator_refuses_a_repeat(others):
+    keys = {f"k{n}": STRING if n % 2 else INTEGER for n in range(200)}
+    checker = checker_for(closed(["k10", "k20"], **keys) | {"additionalProperties": others})
+    assert grammar_allows(checker, {"k199": "", "k10": 1, "k0": 1, "k20": 1, "k1": ""})
+    assert grammar_allows(checker, {"k10": 1, "new": "", "k20": 1}) == bool(others)
+    for bad in ({"k10": 1}, {"k20": 1, "k10": 1}, {"k10": 1, "k20": 1, "k0": ""}):
+        assert not grammar_allows(checker, bad)
+    assert not checker.exact and checker.violation('{"k0": 1, "k0"').offset == len('{"k0": 1, "')
+
+
+def test_the_parser_has_no_more_to_track_for_ten_times_the_optional_keys():
+    def rules(count):
+        grammar = checker_for(closed(**{f"k{n}": STRING for n in range(count)})).grammar["lark_grammar"]
+        return [line for line in grammar.splitlines() if line[0].islower()]
+
+    assert rules(100) == rules(1000)
+
+
+def test_exactly_one_of_very_many_keys():
+    checker = checker_for(
+        closed(**{f"k{n}": INTEGER for n in range(99)}) | {"minProperties": 1, "maxProperties": 1}
+    )
+    assert grammar_allows(checker, {"k7": 1})
+    assert not grammar_allows(checker, {}) and not grammar_allows(checker, {"k7": 1, "k8": 1})
+
+
+def test_what_is_filled_in_loads_into_the_pydantic_model():
+    class Cat(BaseModel):
+        kind: Literal["cat"] = "cat"
+        chip: UUID4
+
+    class Dog(BaseModel):
+        kind: Literal["dog"] = "dog"
+        home: IPvAnyAddress
+
+    adapter = TypeAdapter(Annotated[Cat | Dog, Field(discriminator="kind")])
+    checker = checker_for(adapter.json_schema())
+    for prefix, pet in [('{"kind": "c', Cat), ("", Dog)]:
+        assert isinstance(adapter.validate_json(prefix + checker.witness(prefix).text), pet)
+    assert not grammar_allows(checker, {"home": "::1"})
 
 
 def test_many_listed_items_are_kept_unique_by_the_grammar():

@@ -23,8 +23,8 @@ from wholeturn.schema.keywords import Dialect
 from wholeturn.schema.normal import Normal, TooManyCases, normalise
 from wholeturn.schema.partial import Container, Malformed, Member, Open
 from wholeturn.schema.report import Enforcement, enforcement
-from wholeturn.schema.scalars import Ending
-from wholeturn.schema.shapes import Goal, goal_of
+from wholeturn.schema.scalars import Ending, automaton_of, overrule_formats
+from wholeturn.schema.shapes import Goal, Strings, goal_of
 
 FIRST_SEARCH_STEPS = 100_000  # at admission, in a worker
 LATER_SEARCH_STEPS = 8_000  # on the event loop, beyond twice what the first search took
@@ -56,6 +56,7 @@ class JsonChecker:
             "key_separator": f":{blank}",
         }
         self.graph = load(schema, max_depth)
+        overrule_formats(self.graph)
         if only_objects:
             is_object = self.graph.add({"type": ["object"]}, "")
             self.graph.root = self.graph.add({"allOf": [self.graph.root, is_object]}, "")
@@ -66,6 +67,25 @@ class JsonChecker:
         fuel = Fuel(FIRST_SEARCH_STEPS)
         self._first = self._search("", None, fuel, shortest=True)
         self._steps = LATER_SEARCH_STEPS + (2 * (FIRST_SEARCH_STEPS - fuel.left) if self._first else 0)
+        if self._first is None:
+            self._refuse_if_exhausted()
+
+    def _refuse_if_exhausted(self) -> None:
+        """A search that tried every way it knows has nearly always met a schema that nothing satisfies.
+
+        It proves little if it ran out of fuel, or failed at a string that only the validator can judge.
+        """
+        failed = [goal for goal, best in self._known[True].items() if best is None]
+        if self._algebra.flatten(self._root) not in map(self._algebra.flatten, failed):
+            return
+        shapes = [shape for goal in failed for shape in self._algebra.shapes(goal)]
+        if any(isinstance(s, Strings) and (s.formats or not automaton_of(s).exact) for s in shapes):
+            return
+        goal = self._algebra.flatten(next(goal for goal in failed if self._algebra.shapes(goal)))
+        keywords = (word for term in goal for word in (self.graph.nodes[term] if term >= 0 else ["not"]))
+        named = ", ".join(f"`{word}`" for word in dict.fromkeys(keywords))
+        reason = f"no value satisfies the schema: a search found none that meets {named} together"
+        raise SchemaError(self.graph.place(goal[0]), reason)
 
     def _choose_grammar(self, max_depth: int) -> None:
         error = None

@@ -17,7 +17,7 @@ from wholeturn.schema.fuel import Fuel, OutOfFuel
 from wholeturn.schema.regex import writer
 from wholeturn.schema.regex.automaton import Automaton, TooManyThreads
 from wholeturn.schema.regex.parser import RegexError, parse
-from wholeturn.schema.regex.tree import Regex
+from wholeturn.schema.regex.tree import Regex, likeliest
 
 FIRST_SEARCH_STEPS = 50_000
 LATER_SEARCH_STEPS = 3_000
@@ -118,7 +118,11 @@ class RegexChecker:
             prefix[start:end] for start in range(min(len(prefix), 24)) for end in range(start, start + 24)
         )
         guessed = list(islice(endings, _CANDIDATES))
-        candidates = [*guessed, *(echo + rest for echo in dict.fromkeys(echoes) for rest in guessed[:1])]
+        candidates = [
+            *guessed,
+            *islice(Automaton([likeliest(self._tree)]).endings(prefix, Fuel(steps)), 1),
+            *(echo + rest for echo in dict.fromkeys(echoes) for rest in guessed[:1]),
+        ]
         return next((ending for ending in sorted(candidates, key=len) if self.accepts(prefix + ending)), None)
 
     def leave_loop(self, prefix: str, loop_start: int) -> Witness | None:

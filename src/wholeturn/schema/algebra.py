@@ -155,7 +155,8 @@ class Algebra:
             return self._unevaluated(index)
         if (branches := node.get("anyOf", node.get("oneOf"))) is None:
             if "enum" in node:
-                self.reasons[index,] = "no value of `enum` or `const` has the right type"
+                wrong_type = "no value of `enum` or `const` has the right type"
+                self.reasons[index,] = wrong_type if node["enum"] else "its `enum` is empty"
             return own_shapes(node)
         self.reasons[index,] = "none of its alternatives can be met"
         shapes: list[Shape] = []

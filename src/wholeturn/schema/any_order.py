@@ -14,6 +14,7 @@ from wholeturn.schema.regex import writer
 
 MAX_BITS = 64
 # Its value says what may move: "optional" keys, "all" keys, or the listed "items" of an array, each once.
+# "repeats" is for more optional keys than there are bits: they may move, and the validator counts them.
 HINT = "x-any-order"
 _PLAIN_KEY = r'/"[^"\\\x00-\x1f\x7f]*"/'
 _ANY_KEY = r'/"(?:[^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'
@@ -118,6 +119,8 @@ class _Rules:
 
     def members(self, node: Mapping[str, Any]) -> str:
         required = node.get("required", [])
+        if node.get(HINT) == "repeats":
+            return self.many_members(node)
         listed = {
             key: self.define(f"{_spelled(key)} COLON {self.value(value)}")
             for key, value in node.get("properties", {}).items()
@@ -142,6 +145,25 @@ class _Rules:
             first = [f"{member} {later}", *([] if key in required else first)]
             later = self.define(f"(COMMA {member}){'' if key in required else '?'} {later}")
         return self.define(" | ".join(first))
+
+    def many_members(self, node: Mapping[str, Any]) -> str:
+        """Optional keys with the same rule for their value are one lexeme, so that masks stay cheap.
+
+        Kept in order, every key that could still come is an item of the parser's row.
+        """
+        properties, required = node["properties"], dict.fromkeys(node.get("required", ()))
+        alike: dict[str, list[str]] = {}
+        for key, value in properties.items():
+            if value is not False and key not in required:
+                alike.setdefault(self.value(value), []).append(_spelled(key))
+        options = [f"{self.define(' | '.join(keys), 'K')} COLON {value}" for value, keys in alike.items()]
+        optional = self.define(" | ".join(filter(None, [*options, self.unlisted(node)])))
+        more = self.define(f"(COMMA {optional})*")
+        if not required:
+            members = optional if node.get("maxProperties") == 1 else f"{optional} {more}"
+            return members if node.get("minProperties") else f"({members})?"
+        owed = (f"{_spelled(key)} COLON {self.value(properties[key])} {more}" for key in required)
+        return f"({optional} COMMA)* {' COMMA '.join(owed)}"
 
     def in_any_order(
         self,

@@ -8,16 +8,18 @@ itself. Subschemas are terms, and `enum` holds only scalars.
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from wholeturn.schema.document import LATEST, Document, SchemaError, Site, pointer
 from wholeturn.schema.regex.parser import RegexError, parse
-from wholeturn.schema.string_formats import FORMATS
+from wholeturn.schema.string_formats import FORMATS, SAMPLES_OF_OTHER_FORMATS
 
 Node = dict[str, Any]
 TRUE, FALSE = 0, ~0
 MAX_NODES = 500_000
+DOT_ALL = re.compile(r"\(\?[a-z]*s[a-z]*[:)]")  # jsonschema-rs 0.66 reads this flag, and ignores it
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 # What tool definitions written from Python signatures call the types.
 _TYPE_NAMES = {name: name for name in TYPES} | {
@@ -50,8 +52,10 @@ class Graph:
     places: list[str] = field(default_factory=lambda: [""])
     root: int = TRUE
     draft: int = LATEST
+    declared: bool = False  # whether the document names its draft
     defaults: dict[int, Any] = field(default_factory=dict)
     conditions: set[int] = field(default_factory=set)  # the `anyOf` nodes made from `if` and `dependent*`
+    overruled: set[str] = field(default_factory=set)  # the places where `format` gave way to `pattern`
     standard: bool = True  # False if the document says things that a standard validator would miss
 
     def add(self, node: Node, place: str) -> int:
@@ -84,7 +88,7 @@ def in_force(schema: dict[str, Any], draft: int) -> dict[str, Any]:
 class _Loader:
     def __init__(self, document: Document) -> None:
         self.document = document
-        self.graph = Graph(draft=document.root.draft or LATEST)
+        self.graph = Graph(draft=document.root.draft or LATEST, declared=document.root.draft is not None)
         self.indices: dict[tuple[int, ...], int] = {}
         self.queue: list[tuple[int, Site, _Scope]] = []
         self.referring: set[int] = set()
@@ -195,6 +199,8 @@ class _NodeReader:
                 own[keyword] = self.regex(keyword, self.expect(keyword, str, "a regex"))
             case "format" if isinstance(value, str) and value in FORMATS:
                 own[keyword] = value
+            case "format" if isinstance(value, str) and value in SAMPLES_OF_OTHER_FORMATS:
+                self.graph.defaults.setdefault(self.index, SAMPLES_OF_OTHER_FORMATS[value])
             case "uniqueItems":
                 own[keyword] = self.expect(keyword, bool, "true or false")
             case "items" if isinstance(value, list):
@@ -208,7 +214,7 @@ class _NodeReader:
             case "patternProperties":
                 patterns = self.expect(keyword, dict, "an object")
                 own[keyword] = {self.regex(keyword, key): self.sub(keyword, key) for key in patterns}
-            case "properties":
+            case "properties" if value != []:  # which is how PHP writes an empty object
                 own[keyword] = {
                     key: self.sub(keyword, key) for key in self.expect(keyword, dict, "an object")
                 }
@@ -261,6 +267,7 @@ class _NodeReader:
             raise SchemaError(
                 pointer(self.site.place, keyword), f"invalid regex {_shown(source)}: {error}"
             ) from None
+        self.graph.standard &= not DOT_ALL.search(source)
         return source
 
     def read_applicator(self, keyword: str, value: Any) -> list[int]:
@@ -270,7 +277,7 @@ class _NodeReader:
             case "allOf":
                 return self.subs(keyword)
             case "anyOf" | "oneOf":
-                return [self.add({keyword: self.subs(keyword)})]
+                return [self.add({keyword: self.subs(keyword)}), *self.discriminator(value)]
             case "not":
                 return [~self.sub(keyword)]
             case "enum" if not all(map(_is_scalar, value)):
@@ -286,6 +293,23 @@ class _NodeReader:
             case "dependencies" | "dependentRequired" | "dependentSchemas":
                 return [self.dependency(keyword, key) for key in self.expect(keyword, dict, "an object")]
         return []
+
+    def discriminator(self, branches: list[Any]) -> list[int]:
+        """OpenAPI requires a union's tag. So does Pydantic, though it calls one with a default optional."""
+        match self.schema.get("discriminator"):
+            case {"propertyName": str(tag)} if self.site.draft is None:
+                if all(self.lists(branch, tag) for branch in branches):
+                    return [self.add({"required": [tag]})]
+        return []
+
+    def lists(self, branch: Any, key: str) -> bool:
+        if isinstance(branch, dict) and isinstance(reference := branch.get("$ref"), str):
+            branch = self.loader.document.resolve(self.site, reference).schema
+        return (
+            isinstance(branch, dict)
+            and isinstance(listed := branch.get("properties"), dict)
+            and key in listed
+        )
 
     def follow(self, keyword: str, reference: str) -> int:
         self.loader.referring.add(self.index)

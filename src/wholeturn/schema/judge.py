@@ -1,13 +1,14 @@
 """Verdicts from jsonschema-rs: on a whole instance by the caller's own schema, and on parts by ours."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jsonschema_rs
 
 from wholeturn.schema.document import SchemaError, refuse_to_fetch
-from wholeturn.schema.graph import FALSE, TRUE, Graph, Node
+from wholeturn.schema.graph import DOT_ALL, FALSE, TRUE, Graph, Node
 from wholeturn.schema.regex import writer
 from wholeturn.schema.regex.parser import parse
 from wholeturn.schema.string_formats import FORMATS
@@ -47,13 +48,12 @@ def _leaf(keyword: str, value: str) -> jsonschema_rs.Validator:
 @lru_cache(maxsize=512)
 def _readable(pattern: str) -> str:
     """The pattern, spelled anew if the validator cannot read it as written."""
-    try:
-        _leaf("pattern", pattern)
-    except ValueError:
-        whole = writer.anywhere(parse(pattern))
-        if writer.is_plain(whole):
-            return f"^{writer.write(whole)}$"
-    return pattern
+    with suppress(ValueError):
+        if not DOT_ALL.search(pattern):
+            _leaf("pattern", pattern)
+            return pattern
+    whole = writer.anywhere(parse(pattern))
+    return f"^{writer.write(whole)}$".replace("(?s:.)", r"[\s\S]") if writer.is_plain(whole) else pattern
 
 
 def matches(pattern: str, text: str) -> bool:

@@ -35,12 +35,15 @@ from wholeturn.schema.shapes import (
 from wholeturn.schema.string_formats import FORMATS
 
 LOGIC = "logic"  # stands for `not`, `oneOf`, conditions and `unevaluated*` among relaxed keywords
+REPEATED_KEYS = "repeated keys"  # and this for a grammar that lets a listed key come twice
 _EXACT_NUMBERS = 2**53  # llguidance holds numbers as doubles
 _MAX_STEP_DIGITS = 10**6
+_MAX_LISTED_MULTIPLES = 64
 _MAX_COUNT = 10**9  # and counts in 32 bits
 _MAX_ORDERS = 120  # of a small set of unique items, spelled out one by one
 _MAX_KEY_PATTERNS = 24
 MANY_OPTIONAL_KEYS = 6  # from here on, a model cannot be expected to keep their order
+_SORTED_BY_DESIGN = 4  # fewer keys are often in alphabetical order by chance
 _NATIVE_FORMATS = {
     "date-time",
     "time",
@@ -68,8 +71,12 @@ class Draft:
     keywords: dict[str, Any]
     needs: list[Goal] = field(default_factory=list)  # what every instance must hold a value of
     relaxed: set[str] = field(default_factory=set)
-    tighter: dict[str, Any] = field(default_factory=dict)  # more keywords, for `any_order` alone
+    hinted: dict[str, Any] = field(default_factory=dict)  # more keywords, for `any_order` alone
     mended: set[str] = field(default_factory=set)  # the relaxed keywords that those enforce after all
+
+    def with_hints(self) -> Draft:
+        repeats = {REPEATED_KEYS} if self.hinted.get(HINT) == "repeats" else set()
+        return Draft(self.keywords | self.hinted, self.needs, self.relaxed - self.mended | repeats)
 
     def children(self) -> list[Goal]:
         found: list[Goal] = []
@@ -136,6 +143,14 @@ def _numbers(shape: Numbers, dialect: Dialect) -> Iterator[Draft]:
         shape = meet_numbers(shape, Numbers(low=Fraction(0)))
         if shape.high is not None and (shape.high < 0 or (shape.high == 0 and shape.high_open)):
             return
+    if shape.step is not None and not integer:
+        # llguidance 1.9 may allow no spelling of a multiple near a bound: between 0.25 and 0.35 it wants
+        # 0.3 written as 0.30, and under a step of 0.1 as 0.3. So bounds are multiples, and a few are listed.
+        step, (first, last) = shape.step, shape.multiples(shape.step)
+        low, high = (None if count is None else count * step for count in (first, last))
+        shape = Numbers(low, high, step=step)
+        if first is not None and last is not None and last - first < _MAX_LISTED_MULTIPLES:
+            yield Draft({"enum": [plain(count * step) for count in range(first, last + 1)]})
     draft = Draft({"type": "integer" if integer else "number"})
     bounds = [
         ("exclusiveMinimum" if shape.low_open else "minimum", shape.low),
@@ -220,7 +235,9 @@ def _other_than(words: frozenset[str]) -> Regex:
 
 def _strings(shape: Strings, dialect: Dialect) -> Iterator[Draft]:
     rules = len(shape.patterns + shape.formats + shape.not_patterns)
-    if rules and rules + (shape.least > 0 or shape.most is not None) > 1 and is_empty(shape):
+    combined = rules + (shape.least > 0 or shape.most is not None) > 1
+    asserting = shape.not_patterns or not all(_searching(pattern)[1] for pattern in shape.patterns)
+    if rules and (combined or asserting) and is_empty(shape):
         return
     if dialect.coarse and shape is not FREE["string"]:
         yield Draft({"type": "string"}, relaxed={"pattern", "format", "minLength", "maxLength"})
@@ -247,7 +264,7 @@ def _arrays(shape: Arrays, algebra: Algebra, dialect: Dialect) -> Iterator[Draft
                     yield Draft({"type": "array", "prefixItems": items, "items": NOTHING, "minItems": least})
                 return
             if len(values) <= MAX_BITS and not dialect.coarse:
-                draft.tighter[HINT] = values
+                draft.hinted[HINT] = values
                 draft.mended.add("uniqueItems")
         draft.relaxed.add("uniqueItems")
     draft.relaxed |= {"contains"} if shape.contains else set()
@@ -268,7 +285,8 @@ def _objects(shape: Objects, algebra: Algebra, dialect: Dialect) -> Iterator[Dra
     properties |= {key: NOTHING for key in keys if shape.names and not algebra.judge.holds(shape.names, key)}
     patterns, otherwise = _unlisted(extras, properties, algebra, draft, dialect)
     draft.needs = [properties[key] for key in shape.required]
-    optional = [key for key, goal in properties.items() if goal != NOTHING and key not in shape.required]
+    required = set(shape.required)
+    optional = [key for key, goal in properties.items() if goal != NOTHING and key not in required]
     closed = otherwise == NOTHING and not patterns
     if closed and len(shape.required) + len(optional) < shape.least:
         return
@@ -284,7 +302,10 @@ def _objects(shape: Objects, algebra: Algebra, dialect: Dialect) -> Iterator[Dra
             draft.relaxed |= {"minProperties"} if least else set()
             draft.relaxed |= set() if most is None else {"maxProperties"}
         if len(shape.required) + len(optional) <= MAX_BITS and not dialect.coarse:
-            _free_order(draft, shape, len(optional), closed=closed)
+            scattered = shape.merged or len(properties) > len(shape.properties)
+            _free_order(draft, shape, len(optional), closed=closed, scattered=scattered)
+        elif len(optional) > MAX_BITS:
+            draft.hinted[HINT] = "repeats"
     draft.keywords |= {"properties": properties} if properties else {}
     draft.keywords |= {"required": shape.needed} if shape.required else {}
     draft.keywords |= {"patternProperties": patterns} if patterns else {}
@@ -292,21 +313,25 @@ def _objects(shape: Objects, algebra: Algebra, dialect: Dialect) -> Iterator[Dra
     yield draft
 
 
-def _free_order(draft: Draft, shape: Objects, optional: int, *, closed: bool) -> None:
+def _free_order(draft: Draft, shape: Objects, optional: int, *, closed: bool, scattered: bool) -> None:
     """Keys keep the schema's order, which authors rely on, unless it has none or too many are optional.
 
-    A serialiser that sorts keys destroys the order. That shows when `required` still has another.
+    Keys are `scattered` if no one `properties` lists them all. A serialiser that sorts keys destroys the
+    order too, which is certain when `required` still has another.
     """
     counted = shape.least > len(shape.required) or shape.most is not None
     if counted and not optional:
         return
-    resorted = list(shape.required) != shape.needed and list(shape.properties) == sorted(shape.properties)
-    if resorted or (shape.merged and len(shape.required) + optional > 1):
-        draft.tighter[HINT] = "all"
-    elif optional >= MANY_OPTIONAL_KEYS or (counted and closed and draft.relaxed):
-        draft.tighter[HINT] = "optional"
-    if draft.tighter and closed:
-        draft.tighter |= {"minProperties": shape.least, "maxProperties": shape.most}
+    alphabetical = list(shape.properties) == sorted(shape.properties)
+    many = 1 if alphabetical and len(shape.properties) >= _SORTED_BY_DESIGN else MANY_OPTIONAL_KEYS
+    if (alphabetical and list(shape.required) != shape.needed) or (
+        scattered and len(shape.required) + optional > 1
+    ):
+        draft.hinted[HINT] = "all"
+    elif optional >= many or (counted and closed and draft.relaxed):
+        draft.hinted[HINT] = "optional"
+    if draft.hinted and closed:
+        draft.hinted |= {"minProperties": shape.least, "maxProperties": shape.most}
         draft.mended |= {"minProperties", "maxProperties"}
 
 

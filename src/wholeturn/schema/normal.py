@@ -41,15 +41,10 @@ def normalise(algebra: Algebra, dialect: Dialect, max_depth: int) -> Normal:
         raise _why_empty(algebra, root, cases, fillable)
     kept = {goal: [each for each in cases[goal] if fillable.issuperset(each.needs)] for goal in fillable}
     normal = _Writer(kept, depths).write(root)
-    if not any(draft.tighter for options in kept.values() for draft in options):
+    if not any(draft.hinted for options in kept.values() for draft in options):
         return normal
-    tight = {
-        goal: [
-            Draft(each.keywords | each.tighter, each.needs, each.relaxed - each.mended) for each in options
-        ]
-        for goal, options in kept.items()
-    }
-    return replace(normal, hinted=_Writer(tight, depths).write(root))
+    hinted = {goal: [draft.with_hints() for draft in options] for goal, options in kept.items()}
+    return replace(normal, hinted=_Writer(hinted, depths).write(root))
 
 
 def _explore(
@@ -111,7 +106,12 @@ def _why_empty(
         if not cases[goal]:
             reason = algebra.reasons.get(goal) or _unwritten_reason(algebra, goal)
             return SchemaError(place, f"no value satisfies the schema: {reason}")
-        goal = next(need for need in cases[goal][0].needs if need not in fillable)
+        draft = cases[goal][0]
+        goal = next(need for need in draft.needs if need not in fillable)
+        if goal == NOTHING and (required := draft.keywords.get("required")):
+            key = next(key for key in required if draft.keywords["properties"][key] == NOTHING)
+            reason = f"the property {key!r} is required, but its schema or `propertyNames` forbids it"
+            return SchemaError(place, f"no value satisfies the schema: {reason}")
     return SchemaError(place, "no value satisfies the schema: it must contain itself, with no way out")
 
 

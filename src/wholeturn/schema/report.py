@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from wholeturn.schema.graph import Graph, in_force
-from wholeturn.schema.keywords import LOGIC
+from wholeturn.schema.keywords import LOGIC, REPEATED_KEYS
 from wholeturn.schema.shapes import Goal
 from wholeturn.schema.string_formats import FORMATS
 
@@ -63,13 +63,17 @@ def _entries(
                 yield Enforcement(place, keyword, "nothing", "not a keyword of JSON Schema")
         elif value is None or (value is False and keyword in ("nullable", "uniqueItems")):
             continue
-        elif keyword not in active or (keyword == "nullable" and graph.standard):
+        elif keyword not in active or (keyword == "nullable" and graph.declared):
             beside = " beside $ref" if "$ref" in active else ""
             yield Enforcement(place, keyword, "nothing", f"it has no meaning{beside} in the declared draft")
         elif keyword == "format" and str(value) not in FORMATS:
             yield Enforcement(place, keyword, "nothing", f"{value!r} is not a standard format")
+        elif keyword == "format" and place in graph.overruled:
+            yield Enforcement(place, keyword, "nothing", "no string of this format meets the `pattern`")
         elif keyword in words or (keyword in _LOGICAL and LOGIC in words):
             yield Enforcement(place, keyword, "validator")
+        elif keyword == "properties" and REPEATED_KEYS in words:
+            yield Enforcement(place, keyword, "grammar", "but the validator refuses a repeated key")
         elif keyword in _UNUSUAL:
             yield Enforcement(place, keyword, "grammar")
 

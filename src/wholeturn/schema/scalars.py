@@ -11,9 +11,11 @@ from itertools import chain, count, islice
 from typing import Any, NamedTuple, TypeVar
 
 from wholeturn.schema.fuel import Fuel, OutOfFuel
+from wholeturn.schema.graph import Graph
 from wholeturn.schema.partial import Scalar, finished
 from wholeturn.schema.regex.automaton import Automaton
 from wholeturn.schema.regex.parser import parse
+from wholeturn.schema.regex.tree import likeliest
 from wholeturn.schema.regex.writer import anywhere
 from wholeturn.schema.shapes import Numbers, Strings, Values, contradiction, exactly, meet_numbers
 from wholeturn.schema.string_formats import FORMATS
@@ -109,6 +111,9 @@ def string_endings(shape: Strings, begun: Scalar | None, fuel: Fuel, *, shortest
 
 def _searched(shape: Strings, start: str, fuel: Fuel) -> Iterator[str]:
     endings = automaton_of(shape).endings(start, fuel, shape.least, shape.most)
+    if not automaton_of(shape).exact:
+        guessing = Automaton([anywhere(likeliest(parse(pattern))) for pattern in shape.patterns])
+        endings = interleave(endings, guessing.endings(start, fuel, shape.least, shape.most))
     if not shape.formats:
         return endings
     # Where the regex is wider than the format, the end of a known good value often serves.
@@ -216,6 +221,19 @@ def _is_empty(least: int, most: int | None, *rules: tuple[str, ...]) -> bool:
         return next(_automaton(*rules).endings("", Fuel(_EMPTINESS_STEPS), least, most), None) is None
     except (OutOfFuel, RecursionError):
         return False
+
+
+def overrule_formats(graph: Graph) -> None:
+    """Drop each `format` that the pattern beside it contradicts, as Zod's for a time with no offset does.
+
+    The standard makes a format an annotation, so such a schema has instances.
+    """
+    for node, place in zip(graph.nodes, graph.places, strict=True):
+        both = "pattern" in node and "format" in node
+        if both and is_empty(Strings(patterns=(node["pattern"],), formats=(node["format"],))):
+            del node["format"]
+            graph.overruled.add(place)
+            graph.standard = False
 
 
 def with_pattern(shape: Strings, pattern: str) -> Strings:

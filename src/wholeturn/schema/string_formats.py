@@ -73,3 +73,12 @@ FORMATS = {
     "relative-json-pointer": Format("0", rf"(?:0|[1-9]\d*)(?:#|{_POINTER})", exact=True),
     "regex": Format(""),
 }
+
+# Pydantic's own formats are not enforced, but what we fill in should still load.
+SAMPLES_OF_OTHER_FORMATS = {
+    **{f"uuid{version}": f"00000000-0000-{version}000-8000-000000000000" for version in range(1, 9)},
+    **dict.fromkeys(("ipvanyaddress", "ipvanyinterface", "ipv4interface"), "0.0.0.0"),
+    **dict.fromkeys(("ipvanynetwork", "ipv4network"), "0.0.0.0/0"),
+    **dict.fromkeys(("ipv6network", "ipv6interface"), "::/0"),
+    "name-email": "a@example.com",
+}

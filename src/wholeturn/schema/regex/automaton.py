@@ -21,7 +21,7 @@ from wholeturn.schema.regex.tree import Ahead, Anchor, Chars, Concat, Either, Re
 
 MAX_THREADS = 256
 MAX_REMEMBERED = 8_000
-_VISITS = 8  # paths kept through one state, for callers that want several endings
+_VISITS = 8  # paths kept through one state, at first, for callers that want several endings
 _FAVOURITES = string.ascii_lowercase + string.digits + string.ascii_uppercase + " _-.:/@" + string.punctuation
 _EMPTY_ROUNDS = 16  # owed rounds that may match nothing are followed one by one up to here, then at a leap
 _NEVER = 1 << 60
@@ -117,7 +117,9 @@ class Automaton:
         visits: dict[tuple[State, int], int] = {}
         again: list[tuple[int, int, int, State, Any]] = []
         allowed = 1
-        while queue:
+        while queue or (again and allowed > 1):
+            if not queue:  # every way that was kept is used up
+                allowed, queue, again = 2 * allowed, sorted(again), []
             entry = heapq.heappop(queue)
             _, depth, _, state, path = entry
             size = -depth
@@ -130,8 +132,7 @@ class Automaton:
                 if least <= size <= room and self.is_final(state):
                     yield from _spellings(path, fuel)
                     if allowed == 1:  # the caller wants more than the shortest
-                        allowed = _VISITS
-                        queue = sorted(queue + again)
+                        allowed, queue, again = _VISITS, sorted(queue + again), []
                 for members, after in self._moves_from(state):
                     if (total := max(size + 1 + after[0].distance, least)) <= room:
                         heapq.heappush(queue, (total, depth - 1, next(order), after, (members, path)))

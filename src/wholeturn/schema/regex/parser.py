@@ -144,7 +144,7 @@ class _Parser:
             name = found[found.lastindex or 0]
             if name not in self.groups:
                 raise self.error(f"{found[0]} refers to no earlier group")
-            return Roughly(Repeat(self.groups[name], 0, 1))
+            return Roughly(Repeat(self.groups[name], 0, 1), self.groups[name])
         if self.source[self.at] in "*+?":
             raise self.error(f"`{self.source[self.at]}` has nothing to repeat")
         match char := self.next_char(""):
@@ -186,7 +186,8 @@ class _Parser:
         self.flags = outer_flags
         self.groups.update(dict.fromkeys(names, inner))
         if look:
-            return Roughly(tree.EMPTY) if look[1] else Ahead(inner, look[2] == "=")
+            wanted = look[2] == "="
+            return Roughly(tree.EMPTY, inner if wanted else None) if look[1] else Ahead(inner, wanted)
         return Roughly(inner) if atomic else inner
 
     def bracket(self) -> Chars:

@@ -54,6 +54,7 @@ class Roughly:
     """A look-behind or a back-reference, which no automaton follows. `item` matches all that it can."""
 
     item: Regex
+    likely: Regex | None = None  # what to write in its place when guessing at a match
 
 
 Regex = Chars | Concat | Either | Repeat | Anchor | Ahead | Roughly
@@ -88,6 +89,18 @@ EMPTY = Concat(())
 ANY_CHAR = chars([(0, LAST_CODE)])
 ANY_TEXT = Repeat(ANY_CHAR, 0, None)
 WORD = chars([(48, 57), (65, 90), (95, 95), (97, 122)])
+
+
+def likeliest(node: Regex) -> Regex:
+    """With a back-reference written as its group, and a look-behind as the text that it looks for."""
+    match node:
+        case Concat(items) | Either(items):
+            return type(node)(tuple(map(likeliest, items)))
+        case Repeat(item, least, most):
+            return Repeat(likeliest(item), least, most)
+        case Roughly(item, likely):
+            return likeliest(likely or item)
+    return node
 
 
 def walk(tree: Regex) -> Iterator[Regex]:

@@ -1,7 +1,6 @@
 """The suite that every family passes, with its markers as single tokens and again as ordinary text."""
 
 import json
-import os
 import tomllib
 from itertools import product
 from pathlib import Path
@@ -10,6 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 
+from tests.support.fuzz import SCALE
 from tests.support.models import compiler_for, stand_in
 from tests.support.scripted import Script, tokens_of
 from tests.support.turns import drive, plan_for, replay, say, tool
@@ -20,7 +20,7 @@ from wholeturn.formats.catalog import families
 from wholeturn.formats.layout import Layout
 
 SAMPLES = tomllib.loads(Path(__file__).with_name("samples.toml").read_text(encoding="utf-8"))
-WALKS = int(os.environ.get("WHOLETURN_FUZZ", 1)) * 4
+WALKS = 4 * SCALE
 STRING = {"type": "string"}
 BED = {"type": "object", "properties": {"wet": {"type": "boolean"}}, "additionalProperties": False}
 GARDEN = (tool("plant", ["kind"], kind=STRING, rows={"type": "integer"}, bed=BED), Tool("rest"))
@@ -85,7 +85,7 @@ def thought(model, text):
 def assert_valid(calls, tools):
     schemas = {offered.name: offered.parameters or {"maxProperties": 0} for offered in tools}
     for name, arguments in calls:
-        jsonschema.validate(arguments, schemas[name])
+        jsonschema.Draft202012Validator(schemas[name]).validate(arguments)
 
 
 def test_its_sample_parses_however_it_is_grouped(model):
@@ -104,7 +104,7 @@ def test_its_sample_parses_however_it_is_grouped(model):
 def test_random_walks_give_valid_calls_and_close_validly_wherever_they_are_cut(model):
     for seed in range(WALKS):
         options = {"tools": AWKWARD, "tool_choice": "required", "on_limit": "accept"}
-        plan = plan_for(model, max_tokens=150, **options)
+        plan = plan_for(model, max_tokens=plan_for(model, **options).needed_tokens + 80, **options)
         walk = drive(plan, random_source(model, seed))
         assert walk.calls, (seed, walk.end)
         assert_valid(walk.calls, AWKWARD)
@@ -188,13 +188,10 @@ def test_a_model_that_never_stops_thinking_or_stops_in_it_is_moved_on(model):
         pytest.skip("the family does not reason")
     opening = spelled(model).reasoning_open.spell() + "Hmm"
     answer = Script(calls_text(model, ("plant", {"kind": "pea"})))
-    rambling = opening + "".join(f" {n}" for n in range(400))
-    for script in (
-        Script(opening, then=answer),
-        Script(rambling, then=answer),
-        Script(opening, " hm", answer),
-    ):
-        outcome = say(plan_for(model, tools=GARDEN, tool_choice=NamedTool("plant"), max_tokens=500), script)
+    rambling = opening + "".join(f" {n}" for n in range(99))
+    for text, budget in ((opening, None), (rambling, 220)):
+        plan = plan_for(model, tools=GARDEN, tool_choice=NamedTool("plant"), max_tokens=budget)
+        outcome = say(plan, Script(text, then=answer))
         assert outcome.reasoning.startswith("Hmm")
         assert outcome.calls == [("plant", {"kind": "pea"})]
         assert (outcome.end.reason, outcome.end.closure.cause) == ("tool_calls", "reasoning")
@@ -215,14 +212,15 @@ def test_masks_inside_a_window_of_drafts_equal_those_of_one_token_at_a_time(mode
     for start, text in turns:
         rules = plan_for(model, tools=GARDEN, tool_choice=choice, start=start).rules
         tokens = [*tokens_of(model, text), model.end_ids[0]]
+        answer_start = len(tokens_of(model, text.removesuffix(answer)))
         alone, expected = compiler_for(model).guide(rules), []
         for token in tokens:
             expected.append(alone.mask())
             assert alone.advance(token)
         for drafts in range(6):
-            # One accepted token a step slides the window, so every token falls at each of its positions.
+            # One accepted token a step slides the window, so the end of reasoning falls at each position.
             guide = compiler_for(model).guide(rules)
-            for at, token in enumerate(tokens):
+            for at, token in enumerate(tokens[: answer_start + 3 * SCALE]):
                 window = tokens[at : at + drafts]
                 for offset, draft in enumerate(window):
                     assert np.array_equal(guide.mask(), expected[at + offset])

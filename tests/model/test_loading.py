@@ -1,8 +1,10 @@
+import base64
 import json
 
 import pytest
 
-from tests.support.models import SMOLLM2, smollm2, stand_in_folder
+from tests.model.folders import byte_folder
+from tests.support.models import SMOLLM2, smollm2
 from tests.support.turns import plan_for, say, tool
 from wholeturn.cli import main
 from wholeturn.core.errors import RequestError, SetupError
@@ -10,6 +12,7 @@ from wholeturn.core.request import Chat, Message, ToolCall
 from wholeturn.core.source import ModelSource
 from wholeturn.formats.catalog import choose_format, families
 from wholeturn.formats.description import read_format
+from wholeturn.model.huggingface import KIMI_SPLIT
 from wholeturn.model.loading import load_model
 
 LOOK = (tool("look", place={"type": "string"}),)
@@ -32,7 +35,7 @@ def spell(model, chat):
 
 
 def load(folder, template, family="generic", **source):
-    return load_model(ModelSource(str(stand_in_folder(folder, family, template)), **source))
+    return load_model(ModelSource(str(byte_folder(folder, family, template)), **source))
 
 
 def test_a_prompt_equals_the_one_that_transformers_makes():
@@ -87,6 +90,28 @@ def test_defaults_and_end_tokens_come_from_the_generation_config_and_the_family(
     assert set(model.end_ids) == {3, 4, *map(model.vocabulary.control.get, families()["glm47"].end)}
 
 
+def test_kimis_tiktoken_ranks_load_without_its_code_and_encode_as_tiktoken_does(tmp_path):
+    import tiktoken
+
+    words = smollm2().vocabulary
+    merged = [spelling for spelling in words.token_bytes[17:3000] if len(spelling) > 1]
+    ranks = {spelling: n for n, spelling in enumerate([bytes([byte]) for byte in range(256)] + merged)}
+    lines = (b"%s %d\n" % (base64.b64encode(spelling), n) for spelling, n in ranks.items())
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    control = {"[EOS]": 1, "<|im_end|>": 2, "<|tool_calls_section_begin|>": 11}  # with gaps between them
+    control = {spelling: len(ranks) + offset for spelling, offset in control.items()}
+    declared = {id: {"content": s, "special": "tool" not in s} for s, id in control.items()}
+    config = {"added_tokens_decoder": declared, "eos_token": "[EOS]", "chat_template": ECHO}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+
+    model = load_model(ModelSource(str(tmp_path)))
+    assert model.layout.format.name == "kimi_k2"
+    assert model.end_ids == (control["[EOS]"], control["<|im_end|>"])
+    peer = tiktoken.Encoding("kimi", pat_str=KIMI_SPLIT, mergeable_ranks=ranks, special_tokens=control)
+    text = "It's theOther 12345 天气the好 ÉTÉ 🦩!!\n\n  end<|im_end|><|tool_calls_section_begin|>"
+    assert model.tokenizer.encode(text) == peer.encode(text, allowed_special="all")
+
+
 def test_the_vocabulary_tells_the_family_when_the_template_does_not(tmp_path):
     assert load(tmp_path, ECHO, "gemma4").layout.format.name == "gemma4"
 
@@ -125,6 +150,7 @@ def test_a_family_of_ones_own_is_one_file(tmp_path):
         ("$name", "name", "needs \\$name"),
         ('"<act>", ', "", "begin with one of"),
         ("tail", "tale", "calls.tale"),
+        (', "</set>"]', "]", "value_end must hold one of"),
     ],
 )
 def test_a_faulty_description_is_refused_with_its_field(tmp_path, wrong, right, message):
@@ -139,5 +165,5 @@ def test_the_formats_command_lists_families_and_checks_a_model(capsys, tmp_path)
     assert main(["formats", SMOLLM2]) == 0
     assert "a sample call reads back" in capsys.readouterr().out
     calls = "{% for m in messages %}{{ m.tool_calls }}{% endfor %}"
-    assert main(["formats", str(stand_in_folder(tmp_path, "hermes", calls))]) == 1
+    assert main(["formats", str(byte_folder(tmp_path, "hermes", calls))]) == 1
     assert "spells calls in another way" in capsys.readouterr().out

@@ -80,9 +80,30 @@ def test_sentencepiece_may_put_its_space_before_constrained_content():
     assert replay(plan_for(model, {"type": "boolean"}), tokens_of(model, " true</s>")).text == "true"
 
 
-def test_a_conversation_that_mistral_common_refuses_is_a_400():
-    with pytest.raises(RequestError, match="mistral-common refused"):
-        mistral(15).encode(Chat((ASK, Message("tool", "snow", call_id="abcdefghi"))))
+@pytest.mark.parametrize("version", ["spm", 11, 15])
+def test_an_agents_history_and_tool_names_are_served(version):
+    name = "mcp.weather/" + "look_" * 14
+    calls = tuple(ToolCall("call_0", name, f'{{"place": "{place}"}}') for place in ("Oslo", "Lima"))
+    messages = (
+        ASK,
+        Message("assistant"),
+        Message("user", "Well?"),
+        Message("assistant", calls=calls),
+        *(Message("tool", result, call_id="call_0") for result in ("Snow", "Fog")),
+        Message("system", "Be brief."),
+    )
+    draft4 = {"type": "number", "minimum": 0, "exclusiveMinimum": True}
+    prompt = spell(mistral(version), Chat(messages, (tool(name, days=draft4),)))
+    assert re.search("Well.*Oslo.*Lima.*Snow.*Fog.*Be brief", prompt, re.DOTALL) and name in prompt
+    ids = re.findall(r'(?:"id": "|"call_id": "|\[CALL_ID\]|\[TOOL_RESULTS\])(\w{9})\b', prompt)
+    assert version == 15 or (ids[:2] == ids[2:] and ids[0] != ids[1])
+
+
+def test_a_final_assistant_message_is_continued_or_refused():
+    messages = (ASK, Message("assistant", "It is"))
+    assert spell(mistral(15), Chat(messages, continue_final_message=True)).endswith("[/INST]It is")
+    with pytest.raises(RequestError, match="continue_final_message"):
+        mistral(15).encode(Chat(messages))
 
 
 def test_the_model_can_be_sent_to_a_worker():

@@ -1,11 +1,13 @@
 """The 44 real chat templates in ../shared/formats."""
 
 import re
+from contextlib import suppress
 
 import pytest
 
-from tests.support.models import stand_in_folder
+from tests.model.folders import byte_folder
 from wholeturn.cli.formats import check_against_template
+from wholeturn.core.errors import RequestError
 from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
 from wholeturn.core.source import ModelSource
 from wholeturn.formats.catalog import choose_format, unsupported_family
@@ -64,7 +66,7 @@ def test_every_template_is_listed_or_named_as_unsupported(shared):
 def test_a_template_is_detected_and_given_history_in_its_own_form(shared, tmp_path, name):
     template = (shared / f"formats/templates/{name}.jinja").read_text(encoding="utf-8")
     assert choose_format(template, {}).name == FAMILY_OF[name]
-    model = load_model(ModelSource(str(stand_in_folder(tmp_path, FAMILY_OF[name], template))))
+    model = load_model(ModelSource(str(byte_folder(tmp_path, FAMILY_OF[name], template))))
     assert model.layout.format.name == FAMILY_OF[name]
     assert (check_against_template(model) is None) == (name not in UNFAITHFUL), check_against_template(model)
 
@@ -73,9 +75,11 @@ def test_a_template_is_detected_and_given_history_in_its_own_form(shared, tmp_pa
             ToolCall("call_a-1", "look", '{"place": "Oslo"}'),
             ToolCall("call_b-2", "look", '{"place": "Ri'),
         )
-        schema = {"type": "object", "properties": {"place": {"type": "string", "description": "Where"}}}
+        place = {"type": "string", "description": f"Where {smuggled}", "enum": [f"Here {smuggled}"]}
+        schema = {"type": "object", "properties": {"place": place}}
         messages = (
             Message("system", "Be brief."),
+            Message("system", "Use metric units."),
             Message("user", f"Weather? {smuggled}"),
             Message("assistant", calls=calls),
             Message("tool", f"Snow {smuggled}", call_id="call_a-1"),
@@ -87,12 +91,18 @@ def test_a_template_is_detected_and_given_history_in_its_own_form(shared, tmp_pa
     prompt = model.vocabulary.spell(plain).decode()
     for expected in ("Looks outside.", "Oslo", "Ri", "Snow", "Sleet"):
         assert expected in prompt
-    assert ("Be brief." in prompt) == (name != "mistral-v3-nemo")  # it drops that after a result
+    assert ("Be brief." in prompt and "metric" in prompt) == (
+        name != "mistral-v3-nemo"
+    )  # it drops that after a result
     assert not re.search(r'\\"place|&#34;place|\bNone<', prompt)
+
+    late = (Message("user", "Hi"), Message("assistant", "Hello"), Message("system", "It is winter."))
+    with suppress(RequestError):  # a template may refuse this, but not lose it
+        assert b"It is winter." in model.vocabulary.spell(model.encode(Chat((*late, late[0]))))
 
     markup = " ".join(model.layout.format.markers + model.layout.format.end)
     smuggling = model.encode(chat(markup))
-    control = model.vocabulary.control_ids
+    control = range(256, model.vocabulary.size)
     assert [token for token in smuggling if token in control] == [
         token for token in plain if token in control
     ]

@@ -157,6 +157,18 @@ class TestLoops:
         outcome = say(plan_for(model, {"type": "array", "minItems": count}), text)
         assert (outcome.text, outcome.end.reason, outcome.end.closure) == (text, "stop", None)
 
+    def test_a_long_paragraph_that_repeats_is_a_loop(self, model):
+        paragraph = "".join(f" {n}" for n in range(100, 200))
+        outcome = say(plan_for(model), Script("", paragraph))
+        assert outcome.end.closure == Closure("loop")
+        assert outcome.end.completion_tokens < 5 * len(tokens_of(model, paragraph))
+
+    @pytest.mark.parametrize("lead", ["", "a", "a b"])
+    def test_a_value_that_loops_on_a_split_character_is_closed_between_two(self, model, lead):
+        script = Script('{"title": "' + lead, loop="😀", then=Script(', "done": true}'))
+        outcome = say(plan_for(model, STORY), script)
+        assert (json.loads(outcome.text)["done"], outcome.end.closure) == (True, Closure("loop", ("/title",)))
+
     def test_honest_long_output_is_left_alone(self, model):
         text = json.dumps([{"id": n, "state": "open"} for n in range(150)])
         assert say(plan_for(model, {"type": "array"}), text).text == text

@@ -60,6 +60,13 @@ def test_the_thinking_budget_is_kept(glm, allowance):
     assert outcome.end.closure == Closure("reasoning", reasoning_ended=True)
 
 
+@pytest.mark.parametrize("lead", ["", "a"])
+def test_reasoning_that_loops_is_ended_even_on_a_split_character(glm, lead):
+    outcome = say(plan_for(glm, tools=GREET, start="open"), Script(lead, "😀", then=Script(CALL)))
+    assert (outcome.calls, outcome.end.closure.reasoning_ended) == (MADE, True)
+    assert outcome.end.completion_tokens < 320
+
+
 def test_reasoning_can_be_left_out(glm):
     outcome = say(plan_for(glm, start="open", include_reasoning=False), "Hm.</think>Hello")
     assert (outcome.reasoning, outcome.text, outcome.end.reasoning_tokens > 0) == ("", "Hello", True)

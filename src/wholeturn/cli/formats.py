@@ -113,7 +113,8 @@ def check_against_template(model: Model) -> str | None:
     contract = draw_up(Terms.of(request), model, compiler, limits)
     plan = Plan(request, model, contract, replace(asked, start="closed"), _CONTEXT_TOKENS, "report")
     # History may differ from the prompt before the call, as by an empty reasoning block: try each start.
-    for start in range(max(len(written) - 200, 0), len(written)):
+    shared = next((n for n, (a, b) in enumerate(zip(asked.tokens, written, strict=False)) if a != b), None)
+    for start in range(max((shared or len(asked.tokens)) - 8, 0), len(written)):
         turn = Turn(plan, compiler, limits, None, "")
         turn.next_job()
         for event in turn.feed(Step(tuple(written[start:]))):

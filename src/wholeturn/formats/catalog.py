@@ -35,7 +35,7 @@ def choose_format(
     chosen = _named(tool_parser, template, control) if tool_parser else _detected(template, control)
     if reasoning_parser:
         return _with_reasoning(chosen, reasoning_parser)
-    if chosen.reasoning and chosen.name in families():
+    if chosen.reasoning and chosen is families().get(chosen.name):
         # Families share a description with their non-thinking members.
         opener = next(marker for marker in chosen.markers if marker in chosen.reasoning.open[0])
         if opener not in template and opener not in control:
@@ -54,7 +54,7 @@ def _detected(template: str, control: Collection[str]) -> Format:
 
 
 def _named(name: str, template: str, control: Collection[str]) -> Format:
-    if name.endswith(".toml"):
+    if name.lower().endswith(".toml"):
         return read_format(Path(name).expanduser())
     named = [format for format in families().values() if name == format.name or name in format.parsers]
     if not named:

@@ -12,11 +12,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from wholeturn.core.errors import SetupError
 
-Spelling = Annotated[
-    tuple[str, ...],
-    BeforeValidator(lambda given: (given,) if isinstance(given, str) else given),
-    Field(min_length=1),
-]
+_ONE_OR_MORE = BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
+Spelling = Annotated[tuple[str, ...], _ONE_OR_MORE, Field(min_length=1)]
+Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _ONE_OR_MORE]
 NOTHING = ("",)
 
 
@@ -30,7 +28,7 @@ class Block(_Section):
 
 
 class Reasoning(Block):
-    parsers: tuple[str, ...] = ()  # vLLM's --reasoning-parser names
+    parsers: Names = ()  # vLLM's --reasoning-parser names
     prefilled: bool = True  # the prompt's tail can open or close the block
     only_effort: str | None = None  # the one `reasoning_effort` besides "none", if there is only one
 
@@ -74,11 +72,11 @@ class LiteralArguments(_Section):
 class Format(_Section):
     name: str
     models: str = ""
-    parsers: tuple[str, ...] = ()  # vLLM's --tool-call-parser names
+    parsers: Names = ()  # vLLM's --tool-call-parser names
     # Alternatives, each a list of regexes that a chat template must all match. The longest list wins.
     detect: tuple[tuple[str, ...], ...] = ()
-    markers: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    end: tuple[str, ...] = ()
+    markers: Names = ()
+    end: Names = ()
     reasoning: Reasoning | None = None
     text_open: Spelling = NOTHING
     preamble: Block | None = None  # text before a call, where that has markup of its own
@@ -99,14 +97,28 @@ class Format(_Section):
                 raise ValueError(f"{field} must begin with one of `markers`")
         return self
 
+    @model_validator(mode="after")
+    def _other_markup_holds_a_marker(self) -> Self:
+        needs_marker = {"reasoning.open": self.reasoning.open if self.reasoning else ()}
+        match self.arguments:
+            case TaggedArguments(value_end=value_end):
+                needs_marker["arguments.value_end"] = value_end
+            case LiteralArguments(encoding="gemma", quote=quote):
+                needs_marker["arguments.quote"] = (quote,)
+        for field, spellings in needs_marker.items():
+            if not all(any(marker in spelling for marker in self.markers) for spelling in spellings):
+                raise ValueError(f"{field} must hold one of `markers`")
+        return self
+
 
 def read_format(file: Path) -> Format:
     try:
-        return Format.model_validate(
-            {"name": file.stem} | tomllib.loads(file.read_text(encoding="utf-8-sig"))
-        )
+        fields = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        return Format.model_validate({"name": file.stem} | fields)
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip() for fault in error.errors())
         raise SetupError(f"{file} does not describe a format: {'; '.join(faults)}") from error
+    except UnicodeDecodeError as error:
+        raise SetupError(f"{file} is not UTF-8, as TOML must be: save it again in that encoding") from error
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot read the format in {file}: {error}") from error

@@ -36,6 +36,9 @@ class Layout:
         # Either a marker announces calls, anywhere in free text, or they can only start the turn.
         self.call_trigger: Piece = NEVER if calls.only_at_start else self.first_head.triggers
         self.call_lookalike = piece(*calls.only_at_start or ())
+        self.call_markers = [
+            marker for marker in format.markers if marker in "".join(calls.open + calls.head)
+        ]
         self.encoding = make_encoding(format.arguments, self.markers)
 
         # What the parser looks out for.

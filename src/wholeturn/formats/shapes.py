@@ -66,9 +66,12 @@ class Shape:
 
     def member(self, key: str) -> "Shape":
         """What the value under `key` may be, in any alternative."""
-        return self.child(
-            {"anyOf": [o.get("properties", {}).get(key, other_members(o)) for o in self.objects]}
-        )
+        return self.child({"anyOf": [_member(node, key) for node in self.objects]})
+
+    def having(self, key: str, value: Any) -> "Shape":
+        """Only the alternatives that allow this member, if any does."""
+        kept = [node for node in self.objects if self.child(_member(node, key)).accepts(value)]
+        return self.child({"anyOf": kept}) if kept else self
 
     def standalone(self, branches: list[Node]) -> Node:
         """A schema for `branches` that carries the definitions which it needs."""
@@ -102,6 +105,15 @@ def other_members(node: Node) -> Node | bool:
     options = [*node.get("patternProperties", {}).values(), node.get("additionalProperties", True)]
     options = [option for option in options if option is not False]
     return {"anyOf": options} if options else False
+
+
+def _member(node: Node, key: str) -> Node | bool:
+    listed: Mapping[str, Node | bool] = node.get("properties", {})
+    if key in listed:
+        return listed[key]
+    patterns = node.get("patternProperties", {})
+    matching = [value for text, value in patterns.items() if jsonschema_rs.is_valid({"pattern": text}, key)]
+    return {"anyOf": matching or [node.get("additionalProperties", True)]}
 
 
 def kind_of(value: Any) -> str:

@@ -15,9 +15,10 @@ from wholeturn.formats.encodings.literal import BARE_KEY, LiteralEncoding
 from wholeturn.formats.encodings.tagged import TaggedEncoding
 from wholeturn.formats.pieces import Marker, Piece, literal, slot
 from wholeturn.formats.shapes import Node, Shape, constant_object, other_members
-from wholeturn.grammar.lark import Lark, either, text, without
+from wholeturn.grammar.lark import ANYTHING, Lark, either, text, without
 
 _TRACKED_KEYS = 64  # the bits of a rule's parameter in llguidance
+_BRACKETS = {"array": "[", "object": "{"}
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 _PLAIN_QUOTED = r'/"[^"\\\x00-\x1f]*"/'
 _NEEDS_NO_ESCAPE = r"/[^'\\\x00-\x1f]*/"
@@ -44,14 +45,8 @@ class _Values:
             {"json_schema": {**shape.standalone(branches), "x-guidance": self._json_options}}
         )
 
-    def _raw(self, branches: list[Node], end: Piece) -> str | None:
+    def _raw(self, strings: list[str], end: Piece) -> str:
         """Raw text and its `end`. With no escapes, it cannot hold a delimiter that is text too."""
-        strings = [text(value) for b in branches for value in b.get("enum", ()) if isinstance(value, str)]
-        strings += [
-            f"({raw_string_terminal(b)})" for b in branches if "enum" not in b and b["type"] == "string"
-        ]
-        if not strings:
-            return None
         markers = (atom for atoms in end.triggers.alternatives for atom in atoms if isinstance(atom, Marker))
         raw = without(either(strings), [marker.text for marker in markers if marker.token is None])
         return self._lark.piece(slot("value") + end, value=raw)
@@ -97,17 +92,25 @@ class TaggedValues(_Values):
             name = text(key) if isinstance(key, str) else key.terminal(f"/{BARE_KEY}/")
             return lark.piece(encoding.key_open + slot("key") + close, key=name)
 
-        options = []
-        if raw := self._raw(value.branches, encoding.value_end):
-            options.append(f"{opener(encoding.key_close)} {raw}")
-        if others := _without_strings(value.branches):
-            spellings = [self._json(value, others)]
-            if encoding.python_words:
-                spellings += [
-                    text(py) for py, word in PYTHON_WORDS.items() if value.accepts(json.loads(word))
-                ]
-            close = encoding.json_key_close or encoding.key_close
-            options.append(f"{opener(close)} {either(spellings)} {lark.piece(encoding.value_end)}")
+        strings, others = _raw_strings(value.branches), _without_strings(value.branches)
+        words = [
+            text(spelling)
+            for python, word in PYTHON_WORDS.items()
+            if value.accepts(json.loads(word))
+            for spelling in ([word, python] if encoding.python_words else [word])
+        ]
+        if strings and others and not encoding.json_key_close and {"type": "string"} not in value.branches:
+            # The lexer follows raw text as far as it goes and never backs up, so a string with limits
+            # must not hide the other readings: it leaves brackets to them, and takes in their words.
+            if brackets := [text(start) for kind, start in _BRACKETS.items() if kind in value.kinds]:
+                strings = [f"({either(strings)} & ~({either(brackets)} {ANYTHING}))"]
+            strings += words
+        options = (
+            [f"{opener(encoding.key_close)} {self._raw(strings, encoding.value_end)}"] if strings else []
+        )
+        if others:
+            close, spellings = encoding.json_key_close or encoding.key_close, self._json(value, others)
+            options.append(f"{opener(close)} {either([spellings, *words])} {lark.piece(encoding.value_end)}")
         return lark.rule(*options)
 
 
@@ -163,8 +166,8 @@ class LiteralValues(_Values):
     def _string(self, shape: Shape, node: Node) -> list[str]:
         if not self._encoding.python:
             delimiter = self._encoding.raw_quote
-            return [f"{self._lark.piece(delimiter)} {self._raw([node], delimiter)}"]
-        raw = either(map(text, node["enum"])) if "enum" in node else raw_string_terminal(node)
+            return [f"{self._lark.piece(delimiter)} {self._raw(_raw_strings([node]), delimiter)}"]
+        raw = either(_raw_strings([node]))
         single = (
             _SINGLE_QUOTED
             if len(node) == 1 and "type" in node
@@ -208,6 +211,11 @@ class LiteralValues(_Values):
             return f"{name} {colon} {self._value(value)}"
 
         return self._members(shape, node, pair, encoding.comma)
+
+
+def _raw_strings(branches: list[Node]) -> list[str]:
+    listed = [text(value) for b in branches for value in b.get("enum", ()) if isinstance(value, str)]
+    return listed + [f"({raw_string_terminal(b)})" for b in branches if b.get("type") == "string"]
 
 
 def _without_strings(branches: list[Node]) -> list[Node]:

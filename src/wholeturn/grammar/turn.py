@@ -5,19 +5,22 @@ about where the reasoning ended, wherever that falls in a window of drafts.
 """
 
 import json
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from wholeturn.constraints import JsonChecker
 from wholeturn.formats.encodings import JsonEncoding, LiteralEncoding, TaggedEncoding
 from wholeturn.formats.layout import Layout, Start
 from wholeturn.formats.pieces import BLANK, EMPTY, Marker, Piece
-from wholeturn.formats.shapes import Shape
+from wholeturn.formats.shapes import Node, Shape
 from wholeturn.grammar.answer import Answer
 from wholeturn.grammar.arguments import LiteralValues, TaggedValues
 from wholeturn.grammar.lark import ANYTHING, Lark, either, text, without
 
 _FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _INDENTED = {"whitespace_pattern": r"\n {0,32}", "item_separator": ", ?", "key_separator": ": "}
+_MAX_INDENTED_TOOLS = 32  # a second grammar for each tool is too dear for more
+_ANY_OBJECT = {"type": "object"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,19 +38,20 @@ class TurnGrammar:
         return self._serialised[start]
 
 
-def build_grammar(layout: Layout, answer: Answer) -> TurnGrammar:
-    lark = _Builder(layout, answer).build()
+def build_grammar(layout: Layout, answer: Answer, loose: Collection[str] = ()) -> TurnGrammar:
+    """The `loose` tools may write any arguments, which leaves their schemas to the validator."""
+    lark = _Builder(layout, answer, loose).build()
     return TurnGrammar("\n".join(lark.lines), tuple(map(json.dumps, lark.subgrammars)))
 
 
 class _Builder:
-    def __init__(self, layout: Layout, answer: Answer) -> None:
+    def __init__(self, layout: Layout, answer: Answer, loose: Collection[str]) -> None:
         self._layout = layout
         self._answer = answer
         self._lark = Lark()
         self._free = without(ANYTHING, layout.markers.spelled)
         self._padding = BLANK if answer.skips_blanks else EMPTY
-        self._bodies = {name: self._body(checker) for name, checker in answer.tools.items()}
+        self._bodies = self._all_bodies(loose)
         self._more_calls = self._after_first_call() if answer.tools else ""
 
     def build(self) -> Lark:
@@ -70,7 +74,8 @@ class _Builder:
             return []
         if answer.content:
             return [f"{lark.piece(opener + self._padding)} {lark.embed(answer.content.grammar)}"]
-        body = self._free
+        # Where no tool may be called, a model that is denied a marker's token may try to spell it out.
+        body = self._free if answer.tools else without(self._free, self._layout.call_markers)
         if not opener and (lookalikes := lark.as_text(BLANK + self._layout.call_lookalike)):
             body = f"{body} & ~({either(lookalikes)} {ANYTHING})"
         return [f"{lark.piece(opener)} {lark.terminal(body)}"]
@@ -105,7 +110,10 @@ class _Builder:
         close = lark.piece(layout.calls_close)
         if not (self._answer.parallel and layout.format.calls.parallel):
             return close
-        return f"({lark.piece(layout.separator)} {self._call(layout.head, layout.indented_head)})* {close}"
+        separator = lark.piece(layout.separator)
+        if not layout.calls_close and layout.separator.spell().isspace():
+            close = f"{separator}?"  # a line break after the last call must not commit the model to another
+        return f"({separator} {self._call(layout.head, layout.indented_head)})* {close}"
 
     def _call(self, head: Piece, indented_head: Piece | None, beside_json: bool = False) -> str:
         spell = self._lark.json_lexed if beside_json else self._lark.piece
@@ -118,20 +126,29 @@ class _Builder:
             )
         )
 
-    def _body(self, tool: JsonChecker) -> list[str]:
+    def _all_bodies(self, loose: Collection[str]) -> dict[str, list[str]]:
+        any_object = {"json_schema": _ANY_OBJECT | {"x-guidance": _FIXED_SPACING}}
+        any_arguments = self._body(any_object, _ANY_OBJECT) if loose else []
+        return {
+            name: any_arguments if name in loose else self._body(tool.grammar, tool.normal)
+            for name, tool in self._answer.tools.items()
+        }
+
+    def _body(self, grammar: Mapping[str, Any], normal: Node) -> list[str]:
         """A call's arguments and tail: after the usual head, then after the indented one if there is one."""
         lark, layout = self._lark, self._layout
         match layout.encoding:
             case JsonEncoding():
-                arguments = lark.embed(tool.grammar)
+                arguments = lark.embed(grammar)
             case TaggedEncoding() as encoding:
-                arguments = TaggedValues(lark, _FIXED_SPACING, encoding).arguments(Shape.of(tool.normal))
+                arguments = TaggedValues(lark, _FIXED_SPACING, encoding).arguments(Shape.of(normal))
             case LiteralEncoding() as encoding:
-                arguments = LiteralValues(lark, _FIXED_SPACING, encoding).arguments(Shape.of(tool.normal))
+                arguments = LiteralValues(lark, _FIXED_SPACING, encoding).arguments(Shape.of(normal))
         bodies = [f"{arguments} {lark.piece(layout.tail)}"]
         if layout.indented_head:
-            indented = lark.embed({"json_schema": {**tool.normal, "x-guidance": _INDENTED}})
-            bodies.append(f"{indented} {lark.piece(BLANK + layout.tail)}")
+            if len(self._answer.tools) <= _MAX_INDENTED_TOOLS and isinstance(layout.encoding, JsonEncoding):
+                arguments = lark.embed({"json_schema": {**normal, "x-guidance": _INDENTED}})
+            bodies.append(f"{arguments} {lark.piece(BLANK + layout.tail)}")
         return bodies
 
     def _free_text_then(self, piece: Piece) -> str:

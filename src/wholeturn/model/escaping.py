@@ -12,40 +12,45 @@ from typing import Any
 from wholeturn.model.huggingface import HuggingFaceTokenizer
 
 _BREAK = "\udfff"
+_SEAM = "\udffd"  # a break that the tokenizer must not see across either
 
 
 class Escaper:
-    def __init__(self, spellings: Collection[str] = (), own_reasoning: Collection[str] = ()) -> None:
-        self._spellings = re.compile(f"({_trie(spellings) or '(?!)'})")
+    def __init__(
+        self, control: Collection[str] = (), words: Collection[str] = (), own_reasoning: Collection[str] = ()
+    ) -> None:
+        """`words` are markup that the vocabulary holds as ordinary tokens, such as DeepSeek's ｜DSML｜."""
+        # Broken everywhere, since one spelling may hold another.
+        self._broken = {spelling: _BREAK.join(spelling) + _BREAK for spelling in control}
+        self._broken |= {word: _SEAM.join(word) + _BREAK for word in words}
+        self._spellings = re.compile(f"({_trie(self._broken) or '(?!)'})")
         self._own_reasoning = own_reasoning
 
     def escape(self, value: Any) -> Any:
         """Break the spellings in every string of a JSON value."""
         if isinstance(value, str):
-            return self._spellings.sub(lambda found: _broken(found[0]), value)
+            return self._spellings.sub(lambda found: self._broken[found[0]], value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(member) for key, member in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
 
     def escape_answer(self, text: str) -> str:
         """Clients send past reasoning back inside the answer, where templates look for its markers."""
-        return self._spellings.sub(lambda f: f[0] if f[0] in self._own_reasoning else _broken(f[0]), text)
+        return self._spellings.sub(
+            lambda f: f[0] if f[0] in self._own_reasoning else self._broken[f[0]], text
+        )
 
     def encode(self, prompt: str, tokenizer: HuggingFaceTokenizer) -> list[int]:
         if _BREAK not in prompt:
             return tokenizer.encode(prompt)
         tokens = []
         for part in self._spellings.split(prompt):
-            tokens += (
-                tokenizer.vocabulary.encode(part.replace(_BREAK, ""))
-                if _BREAK in part
-                else tokenizer.encode(part)
-            )
+            if _BREAK not in part:
+                tokens += tokenizer.encode(part)
+                continue
+            for piece in part.replace(_BREAK, "").split(_SEAM):
+                tokens += tokenizer.vocabulary.encode(piece)
         return tokens
-
-
-def _broken(spelling: str) -> str:
-    return _BREAK.join(spelling) + _BREAK  # everywhere, since one spelling may hold another
 
 
 def _trie(words: Iterable[str]) -> str:

@@ -34,6 +34,9 @@ class Habits:
     shows_tools: bool = True
     shows_results: bool = True
     takes_system: bool = True
+    many_system: bool = True  # in a row
+    drops_late_system: bool = False  # silently; one that raises gives the request a 400
+    empty_answers: bool = True
     arguments: ArgumentForm | None = "string"  # None: it cannot write a call, so we put it in the content
     writes_other_calls: bool = False  # it does write calls, but not as the format would
     many_calls: bool = True  # in one message
@@ -54,6 +57,7 @@ def with_reasoning(message: dict[str, Any], reasoning: str, form: ReasoningForm)
 def learn_habits(template: Template, spelled: Layout) -> Habits:
     """`spelled` is the format with its markers as text."""
     user = {"role": "user", "content": "A question."}
+    system, answer = {"role": "system", "content": "A rule."}, {"role": "assistant", "content": "An answer."}
 
     def shows(wanted: str, *messages: dict[str, Any], times: int = 1) -> bool:
         tools = [{"type": "function", "function": SAMPLE_TOOL}]
@@ -75,6 +79,7 @@ def learn_habits(template: Template, spelled: Layout) -> Habits:
         ]
         return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
+    late = (user, answer, system, user)
     written = spelled.encoding.write(json.dumps(SAMPLE_ARGUMENTS))
     forms: tuple[ArgumentForm, ...] = ("object", "string")
     form = next((form for form in forms if shows(written, user, *exchange(form))), None)
@@ -92,7 +97,10 @@ def learn_habits(template: Template, spelled: Layout) -> Habits:
         shows_tools=shows("A sample description.", user),
         # A template that prints any role's name has no markup for results.
         shows_results="tool" in template.source and shows("Outcome.", user, call, result),
-        takes_system=shows("A rule.", {"role": "system", "content": "A rule."}, user),
+        takes_system=shows("A rule.", system, user),
+        many_system=shows("A rule.", system, system, user, times=2),
+        drops_late_system=shows("A question.", *late) and not shows("A rule.", *late),
+        empty_answers=shows("A question.", user, answer | {"content": ""}, user),
         arguments=form,
         writes_other_calls=form is None and any(shows("Lyon", user, *exchange(other)) for other in forms),
         many_calls=shows(written, user, *exchange(form, 2), times=2)

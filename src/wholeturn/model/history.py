@@ -1,8 +1,10 @@
 """A conversation, in the form that one template wants."""
 
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from pydantic_core import from_json
@@ -39,7 +41,7 @@ class History:
         return described
 
     def messages(self, chat: Chat, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        history = list(self._with_own_ids(chat.messages))
+        history = list(self._with_own_ids(self._with_known_roles(chat.messages)))
         if not self._habits.many_calls:
             history = list(_one_call_each(history))
         messages = [self._message(message) for message in history]
@@ -49,23 +51,42 @@ class History:
             messages = _results_as_user_text(messages)
         return messages
 
+    def _with_known_roles(self, messages: Sequence[Message]) -> list[Message]:
+        """Agents put system messages anywhere, and send back the empty answer of a withheld call."""
+        habits = self._habits
+        kept = list(messages[:1])
+        for message in messages[1:]:
+            if message.role == kept[-1].role == "system" and not habits.many_system:
+                kept[-1] = replace(kept[-1], content=f"{kept[-1].content}\n\n{message.content}")
+            elif message.role == "system" and habits.drops_late_system and kept[-1].role != "system":
+                kept.append(replace(message, role="user"))
+            elif message.role != "assistant" or message.content or message.calls or habits.empty_answers:
+                kept.append(message)
+        return kept
+
     def _with_own_ids(self, messages: Sequence[Message]) -> Iterator[Message]:
         """Give calls ids that the template accepts, and each result its call's id and name."""
-        by_given_id: dict[str | None, ToolCall] = {}
-        unanswered: list[ToolCall] = []
-        count = 0
+        format, numbers = self._spelled.format, count()
+        by_given_id: dict[str | None, deque[ToolCall]] = {}  # some clients give several calls one id
+        unanswered: dict[str, ToolCall] = {}
         for message in messages:
             if message.calls:
-                unanswered = []
+                unanswered = {}
+                by_given_id.update((given.id, deque()) for given in message.calls)
                 for given in message.calls:
-                    own_id = past_call_id(self._spelled.format, given.id, given.name, count)
-                    by_given_id[given.id] = replace(given, id=own_id)
-                    unanswered.append(by_given_id[given.id])
-                    count += 1
-                yield replace(message, calls=tuple(unanswered))
+                    usable_id = "" if by_given_id[given.id] else given.id
+                    call = replace(given, id=past_call_id(format, usable_id, given.name, next(numbers)))
+                    by_given_id[given.id].append(call)
+                    unanswered[call.id] = call
+                yield replace(message, calls=tuple(unanswered.values()))
             elif message.role == "tool":
-                call = by_given_id.get(message.call_id) if message.call_id else None
-                call = call or (unanswered.pop(0) if unanswered else ToolCall(message.call_id or "", "", ""))
+                if same_id := by_given_id.get(message.call_id):
+                    call = same_id[0]
+                    same_id.rotate(-1)
+                else:
+                    stray_id = past_call_id(format, message.call_id or "", message.name or "", 0)
+                    call = next(iter(unanswered.values()), ToolCall(stray_id, "", ""))
+                unanswered.pop(call.id, None)
                 yield replace(message, call_id=call.id, name=call.name or message.name)
             else:
                 yield message

@@ -15,6 +15,13 @@ from wholeturn.model.vocabulary import Vocabulary
 # Families leave the `special` flag off markers such as </think>, so the shape counts too.
 _MARKER_SHAPE = re.compile(r"<.+>|\[/?[A-Z_]+\]")
 
+_UPPER, _LOWER = (rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+KIMI_SPLIT = (
+    rf"\p{{Han}}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 
 class _PlainEncoder:
     """Encodes with control tokens switched off: a setting that `tokenizers` does not pickle."""
@@ -47,6 +54,7 @@ class HuggingFaceTokenizer:
         }
         self._backend = _load_backend(folder, config, trust_remote_code)
         self.vocabulary = _read_vocabulary(self._backend, width)
+        self.added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
         self.end_id = self._backend.token_to_id(self.named_tokens.get("eos_token", ""))
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -70,36 +78,42 @@ def _load_backend(folder: Path, config: dict[str, Any], trust_remote_code: bool)
     try:
         if (file := folder / "tokenizer.json").is_file():
             backend = tokenizers.Tokenizer.from_file(str(file))
+        elif (file := folder / "tiktoken.model").is_file():
+            backend = _from_ranks(file)
         else:
             backend = _convert(folder, trust_remote_code)
     except Exception as error:  # `tokenizers` raises the base class
         raise SetupError(f"cannot load a tokenizer from {folder}: {error}") from error
     backend.no_padding()
     backend.no_truncation()
-    declared = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda entry: int(entry[0]))
-    backend.add_tokens(
-        [
-            tokenizers.AddedToken(**token)
-            for _, token in declared
-            if backend.token_to_id(token["content"]) is None
-        ]
-    )
+    _add_declared_tokens(backend, config.get("added_tokens_decoder", {}))
+    return backend
+
+
+def _add_declared_tokens(backend: tokenizers.Tokenizer, declared: dict[str, dict[str, Any]]) -> None:
+    """Ids are given out in order, so the gaps between declared ones must be filled."""
+    ids = range(backend.get_vocab_size(), max(map(int, declared), default=0) + 1)
+    entries = (declared.get(str(id), {"content": f"<|reserved_token_{id}|>", "special": True}) for id in ids)
+    backend.add_tokens([tokenizers.AddedToken(**entry) for entry in entries])
+
+
+def _from_ranks(file: Path) -> tokenizers.Tokenizer:
+    """Kimi ships tiktoken ranks, and its split pattern only inside code that we would rather not run."""
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    converter: Any = TikTokenConverter
+    backend: tokenizers.Tokenizer = converter(str(file.resolve()), pattern=KIMI_SPLIT).converted()
     return backend
 
 
 def _convert(folder: Path, trust_remote_code: bool) -> tokenizers.Tokenizer:
     """Have transformers read the older layouts. Importing it costs seconds, so only they pay."""
     from transformers import AutoTokenizer
-    from transformers.convert_slow_tokenizer import TikTokenConverter
 
     loaded: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    if hasattr(loaded, "backend_tokenizer"):
-        return tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-    # Kimi ships tiktoken ranks and a small class around them.
-    converter: Any = TikTokenConverter
-    backend: tokenizers.Tokenizer = converter(loaded.vocab_file, pattern=loaded.pat_str).converted()
-    backend.add_special_tokens(sorted(loaded.special_tokens, key=loaded.special_tokens.get))
-    return backend
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise ValueError("it has no tokenizer.json, and transformers cannot make one; see --tokenizer")
+    return tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
 
 
 def _read_vocabulary(backend: tokenizers.Tokenizer, width: int) -> Vocabulary:

@@ -25,11 +25,10 @@ class _Library:
 
     @cached_property
     def loaded(self) -> Any:
-        from mistral_common.protocol.instruct.validator import ValidationMode
         from mistral_common.tokens.tokenizers import mistral
 
         try:
-            return mistral.MistralTokenizer.from_file(self.file, mode=ValidationMode.test)
+            return mistral.MistralTokenizer.from_file(self.file)
         except Exception as error:  # it raises many types for a damaged file
             raise SetupError(f"cannot load {self.file}: {error}") from error
 
@@ -65,6 +64,8 @@ class MistralTokenizer:
     def encode_chat(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], effort: str | None, resume: bool
     ) -> list[int]:
+        """Without the library's request validator, which refuses tool names and schemas that we serve."""
+        from mistral_common.protocol.instruct.normalize import get_normalizer
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
         settings: dict[str, Any] = {}
@@ -76,7 +77,10 @@ class MistralTokenizer:
             continue_final_message=resume,
             **settings,
         )
-        return list(self._library.loaded.encode_chat_completion(request).tokens)
+        pieces = self._library.pieces
+        normalizer = get_normalizer(pieces.version, pieces.model_settings_builder)
+        normal = normalizer.from_chat_completion_request(request)
+        return list(self._library.loaded.instruct_tokenizer.encode_instruct(normal).tokens)
 
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in message.items() if key in ("role", "content", "tool_calls")}

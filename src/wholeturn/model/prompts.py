@@ -34,8 +34,13 @@ class TemplatePrompts:
             for spelling, token in vocabulary.control.items()
             if token in vocabulary.special or spelling in format.markers or spelling in source
         ]
+        words = [
+            word
+            for word in tokenizer.added
+            if word not in vocabulary.control and any(word in marker for marker in format.markers)
+        ]
         tags = format.reasoning.open + format.reasoning.close if format.reasoning else ()
-        self._escaper = Escaper(markup, own_reasoning=[tag.strip() for tag in tags])
+        self._escaper = Escaper(markup, words, own_reasoning=[tag.strip() for tag in tags])
         self.habits = learn_habits(self.template, spelled)
         self._history = History(spelled, self.habits, self._escaper)
 
@@ -61,7 +66,7 @@ class MistralPrompts:
     def __init__(
         self, tokenizer: MistralTokenizer, format: Format, default_kwargs: Mapping[str, Any]
     ) -> None:
-        self.habits = Habits()
+        self.habits = Habits(drops_late_system=True, empty_answers=False)
         self._tokenizer = tokenizer
         self._format = format
         self._default_kwargs = default_kwargs
@@ -71,8 +76,14 @@ class MistralPrompts:
         tools = self._history.tools(chat.tools)
         effort = thinking_switches(chat, self._format, self._default_kwargs).get("reasoning_effort")
         messages = self._history.messages(chat, tools)
+        resume = messages[-1]["role"] == "assistant"
+        if resume and not chat.continue_final_message:
+            raise RequestError(
+                "The last message is the assistant's: add a user message, or set continue_final_message",
+                "messages",
+            )
         try:
-            return self._tokenizer.encode_chat(messages, tools, effort, chat.continue_final_message)
+            return self._tokenizer.encode_chat(messages, tools, effort, resume)
         except Exception as error:  # its own types, pydantic's and assertions
             raise _refusal("mistral-common", error) from error
 

@@ -17,7 +17,7 @@ from wholeturn.core.request import Chat, Constraint, NamedTool, Request, Tool, T
 from wholeturn.formats.layout import Layout
 from wholeturn.formats.pieces import TOOL_NAME
 from wholeturn.grammar.answer import Answer
-from wholeturn.grammar.guide import Compiler
+from wholeturn.grammar.guide import Compiler, Guide
 from wholeturn.grammar.turn import TurnGrammar, build_grammar
 from wholeturn.model.loading import Model
 
@@ -68,10 +68,9 @@ def draw_up(terms: Terms, model: Model, compiler: Compiler, limits: Limits) -> C
     answer = Answer(None if must_call else content, tools, must_call, parallel, padded)
     if not terms.tools and not content:
         return Contract(answer)
-    grammar = build_grammar(layout, answer)
     shortest = _shortest(answer, layout, model)
     try:
-        guide = compiler.guide(MaskRules(model.end_ids, grammar.starting("undecided")))
+        grammar, guide = _compile(layout, answer, model, compiler)
         guide.mask()
         for token in shortest.tokens[:_TRIAL_MASKS] if shortest else ():
             if guide.advance(token):
@@ -81,6 +80,19 @@ def draw_up(terms: Terms, model: Model, compiler: Compiler, limits: Limits) -> C
         raise RequestError(f"{param} cannot be served: {fault}", param) from fault
     may_be_cut = terms.constraint is not None and terms.constraint.kind != "json"
     return Contract(answer, grammar, shortest, left_out, may_be_cut)
+
+
+def _compile(layout: Layout, answer: Answer, model: Model, compiler: Compiler) -> tuple[TurnGrammar, Guide]:
+    """llguidance (1.7 to 1.9) has room for 65,535 symbols: hundreds of tools. Later ones give up theirs."""
+    names, kept = list(answer.tools), len(answer.tools)
+    while True:
+        grammar = build_grammar(layout, answer, loose=frozenset(names[kept:]))
+        try:
+            return grammar, compiler.guide(MaskRules(model.end_ids, grammar.starting("undecided")))
+        except GenerationFault as fault:
+            if kept <= 1 or "symbols" not in fault.message:
+                raise
+            kept //= 2
 
 
 def _admit_tools(terms: Terms, limits: Limits) -> tuple[dict[str, JsonChecker], tuple[tuple[str, str], ...]]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 LOOP_TOKENS = 256  # a shorter run is never a loop
 LOOP_REPEATS = 4
-_LONGEST_PERIOD_TOKENS = 256
+_LONGEST_PERIOD_TOKENS = 1024
+_GLANCE_TOKENS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,9 +19,9 @@ def find_loop(tokens: list[int], spell: Callable[[list[int]], bytes], demanded_c
     """A run that is long, and over twice as long as any that the constraint can demand."""
     if len(tokens) < LOOP_TOKENS:
         return None
-    last, before = tokens[-1], tokens[-2]
+    last = tokens[-1]
     for period in range(1, min(_LONGEST_PERIOD_TOKENS, len(tokens) // LOOP_REPEATS) + 1):
-        if tokens[-1 - period] != last or tokens[-2 - period] != before:
+        if tokens[-1 - period] != last or not _repeats(tokens, period, period + _GLANCE_TOKENS):
             continue
         span = max(LOOP_TOKENS, LOOP_REPEATS * period)
         if _repeats(tokens, period, span):

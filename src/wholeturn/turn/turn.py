@@ -60,7 +60,7 @@ class Turn:
         self._rewinder = Rewinder(self._transcript, plan.model.vocabulary, plan.model.end_ids)
         self._verdict = Verdict(plan, self._transcript, self._outbox, self._closer)
         self._next_check = _CHECK_EVERY_TOKENS
-        self._loops_allowed_until = plan.rules.min_tokens  # the caller asked for length, whatever it holds
+        self._next_loop_check = plan.rules.min_tokens  # the caller asked for length, whatever it holds
 
     def __len__(self) -> int:
         return len(self._transcript)
@@ -133,7 +133,7 @@ class Turn:
             self._model_ended()
         elif count >= plan.room_tokens or (count >= plan.budget_tokens and not transcript.guide.may_end):
             self._cut(plan.limit)
-        elif count % _LOOP_CHECK_EVERY_TOKENS == 0 and (loop := self._find_loop()):
+        elif loop := self._find_loop():
             self._leave(loop)
 
     def _judge_call(self) -> bool:
@@ -150,10 +150,8 @@ class Turn:
             return False
         outbox.send_through(len(self))
         outbox.offer_call(call.name, arguments)
-        if self._verdict.loops_left:
-            self._end(
-                self._verdict.whole()
-            )  # we closed a value so that this call could end; no more are owed
+        if self._verdict.loops_left:  # we closed a value so that this call could end; no more are owed
+            self._end(self._verdict.whole())
         elif len(outbox.repeats) >= LOOP_REPEATS - 1 and len(self) - outbox.repeating_since >= LOOP_TOKENS:
             self._cut("loop")
         return not self.done
@@ -175,7 +173,8 @@ class Turn:
 
     def _check_value(self) -> bool:
         transcript, checker = self._transcript, self._closer.checker
-        self._next_check = len(self) + max(_CHECK_EVERY_TOKENS, len(self) // _CHECK_THINNING)
+        value_tokens = len(self) - transcript.value_start()
+        self._next_check = len(self) + max(_CHECK_EVERY_TOKENS, value_tokens // _CHECK_THINNING)
         if checker is None:
             return True
         if transcript.parser.calls:  # a call is sent whole, so it needs no checkpoints
@@ -211,6 +210,7 @@ class Turn:
         may_try = self.resumes["rewind"] < self._limits.max_rewinds
         if may_try and self._rewinder.rewind(violation.offset, floor=self._outbox.sent_tokens):
             self._next_check = len(self) + _CHECK_EVERY_TOKENS
+            self._next_loop_check = max(len(self), self._plan.rules.min_tokens)
             self._resume("rewind")
         else:
             self._cut("invalid_output")
@@ -237,9 +237,12 @@ class Turn:
         return False
 
     def _find_loop(self) -> Loop | None:
-        if len(self) < self._loops_allowed_until:
+        mark = self._transcript.marks[-1]
+        # A loop cannot be left inside a character, so wait a little for the end of one.
+        if len(self) < self._next_loop_check + (0 if mark.whole_character else _LOOP_CHECK_EVERY_TOKENS):
             return None
-        checker = self._closer.checker if self._transcript.marks[-1].phase is not Phase.REASONING else None
+        self._next_loop_check = len(self) + _LOOP_CHECK_EVERY_TOKENS
+        checker = self._closer.checker if mark.phase is not Phase.REASONING else None
         demanded = checker.repeats_demanded if checker else 0
         return find_loop(self._transcript.tokens, self._plan.model.vocabulary.spell, demanded)
 
@@ -255,7 +258,7 @@ class Turn:
             leaving = checker.leave_loop(prefix, transcript.value_length(len(self) - loop.span_tokens))
             ending = leaving or checker.witness(prefix)
             if ending and ending.filled and loop.repeats <= checker.repeats_demanded:
-                self._loops_allowed_until = len(self) + LOOP_TOKENS  # the schema demands more of these
+                self._next_loop_check = len(self) + LOOP_TOKENS  # the schema demands more of these
                 return
         deliverable = (
             self._verdict.may_close_call if phase is Phase.ARGUMENTS else plan.on_limit != "truncate"

@@ -11,7 +11,7 @@ from wholeturn.formats.encodings.json import PYTHON_WORDS, JsonToken, escape, le
 from wholeturn.formats.pieces import NEVER, Markers, literal
 from wholeturn.formats.shapes import Shape
 
-BARE_KEY = r"[\w$@.-]+"  # any other key is quoted
+BARE_KEY = r"[\w$@#*+.\/-]+(?: [\w$@#*+.\/-]+)*"  # any other key is quoted
 _JSON_WORDS = {word: python for python, word in PYTHON_WORDS.items()}
 _AFTER_BARE_TEXT = literal(*"=:,)]}")
 _STRING_STOPS = {'"': literal('"', "\\"), "'": literal("'", "\\")}

@@ -5,6 +5,7 @@ Strings are raw and other values are JSON. Unless the markup says which, the sch
 
 import json
 import re
+from contextlib import suppress
 
 from wholeturn.formats.cursor import Cursor, Reading, Sink
 from wholeturn.formats.description import TaggedArguments
@@ -28,6 +29,12 @@ class TaggedEncoding:
         self._value_stop = self.value_end.triggers
 
     def read(self, cursor: Cursor, shape: Shape, emit: Sink) -> Reading[None]:
+        written: list[str] = []
+
+        def emit_value(text: str) -> None:
+            written.append(text)
+            emit(text)
+
         emit("{")
         comma = ""
         while (yield from cursor.take(self.key_open)):
@@ -40,9 +47,13 @@ class TaggedEncoding:
             emit(f"{comma}{quote(key)}: ")
             comma = ", "
             if marked_json or "string" not in value.kinds:
-                yield from self._read_json(cursor, emit)
+                yield from self._read_json(cursor, emit_value)
             else:
-                yield from self._read_string(cursor, None if self.json_key_close else value, emit)
+                yield from self._read_string(cursor, None if self.json_key_close else value, emit_value)
+            if len(shape.objects) > 1:  # a discriminator decides how later values are read
+                with suppress(ValueError, RecursionError):
+                    shape = shape.having(key, json.loads("".join(written)))
+            written.clear()
             yield from cursor.take(self.value_end)
         emit("}")
 

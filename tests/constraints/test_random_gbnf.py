@@ -65,8 +65,8 @@ def random_grammar(rng, recursive):
 
 
 @pytest.mark.parametrize("recursive", [False, True])
-def test_a_translation_never_says_more_than_its_grammar(recursive):
-    whole = served = 0
+def test_a_translation_says_what_its_grammar_says(recursive):
+    served = 0
     for seed in range(200 * SCALE):
         source, language = random_grammar(random.Random(seed), recursive)
         try:
@@ -76,7 +76,6 @@ def test_a_translation_never_says_more_than_its_grammar(recursive):
             continue
         matcher = byte_matcher(checker.grammar)
         allowed = {text for text in TEXTS if allows(matcher, text)}
-        assert allowed == set(filter(checker.accepts, TEXTS)) <= language, source
-        served, whole = served + 1, whole + (allowed == language)
-    # Between recursive rules llguidance's lexer is greedy, which can narrow a language.
-    assert whole >= 0.7 * served > 0 if recursive else whole == served == 200 * SCALE
+        assert allowed == set(filter(checker.accepts, TEXTS)) == language, source
+        served += 1
+    assert served >= (50 if recursive else 200) * SCALE

@@ -237,6 +237,12 @@ def test_large_schemas_within_the_limits_are_served(schema):
     assert allows(byte_matcher(checker.grammar), checker.witness("").text)
 
 
+def test_a_schema_is_not_refused_because_a_guess_failed():
+    some_key = [{"not": {"propertyNames": {"not": {"pattern": part}}}} for part in ("a1", "b2")]
+    checker = checker_for({"type": "object", "allOf": some_key, "maxProperties": 1})
+    assert checker.accepts('{"a1b2": 1}')
+
+
 def test_a_tools_arguments_are_always_an_object():
     def tool(parameters):
         return admit_tool(Tool("f", None, parameters), "tools[0]", Limits())

@@ -1,7 +1,6 @@
 """Reads GBNF, as llama.cpp and xgrammar write it, and translates it to llguidance's Lark.
 
-llguidance's lexer is greedy and never backs up, so each stretch with no recursion in it becomes one
-terminal. A grammar with no recursion at all is a regex.
+A grammar with no recursion is a regex, and becomes one terminal. `lexemes` says where to cut the others.
 """
 
 from __future__ import annotations
@@ -11,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
-from itertools import groupby
 
+from wholeturn.constraints.lexemes import cut
+from wholeturn.constraints.rules import ROOT, Group, Item, Lexeme, Use, as_regex, leaves, uses
 from wholeturn.constraints.search import Phrase
 from wholeturn.schema.regex import tree, writer
 from wholeturn.schema.regex.parser import MAX_COUNT, MAX_GROUP_DEPTH
@@ -45,24 +45,6 @@ class GrammarError(ValueError):
 
 
 @dataclass(frozen=True, slots=True)
-class _Use:
-    name: str
-    line: int
-
-
-@dataclass(frozen=True, slots=True)
-class _Group:
-    """Alternatives, each a sequence, repeated."""
-
-    options: tuple[tuple[_Item, ...], ...]
-    least: int = 1
-    most: int | None = 1
-
-
-_Item = str | Chars | _Use | _Group
-
-
-@dataclass(frozen=True, slots=True)
 class Translation:
     lark: str
     phrases: list[Phrase]
@@ -77,12 +59,12 @@ def is_gbnf(text: str) -> bool:
 
 def translate(text: str) -> Translation:
     rules = _Parser(text).rules()
-    for use in (use for body in rules.values() for use in _uses(body)):
+    for use in (use for body in rules.values() for use in uses(body)):
         if use.name not in rules:
             raise GrammarError(f"line {use.line}: the rule {use.name!r} is not defined")
-    if "root" not in rules:
+    if ROOT not in rules:
         raise GrammarError("it has no rule named 'root'")
-    if "root" not in _productive(rules):
+    if ROOT not in _productive(rules):
         raise GrammarError("no text matches it: the rule 'root' recurses with no way out")
     return _Translator(rules).translation()
 
@@ -109,7 +91,7 @@ class _Parser:
     def error(self, reason: str) -> GrammarError:
         return GrammarError(f"line {self.line}: {reason}")
 
-    def rules(self) -> dict[str, _Group]:
+    def rules(self) -> dict[str, Group]:
         rules = {}
         while self.tokens:
             if (name := self.take()["rule"]) is None:
@@ -119,24 +101,28 @@ class _Parser:
             rules[name] = self.group(depth=0)
         return rules
 
-    def group(self, depth: int) -> _Group:
+    def group(self, depth: int) -> Group:
         if depth > MAX_GROUP_DEPTH:
             raise self.error(f"groups nest more than {MAX_GROUP_DEPTH} deep")
-        options: list[list[_Item]] = [[]]
+        options: list[list[Item]] = [[]]
         while (kind := self.peek()) not in ("rule", ")"):
             token = self.take()
             if kind == "|":
                 options.append([])
             elif kind == "count" and options[-1]:
-                options[-1][-1] = _Group(((options[-1][-1],),), *self.counts(token))
+                match options[-1][-1]:
+                    case Group(inner, 1, 1):
+                        options[-1][-1] = Group(inner, *self.counts(token))
+                    case item:
+                        options[-1][-1] = Group(((item,),), *self.counts(token))
             else:
                 options[-1].append(self.item(kind, token[0], depth))
-        return _Group(tuple(map(tuple, options)))
+        return Group(tuple(map(tuple, options)))
 
-    def item(self, kind: str, text: str, depth: int) -> _Item:
+    def item(self, kind: str, text: str, depth: int) -> Item:
         match kind:
             case "name":
-                return _Use(text, self.line)
+                return Use(text, self.line)
             case "string":
                 return "".join(char for char, _ in self.characters(text[1:-1]))
             case "set":
@@ -192,34 +178,24 @@ class _Parser:
         return tree.all_but(tree.chars(ranges)) if text.startswith("^") else tree.chars(ranges)
 
 
-def _leaves(item: _Item) -> list[_Item]:
-    if isinstance(item, _Group):
-        return [leaf for option in item.options for part in option for leaf in _leaves(part)]
-    return [item]
-
-
-def _phrases(group: _Group) -> Iterator[Phrase]:
+def _phrases(group: Group) -> Iterator[Phrase]:
     for option in group.options:
         for at, item in enumerate(option):
             if isinstance(item, str):
                 yield Phrase(item, first=at == 0, last=at == len(option) - 1)
-            elif isinstance(item, _Group):
+            elif isinstance(item, Group):
                 yield from _phrases(item)
 
 
-def _uses(item: _Item) -> list[_Use]:
-    return [leaf for leaf in _leaves(item) if isinstance(leaf, _Use)]
-
-
-def _productive(rules: dict[str, _Group]) -> set[str]:
-    def ends(item: _Item) -> bool:
-        if isinstance(item, _Group):
+def _productive(rules: dict[str, Group]) -> set[str]:
+    def ends(item: Item) -> bool:
+        if isinstance(item, Group):
             return item.least == 0 or any(all(map(ends, option)) for option in item.options)
-        return not isinstance(item, _Use) or item.name in found
+        return not isinstance(item, Use) or item.name in found
 
     users: dict[str, set[str]] = {name: set() for name in rules}
     for name, body in rules.items():
-        for use in _uses(body):
+        for use in uses(body):
             users[use.name].add(name)
     found: set[str] = set()
     queue = list(rules)
@@ -231,77 +207,52 @@ def _productive(rules: dict[str, _Group]) -> set[str]:
 
 
 class _Translator:
-    def __init__(self, rules: dict[str, _Group]) -> None:
+    def __init__(self, rules: dict[str, Group]) -> None:
         self.rules = rules
         self.numbers = {name: number for number, name in enumerate(rules)}
         self.regular: dict[str, Regex] = {}
         self.sizes: dict[str, int] = {}
         self.terminals: dict[str, str] = {}
-        order = TopologicalSorter({name: {use.name for use in _uses(body)} for name, body in rules.items()})
+        order = TopologicalSorter({name: {use.name for use in uses(body)} for name, body in rules.items()})
         with suppress(CycleError):  # it still gives every rule that reaches no cycle
             order.prepare()
         while ready := order.get_ready():
             for name in ready:
-                self.regular[name] = self.regex(rules[name])
+                self.regular[name] = as_regex(rules[name], self.regular)
                 sizes = (
-                    self.sizes[leaf.name] + 100 if isinstance(leaf, _Use) else 1
-                    for leaf in _leaves(rules[name])
+                    self.sizes[leaf.name] + 100 if isinstance(leaf, Use) else 1
+                    for leaf in leaves(rules[name])
                 )
                 self.sizes[name] = sum(sizes)
             order.done(*ready)
 
     def translation(self) -> Translation:
-        lines = [f"start: {self.written(_Use('root', 0))}"]
-        for name, body in self.rules.items():
-            text = self.written(body) if name in self.regular else self.in_rule(body)
-            lines.append(f"{self.written(_Use(name, 0))}: {text}")
+        lines = [f"start: r{self.numbers[ROOT]}"]
+        for name, run in cut(self.rules, self.regular).items():
+            lines.append(f"r{self.numbers[name]}: {self.written(Group((run,)), 'r')}")
+        lines += [f"R{self.numbers[name]}: {self.written(self.rules[name], 'R')}" for name in self.regular]
         lines += [f"{name}: {body}" for body, name in self.terminals.items()]
         phrases = [phrase for body in self.rules.values() for phrase in _phrases(body)]
-        small = self.sizes.get("root", _MAX_REGEX_SIZE) < _MAX_REGEX_SIZE
-        return Translation("\n".join(lines) + "\n", phrases, self.regular["root"] if small else None)
+        small = self.sizes.get(ROOT, _MAX_REGEX_SIZE) < _MAX_REGEX_SIZE
+        return Translation("\n".join(lines) + "\n", phrases, self.regular[ROOT] if small else None)
 
-    def regex(self, item: _Item) -> Regex:
-        match item:
-            case str():
-                return tree.literal(item)
-            case Chars():
-                return item
-            case _Use(name):
-                return self.regular[name]
-            case _Group(options, least, most):
-                branches = tuple(tree.Concat(tuple(map(self.regex, option))) for option in options)
-                body = branches[0] if len(branches) == 1 else tree.Either(branches)
-                return body if (least, most) == (1, 1) else tree.Repeat(body, least, most)
-
-    def is_regular(self, item: _Item) -> bool:
-        return all(use.name in self.regular for use in _uses(item))
-
-    def written(self, item: _Item) -> str:
+    def written(self, item: Item, initial: str) -> str:
+        """A rule's name starts with "r" for the parser, and with "R" inside a terminal."""
         match item:
             case str() | Chars():
-                return writer.slashed(self.regex(item))
-            case _Use(name):
-                return f"{'R' if name in self.regular else 'r'}{self.numbers[name]}"
-            case _Group(options):
-                return _repeated(item, [" ".join(map(self.written, option)) for option in options])
-
-    def in_rule(self, item: _Item) -> str:
-        if not isinstance(item, _Group):
-            return self.written(item)
-        options = []
-        for option in item.options:
-            parts: list[str] = []
-            for regular, run in groupby(option, self.is_regular):
-                if regular:
-                    body = " ".join(map(self.written, run))
-                    parts.append(self.terminals.setdefault(body, f"T{len(self.terminals)}"))
-                else:
-                    parts += map(self.in_rule, run)
-            options.append(" ".join(parts))
-        return _repeated(item, options)
+                return writer.slashed(as_regex(item, self.regular))
+            case Use(name):
+                return f"{initial}{self.numbers[name]}"
+            case Lexeme(items):
+                body = " ".join(self.written(each, "R") for each in items)
+                return self.terminals.setdefault(body, f"T{len(self.terminals)}")
+            case Group(options):
+                return _repeated(
+                    item, [" ".join(self.written(each, initial) for each in run) for run in options]
+                )
 
 
-def _repeated(group: _Group, options: list[str]) -> str:
+def _repeated(group: Group, options: list[str]) -> str:
     body = " | ".join(option or '""' for option in options)
     if group.most == 0:
         return '""'

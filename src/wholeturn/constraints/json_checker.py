@@ -24,7 +24,7 @@ from wholeturn.schema.normal import Normal, TooManyCases, normalise
 from wholeturn.schema.partial import Container, Malformed, Member, Open
 from wholeturn.schema.report import Enforcement, enforcement
 from wholeturn.schema.scalars import Ending, automaton_of, overrule_formats
-from wholeturn.schema.shapes import Goal, Strings, goal_of
+from wholeturn.schema.shapes import Arrays, Goal, Objects, Shape, Strings, goal_of
 
 FIRST_SEARCH_STEPS = 100_000  # at admission, in a worker
 LATER_SEARCH_STEPS = 8_000  # on the event loop, beyond twice what the first search took
@@ -73,13 +73,13 @@ class JsonChecker:
     def _refuse_if_exhausted(self) -> None:
         """A search that tried every way it knows has nearly always met a schema that nothing satisfies.
 
-        It proves little if it ran out of fuel, or failed at a string that only the validator can judge.
+        It proves little if it ran out of fuel, or failed at a value that it could only guess at.
         """
         failed = [goal for goal, best in self._known[True].items() if best is None]
         if self._algebra.flatten(self._root) not in map(self._algebra.flatten, failed):
             return
         shapes = [shape for goal in failed for shape in self._algebra.shapes(goal)]
-        if any(isinstance(s, Strings) and (s.formats or not automaton_of(s).exact) for s in shapes):
+        if any(map(_is_guessed_at, shapes)):
             return
         goal = self._algebra.flatten(next(goal for goal in failed if self._algebra.shapes(goal)))
         keywords = (word for term in goal for word in (self.graph.nodes[term] if term >= 0 else ["not"]))
@@ -225,6 +225,12 @@ class JsonChecker:
                 return False
 
         return Inspector(self._algebra, text, can_end)
+
+
+def _is_guessed_at(shape: Shape) -> bool:
+    if isinstance(shape, Strings):
+        return bool(shape.formats) or not automaton_of(shape).exact
+    return isinstance(shape, Objects | Arrays) and bool(shape.judged or shape.pending)
 
 
 def _pointer(spine: list[Open]) -> str:

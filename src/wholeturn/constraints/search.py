@@ -28,6 +28,7 @@ _MARKS = frozenset(string.punctuation.encode() + b" \n")
 _MAX_PHRASES = 256
 _MAX_MOVES = 1000  # beyond those that close what is open
 _MAX_RUN = 64  # of one byte; a state that takes more is taken for a loop
+_DETOUR_BYTES_A_STEP = 4
 _MAX_CUT_MOVES = 32
 _FREE_TEXT = 100  # bytes allowed at once, among which a bracket closes nothing
 
@@ -77,18 +78,22 @@ class _Walk:
         self.book, self.depth, self.fuel = book, depth, fuel
         self.made: Counter[tuple[bytes, bytes]] = Counter()
         self.seen: set[bytes] = set()
+        self.loops: set[tuple[bytes, bytes]] = set()
 
     def moves(self, matcher: LLMatcher) -> list[bytes] | None:
         moves: list[bytes] = []
+        detour_bytes = 0
         while not matcher.is_accepting():
             state = matcher.compute_logit_bias()
             self.seen.add(state)
-            if (
-                len(moves) > self.depth + _MAX_MOVES
-                or matcher.is_error()
-                or not (chosen := self.closing(matcher, state) or self.exploring(matcher, state))
-            ):
+            if len(moves) > self.depth + _MAX_MOVES or matcher.is_error():
                 return None
+            if not (chosen := self.closing(matcher, state)):
+                # In an ambiguous grammar each byte costs more than the last, so a long detour costs extra.
+                self.fuel.burn(detour_bytes // _DETOUR_BYTES_A_STEP)
+                if not (chosen := self.exploring(matcher, state)):
+                    return None
+                detour_bytes += min(len(chosen[0]), _MAX_RUN)
             move, matcher = chosen
             self.made[state, move] += 1
             moves.append(move)
@@ -99,11 +104,17 @@ class _Walk:
         for move, after in self.tried(matcher, state, self.book.closers):
             if after.is_accepting():
                 return move, after
-            if (narrow or after.compute_logit_bias() not in self.seen) and self.made[
-                state, move
-            ] < self.depth:
+            if self.made[state, move] < self.depth and (
+                narrow or after.compute_logit_bias() not in self.seen or self.runs_out(after, move)
+            ):
                 return move, after
         return None
+
+    def runs_out(self, matcher: LLMatcher, closer: bytes) -> bool:
+        """Free text takes a closer any number of times. Where it closes something, it soon cannot."""
+        repeated = list(closer * self.depth)
+        self.fuel.burn(1 + len(repeated) // 64)
+        return matcher.deep_copy().try_consume_tokens(repeated) < len(repeated)
 
     def exploring(self, matcher: LLMatcher, state: bytes) -> tuple[bytes, LLMatcher] | None:
         options = []
@@ -139,12 +150,13 @@ class _Walk:
 
     def run(self, matcher: LLMatcher, byte: bytes, state: bytes) -> bytes:
         """Repeat a byte that seems to change nothing until it does, as in a counted repeat."""
-        if byte not in b"0a" and (state.count(0) < 250 or byte.isspace()):
+        if (state, byte) in self.loops or (byte not in b"0a" and (state.count(0) < 250 or byte.isspace())):
             return b""
         self.fuel.burn()
         probe = matcher.deep_copy()
         looped = probe.try_consume_tokens([byte[0]] * _MAX_RUN) == _MAX_RUN
         if looped and not probe.is_accepting() and probe.compute_logit_bias() == state:
+            self.loops.add((state, byte))
             return b""
         count = 0
         while count < _MAX_RUN and matcher.try_consume_tokens([byte[0]]):

@@ -165,6 +165,9 @@ def chain(length, link):
     return {"$ref": "#/$defs/0", "$defs": definitions | {str(length): INTEGER}}
 
 
+SEVEN_OPTIONAL = closed(**dict.fromkeys("abcdefg", True))
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else INTEGER
 
@@ -224,13 +227,23 @@ def test_a_refusal_names_the_place_and_the_reason(schema, message):
         nested(120),
         {"enum": [f"word {n}" for n in range(20_000)]},
         closed(**{f"key{n}": STRING for n in range(1000)}),
+        closed([f"k{n}" for n in range(5000)], **{f"k{n}": True for n in range(5000)}, last=SEVEN_OPTIONAL),
         {"oneOf": [closed(["kind"], kind={"const": n}) for n in range(300)]},
         {
             "allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(24)],
             "type": "object",
         },
     ],
-    ids=["references", "objects", "arrays", "enum", "optional keys", "union", "product of unions"],
+    ids=[
+        "references",
+        "objects",
+        "arrays",
+        "enum",
+        "optional keys",
+        "required keys",
+        "union",
+        "product of unions",
+    ],
 )
 def test_large_schemas_within_the_limits_are_served(schema):
     checker = checker_for(schema)

@@ -15,6 +15,7 @@ from wholeturn.schema.regex import writer
 MAX_BITS = 64
 # Its value says what may move: "optional" keys, "all" keys, or the listed "items" of an array, each once.
 # "repeats" is for more optional keys than there are bits: they may move, and the validator counts them.
+# With "none" nothing moves, but the object is too long for the JSON compiler, which recurses on each key.
 HINT = "x-any-order"
 _PLAIN_KEY = r'/"[^"\\\x00-\x1f\x7f]*"/'
 _ANY_KEY = r'/"(?:[^"\\\x00-\x1f\x7f]|\\["\\bfnrt])*"/'
@@ -128,7 +129,7 @@ class _Rules:
         }
         extra = self.unlisted(node)
         least, most = node.get("minProperties", 0), node.get("maxProperties")
-        if HINT in node:
+        if node.get(HINT) in ("all", "optional"):
             return self.in_any_order(listed, required, extra, node[HINT] == "all", least, most)
         if len(listed) > len(required) and most == 1:
             return f"({' | '.join(listed.values())}){'' if least else '?'}"
@@ -141,9 +142,17 @@ class _Rules:
                 "" if most == 1 else f"(COMMA {extra}){writer.counts(max(least - 1, 0), most and most - 1)}"
             )
             first.append(f"{extra} {more}")
-        for key, member in reversed(listed.items()):
-            first = [f"{member} {later}", *([] if key in required else first)]
-            later = self.define(f"(COMMA {member}){'' if key in required else '?'} {later}")
+        owed = set(required)
+        members = [(member, "" if key in owed else "?") for key, member in listed.items()]
+        # Only keys up to the first required one can open the object. The others are one flat rule, since
+        # llguidance follows a chain of rules by recursion, and overflows its stack.
+        openers = next((at + 1 for at, (_, mark) in enumerate(members) if not mark), len(members))
+        later = self.define(
+            " ".join([*(f"(COMMA {member}){mark}" for member, mark in members[openers:]), later])
+        )
+        for member, mark in reversed(members[:openers]):
+            first = [f"{member} {later}", *(first if mark else [])]
+            later = self.define(f"(COMMA {member}){mark} {later}")
         return self.define(" | ".join(first))
 
     def many_members(self, node: Mapping[str, Any]) -> str:

@@ -42,6 +42,7 @@ _MAX_LISTED_MULTIPLES = 64
 _MAX_COUNT = 10**9  # and counts in 32 bits
 _MAX_ORDERS = 120  # of a small set of unique items, spelled out one by one
 _MAX_KEY_PATTERNS = 24
+_MAX_COMPILED_KEYS = 400
 MANY_OPTIONAL_KEYS = 6  # from here on, a model cannot be expected to keep their order
 _SORTED_BY_DESIGN = 4  # fewer keys are often in alphabetical order by chance
 _NATIVE_FORMATS = {
@@ -306,6 +307,8 @@ def _objects(shape: Objects, algebra: Algebra, dialect: Dialect) -> Iterator[Dra
             _free_order(draft, shape, len(optional), closed=closed, scattered=scattered)
         elif len(optional) > MAX_BITS:
             draft.hinted[HINT] = "repeats"
+    if len(properties) > _MAX_COMPILED_KEYS:
+        draft.hinted.setdefault(HINT, "none")
     draft.keywords |= {"properties": properties} if properties else {}
     draft.keywords |= {"required": shape.needed} if shape.required else {}
     draft.keywords |= {"patternProperties": patterns} if patterns else {}

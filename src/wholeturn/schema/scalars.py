@@ -22,7 +22,7 @@ from wholeturn.schema.string_formats import FORMATS
 
 MAX_ENDING_CHARS = 1 << 20
 MAX_MISSES = 64  # candidates in a row that the validator may turn down
-_EMPTINESS_STEPS = 600
+_QUICK_STEPS = 600
 _MAX_DIGITS = 330  # a double has no more on either side of the point
 _T = TypeVar("_T")
 
@@ -114,6 +114,8 @@ def _searched(shape: Strings, start: str, fuel: Fuel) -> Iterator[str]:
     if not automaton_of(shape).exact:
         guessing = Automaton([anywhere(likeliest(parse(pattern))) for pattern in shape.patterns])
         endings = interleave(endings, guessing.endings(start, fuel, shape.least, shape.most))
+    if not start:  # thousands of properties may share one format
+        endings = chain(_quick_search(shape) or (), endings)
     if not shape.formats:
         return endings
     # Where the regex is wider than the format, the end of a known good value often serves.
@@ -212,15 +214,20 @@ def _decimal(number: Fraction, written: str = "") -> str:
 
 def is_empty(shape: Strings) -> bool:
     """True only if no string has the shape."""
-    return _is_empty(shape.least, shape.most, shape.patterns, shape.formats, shape.not_patterns)
+    return _quick_search(shape) == ()
+
+
+def _quick_search(shape: Strings) -> tuple[str, ...] | None:
+    """The automaton's shortest string, nothing if it has none, or None if that takes long to tell."""
+    return _remembered_search(shape.least, shape.most, shape.patterns, shape.formats, shape.not_patterns)
 
 
 @lru_cache(maxsize=4096)
-def _is_empty(least: int, most: int | None, *rules: tuple[str, ...]) -> bool:
+def _remembered_search(least: int, most: int | None, *rules: tuple[str, ...]) -> tuple[str, ...] | None:
     try:
-        return next(_automaton(*rules).endings("", Fuel(_EMPTINESS_STEPS), least, most), None) is None
+        return tuple(islice(_automaton(*rules).endings("", Fuel(_QUICK_STEPS), least, most), 1))
     except (OutOfFuel, RecursionError):
-        return False
+        return None
 
 
 def overrule_formats(graph: Graph) -> None:

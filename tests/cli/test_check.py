@@ -59,6 +59,8 @@ def test_it_says_how_each_unusual_keyword_is_enforced(check):
         {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "tools": [TOOL]},
         {"prompt": "Hi", "guided_json": SCHEMA},
         {"type": "json_schema", "json_schema": {"name": "label", "schema": SCHEMA}},
+        {"jsonrpc": "2.0", "id": 1, "result": {"tools": [{"name": "label", "inputSchema": SCHEMA}]}},
+        {"type": "json_schema", "name": "label", "schema": SCHEMA},
         {"name": "label", "strict": True, "schema": SCHEMA},
     ],
 )
@@ -70,6 +72,11 @@ def test_a_schema_is_found_in_every_wrapping(check, document):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_read_the_same(check, encoding):
     assert check(SCHEMA, encoding=encoding) == check(SCHEMA)
+
+
+def test_a_required_key_that_is_spelled_differently_in_properties_is_pointed_out(check):
+    status, output = check({"properties": {"é": {"type": "integer"}}, "required": ["e\u0301"]})
+    assert status == 0 and r"`properties` does not list 'e\u0301'" in output
 
 
 def test_yaml_words_stay_words(check):
@@ -92,7 +99,14 @@ def test_one_bad_tool_fails_the_file_and_the_others_are_still_shown(check):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [('{"type": }', "line 1 column 10"), ([TOOL, TOOL], "Two tools"), ([], "empty")]
+    ("content", "message"),
+    [
+        ('{"type": }', "line 1 column 10"),
+        ("// Jars\n{}", "near '// Jars {}'"),
+        ([TOOL, TOOL], "Two tools"),
+        ([], "empty"),
+        (" \n", "empty"),
+    ],
 )
 def test_a_file_that_cannot_be_used_says_why(check, content, message):
     status, output = check(content)

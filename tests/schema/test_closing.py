@@ -116,6 +116,11 @@ def test_an_instance_too_large_to_write_has_no_witness():
         ({"type": "string", "pattern": "^(?!.*xx)"}, '"abx', "xcd"),
         (record(a={"type": "string", "pattern": r"^(?=.*\d)"}), '{"a": "abc', '"'),
         (record(a={"type": "integer", "maximum": 2**63}), '{"a": ', f"{2**64}, "),
+        (
+            {"anyOf": [{"properties": {key: INTEGER}} for key in "ab"], "unevaluatedProperties": False},
+            '{"a": 1, "b": ',
+            '"x"}',
+        ),
     ],
 )
 def test_a_fault_is_placed_where_the_model_should_choose_again(schema, before, after):
@@ -131,6 +136,12 @@ def test_only_text_that_may_yet_be_refused_is_held_back():
     assert not checker.witness('{"story": "", "tags": ["plum", "pl').settled
     assert checker.witness('{"story": "", "tags": ["plum", "pe').settled
     assert not checker.witness('{"story": "", "tags": [], "code": "a').settled
+
+
+def test_what_even_a_plain_grammar_lets_through_is_held_back():
+    anything = checker_for({"type": "object"})
+    assert not anything.witness('{"plum": 1, "pl').settled and anything.witness('{"plum": 1, "pe').settled
+    assert not checker_for({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}).witness("0").settled
 
 
 @pytest.mark.parametrize(

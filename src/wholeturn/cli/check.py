@@ -28,6 +28,7 @@ _GRAMMAR_START = re.compile(r"^[ \t]*(?:[\w-]+\s*::=|[?!]?start\s*:)", re.MULTIL
 _CONSTRAINT_FIELDS = ("tools", "tool_choice", "response_format", "structured_outputs", "max_tokens")
 _SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema")
 _SHOWN_CHARS = 2000
+_NEAR_CHARS = 20
 # For a request: the least max_tokens for which the server takes it. Raises RequestError if it would not.
 Budget = Callable[[Request], int]
 
@@ -65,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     budget = _budget_for(args.model) if args.model else None
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     refused = False
     for name in args.files:
         report = Report(name)
@@ -100,6 +101,8 @@ def _read(name: str) -> Any:
     suffix = Path(name).suffix.lower()
     try:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+        if not data.strip():
+            return None
         if suffix == ".json":
             return json.loads(data)
         if suffix in (".yaml", ".yml"):
@@ -112,9 +115,13 @@ def _read(name: str) -> Any:
         raise RequestError(f"It cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise RequestError(f"It is not UTF-8 text (see byte {error.start}): save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        near = error.doc[max(error.pos - _NEAR_CHARS, 0) : error.pos + _NEAR_CHARS]
+        raise RequestError(f"It is not valid JSON: {error}, near {' '.join(near.split())!r}") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         language = "YAML" if isinstance(error, yaml.YAMLError) else "JSON"
-        raise RequestError(f"It is not valid {language}: {' '.join(str(error).split())}") from None
+        reason = re.sub(r'in "<\w+ string>",', "at", " ".join(str(error).split()))
+        raise RequestError(f"It is not valid {language}: {reason}") from None
 
 
 def _as_request(document: Any) -> dict[str, Any]:
@@ -132,6 +139,10 @@ def _as_request(document: Any) -> dict[str, Any]:
             if isinstance(body.get("tools"), list):
                 body["tools"] = list(map(_as_tool, body["tools"]))
             return body
+        case {"jsonrpc": str(), "result": result}:  # an MCP server's answer to tools/list
+            return _as_request(result)
+        case {"type": "json_schema", "schema": schema}:  # as the Responses API writes it
+            document = schema
         case {"type": "json_schema" | "json_object" | "structural_tag"}:
             return body | {"response_format": document}
         case {"type": "function"}:

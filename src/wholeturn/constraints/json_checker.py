@@ -207,8 +207,11 @@ class JsonChecker:
                     return Witness(ending.text, filled=("",))
                 spine = partial.spine(root)
                 last = spine[-1]
-                spaced = isinstance(last, Container) and last.after != "part of key" and prefix[-1] in ",:"
-                settled = self.exact or self._inspector(prefix).is_settled([self._root], root)
+                in_key = isinstance(last, Container) and last.after == "part of key"  # it may be a repeat
+                spaced = isinstance(last, Container) and not in_key and prefix[-1] in ",:"
+                settled = (self.exact and not in_key) or self._inspector(prefix).is_settled(
+                    [self._root], root
+                )
                 return Witness(" " * spaced + ending.text, (_pointer(spine),), ending.filled, settled)
         except (OutOfFuel, RecursionError):
             pass

@@ -153,10 +153,12 @@ class Inspector:
             return end - 1, f"the {whole.kind} ends before it has all that the schema needs"
         at = max(bisect_left(range(len(whole.members)), True, key=stuck) - 1, 0)
         member = whole.members[at]
-        if whole.kind == "object" and stuck(
-            at, after="key", key=Scalar("string", member.key_start, member.key)
-        ):
+        key = Scalar("string", member.key_start, member.key) if whole.kind == "object" else None
+        if key and stuck(at, after="key", key=key):
             return member.key_start + 1, f"the key {member.key!r} does not go with the others"
+        opened = partial.read(self.text[member.start])  # a quote or a bracket has chosen the type
+        if not isinstance(opened, Member) and stuck(at, after="colon", key=key, child=opened):
+            return member.start, "a value that starts like this does not go with the others"
         return self.first_choice(member), "this value does not go with the others"
 
     def first_choice(self, member: Member) -> int:

@@ -166,6 +166,9 @@ def _numbers(shape: Numbers, dialect: Dialect) -> Iterator[Draft]:
             draft.relaxed.add(keyword)
             if (bound > 0) == ("inimum" in keyword) and not dialect.coarse:  # it can still point the way
                 draft.keywords[keyword] = _EXACT_NUMBERS - 1 if bound > 0 else 1 - _EXACT_NUMBERS
+    if shape.low is not None and shape.high is not None and shape.high - shape.low < 1 and not integer:
+        # llguidance 1.9 lets 0 through when a number must be above 0 and at most 0.5.
+        draft.relaxed |= {word for word, bound in bounds if word.startswith("exclusive")}
     if shape.step is not None and stepped:
         if max(shape.step.numerator, shape.step.denominator) > _MAX_STEP_DIGITS or dialect.coarse:
             draft.relaxed.add("multipleOf")

@@ -74,8 +74,18 @@ def _entries(
             yield Enforcement(place, keyword, "validator")
         elif keyword == "properties" and REPEATED_KEYS in words:
             yield Enforcement(place, keyword, "grammar", "but the validator refuses a repeated key")
+        elif keyword == "required" and (unlisted := _required_but_unlisted(active)):
+            yield Enforcement(place, keyword, "grammar", f"but `properties` does not list {unlisted[0]!a}")
         elif keyword in _UNUSUAL:
             yield Enforcement(place, keyword, "grammar")
+
+
+def _required_but_unlisted(part: dict[str, Any]) -> list[str]:
+    """Likely misspellings, which leave the key free to take any value."""
+    listed, required = part.get("properties"), part["required"]
+    if listed and isinstance(required, list) and part.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf")):
+        return [key for key in required if key not in listed]
+    return []
 
 
 def _reachable(graph: Graph, terms: Iterable[int], *, into_values: bool) -> set[int]:

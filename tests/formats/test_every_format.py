@@ -21,6 +21,7 @@ from wholeturn.formats.layout import Layout
 
 SAMPLES = tomllib.loads(Path(__file__).with_name("samples.toml").read_text(encoding="utf-8"))
 WALKS = 4 * SCALE
+WALK_TOKENS = min(48 * SCALE, 150)  # beyond the shortest call
 STRING = {"type": "string"}
 BED = {"type": "object", "properties": {"wet": {"type": "boolean"}}, "additionalProperties": False}
 GARDEN = (tool("plant", ["kind"], kind=STRING, rows={"type": "integer"}, bed=BED), Tool("rest"))
@@ -104,7 +105,7 @@ def test_its_sample_parses_however_it_is_grouped(model):
 def test_random_walks_give_valid_calls_and_close_validly_wherever_they_are_cut(model):
     for seed in range(WALKS):
         options = {"tools": AWKWARD, "tool_choice": "required", "on_limit": "accept"}
-        plan = plan_for(model, max_tokens=plan_for(model, **options).needed_tokens + 80, **options)
+        plan = plan_for(model, max_tokens=plan_for(model, **options).needed_tokens + WALK_TOKENS, **options)
         walk = drive(plan, random_source(model, seed))
         assert walk.calls, (seed, walk.end)
         assert_valid(walk.calls, AWKWARD)

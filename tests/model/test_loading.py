@@ -1,5 +1,7 @@
 import base64
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -58,6 +60,23 @@ def test_where_the_template_ignores_tools_we_show_them_with_past_calls_and_resul
     assert '<tool_call>[{"name": "look", "arguments": {"place": "Oslo"}}]</tool_call><|im_end|>' in prompt
     assert "<|im_start|>user\n<tool_response>\nSnow\n</tool_response>" in prompt
     assert "tool" not in spell(smollm2(), Chat((ASK,), LOOK, "none"))
+
+
+def test_an_unknown_family_is_told_the_generic_form_even_if_its_template_lists_tools(tmp_path):
+    calls = (
+        "{% for m in messages %}{% for c in m.tool_calls %}DO {{ c.function|tojson }}{% endfor %}{% endfor %}"
+    )
+    model = load(tmp_path, "{{ tools|tojson }}" + ECHO + calls)
+    past = Message("assistant", calls=(ToolCall("a", "look", '{"place": "Oslo"}'),))
+    prompt = spell(model, Chat((ASK, past, Message("tool", "Snow", call_id="a")), LOOK))
+    assert re.findall(r'<tool_call>\[{"name": "(\w+)"', prompt) == ["tool_name", "look"]
+    assert "<tools>" not in prompt and "DO" not in prompt
+
+
+def test_a_marker_is_no_end_token_even_if_the_configuration_lists_it(tmp_path):
+    marker = load(tmp_path, ECHO, "harmony").vocabulary.control["<|end|>"]
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [marker]}))
+    assert marker not in load(tmp_path, ECHO, "harmony").end_ids
 
 
 def test_a_control_token_in_a_message_stays_text():
@@ -157,6 +176,16 @@ def test_a_faulty_description_is_refused_with_its_field(tmp_path, wrong, right, 
     (file := tmp_path / "acme.toml").write_text(OWN_FAMILY.replace(wrong, right))
     with pytest.raises(SetupError, match=message):
         read_format(file)
+
+
+def test_a_folder_with_no_tokenizer_says_so(tmp_path):
+    with pytest.raises(SetupError, match="has no tokenizer"):
+        load_model(ModelSource(str(tmp_path)))
+
+
+def test_the_formats_command_checks_a_template_whose_markers_are_only_text():
+    template = Path(__file__).parents[1] / "support/glm_like.jinja"
+    assert main(["formats", SMOLLM2, "--chat-template", str(template)]) == 0
 
 
 def test_the_formats_command_lists_families_and_checks_a_model(capsys, tmp_path):

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import operator
 from dataclasses import replace
+from itertools import groupby, takewhile
 
 from wholeturn.core.errors import RequestError
 from wholeturn.core.events import CallMade
@@ -15,6 +17,7 @@ from wholeturn.grammar.guide import Compiler
 from wholeturn.model.habits import SAMPLE_ARGUMENTS, SAMPLE_TOOL
 from wholeturn.model.loading import Model, load_model
 from wholeturn.model.prompts import TemplatePrompts
+from wholeturn.model.vocabulary import Vocabulary
 from wholeturn.turn.contract import Terms, draw_up
 from wholeturn.turn.plan import Plan, render_prompt
 from wholeturn.turn.turn import Turn
@@ -113,12 +116,26 @@ def check_against_template(model: Model) -> str | None:
     contract = draw_up(Terms.of(request), model, compiler, limits)
     plan = Plan(request, model, contract, replace(asked, start="closed"), _CONTEXT_TOKENS, "report")
     # History may differ from the prompt before the call, as by an empty reasoning block: try each start.
-    shared = next((n for n, (a, b) in enumerate(zip(asked.tokens, written, strict=False)) if a != b), None)
-    for start in range(max((shared or len(asked.tokens)) - 8, 0), len(written)):
+    shared = sum(takewhile(bool, map(operator.eq, asked.tokens, written)))
+    rest = _by_character(written[max(shared - 1, 0) :], model.vocabulary)
+    for start in range(len(rest)):
         turn = Turn(plan, compiler, limits, None, "")
         turn.next_job()
-        for event in turn.feed(Step(tuple(written[start:]))):
+        for event in turn.feed(Step(tuple(rest[start:]))):
             if isinstance(event, CallMade) and json.loads(event.call.arguments) == SAMPLE_ARGUMENTS:
                 return None
     ending = model.vocabulary.spell(written[-60:]).decode(errors="replace")
     return f"the grammar refuses the template's call: ...{ending!r}"
+
+
+def _by_character(tokens: list[int], vocabulary: Vocabulary) -> list[int]:
+    """The same text, with no token that straddles the start or the end of a call."""
+    split: list[int] = []
+    for is_control, run in groupby(tokens, key=vocabulary.control_ids.__contains__):
+        if is_control:
+            split += run
+        else:
+            split += (
+                t for char in vocabulary.spell(run).decode(errors="ignore") for t in vocabulary.encode(char)
+            )
+    return split

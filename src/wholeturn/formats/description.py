@@ -77,6 +77,7 @@ class Format(_Section):
     detect: tuple[tuple[str, ...], ...] = ()
     markers: Names = ()
     end: Names = ()
+    taught: bool = False  # not the model's own: the prompt explains it, and we write past calls
     reasoning: Reasoning | None = None
     text_open: Spelling = NOTHING
     preamble: Block | None = None  # text before a call, where that has markup of its own

@@ -82,7 +82,8 @@ def learn_habits(template: Template, spelled: Layout) -> Habits:
     late = (user, answer, system, user)
     written = spelled.encoding.write(json.dumps(SAMPLE_ARGUMENTS))
     forms: tuple[ArgumentForm, ...] = ("object", "string")
-    form = next((form for form in forms if shows(written, user, *exchange(form))), None)
+    fitting = (form for form in forms if shows(written, user, *exchange(form)))
+    form = None if spelled.format.taught else next(fitting, None)
     call, result = exchange(form or "object")
     if form is None:
         call = {"role": "assistant", "content": "A call."}

@@ -15,11 +15,8 @@ from wholeturn.formats.layout import Layout
 from wholeturn.model.escaping import Escaper
 from wholeturn.model.habits import Habits, with_reasoning
 
-_TOOLS_NOTE = """You can call the tools listed here:
-<tools>{tools}</tools>
-
-To call a tool, reply in this form, with the tool's name and your own arguments:
-{example}"""
+_LIST_NOTE = "You can call the tools listed here:\n<tools>{}</tools>\n\n"
+_FORM_NOTE = "To call a tool, reply in this form, with the tool's name and your own arguments:\n{}"
 _EXAMPLE = ToolCall("", "tool_name", '{"argument": "value"}')
 
 
@@ -45,7 +42,8 @@ class History:
         if not self._habits.many_calls:
             history = list(_one_call_each(history))
         messages = [self._message(message) for message in history]
-        if tools and not self._habits.shows_tools and chat.tool_choice != "none":
+        explained = self._habits.shows_tools and not self._spelled.format.taught
+        if tools and not explained and chat.tool_choice != "none":
             messages = self._with_tools_note(messages, tools)
         if not self._habits.shows_results:
             messages = _results_as_user_text(messages)
@@ -123,8 +121,9 @@ class History:
     def _with_tools_note(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]
     ) -> list[dict[str, Any]]:
-        listed = _dump([tool["function"] for tool in tools])
-        note = _TOOLS_NOTE.format(tools=listed, example=self._spelled.spell_calls([_EXAMPLE]))
+        note = _FORM_NOTE.format(self._spelled.spell_calls([_EXAMPLE]))
+        if not self._habits.shows_tools:
+            note = _LIST_NOTE.format(_dump([tool["function"] for tool in tools])) + note
         first, *rest = messages
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{note}"}, *rest]

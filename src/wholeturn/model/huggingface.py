@@ -80,8 +80,10 @@ def _load_backend(folder: Path, config: dict[str, Any], trust_remote_code: bool)
             backend = tokenizers.Tokenizer.from_file(str(file))
         elif (file := folder / "tiktoken.model").is_file():
             backend = _from_ranks(file)
-        else:
+        elif config or any(folder.glob("vocab*")) or any(folder.glob("*.model")):
             backend = _convert(folder, trust_remote_code)
+        else:
+            raise FileNotFoundError("it has no tokenizer.json or other tokenizer file; see --tokenizer")
     except Exception as error:  # `tokenizers` raises the base class
         raise SetupError(f"cannot load a tokenizer from {folder}: {error}") from error
     backend.no_padding()

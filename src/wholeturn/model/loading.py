@@ -76,12 +76,14 @@ def load_model(source: ModelSource) -> Model:
 
     shipped = read_json(folder / "generation_config.json")
     ends = [tokenizer.end_id, *_ids(shipped), *_ids(read_config(folder)), *map(control.get, format.end)]
+    layout = Layout(format, control)
+    # A marker ends a part of the turn, whatever a configuration says: gpt-oss's <|end|> follows reasoning.
+    ends = [end for end in ends if end not in layout.markers.symbols]
     end_ids = tuple(dict.fromkeys(end for end in ends if end is not None and end < tokenizer.vocabulary.size))
     if not end_ids:
         raise SetupError(f"{source.model} names no end token in its tokenizer or its configuration")
     settings = _generation_settings(source, shipped)
     sampling: dict[str, Any] = {k: v if settings.get(k) is None else settings[k] for k, v in _NEUTRAL.items()}
-    layout = Layout(format, control)
     return Model(tokenizer, prompts, layout, end_ids, Sampling(**sampling), settings.get("max_new_tokens"))
 
 

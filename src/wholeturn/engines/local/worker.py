@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
+from wholeturn.core import logs
 from wholeturn.core.errors import SetupError
 from wholeturn.engines.local import messages
 from wholeturn.engines.local.messages import Abort, Add, Load, Report
@@ -26,8 +27,8 @@ def serve(parent: socket.socket) -> NoReturn:
     inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
     load: Load = inbox.get()
-    logging.basicConfig(format="%(asctime)s %(levelname)s engine: %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("wholeturn").setLevel(load.log_level)
+    logs.request_id.set("engine")
+    logs.configure(logging.getLevelName(load.log_level))
     options, limits = load.options, load.limits
     executor = ThreadPoolExecutor(options.max_num_seqs + _SPARE_THREADS, "grammar")
     compiler = executor.submit(lambda: Compiler(inbox.get(), limits.grammar_cache_entries))

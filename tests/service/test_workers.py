@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.scripted import scripted_service
 from wholeturn.core.limits import MIB
-from wholeturn.core.request import Chat, Constraint, Message, Request
+from wholeturn.core.request import Chat, Constraint, Message, Request, Tool
 from wholeturn.service.planning import WorkerLost
 
 
@@ -52,6 +52,13 @@ async def test_a_worker_that_hangs_crashes_or_swells_costs_only_its_own_request(
     await service._workers.stop()  # so the second refusal can only come from memory
     with pytest.raises(WorkerLost, match="--prepare-timeout-s"):
         await service.submit(ask(traps["--prepare-timeout-s"]))
+
+
+async def test_a_long_list_of_tools_gets_longer():
+    tools = tuple(Tool(f"tool{n}", None, Trap(sum, range(10**14))) for n in range(300))
+    async with scripted_service(isolated=True, prepare_timeout_s=0.25) as service:
+        with pytest.raises(WorkerLost, match=r"within 0\.75 s"):
+            await service.submit(Request("test", Chat((Message("user", "Hi"),), tools=tools)))
 
 
 async def test_small_requests_pass_a_large_one(service):

@@ -28,7 +28,7 @@ class Limits:
     keep_alive_s: float = _limit(5.0, "silence in a stream before a comment is sent")
 
     prepare_workers: int = _limit(2, "processes that prepare small requests; as many again take large ones")
-    prepare_timeout_s: float = _limit(8.0, "preparing one request")
+    prepare_timeout_s: float = _limit(8.0, "preparing one request, or each 128 of its tools")
     prepare_memory_bytes: int = _limit(2048 * MIB, "memory that preparing one request may take")
     step_timeout_s: float = _limit(5.0, "one mask, validation or search for an ending")
 

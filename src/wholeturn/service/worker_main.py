@@ -21,14 +21,19 @@ from wholeturn.core.request import Chat, Constraint, Message, Request
 from wholeturn.service.planning import Workshop
 from wholeturn.turn.contract import Terms
 
-HEADER = struct.Struct("!Qd")  # the size of what follows, and the CPU seconds that it may take (0: any)
+HEADER = struct.Struct("!Qdd")  # the size of what follows, then the seconds and CPU seconds that it may take
 
 
-def _receive(stream: BinaryIO) -> tuple[bytes, float] | None:
+def frame(payload: bytes, timeout_s: float = 0, cpu_s: float = 0) -> bytes:
+    """A time of 0 is no limit."""
+    return HEADER.pack(len(payload), timeout_s, cpu_s) + payload
+
+
+def _receive(stream: BinaryIO) -> tuple[bytes, float, float] | None:
     if len(header := stream.read(HEADER.size)) < HEADER.size:
         return None
-    size, cpu_s = HEADER.unpack(header)
-    return stream.read(size), cpu_s
+    size, timeout_s, cpu_s = HEADER.unpack(header)
+    return stream.read(size), timeout_s, cpu_s
 
 
 def _serve(connection: socket.socket, workshop: Workshop, limits: Limits) -> None:
@@ -39,13 +44,13 @@ def _serve(connection: socket.socket, workshop: Workshop, limits: Limits) -> Non
         resource.setrlimit(resource.RLIMIT_AS, (cap if inherited < 0 else min(cap, inherited), inherited))
     stream = connection.makefile("rb")
     while message := _receive(stream):
-        task, cpu_s = message
+        task, timeout_s, cpu_s = message
         signal.setitimer(signal.ITIMER_PROF, cpu_s)
-        signal.setitimer(signal.ITIMER_REAL, limits.prepare_timeout_s)
+        signal.setitimer(signal.ITIMER_REAL, timeout_s)
         answer = _answer(workshop, task)
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        connection.sendall(HEADER.pack(len(answer), 0) + answer)
+        connection.sendall(frame(answer))
 
 
 def _answer(workshop: Workshop, task: bytes) -> bytes:

@@ -6,6 +6,7 @@ quick lane loses its worker and starts again in the slow lane, where it gets the
 
 import asyncio
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -19,12 +20,13 @@ from wholeturn.core.limits import MIB, Limits
 from wholeturn.core.request import Request
 from wholeturn.model.loading import Model
 from wholeturn.service.planning import WorkerLost
-from wholeturn.service.worker_main import HEADER
+from wholeturn.service.worker_main import HEADER, frame
 from wholeturn.turn.contract import Contract, Terms
 from wholeturn.turn.plan import Prompt
 
 _QUICK_CPU_S = 0.2
 _QUICK_BYTES = 256 * 1024
+_TOOLS_A_TIMEOUT = 128  # each tool is a schema of its own, so a long list honestly needs longer
 _TASKS_A_WORKER = 2000  # then it is replaced, so that nothing it leaks can add up
 _ENTRY = "import sys; from wholeturn.service.worker_main import main; main(int(sys.argv[1]))"
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -36,12 +38,12 @@ class _Worker:
     writer: asyncio.StreamWriter
     tasks: int = 0
 
-    async def ask(self, task: bytes, cpu_s: float) -> bytes | None:
+    async def ask(self, task: bytes, timeout_s: float, cpu_s: float) -> bytes | None:
         """The answer, or None if the worker died."""
         self.tasks += 1
         try:
-            self.writer.write(HEADER.pack(len(task), cpu_s) + task)
-            size, _ = HEADER.unpack(await self.reader.readexactly(HEADER.size))
+            self.writer.write(frame(task, timeout_s, cpu_s))
+            size, *_ = HEADER.unpack(await self.reader.readexactly(HEADER.size))
             return await self.reader.readexactly(size)
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
@@ -74,7 +76,7 @@ class WorkerPool:
         self._parent = process, ours
         setup = pickle.dumps((self._model, self._limits))
         with contextlib.suppress(ConnectionError):
-            await loop.sock_sendall(ours, HEADER.pack(len(setup), 0) + setup)
+            await loop.sock_sendall(ours, frame(setup))
             if await loop.sock_recv(ours, 1):
                 return
         raise SetupError("the process that prepares requests did not start: its error is above")
@@ -85,15 +87,17 @@ class WorkerPool:
 
     async def do(self, task: Terms | Request) -> Contract | Prompt:
         payload, limits = pickle.dumps(task), self._limits
+        tools = min(len(task.tools), limits.max_tools) if isinstance(task, Terms) else 0
+        timeout_s = limits.prepare_timeout_s * max(math.ceil(tools / _TOOLS_A_TIMEOUT), 1)
         answer = None
         if len(payload) <= _QUICK_BYTES:
-            answer, elapsed_s = await self._in_lane(self._quick, payload, _QUICK_CPU_S)
+            answer, elapsed_s = await self._in_lane(self._quick, payload, timeout_s, _QUICK_CPU_S)
         if answer is None:
-            answer, elapsed_s = await self._in_lane(self._slow, payload, 0)
+            answer, elapsed_s = await self._in_lane(self._slow, payload, timeout_s, 0)
         if answer is None:
             raise WorkerLost(
-                f"it was not ready within {limits.prepare_timeout_s:g} s (--prepare-timeout-s)"
-                if elapsed_s >= limits.prepare_timeout_s * 0.95
+                f"it was not ready within {timeout_s:g} s (--prepare-timeout-s)"
+                if elapsed_s >= timeout_s * 0.95
                 else f"it crashed its worker, or needed over {limits.prepare_memory_bytes // MIB} MiB "
                 "(--prepare-memory-bytes)"
             )
@@ -103,7 +107,7 @@ class WorkerPool:
         return result
 
     async def _in_lane(
-        self, lane: asyncio.Semaphore, task: bytes, cpu_s: float
+        self, lane: asyncio.Semaphore, task: bytes, timeout_s: float, cpu_s: float
     ) -> tuple[bytes | None, float]:
         try:
             async with asyncio.timeout(self._limits.queue_timeout_s):
@@ -113,18 +117,16 @@ class WorkerPool:
                 "No worker was free to prepare the request in time (--queue-timeout-s)"
             ) from None
         # A caller who leaves must not free the lane while the worker is still busy.
-        asking = asyncio.ensure_future(self._ask(task, cpu_s))
+        asking = asyncio.ensure_future(self._ask(task, timeout_s, cpu_s))
         asking.add_done_callback(lambda _: lane.release())
         return await asyncio.shield(asking)
 
-    async def _ask(self, task: bytes, cpu_s: float) -> tuple[bytes | None, float]:
+    async def _ask(self, task: bytes, timeout_s: float, cpu_s: float) -> tuple[bytes | None, float]:
         worker = self._idle.pop() if self._idle and cpu_s else await self._fork()
         started, answer = time.monotonic(), None
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(
-                self._limits.prepare_timeout_s + 1
-            ):  # in case its own timer cannot fire
-                answer = await worker.ask(task, cpu_s)
+            async with asyncio.timeout(timeout_s + 1):  # in case its own timer cannot fire
+                answer = await worker.ask(task, timeout_s, cpu_s)
         # A slow task leaves its worker large, so that one is not kept.
         if answer is not None and cpu_s and worker.tasks < _TASKS_A_WORKER and not self._stopped:
             self._idle.append(worker)

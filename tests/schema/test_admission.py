@@ -318,6 +318,13 @@ def test_the_parser_has_no_more_to_track_for_ten_times_the_optional_keys():
     assert rules(100) == rules(1000)
 
 
+def test_no_comma_is_allowed_once_every_key_that_a_pattern_matches_is_used():
+    schema = closed("ba", a=True, b=True) | {"patternProperties": {"^[ab]$": INTEGER}}
+    matcher = byte_matcher(checker_for(schema).grammar)
+    assert allows(matcher, '{"b": 1, "a": 1}') and not allows(matcher, '{"b": 1, "a": ""}')
+    assert feed(matcher, '{"b": 1, "a": 1, ') == len('{"b": 1, "a": 1')
+
+
 def test_exactly_one_of_very_many_keys():
     checker = checker_for(
         closed(**{f"k{n}": INTEGER for n in range(99)}) | {"minProperties": 1, "maxProperties": 1}

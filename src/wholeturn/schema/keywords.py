@@ -16,7 +16,7 @@ from wholeturn.schema.judge import matches
 from wholeturn.schema.regex import tree, writer
 from wholeturn.schema.regex.parser import parse
 from wholeturn.schema.regex.tree import Regex
-from wholeturn.schema.scalars import is_empty
+from wholeturn.schema.scalars import is_empty, matches_only
 from wholeturn.schema.shapes import (
     FREE,
     NOTHING,
@@ -375,6 +375,8 @@ def _unlisted(
     """`patternProperties`, whose patterns llguidance needs to be disjoint, and `additionalProperties`."""
     otherwise = algebra.flatten(goal_of(*(rule.otherwise for rule in extras)))
     sources = list(dict.fromkeys(pattern for rule in extras for pattern, _ in rule.patterns))
+    # After a comma, a pattern with no key left to match would be a dead end.
+    sources = [source for source in sources if not matches_only(source, properties)]
     if not sources:
         return {}, otherwise
     goals = {

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
@@ -228,6 +228,15 @@ def _remembered_search(least: int, most: int | None, *rules: tuple[str, ...]) ->
         return tuple(islice(_automaton(*rules).endings("", Fuel(_QUICK_STEPS), least, most), 1))
     except (OutOfFuel, RecursionError):
         return None
+
+
+def matches_only(pattern: str, words: Collection[str]) -> bool:
+    """True only if the pattern matches no text but these."""
+    try:
+        texts = _automaton((pattern,), (), ()).endings("", Fuel(_QUICK_STEPS))
+        return bool(words) and all(text in words for text in texts)
+    except (OutOfFuel, RecursionError):
+        return False
 
 
 def overrule_formats(graph: Graph) -> None:

@@ -119,9 +119,12 @@ def test_logits_equal_transformers_alone_and_in_a_mixed_batch(name):
         np.testing.assert_allclose(actual, wanted, atol=5e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bloom"])
-def test_a_readout_of_some_ids_is_that_part_of_the_whole(name):
-    runner, (tokens,) = choose_runner(make_model(name), LocalOptions()), texts(7)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("llama", "float32"), ("llama", "bfloat16"), ("gpt2", "float32"), ("bloom", "float32")],
+)
+def test_a_readout_of_some_ids_is_that_part_of_the_whole(name, dtype):
+    runner, (tokens,) = choose_runner(make_model(name, getattr(torch, dtype)), LocalOptions()), texts(7)
     runner.allocate(2)
     ids = np.array([0, 1, 17, 100, VOCABULARY - 1])
     whole = runner.forward([Span(0, tokens, 0, [0], [Readout(2), Readout(6)])])[0]
@@ -138,21 +141,20 @@ def test_native_logits_do_not_depend_on_the_batch_or_the_cuts_by_a_single_bit(dt
     assert np.array_equal(alone, run(runner, sequences, [60, 2, 5])[0])
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.01), ("int8", 0.05)])
-def test_narrow_weights_stay_close_to_float32(quantization, tolerance):
+def test_int8_stays_close_to_float32():
     model, sequences = make_model("qwen2-yarn", torch.bfloat16), texts(70)
-    actual = run(choose_runner(model, LocalOptions(quantization=quantization)), sequences, [9])[0]
+    actual = run(choose_runner(model, LocalOptions(quantization="int8")), sequences, [9])[0]
     expected = plain_logits(model.float(), sequences[0])
-    assert (actual - expected).std() < tolerance * expected.std()
+    assert (actual - expected).std() < 0.05 * expected.std()
 
 
-@pytest.mark.parametrize("lanes", [4, 16])
-def test_the_vector_widths_of_other_cpus(lanes):
-    model, sequences = make_model("llama", torch.bfloat16), texts(70, 20)
-    library = kernels.build("bfloat16", "bfloat16", (f"-DLANES={lanes}", "-O0"))
-    actual = run(NativeRunner(model, library), sequences, [9, 1])[0]
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_bfloat16_at_each_vector_width_is_as_close_to_float32_as_transformers_is(lanes):
+    model, sequences = make_model("qwen2-yarn", torch.bfloat16), texts(70, 20)
+    runner = NativeRunner(model, kernels.build("bfloat16", "bfloat16", (f"-DLANES={lanes}", "-O0")))
+    actual, theirs = run(runner, sequences, [9, 1])[0], plain_logits(model, sequences[0])
     expected = plain_logits(model.float(), sequences[0])
-    assert (actual - expected).std() < 0.01 * expected.std()
+    assert (actual - expected).std() < (theirs - expected).std() < 0.05 * expected.std()
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral-window"])

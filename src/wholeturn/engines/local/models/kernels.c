@@ -1,9 +1,9 @@
 /* One step of a Llama-shaped model on a CPU. Built for the machine at start-up; see native.py.
  *
  * Weights, keys and values are all stored as lines of PANEL numbers, so one inner loop, `accumulate`,
- * does every product. Arithmetic is float32, and each sum runs in a fixed order. A token's logits are
- * therefore the same to the last bit whatever else is in the batch, however its prompt was cut into
- * spans, and on any number of threads.
+ * can do every product. Sums are float32, and each runs in a fixed order. A token's logits are therefore
+ * the same to the last bit whatever else is in the batch, however its prompt was cut into spans, and on
+ * any number of threads.
  *
  * The build defines WEIGHTS and CACHE, each as one of the formats below.
  */
@@ -40,6 +40,7 @@
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t word __attribute__((may_alias));
 typedef enum { INT8 = 1, BFLOAT16 = 2, FLOAT32 = 4 } Format; /* the value is the size in bytes */
 typedef enum { STORE, ADD, GATE } Ending;
 
@@ -171,6 +172,41 @@ INLINE void accumulate(Format format, int rows, vec sums[ROWS][2], const float *
     }
 }
 
+/* Pairs. Where the CPU multiplies bfloat16 itself, one instruction does two steps of that loop. A 32-bit
+ * word then holds two neighbouring inputs, or one output's weights for them. */
+
+#if LANES == 16 && defined(__AVX512BF16__)
+#define PAIRED (WEIGHTS == BFLOAT16)
+INLINE vec narrowed(vec low, vec high) { return (vec)_mm512_cvtne2ps_pbh(high, low); }
+INLINE vec add_products(vec sums, vec a, vec b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+#else
+#define PAIRED 0
+INLINE vec narrowed(vec low, vec high) { __builtin_unreachable(); }
+INLINE vec add_products(vec sums, vec a, vec b) { __builtin_unreachable(); }
+#endif
+
+long is_paired(void) { return PAIRED; }
+
+/* Round a row of inputs to pairs, which take the place of its first half. */
+static void pair_up(float *x, long size) {
+    for (long i = 0; i < size / PANEL; i++) ((vec *)x)[i] = narrowed(((vec *)x)[2 * i], ((vec *)x)[2 * i + 1]);
+}
+
+INLINE void accumulate_pairs(int rows, vec sums[ROWS][2], const float *x, long stride, const char *lines,
+                             long depth, const char *ahead, long ahead_step) {
+    for (long k = 0; k < depth / 2; k++) {
+        vec low = ((const vec *)lines)[2 * k], high = ((const vec *)lines)[2 * k + 1];
+        __builtin_prefetch(ahead + 2 * k * ahead_step, 0, 2);
+        __builtin_prefetch(ahead + (2 * k + 1) * ahead_step, 0, 2);
+#pragma GCC unroll 6
+        for (int r = 0; r < rows; r++) {
+            vec pair = (vec)((ivec){0} + ((const word *)x)[r * stride + k]);
+            sums[r][0] = add_products(sums[r][0], low, pair);
+            sums[r][1] = add_products(sums[r][1], high, pair);
+        }
+    }
+}
+
 /* Element-wise work */
 
 INLINE vec pick(ivec where, vec yes, vec no) { return (vec)((where & (ivec)yes) | (~where & (ivec)no)); }
@@ -221,13 +257,16 @@ static float softmax(float *scores, long count, long padded) {
     return total(sums);
 }
 
-/* Products with weights */
+/* Products with weights. They may overwrite their inputs. */
 
 INLINE void multiply_tile(int rows, const Matrix *m, long panel, const float *x, float *y, long y_stride,
                           Ending ending, const char *ahead, long ahead_step) {
     vec sums[ROWS][2] = {0};
     const char *lines = m->lines + panel * m->inputs * PANEL * WEIGHTS;
-    accumulate(WEIGHTS, rows, sums, x, m->inputs, lines, m->inputs, ahead, ahead_step);
+    if (PAIRED)
+        accumulate_pairs(rows, sums, x, m->inputs, lines, m->inputs, ahead, ahead_step);
+    else
+        accumulate(WEIGHTS, rows, sums, x, m->inputs, lines, m->inputs, ahead, ahead_step);
 #pragma GCC unroll 6
     for (int r = 0; r < rows; r++) {
         vec low = sums[r][0], high = sums[r][1], *out = (vec *)(y + r * y_stride);
@@ -264,8 +303,9 @@ static __attribute__((noinline)) void multiply_panel(const Matrix *m, long panel
     }
 }
 
-static void multiply(Worker *w, const Matrix *m, const float *x, long rows, float *y, Ending ending) {
+static void multiply(Worker *w, const Matrix *m, float *x, long rows, float *y, Ending ending) {
     long panels = m->outputs / PANEL, written = ending == GATE ? LANES : PANEL;
+    if (PAIRED) FOR_EVEN_TASKS(w, row, rows) pair_up(x + row * m->inputs, m->inputs);
     FOR_EVEN_TASKS(w, task, (rows + BAND - 1) / BAND * panels) {
         long row = task / panels * BAND, panel = task % panels;
         multiply_panel(m, panel, x + row * m->inputs, MIN(BAND, rows - row), y + (row * panels + panel) * written,
@@ -388,14 +428,15 @@ void forward(const Model *m, const Batch *b) {
     run_layers(&(Worker){&progress, m->threads}, m, b);
 }
 
-void project(const Model *m, const Matrix *head, const float *states, long rows, float *logits) {
+void project(const Model *m, const Matrix *head, float *states, long rows, float *logits) {
     Progress progress = {0};
 #pragma omp parallel num_threads(m->threads) if (rows)
     multiply(&(Worker){&progress, m->threads}, head, states, rows, logits, STORE);
 }
 
 /* The logits of one state, for the listed panels only: too little work to wake other threads for. */
-void project_panels(const Matrix *head, const float *state, const long *panels, long count, float *logits) {
+void project_panels(const Matrix *head, float *state, const long *panels, long count, float *logits) {
+    if (PAIRED) pair_up(state, head->inputs);
     for (long i = 0; i < count; i++) {
         const char *next = head->lines + panels[MIN(i + 1, count - 1)] * head->inputs * PANEL * WEIGHTS;
         multiply_tile(1, head, panels[i], state, logits + i * PANEL, 0, STORE, next, PANEL * WEIGHTS);

@@ -72,6 +72,7 @@ def build(weights: str, cache: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
     signatures: list[tuple[Any, Any, list[Any]]] = [
         (library.panel_size, c_long, []),
         (library.tile_rows, c_long, []),
+        (library.is_paired, c_long, []),
         (library.forward, None, [model, POINTER(Batch)]),
         (library.project, None, [model, matrix, c_void_p, c_long, c_void_p]),
         (library.project_panels, None, [matrix, c_void_p, c_void_p, c_long, c_void_p]),

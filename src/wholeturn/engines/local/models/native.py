@@ -51,8 +51,9 @@ def _aligned(size_bytes: int) -> NDArray[np.uint8]:
 class _Packer:
     """Lays weights out in panels, one after another in the order of use, and keeps them alive."""
 
-    def __init__(self, model: Any, panel: int, int8: bool) -> None:
+    def __init__(self, model: Any, panel: int, paired: bool, int8: bool) -> None:
         self._panel = panel
+        self._paired = paired
         self._dtype = torch.int8 if int8 else model.dtype
         linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
         count = sum((linear.out_features + panel) * linear.in_features for linear in linears)
@@ -78,7 +79,12 @@ class _Packer:
             weight = (weight / scale[:, None]).round_()
         outputs, inputs = weight.shape
         halves = weight.view(-1, 2, self._panel // 2, inputs)
-        lines = halves.permute(0, 3, 2, 1) if self._dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
+        if self._paired:
+            lines = weight.view(-1, self._panel, inputs // 2, 2).transpose(1, 2)
+        elif self._dtype == torch.bfloat16:
+            lines = halves.permute(0, 3, 2, 1)
+        else:
+            lines = halves.permute(0, 3, 1, 2)
         place = self._lines[self._used : self._used + weight.numel()]
         place.view(lines.shape).copy_(lines)
         self._used += weight.numel()
@@ -118,7 +124,7 @@ class NativeRunner:
         self.block_count = 0
         self._kernels = kernels
         self._tile_rows: int = kernels.tile_rows()
-        self._packer = _Packer(model, self.block_tokens, int8)
+        self._packer = _Packer(model, self.block_tokens, bool(kernels.is_paired()), int8)
         self._layers = (Layer * len(body.layers))(*map(self._packer.layer, body.layers))
         self._head = self._packer.matrix(model.lm_head)
         self._vocabulary_size: int = model.lm_head.out_features

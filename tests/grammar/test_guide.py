@@ -10,7 +10,7 @@ from tests.support.models import compiler_for, smollm2
 from wholeturn.core.errors import GenerationFault
 from wholeturn.core.job import MaskRules
 from wholeturn.grammar import guide as guide_module
-from wholeturn.grammar.guide import Compiler
+from wholeturn.grammar.guide import Compiler, allowed_tokens
 
 
 def lark(text):
@@ -30,6 +30,16 @@ def test_a_mask_from_an_abandoned_branch_does_not_come_back(opening, dictated):
     assert all(map(guide.advance, dog[shared:]))
     assert guide.tokens == dog
     assert (guide.mask() == compiler.guide(rules, dog).mask()).all()
+
+
+def test_a_long_forced_text_comes_in_short_spans_that_spell_it_exactly():
+    vocabulary = smollm2().vocabulary
+    marker, text = vocabulary.control["<|im_start|>"], "é, and so on " * 600
+    guide = compiler_for(smollm2()).guide(lark(f'start: "{text}" <[{marker}]> "done"'))
+    while not guide.must_end:
+        span = guide.forced() or allowed_tokens(guide.mask())[-1:].tolist()
+        assert len(vocabulary.spell(span)) <= 1024 and all(map(guide.advance, span))
+    assert vocabulary.spell(guide.tokens).decode() == f"{text}<|im_start|>done"
 
 
 def test_a_fork_leaves_its_parent_where_it_was():

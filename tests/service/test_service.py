@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -21,6 +22,7 @@ from wholeturn.core.request import (
     Stopping,
     Tool,
 )
+from wholeturn.turn.contract import Terms
 
 NOTE = Constraint("json", tool("note", text={"type": "string"}).parameters)
 COUNTING = '{"text": "' + " ".join(map(str, range(2000)))
@@ -174,11 +176,21 @@ async def test_a_fault_of_ours_ends_one_request_with_a_typed_error():
     assert (broken.end.error.code, neighbour.text) == ("internal_error", "Hello")
 
 
+async def test_one_slow_step_is_forgotten_after_enough_quick_ones():
+    async with scripted_service(Script(COUNTING)) as service:
+        entry = await service._contracts.get(Terms(True, NOTE))
+    entry.contract = replace(entry.contract, heavy=False)
+    entry.charge(cpu_s=0.2, tokens=1)
+    assert entry.slow
+    entry.charge(cpu_s=0.05, tokens=1000)
+    assert not entry.slow
+
+
 async def test_slow_checking_leaves_the_event_loop_and_ends_its_own_request():
     async with scripted_service(Script(COUNTING), step_timeout_s=0.05) as service:
         await answer(service, ask(constraint=NOTE, max_tokens=9))
         for entry in service._contracts._ready.values():
-            entry.slow = True
+            entry.charge(cpu_s=1.0, tokens=1)
         service._runner._offload = lambda work: asyncio.Event().wait()
         slow, plain = await asyncio.gather(
             answer(service, ask(constraint=NOTE)), answer(service, ask(max_tokens=3))

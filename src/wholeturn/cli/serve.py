@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import itertools
 import logging
 import os
@@ -120,6 +121,7 @@ async def _serve(
             service = await _assemble(settings)
             await service.start()
         door.app = create_app(service, http)
+        gc.freeze()  # or each full collection would hold all streams while it walks the imported modules
         logger.info("Serving %s at %s", service.names[0], listener.url)
         await signalled.wait()
         logger.info(

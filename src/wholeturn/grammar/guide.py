@@ -7,8 +7,10 @@ in `try_consume_tokens`, and allow it alone once a matcher has failed, which loo
 
 import copy
 import threading
+from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import llguidance
 import numpy as np
@@ -23,6 +25,8 @@ from wholeturn.model.vocabulary import Vocabulary
 Mask = NDArray[np.int32]  # one bit a token, lowest first
 _CONTROL_PREFIX = b"\xff"  # how llguidance tells a control token from text
 _GUIDES_A_COMPILE = 1000
+# For each mask llguidance tokenises all the text that is forced, and `a{300000}` forces a lot.
+_FORCED_CHARS = 2048
 
 
 @dataclass(slots=True)
@@ -48,7 +52,7 @@ class _MatcherTokens:
         self.eos_token_id = vocabulary.size
 
     def __call__(self, text: str) -> list[int]:
-        return self._vocabulary.encode(text)
+        return self._vocabulary.encode(text[:_FORCED_CHARS])
 
 
 class Compiler:
@@ -106,6 +110,7 @@ class Guide:
         self._rules = rules
         self._compiled = compiled
         self._matcher = compiled.matcher.deep_copy() if compiled else None
+        self._legal: Mask | None = None  # at this position, once it has been asked for
         self._last_mask_position = 0
         self._ban_position = ban_position
         self._allowed = None if rules.allowed_ids is None else _pack(rules.allowed_ids, vocabulary.size)
@@ -134,6 +139,7 @@ class Guide:
             legal = not self._matcher.is_stopped() and self._matcher.try_consume_tokens([token]) == 1
         if legal:
             self.tokens.append(token)
+            self._legal = None
         return legal
 
     def rollback(self, count: int) -> None:
@@ -141,6 +147,7 @@ class Guide:
             return
         consumed = count - self.ended
         del self.tokens[-count:]
+        self._legal = None
         if self._matcher is not None and consumed:
             self._matcher.rollback(consumed)
             if self._last_mask_position > len(self.tokens):
@@ -154,8 +161,13 @@ class Guide:
 
     def legal(self) -> Mask:
         """The tokens that the grammar allows, before bans and wishes."""
+        if self._legal is None:
+            self._legal = self._compute_legal()
+        return self._legal.copy()
+
+    def _compute_legal(self) -> Mask:
         if self._compiled is None or self._matcher is None or self.ended:
-            return self._real_tokens.copy()
+            return self._real_tokens
         if self._matcher.is_stopped():
             mask = np.zeros_like(self._real_tokens)
         else:
@@ -192,7 +204,12 @@ class Guide:
             return []
         if self.must_end:
             return [self._rules.end_ids[0]]
-        return self._matcher.compute_ff_tokens()
+        # The mask goes first because it finds the forced text without holding the GIL.
+        if np.count_nonzero(self.legal()) > 1:
+            return []
+        tokens = self._matcher.compute_ff_tokens()
+        lengths = accumulate(len(self._vocabulary.token_bytes[token]) for token in tokens)
+        return tokens[: max(bisect(list(lengths), _FORCED_CHARS // 2), 1)]  # well short of the text's cut
 
     def is_choice(self, token: int) -> bool:
         """Whether taking `token` says anything that the grammar had not already dictated."""

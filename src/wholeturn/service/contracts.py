@@ -16,6 +16,8 @@ from wholeturn.turn.contract import Contract, Terms
 _REFUSAL_LIFE_S = 3600  # a time-out may have been the machine's fault
 # A contract's objects, validators and grammars, against the size of its terms: a rough, high guess.
 _BYTES_A_BYTE, _BYTES_AN_ENTRY = 64, 128 * 1024
+_TOKEN_ALLOWANCE_S = 0.0005  # about ten times the usual
+_SLOW_OVERRUN_S, _MAX_OVERRUN_S = 0.05, 5.0
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +26,16 @@ class Entry:
     param: str
     contract: Contract
     size_bytes: int
-    slow: bool  # its turns do their work off the event loop
+    overrun_s: float = 0.0  # CPU time that its turns took lately, beyond their allowance
+
+    @property
+    def slow(self) -> bool:
+        """Whether its turns should do their work off the event loop."""
+        return self.contract.heavy or self.overrun_s > _SLOW_OVERRUN_S
+
+    def charge(self, cpu_s: float, tokens: int) -> None:
+        """Quick work pays off slow work, so one long output or one garbage collection is soon forgotten."""
+        self.overrun_s = min(max(self.overrun_s + cpu_s - tokens * _TOKEN_ALLOWANCE_S, 0), _MAX_OVERRUN_S)
 
 
 class Contracts:
@@ -80,7 +91,7 @@ class Contracts:
             self._refused[key] = type(error), error.message, error.param
             raise error from None
         assert isinstance(contract, Contract)
-        entry = Entry(key, param, contract, size * _BYTES_A_BYTE + _BYTES_AN_ENTRY, contract.heavy)
+        entry = Entry(key, param, contract, size * _BYTES_A_BYTE + _BYTES_AN_ENTRY)
         if entry.size_bytes <= self._ready.maxsize:
             self._ready[key] = entry
         return entry

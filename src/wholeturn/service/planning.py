@@ -12,7 +12,7 @@ from wholeturn.model.loading import Model
 from wholeturn.turn.contract import Contract, Terms, draw_up
 from wholeturn.turn.plan import Prompt, render_prompt
 
-_HEAVY_CPU_S = 0.1
+_HEAVY_CPU_S, _TOOL_CPU_S = 0.1, 0.02  # many light tools do not make a heavy contract
 
 
 class WorkerLost(RequestError):
@@ -37,7 +37,8 @@ class Workshop:
         if isinstance(task, Terms):
             started = time.thread_time()
             contract = draw_up(task, self._model, self._compiler, self._limits)
-            return replace(contract, heavy=time.thread_time() - started > _HEAVY_CPU_S)
+            allowed_s = _HEAVY_CPU_S + _TOOL_CPU_S * len(task.tools)
+            return replace(contract, heavy=time.thread_time() - started > allowed_s)
         return render_prompt(task, self._model)
 
 

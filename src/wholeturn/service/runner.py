@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from wholeturn.core.errors import (
@@ -30,7 +31,6 @@ from wholeturn.turn.turn import Turn
 logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 Offload = Callable[[Callable[[], Any]], Awaitable[Any]]
-_HOLDS_THE_LOOP_S = 0.01
 
 
 @dataclass(eq=False, slots=True)
@@ -155,7 +155,7 @@ class Runner:
                     if step is None:
                         raise GenerationFault("the engine ended the job before the turn had ended")
                     self._heard_from(choice, len(step.tokens))
-                    self._emit(choice, await self._work(choice, turn.feed, step))
+                    self._emit(choice, await self._work(choice, partial(turn.feed, step), len(step.tokens)))
                     if turn.listening and choice.heard >= deadline:
                         raise TimeoutError
         except TimeoutError:
@@ -178,16 +178,18 @@ class Runner:
         self._metrics.generation_tokens.inc(tokens)
         choice.heard, choice.job_started = now, True
 
-    async def _work(
-        self, choice: Choice, work: Callable[..., list[Event]], *arguments: object
-    ) -> list[Event]:
-        """Most of a turn's work takes microseconds. A constraint that has once been slow gets a thread."""
-        if choice.entry.slow and choice.entry.contract.grammar:
-            return await self._off_loop(lambda: work(*arguments), self._limits.step_timeout_s)
-        started = time.thread_time()
-        events = work(*arguments)
-        choice.entry.slow |= time.thread_time() - started > _HOLDS_THE_LOOP_S
-        return events
+    async def _work(self, choice: Choice, work: Callable[[], list[Event]], tokens: int = 0) -> list[Event]:
+        """Most of a turn's work takes microseconds. A constraint that has been slow gets a thread."""
+
+        def charged() -> list[Event]:
+            started = time.thread_time()
+            events = work()
+            choice.entry.charge(time.thread_time() - started, tokens)
+            return events
+
+        if choice.entry.contract.grammar is None:
+            return work()
+        return await self._off_loop(charged, self._limits.step_timeout_s) if choice.entry.slow else charged()
 
     async def _off_loop(self, work: Callable[[], _Result], timeout_s: float) -> _Result:
         try:

@@ -59,7 +59,7 @@ class Turn:
         self._closer = Closer(plan, self._transcript)
         self._rewinder = Rewinder(self._transcript, plan.model.vocabulary, plan.model.end_ids)
         self._verdict = Verdict(plan, self._transcript, self._outbox, self._closer)
-        self._next_check = _CHECK_EVERY_TOKENS
+        self._next_check = 1  # so that a stream begins with the first token
         self._next_loop_check = plan.rules.min_tokens  # the caller asked for length, whatever it holds
 
     def __len__(self) -> int:

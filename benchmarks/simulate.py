@@ -1,11 +1,11 @@
-"""Run the deterministic simulator for many seeds, or replay one.
+"""Run the deterministic simulator for many seeds, or replay one. Ctrl-C stops it and reports so far.
 
 python -m benchmarks.simulate --requests 1000000
 """
 
 import argparse
-import itertools
 from collections import Counter
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -20,13 +20,13 @@ def main() -> None:
     )
     args = parser.parse_args()
     counts: Counter[str] = Counter()
-    with tqdm(total=args.requests, unit="request") as bar:
-        for seed in itertools.count(args.seed):
+    seed = args.seed
+    with tqdm(total=args.requests, unit="request", mininterval=5) as bar, suppress(KeyboardInterrupt):
+        while counts["requests"] < args.requests:
             counts += simulate(seed).counts
+            seed += 1
             bar.update(counts["requests"] - bar.n)
-            if counts["requests"] >= args.requests:
-                break
-    print(f"Seeds {args.seed} to {seed} kept every check.")
+    print(f"{seed - args.seed} seeds from {args.seed} on kept every check.")
     for name, count in sorted(counts.items()):
         print(f"{count:>10,}  {name}")
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.api.fake import BODIES, HELLO, FakeService, decoded, post
+from tests.support.fuzz import SCALE
 from wholeturn.api import chat, completions, messages, responses
 from wholeturn.core.errors import RequestError
 from wholeturn.core.request import (
@@ -443,7 +444,7 @@ def _places(value):
 
 
 @pytest.mark.parametrize(("exchange", "body"), RICH_BODIES)
-@settings(max_examples=250, derandomize=True, deadline=None, database=None)
+@settings(max_examples=250 * SCALE, derandomize=True, deadline=None, database=None)
 @given(data=st.data(), value=ANY_JSON)
 def test_any_value_anywhere_is_decoded_or_refused_by_name(exchange, body, data, value):
     assert exchange(body, "id").requests

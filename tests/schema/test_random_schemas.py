@@ -6,6 +6,7 @@ import random
 import jsonschema
 import pytest
 
+from tests.support.fuzz import SCALE
 from wholeturn.constraints import admit
 from wholeturn.constraints.matching import allows, byte_matcher
 from wholeturn.core.errors import RequestError
@@ -111,7 +112,7 @@ def check(seed):
     return tried, missed
 
 
-@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+@pytest.mark.parametrize("first_seed", range(0, 400 * SCALE, 100))
 def test_grammar_finder_and_faults_agree_with_another_validator(first_seed):
     results = [check(seed) for seed in range(first_seed, first_seed + 100)]
     tried, missed = sum(count for count, _ in results), [miss for _, misses in results for miss in misses]

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.support.fuzz import SCALE
 from wholeturn.constraints.matching import allows, byte_matcher
 from wholeturn.schema.fuel import Fuel
 from wholeturn.schema.regex import writer
@@ -24,7 +25,7 @@ def random_regex(rng, depth=3):
     )
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 100))
+@pytest.mark.parametrize("first_seed", range(0, 300 * SCALE, 100))
 def test_random_regexes_mean_what_they_mean_to_python(first_seed):
     for seed in range(first_seed, first_seed + 100):
         source = random_regex(random.Random(seed))

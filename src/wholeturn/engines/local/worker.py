@@ -32,6 +32,7 @@ def serve(parent: socket.socket) -> NoReturn:
     options, limits = load.options, load.limits
     executor = ThreadPoolExecutor(options.max_num_seqs + _SPARE_THREADS, "grammar")
     compiler = executor.submit(lambda: Compiler(inbox.get(), limits.grammar_cache_entries))
+    gc.disable()  # collections are a fifth of the time that importing torch and transformers takes
     try:
         runner, max_model_len = _load(load)
     except SetupError as error:
@@ -40,6 +41,7 @@ def serve(parent: socket.socket) -> NoReturn:
     threads = Threads(executor, time.monotonic)
     scheduler = Scheduler(runner, compiler.result(), threads, options, limits, max_model_len)
     gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a step
+    gc.enable()
     try:
         parent.sendall(messages.frame(max_model_len))
         _turn(scheduler, inbox, parent)

@@ -12,6 +12,18 @@ from wholeturn.service import Service
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a file or a running engine go to one worker, so that nothing starts twice."""
+    for item in items:
+        group = item.path.stem
+        if "real_service" in item.fixturenames:
+            group = "smollm2"
+        elif {"glm_service", "bench"} & set(item.fixturenames):
+            group = "glm"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of outside data beside the checkout. Tests that need it skip without it."""

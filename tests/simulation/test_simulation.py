@@ -4,11 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from tests.simulation import engine
+from tests.simulation import engine, world
 from tests.simulation.world import FAMILIES, SimulationFailure, simulate
 from wholeturn.engines.local.scheduler import Scheduler
 from wholeturn.turn.outbox import Outbox
 from wholeturn.turn.turn import Turn
+
+
+@pytest.fixture(autouse=True)
+def give_up_sooner(monkeypatch):
+    """A request that spins costs real time until it is called a hang."""
+    monkeypatch.setattr(world, "ENDS_WITHIN_S", 30)
 
 
 def test_the_promise_holds_through_every_kind_of_fault():

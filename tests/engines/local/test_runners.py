@@ -71,6 +71,14 @@ def build_each_kernel_once():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def share_each_step_between_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 def make_model(name, dtype=torch.float32):
     _, model_type, settings = MODELS[name]
     torch.manual_seed(0)
@@ -88,7 +96,9 @@ def texts(*lengths):
 
 
 def plain_logits(model, tokens):
-    return model(torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
+    # On some CPUs torch's first pass in a process is off by 1e-3 from all its later ones.
+    _, output = (model(torch.tensor([tokens]), use_cache=False) for _ in range(2))
+    return output.logits[0].float().numpy()
 
 
 def run(runner, sequences, cuts):

@@ -39,8 +39,8 @@ def test_random_regexes_mean_what_they_mean_to_python(first_seed):
         allowed = [text for text in TEXTS if allows(matcher, text)]
         assert allowed == matching if exact else set(allowed) >= set(matching), source
         if matching:
-            shortest = next(whole.endings("", Fuel(10_000)))
-            assert python.fullmatch(shortest) and len(shortest) == len(matching[0]), source
+            shortest = next(whole.endings("", Fuel(10_000)))  # it may use letters that TEXTS lack
+            assert python.fullmatch(shortest) and len(shortest) <= len(matching[0]), source
 
 
 @pytest.mark.parametrize(

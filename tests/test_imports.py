@@ -11,7 +11,9 @@ ROOT = Path(wholeturn.__file__).parent
 # A package may import only from earlier layers.
 LAYERS = [
     {"core"},
-    {"formats", "schema"},
+    {"regex"},
+    {"schema"},
+    {"formats"},
     {"model", "constraints"},
     {"grammar"},
     {"turn", "engines"},

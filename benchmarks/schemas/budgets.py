@@ -19,7 +19,8 @@ from wholeturn.core.request import Chat, Constraint, Message, Request
 from wholeturn.core.source import ModelSource
 from wholeturn.grammar.guide import Compiler, allowed_tokens
 from wholeturn.model.loading import load_model
-from wholeturn.turn.contract import Terms, draw_up
+from wholeturn.turn.contract import draw_up
+from wholeturn.turn.offer import Terms
 from wholeturn.turn.plan import Plan, Prompt
 from wholeturn.turn.turn import Turn
 

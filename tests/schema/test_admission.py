@@ -13,8 +13,8 @@ from wholeturn.constraints.matching import allows, byte_matcher, feed
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Constraint, Tool
-from wholeturn.schema.judge import has_format
-from wholeturn.schema.string_formats import FORMATS
+from wholeturn.schema.read.string_formats import FORMATS
+from wholeturn.schema.validate.judge import has_format
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}

@@ -6,10 +6,10 @@ import pytest
 
 from tests.support.fuzz import SCALE
 from wholeturn.constraints.matching import allows, byte_matcher
-from wholeturn.schema.fuel import Fuel
-from wholeturn.schema.regex import writer
-from wholeturn.schema.regex.automaton import Automaton
-from wholeturn.schema.regex.parser import RegexError, parse
+from wholeturn.core.fuel import Fuel
+from wholeturn.regex import writer
+from wholeturn.regex.automaton import Automaton
+from wholeturn.regex.parser import RegexError, parse
 
 TEXTS = ["".join(chars) for length in range(5) for chars in itertools.product("ab -", repeat=length)]
 

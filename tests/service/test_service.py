@@ -22,7 +22,7 @@ from wholeturn.core.request import (
     Stopping,
     Tool,
 )
-from wholeturn.turn.contract import Terms
+from wholeturn.turn.offer import Terms
 
 NOTE = Constraint("json", tool("note", text={"type": "string"}).parameters)
 COUNTING = '{"text": "' + " ".join(map(str, range(2000)))

@@ -23,7 +23,7 @@ from wholeturn.core.events import Failed, Finished
 from wholeturn.core.limits import Limits
 from wholeturn.service import Service
 from wholeturn.service.planning import WorkerLost
-from wholeturn.turn.contract import Terms
+from wholeturn.turn.offer import Terms
 
 FAMILIES = ["glm47", "mistral_v13", "llama3_json", "hermes", "qwen3_xml", "gemma4", "harmony", "pythonic"]
 STORMY_REQUESTS, CALM_REQUESTS, REPLAYED_REQUESTS = 480, 10, 10

@@ -11,7 +11,8 @@ from wholeturn.core.events import CallMade, Failed, Finished, ReasoningDelta, Te
 from wholeturn.core.job import Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, Constraint, Message, Request, Stopping, Tool
-from wholeturn.turn.contract import Terms, draw_up
+from wholeturn.turn.contract import draw_up
+from wholeturn.turn.offer import Terms
 from wholeturn.turn.plan import Plan, Prompt
 from wholeturn.turn.turn import Turn
 

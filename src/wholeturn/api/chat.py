@@ -9,7 +9,7 @@ from pydantic import Field
 from wholeturn.api.body import Json, Many, Wire, checked, refusal
 from wholeturn.api.choices import ChoicesEncoder
 from wholeturn.api.conversation import Arguments, Conversation, Name, Parts, joined, text_of, tool
-from wholeturn.api.encoding import Exchange, Heading, Piece, token_logprobs
+from wholeturn.api.encoding import Exchange, Heading, Passage, token_logprobs
 from wholeturn.api.generation import Alternatives, Count, refuse_unsupported
 from wholeturn.core.request import Message, Request, ToolCall
 
@@ -132,30 +132,30 @@ class ChatEncoder(ChoicesEncoder):
     def opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def deltas(self, index: int, piece: Piece) -> Iterator[Json]:
+    def deltas(self, index: int, passage: Passage) -> Iterator[Json]:
         deltas: list[Json] = []
-        if piece.reasoning:
-            deltas.append({"delta": _reasoning(piece)})
-        if piece.text:
-            deltas.append({"delta": {"content": "".join(piece.text)}})
-        for made in piece.calls:
+        if passage.reasoning:
+            deltas.append({"delta": _reasoning(passage)})
+        if passage.text:
+            deltas.append({"delta": {"content": "".join(passage.text)}})
+        for made in passage.calls:
             deltas.append({"delta": {"tool_calls": [{"index": made.index, **_call(made.call)}]}})
-        if piece.scores:
+        if passage.scores:
             deltas = deltas or [{"delta": {}}]
-            deltas[-1]["logprobs"] = _logprobs(piece)
+            deltas[-1]["logprobs"] = _logprobs(passage)
         return iter(deltas)
 
-    def content(self, index: int, piece: Piece) -> Json:
-        text = "".join(piece.text)
-        message: Json = {"role": "assistant", "content": text, "refusal": None, **_reasoning(piece)}
-        if piece.calls:
-            message |= {"content": text or None, "tool_calls": [_call(made.call) for made in piece.calls]}
-        return {"message": message, "logprobs": _logprobs(piece) if self._scored else None}
+    def content(self, index: int, passage: Passage) -> Json:
+        text = "".join(passage.text)
+        message: Json = {"role": "assistant", "content": text, "refusal": None, **_reasoning(passage)}
+        if passage.calls:
+            message |= {"content": text or None, "tool_calls": [_call(made.call) for made in passage.calls]}
+        return {"message": message, "logprobs": _logprobs(passage) if self._scored else None}
 
 
-def _reasoning(piece: Piece) -> Json:
+def _reasoning(passage: Passage) -> Json:
     # vLLM's name, and DeepSeek's. Clients read one or the other.
-    text = "".join(piece.reasoning) or None
+    text = "".join(passage.reasoning) or None
     return {"reasoning": text, "reasoning_content": text}
 
 
@@ -163,5 +163,5 @@ def _call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _logprobs(piece: Piece) -> Json:
-    return {"content": token_logprobs(piece.scores), "refusal": None}
+def _logprobs(passage: Passage) -> Json:
+    return {"content": token_logprobs(passage.scores), "refusal": None}

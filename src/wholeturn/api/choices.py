@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import ClassVar
 
 from wholeturn.api.body import Json
-from wholeturn.api.encoding import Heading, Piece, closure_field, sse
+from wholeturn.api.encoding import Heading, Passage, closure_field, sse
 from wholeturn.api.errors import openai_error
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.events import Finished
@@ -36,15 +36,15 @@ class ChoicesEncoder(ABC):
     def opening(self, index: int) -> Json: ...
 
     @abstractmethod
-    def deltas(self, index: int, piece: Piece) -> Iterator[Json]: ...
+    def deltas(self, index: int, passage: Passage) -> Iterator[Json]: ...
 
     @abstractmethod
-    def content(self, index: int, piece: Piece) -> Json: ...
+    def content(self, index: int, passage: Passage) -> Json: ...
 
-    def whole(self, pieces: dict[int, Piece]) -> Json:
-        endings = {index: piece.finished for index, piece in pieces.items() if piece.finished}
+    def whole(self, passages: dict[int, Passage]) -> Json:
+        endings = {index: passage.finished for index, passage in passages.items() if passage.finished}
         choices = [
-            _choice(index, self.content(index, pieces[index]) | _ending(endings[index]))
+            _choice(index, self.content(index, passages[index]) | _ending(endings[index]))
             for index in range(self._heading.choices)
         ]
         answer = {"object": self.whole_object, "choices": choices, "usage": self._usage(endings.values())}
@@ -56,11 +56,11 @@ class ChoicesEncoder(ABC):
             for index in range(self._heading.choices)
         )
 
-    def feed(self, index: int, piece: Piece) -> str:
-        chunks = [self._chunk(index, delta) for delta in self.deltas(index, piece)]
-        if piece.finished:
-            self._finished[index] = piece.finished
-            chunks.append(self._chunk(index, self.nothing | _ending(piece.finished)))
+    def feed(self, index: int, passage: Passage) -> str:
+        chunks = [self._chunk(index, delta) for delta in self.deltas(index, passage)]
+        if passage.finished:
+            self._finished[index] = passage.finished
+            chunks.append(self._chunk(index, self.nothing | _ending(passage.finished)))
         return "".join(chunks)
 
     def finish(self) -> str:

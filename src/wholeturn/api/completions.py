@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from wholeturn.api.body import Json, checked, refusal
 from wholeturn.api.choices import ChoicesEncoder
-from wholeturn.api.encoding import Exchange, Heading, Piece, logprob, spelling
+from wholeturn.api.encoding import Exchange, Heading, Passage, logprob, spelling
 from wholeturn.api.generation import Alternatives, Generation, refuse_unsupported
 from wholeturn.core.request import RawPrompt
 
@@ -88,27 +88,30 @@ class CompletionEncoder(ChoicesEncoder):
     def opening(self, index: int) -> Json:
         return {"text": self._echoes[index]}
 
-    def deltas(self, index: int, piece: Piece) -> Iterator[Json]:
-        if piece.text or piece.scores:
-            yield {"text": "".join(piece.text), "logprobs": self._logprobs(index, piece)}
+    def deltas(self, index: int, passage: Passage) -> Iterator[Json]:
+        if passage.text or passage.scores:
+            yield {"text": "".join(passage.text), "logprobs": self._logprobs(index, passage)}
 
-    def content(self, index: int, piece: Piece) -> Json:
-        return {"text": self._echoes[index] + "".join(piece.text), "logprobs": self._logprobs(index, piece)}
+    def content(self, index: int, passage: Passage) -> Json:
+        return {
+            "text": self._echoes[index] + "".join(passage.text),
+            "logprobs": self._logprobs(index, passage),
+        }
 
-    def _logprobs(self, index: int, piece: Piece) -> Json | None:
+    def _logprobs(self, index: int, passage: Passage) -> Json | None:
         if not self._scored:
             return None
-        tokens = [spelling(token) for token in piece.scores]
+        tokens = [spelling(token) for token in passage.scores]
         offsets = []
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(token)
         return {
             "tokens": tokens,
-            "token_logprobs": [logprob(token) for token in piece.scores],
+            "token_logprobs": [logprob(token) for token in passage.scores],
             "top_logprobs": [
                 {spelling(each): logprob(each) for each in (*token.alternatives, token)}
-                for token in piece.scores
+                for token in passage.scores
             ],
             "text_offset": offsets,
         }

@@ -192,7 +192,7 @@ class Conversation(Generation):
 
 
 @dataclass(slots=True)
-class History:
+class MessageList:
     """Messages from a flat list of items, where one assistant turn is several items in a row."""
 
     reasoning: list[str] = field(default_factory=list)

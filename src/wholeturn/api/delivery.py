@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from wholeturn.api.encoding import Encoder, Exchange, Heading, Piece, fold
+from wholeturn.api.encoding import Encoder, Exchange, Heading, Passage, fold
 from wholeturn.api.errors import typed
 from wholeturn.core.request import Request
 from wholeturn.service.reply import Reply
@@ -60,11 +60,11 @@ class Delivery(Response):
             if exchange.stream:
                 await _stream(reply, encoder, send, self._service.limits.keep_alive_s)
                 return
-            pieces: dict[int, Piece] = {}
+            passages: dict[int, Passage] = {}
             while events := await reply.read():
-                if failure := fold(events, pieces):
+                if failure := fold(events, passages):
                     raise failure
-        await json_response(encoder.whole(pieces))(scope, receive, send)
+        await json_response(encoder.whole(passages))(scope, receive, send)
 
 
 async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
@@ -117,9 +117,9 @@ async def _relay(
         else:
             if not events:
                 return encoder.finish()
-            pieces: dict[int, Piece] = {}
-            failure = fold(events, pieces)
-            text = "".join([encoder.feed(index, piece) for index, piece in pieces.items()])
+            passages: dict[int, Passage] = {}
+            failure = fold(events, passages)
+            text = "".join([encoder.feed(index, passage) for index, passage in passages.items()])
             if failure:
                 return text + encoder.abort(failure)
         if text:

@@ -1,6 +1,6 @@
 """What every wire format's writer shares.
 
-Events are folded into `Piece`s. A stream folds each batch that it reads, and a whole response
+Events are folded into `Passage`s. A stream folds each batch that it reads, and a whole response
 folds them all at once, so the two cannot differ.
 """
 
@@ -12,6 +12,8 @@ from typing import Protocol, assert_never
 from wholeturn.api.body import Json
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.events import (
+    ArgumentsDelta,
+    CallBegun,
     CallMade,
     Closure,
     Event,
@@ -31,7 +33,7 @@ _event_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_cir
 
 
 @dataclass(slots=True)
-class Piece:
+class Passage:
     """A run of one choice's events, in the order in which they are written."""
 
     reasoning: list[str] = field(default_factory=list)
@@ -41,22 +43,24 @@ class Piece:
     finished: Finished | None = None
 
 
-def fold(events: Iterable[tuple[int, Event]], pieces: dict[int, Piece]) -> WholeturnError | None:
-    """Add the events to `pieces`, by choice. Return the first failure among them."""
+def fold(events: Iterable[tuple[int, Event]], passages: dict[int, Passage]) -> WholeturnError | None:
+    """Add the events to `passages`, by choice. Return the first failure among them."""
     failure = None
     for index, event in events:
-        piece = pieces.get(index) or pieces.setdefault(index, Piece())
+        passage = passages.get(index) or passages.setdefault(index, Passage())
         match event:
             case TextDelta():
-                piece.text.append(event.text)
+                passage.text.append(event.text)
             case ReasoningDelta():
-                piece.reasoning.append(event.text)
+                passage.reasoning.append(event.text)
             case CallMade():
-                piece.calls.append(event)
+                passage.calls.append(event)
+            case CallBegun() | ArgumentsDelta():
+                pass
             case Logprobs():
-                piece.scores.extend(event.tokens)
+                passage.scores.extend(event.tokens)
             case Finished():
-                piece.finished = event
+                passage.finished = event
             case Failed():
                 failure = failure or event.error
             case _:
@@ -82,11 +86,11 @@ class Heading:
 class Encoder(Protocol):
     """Writes one answer: `whole` alone, or `start`, `feed` any number of times, then `finish` or `abort`."""
 
-    def whole(self, pieces: dict[int, Piece]) -> Json: ...
+    def whole(self, passages: dict[int, Passage]) -> Json: ...
 
     def start(self) -> str: ...
 
-    def feed(self, index: int, piece: Piece) -> str: ...
+    def feed(self, index: int, passage: Passage) -> str: ...
 
     def finish(self) -> str: ...
 

@@ -1,11 +1,13 @@
 """The fields that every generating route shares: sampling, stopping, and those that we refuse."""
 
+from dataclasses import fields
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from wholeturn.api.body import Json, Many, Wire, refusal
 from wholeturn.api.constraints import ConstraintFields
+from wholeturn.core.policy import Extras, JsonLayout, Policy
 from wholeturn.core.request import Chat, OnLimit, RawPrompt, Request, Sampling, Stopping
 
 MAX_LOGPROBS = 20
@@ -88,6 +90,13 @@ class Generation(ConstraintFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     on_limit: OnLimit | None = None
+    json_layout: JsonLayout | None = None
+    show_schema: bool | None = None
+    loop_tokens: int | None = Field(default=None, ge=0, le=_INT32)
+    stream_arguments: bool | None = None
+    withheld_text: bool = False
+    confidence: bool = False
+    trace: bool = False
     max_tokens: Count | None = None
     n: Count = 1
     best_of: Count | None = None
@@ -141,6 +150,8 @@ class Generation(ConstraintFields):
             max_tokens=max_tokens,
             n=self.n,
             on_limit=self.on_limit,
+            policy={f.name: value for f in fields(Policy) if (value := getattr(self, f.name)) is not None},
+            extras=Extras(self.withheld_text, self.confidence, self.trace),
             skip_special_tokens=self.skip_special_tokens,
             engine_fields=engine_fields,
         )

@@ -12,7 +12,7 @@ from wholeturn.api.constraints import ResponseFormat
 from wholeturn.api.conversation import (
     Arguments,
     Conversation,
-    History,
+    MessageList,
     Parts,
     Thinking,
     as_parts,
@@ -22,7 +22,7 @@ from wholeturn.api.conversation import (
     text_of,
     tool,
 )
-from wholeturn.api.encoding import Exchange, Heading, Piece, closure_field, named_sse
+from wholeturn.api.encoding import Exchange, Heading, Passage, closure_field, named_sse
 from wholeturn.api.errors import anthropic_error
 from wholeturn.api.generation import Strings, refuse_unsupported
 from wholeturn.core.errors import WholeturnError
@@ -60,7 +60,7 @@ class Block(Wire):
         return given
 
 
-class Turn(Wire):
+class InputMessage(Wire):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Many[Block], BeforeValidator(as_parts, json_schema_input_type=str | list[Block])]
 
@@ -71,7 +71,7 @@ class Turn(Wire):
             raise ValueError(f"a {misplaced} block cannot have the role '{self.role}'")
         return self
 
-    def add_to(self, history: History) -> None:
+    def add_to(self, history: MessageList) -> None:
         texts = [block.text for block in self.content if block.type == "text"]
         for block in self.content:
             if block.type == "thinking" and self.role == "assistant":
@@ -105,7 +105,7 @@ class OutputConfig(Wire):
 
 
 class MessagesBody(Conversation):
-    messages: Annotated[Many[Turn], Field(min_length=1)]
+    messages: Annotated[Many[InputMessage], Field(min_length=1)]
     system: Parts = Field(default_factory=list)
     tools: Many[MessagesTool] = Field(default_factory=list)
     stop: Strings = Field(default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop"))
@@ -125,7 +125,7 @@ class MessagesBody(Conversation):
         )
 
     def prompt(self) -> Chat:
-        history = History()
+        history = MessageList()
         if system := text_of(
             part for part in self.system if not (part.text or "").startswith(_BILLING_HEADER)
         ):
@@ -169,23 +169,25 @@ class MessagesEncoder:
         self._open: str | None = None
         self._finished: Finished | None = None
 
-    def whole(self, pieces: dict[int, Piece]) -> Json:
-        piece = pieces[0]
-        assert piece.finished is not None
+    def whole(self, passages: dict[int, Passage]) -> Json:
+        passage = passages[0]
+        assert passage.finished is not None
         content: list[Json] = []
-        if piece.reasoning:
-            content.append({"type": "thinking", "thinking": "".join(piece.reasoning), "signature": self._id})
-        if piece.text:
-            content.append({"type": "text", "text": "".join(piece.text)})
-        content += [_tool_use(made.call, json.loads(made.call.arguments)) for made in piece.calls]
-        ending = {**_stop(piece.finished), **self._totals(piece.finished)}
+        if passage.reasoning:
+            content.append(
+                {"type": "thinking", "thinking": "".join(passage.reasoning), "signature": self._id}
+            )
+        if passage.text:
+            content.append({"type": "text", "text": "".join(passage.text)})
+        content += [_tool_use(made.call, json.loads(made.call.arguments)) for made in passage.calls]
+        ending = {**_stop(passage.finished), **self._totals(passage.finished)}
         return self._message() | {"content": content} | ending
 
     def start(self) -> str:
         return named_sse({"type": "message_start", "message": self._message()})
 
-    def feed(self, index: int, piece: Piece) -> str:
-        return "".join(map(named_sse, self._events(piece)))
+    def feed(self, index: int, passage: Passage) -> str:
+        return "".join(map(named_sse, self._events(passage)))
 
     def finish(self) -> str:
         assert self._finished is not None
@@ -195,21 +197,21 @@ class MessagesEncoder:
     def abort(self, error: WholeturnError) -> str:
         return named_sse(anthropic_error(error))
 
-    def _events(self, piece: Piece) -> Iterator[Json]:
-        if piece.reasoning:
+    def _events(self, passage: Passage) -> Iterator[Json]:
+        if passage.reasoning:
             if self._open != "thinking":
                 yield from self._begin({"type": "thinking", "thinking": "", "signature": ""})
-            yield self._delta("thinking_delta", thinking="".join(piece.reasoning))
-        if piece.text:
+            yield self._delta("thinking_delta", thinking="".join(passage.reasoning))
+        if passage.text:
             if self._open != "text":
                 yield from self._begin({"type": "text", "text": ""})
-            yield self._delta("text_delta", text="".join(piece.text))
-        for made in piece.calls:
+            yield self._delta("text_delta", text="".join(passage.text))
+        for made in passage.calls:
             yield from self._begin(_tool_use(made.call, {}))
             yield self._delta("input_json_delta", partial_json=made.call.arguments)
             yield from self._close()
-        if piece.finished:
-            self._finished = piece.finished
+        if passage.finished:
+            self._finished = passage.finished
             yield from self._close()
 
     def _begin(self, block: Json) -> Iterator[Json]:

@@ -10,8 +10,8 @@ from pydantic import BeforeValidator, Field
 
 from wholeturn.api.body import Json, Many, Wire, checked, refusal, shown
 from wholeturn.api.constraints import ResponseFormat
-from wholeturn.api.conversation import Arguments, Conversation, History, Parts, left_out, text_of, tool
-from wholeturn.api.encoding import Exchange, Heading, Piece, closure_field, named_sse, token_logprobs
+from wholeturn.api.conversation import Arguments, Conversation, MessageList, Parts, left_out, text_of, tool
+from wholeturn.api.encoding import Exchange, Heading, Passage, closure_field, named_sse, token_logprobs
 from wholeturn.api.generation import Alternatives, Count, refuse_unsupported
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.events import Finished
@@ -81,7 +81,7 @@ class ResponsesBody(Conversation):
         )
 
     def history(self) -> list[Message]:
-        history = History()
+        history = MessageList()
         if self.instructions:
             history.add(Message("system", self.instructions))
         for at, item in enumerate(self.input):
@@ -191,8 +191,8 @@ class ResponsesEncoder:
         self._unsent_logprobs: list[Json] = []  # scores may come before or after their text
         self._finished: Finished | None = None
 
-    def whole(self, pieces: dict[int, Piece]) -> Json:
-        for _ in self._events(pieces[0]):
+    def whole(self, passages: dict[int, Passage]) -> Json:
+        for _ in self._events(passages[0]):
             pass
         return self._final()
 
@@ -201,8 +201,8 @@ class ResponsesEncoder:
         kinds = ("response.created", "response.in_progress")
         return "".join(self._sse({"type": kind, "response": response}) for kind in kinds)
 
-    def feed(self, index: int, piece: Piece) -> str:
-        return "".join(map(self._sse, self._events(piece)))
+    def feed(self, index: int, passage: Passage) -> str:
+        return "".join(map(self._sse, self._events(passage)))
 
     def finish(self) -> str:
         response = self._final()
@@ -220,18 +220,18 @@ class ResponsesEncoder:
     def _sse(self, event: Json) -> str:
         return named_sse({**event, "sequence_number": next(self._sequence)})
 
-    def _events(self, piece: Piece) -> Iterator[Json]:
-        self._unsent_logprobs += token_logprobs(piece.scores)
-        if piece.reasoning:
-            yield from self._write("reasoning_text", "".join(piece.reasoning))
-        if piece.text:
-            yield from self._write("output_text", "".join(piece.text))
-        for made in piece.calls:
+    def _events(self, passage: Passage) -> Iterator[Json]:
+        self._unsent_logprobs += token_logprobs(passage.scores)
+        if passage.reasoning:
+            yield from self._write("reasoning_text", "".join(passage.reasoning))
+        if passage.text:
+            yield from self._write("output_text", "".join(passage.text))
+        for made in passage.calls:
             yield from self._close("completed")
             yield from self._call(made.call)
-        if piece.finished:
-            self._finished = piece.finished
-            yield from self._close("incomplete" if piece.finished.reason == "length" else "completed")
+        if passage.finished:
+            self._finished = passage.finished
+            yield from self._close("incomplete" if passage.finished.reason == "length" else "completed")
 
     def _write(self, kind: Literal["reasoning_text", "output_text"], text: str) -> Iterator[Json]:
         item = self._open

@@ -35,4 +35,4 @@ def assemble(settings: Settings) -> Service:
         from wholeturn.engines.vllm.engine import VllmEngine  # only this engine needs aiohttp
 
         engine = VllmEngine(settings.engine, model.tokenizer, settings.limits)
-    return Service(model, engine, settings.names, settings.limits, settings.on_limit)
+    return Service(model, engine, settings.names, settings.limits, settings.on_limit, policy=settings.policy)

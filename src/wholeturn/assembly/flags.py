@@ -20,7 +20,7 @@ from wholeturn.core.errors import SetupError
 Options = dict[str, Any]
 
 _FLAG = re.compile(r"--?[A-Za-z]")
-_OUR_SWITCHES = frozenset({"drafts", "help"})
+_OUR_SWITCHES = frozenset({"drafts", "help", "show-schema", "stream-arguments"})
 
 
 def from_command_line(words: Sequence[str]) -> Options:

@@ -25,6 +25,7 @@ from wholeturn.assembly import vllm_flags
 from wholeturn.assembly.flags import Options, spelled, to_command_line
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import Limits
+from wholeturn.core.policy import Policy
 from wholeturn.core.request import OnLimit
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.local import LocalOptions
@@ -99,6 +100,7 @@ class Settings:
     on_limit: OnLimit
     limits: Limits
     engine: LocalOptions | Launch | Upstream
+    policy: Policy
 
 
 def flag_name(option: dataclasses.Field[Any]) -> str:
@@ -112,7 +114,7 @@ def _flag_names(*groups: Any) -> set[str]:
 _LIMIT_ALIASES = {"sse-keep-alive-interval": "keep-alive-s", "shutdown-timeout": "drain-timeout-s"}
 _HTTP = _flag_names(AppFlags, ListenFlags)
 OURS = frozenset(
-    {"config", "help", *_HTTP, *_LIMIT_ALIASES, *_flag_names(ModelFlags, EngineFlags, Limits)}
+    {"config", "help", *_HTTP, *_LIMIT_ALIASES, *_flag_names(ModelFlags, EngineFlags, Limits, Policy)}
     | {*vllm_flags.ALWAYS_ON, *vllm_flags.NO_EFFECT, *vllm_flags.REFUSED}
 )
 
@@ -141,6 +143,9 @@ def read_settings(options: Options) -> Settings:
     options = dict(options)
     _settle_vllms_front_end(options)
     flags, limits, chosen = take(options, ModelFlags), _take_limits(options), take(options, EngineFlags)
+    policy = take(options, Policy)
+    if policy.loop_tokens < 0:
+        raise SetupError("--loop-tokens must be a number of tokens, or 0 to turn the check off")
     _refuse_other_spellings(options)
     if not flags.model:
         raise SetupError("give a model: a hub name or a folder")
@@ -168,7 +173,7 @@ def read_settings(options: Options) -> Settings:
         engine = _launch(flags, options)
     else:
         engine = _embedded(options)
-    return Settings(source, flags.served_model_name or (flags.model,), flags.on_limit, limits, engine)
+    return Settings(source, flags.served_model_name or (flags.model,), flags.on_limit, limits, engine, policy)
 
 
 def count(options: Options, name: str) -> int | None:

@@ -21,7 +21,7 @@ from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, NamedTool, Request
 from wholeturn.core.source import ModelSource
 from wholeturn.formats.pieces import TOOL_NAME
-from wholeturn.schema.report import Enforcement
+from wholeturn.schema.compile.report import Enforcement
 
 _GRAMMAR_SUFFIXES = (".lark", ".gbnf", ".ebnf")
 _GRAMMAR_START = re.compile(r"^[ \t]*(?:[\w-]+\s*::=|[?!]?start\s*:)", re.MULTILINE)
@@ -222,7 +222,7 @@ def _budget_for(name: str) -> Budget:
     # These load transformers, which a check with no model can do without.
     from wholeturn.model.loading import load_model
     from wholeturn.service.planning import Workshop
-    from wholeturn.turn.contract import Terms
+    from wholeturn.turn.offer import Terms
     from wholeturn.turn.plan import Plan
 
     model = load_model(ModelSource(name))

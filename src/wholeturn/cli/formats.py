@@ -18,7 +18,8 @@ from wholeturn.model.habits import SAMPLE_ARGUMENTS, SAMPLE_TOOL
 from wholeturn.model.loading import Model, load_model
 from wholeturn.model.prompts import TemplatePrompts
 from wholeturn.model.vocabulary import Vocabulary
-from wholeturn.turn.contract import Terms, draw_up
+from wholeturn.turn.contract import draw_up
+from wholeturn.turn.offer import Terms
 from wholeturn.turn.plan import Plan, render_prompt
 from wholeturn.turn.turn import Turn
 

@@ -39,6 +39,7 @@ from wholeturn.cli.listening import Listener, listening, server_config
 from wholeturn.core import logs
 from wholeturn.core.errors import EngineUnavailable
 from wholeturn.core.limits import Limits
+from wholeturn.core.policy import Policy
 from wholeturn.engines.local import LocalOptions
 from wholeturn.service import Service
 
@@ -52,6 +53,7 @@ _GROUPS = {
     "embedded engine": LocalOptions,
     "HTTP": AppFlags,
     "listening": ListenFlags,
+    "defaults of request fields": Policy,
     "limits": Limits,
 }
 

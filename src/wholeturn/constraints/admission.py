@@ -16,23 +16,30 @@ from wholeturn.constraints.tag_checker import TagChecker
 from wholeturn.constraints.tags import read_tag
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
+from wholeturn.core.policy import JsonLayout
 from wholeturn.core.request import Constraint, Tool
-from wholeturn.schema.document import SchemaError
-from wholeturn.schema.regex import tree, writer
-from wholeturn.schema.regex.parser import RegexError, parse
+from wholeturn.regex import tree, writer
+from wholeturn.regex.parser import RegexError, parse
+from wholeturn.schema.read.document import SchemaError
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _NOUNS = {"json": "JSON Schema", "choice": "choice list", "structural_tag": "structural tag"}
 
 
-def admit(constraint: Constraint, limits: Limits) -> Checker:
+def admit(constraint: Constraint, limits: Limits, layout: JsonLayout = "natural") -> Checker:
     """Raises RequestError. It may take long or crash in native code, so run it where it can be killed."""
     blank = _blank(constraint.whitespace_pattern)
     with _refusing(f"The {_NOUNS.get(constraint.kind, constraint.kind)}", constraint.param):
         return _checker(constraint.kind, constraint.source, limits, blank)
 
 
-def admit_tool(tool: Tool, param: str, limits: Limits, whitespace_pattern: str | None = None) -> JsonChecker:
+def admit_tool(
+    tool: Tool,
+    param: str,
+    limits: Limits,
+    whitespace_pattern: str | None = None,
+    layout: JsonLayout = "natural",
+) -> JsonChecker:
     """The same for a tool's arguments, which are always an object."""
     blank = _blank(whitespace_pattern)
     with _refusing(f"The parameters of the tool {tool.name!r}", param):

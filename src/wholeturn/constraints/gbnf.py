@@ -14,9 +14,9 @@ from graphlib import CycleError, TopologicalSorter
 from wholeturn.constraints.lexemes import cut
 from wholeturn.constraints.rules import ROOT, Group, Item, Lexeme, Use, as_regex, leaves, uses
 from wholeturn.constraints.search import Phrase
-from wholeturn.schema.regex import tree, writer
-from wholeturn.schema.regex.parser import MAX_COUNT, MAX_GROUP_DEPTH
-from wholeturn.schema.regex.tree import Chars, Regex
+from wholeturn.regex import tree, writer
+from wholeturn.regex.parser import MAX_COUNT, MAX_GROUP_DEPTH
+from wholeturn.regex.tree import Chars, Regex
 
 _TOKEN = re.compile(
     r"""(?P<skip>\s+|\#[^\n]*) | (?P<rule>[\w.-]+)\s*::= | (?P<name>\w[\w-]*) | (?P<string>"(?:[^"\\]|\\.)*")

@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 from wholeturn.constraints.checker import Violation, Witness
 from wholeturn.constraints.matching import byte_matcher, feed
 from wholeturn.constraints.search import Phrase, Phrasebook, find_ending
-from wholeturn.schema.fuel import Fuel
+from wholeturn.core.fuel import Fuel
 
 FIRST_SEARCH_STEPS = 40_000
 LATER_SEARCH_STEPS = 2_000

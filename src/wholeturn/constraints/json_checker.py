@@ -10,21 +10,21 @@ from typing import Any
 
 from wholeturn.constraints.checker import Violation, Witness
 from wholeturn.constraints.matching import allows, byte_matcher, compile_error
-from wholeturn.schema import partial
-from wholeturn.schema.algebra import Algebra
-from wholeturn.schema.any_order import to_lark
-from wholeturn.schema.document import SchemaError, pointer
-from wholeturn.schema.faults import Inspector
-from wholeturn.schema.finder import Finder
-from wholeturn.schema.fuel import Fuel, OutOfFuel
-from wholeturn.schema.graph import load
-from wholeturn.schema.judge import Judge
-from wholeturn.schema.keywords import Dialect
-from wholeturn.schema.normal import Normal, TooManyCases, normalise
-from wholeturn.schema.partial import Container, Malformed, Member, Open
-from wholeturn.schema.report import Enforcement, enforcement
-from wholeturn.schema.scalars import Ending, automaton_of, overrule_formats
-from wholeturn.schema.shapes import Arrays, Goal, Objects, Shape, Strings, goal_of
+from wholeturn.core.fuel import Fuel, OutOfFuel
+from wholeturn.schema.compile.any_order import to_lark
+from wholeturn.schema.compile.keywords import Dialect
+from wholeturn.schema.compile.normal import Normal, TooManyCases, normalise
+from wholeturn.schema.compile.report import Enforcement, enforcement
+from wholeturn.schema.complete import partial
+from wholeturn.schema.complete.finder import Finder
+from wholeturn.schema.complete.partial import Container, Malformed, Member, Open
+from wholeturn.schema.complete.scalars import Ending, automaton_of, overrule_formats
+from wholeturn.schema.read.algebra import Algebra
+from wholeturn.schema.read.document import SchemaError, pointer
+from wholeturn.schema.read.graph import load
+from wholeturn.schema.read.shapes import Arrays, Goal, Objects, Shape, Strings, goal_of
+from wholeturn.schema.validate.faults import Inspector
+from wholeturn.schema.validate.judge import Judge
 
 FIRST_SEARCH_STEPS = 100_000  # at admission, in a worker
 LATER_SEARCH_STEPS = 8_000  # on the event loop, beyond twice what the first search took
@@ -37,7 +37,7 @@ def _signed_multiples() -> bool:
 
 
 class JsonChecker:
-    """`normal` is the schema in the form that `wholeturn.schema.normal` describes.
+    """`normal` is the schema in the form that `wholeturn.schema.compile.normal` describes.
 
     `grammar` may be freer in the order of keys, and stricter otherwise. `exact` speaks of `grammar`.
     """

@@ -5,7 +5,7 @@ import re
 
 from wholeturn.constraints.gbnf import GrammarError, Translation
 from wholeturn.constraints.search import Phrase
-from wholeturn.schema.partial import finished
+from wholeturn.schema.complete.partial import finished
 
 _TOKEN = re.compile(
     r"""(?P<comment>(?://|\#)[^\n]*) | (?P<string>"(?:[^"\\\n]|\\.)*") | (?P<regex>/(?:[^/\\]|\\.)+/)

@@ -14,10 +14,10 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from wholeturn.constraints.rules import ROOT, Group, Item, Lexeme, Run, Use, as_regex, uses
-from wholeturn.schema.fuel import Fuel, OutOfFuel
-from wholeturn.schema.regex import tree
-from wholeturn.schema.regex.automaton import Automaton
-from wholeturn.schema.regex.tree import Chars, Regex
+from wholeturn.core.fuel import Fuel, OutOfFuel
+from wholeturn.regex import tree
+from wholeturn.regex.automaton import Automaton
+from wholeturn.regex.tree import Chars, Regex
 
 _STEPS = 200_000  # for all comparisons. Past them, the lexemes stay as they are.
 _COMPARISON_STEPS = 2_000

@@ -12,12 +12,12 @@ import regex
 
 from wholeturn.constraints.checker import Violation, Witness
 from wholeturn.constraints.grammar_checker import GrammarChecker, shared_length, text_witness
-from wholeturn.schema.any_order import lark_string
-from wholeturn.schema.fuel import Fuel, OutOfFuel
-from wholeturn.schema.regex import writer
-from wholeturn.schema.regex.automaton import Automaton, TooManyThreads
-from wholeturn.schema.regex.parser import RegexError, parse
-from wholeturn.schema.regex.tree import Regex, likeliest
+from wholeturn.core.fuel import Fuel, OutOfFuel
+from wholeturn.regex import writer
+from wholeturn.regex.automaton import Automaton, TooManyThreads
+from wholeturn.regex.parser import RegexError, parse
+from wholeturn.regex.tree import Regex, likeliest
+from wholeturn.schema.compile.any_order import lark_string
 
 FIRST_SEARCH_STEPS = 50_000
 LATER_SEARCH_STEPS = 3_000

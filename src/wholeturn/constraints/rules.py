@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from wholeturn.schema.regex import tree
-from wholeturn.schema.regex.tree import Chars, Regex
+from wholeturn.regex import tree
+from wholeturn.regex.tree import Chars, Regex
 
 ROOT = "root"
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher
 
-from wholeturn.schema.fuel import Fuel, OutOfFuel
+from wholeturn.core.fuel import Fuel, OutOfFuel
 
 _ENDINGS = b"\"'>`;\n."
 _BEGINNINGS = b"([{<,\\ \t\r"

@@ -15,10 +15,10 @@ from wholeturn.constraints.grammar_checker import shared_length, text_witness
 from wholeturn.constraints.json_checker import JsonChecker
 from wholeturn.constraints.regex_checker import RegexChecker
 from wholeturn.constraints.tags import END, START, Edges, FreeText, Label
-from wholeturn.schema import partial
-from wholeturn.schema.any_order import lark_string
-from wholeturn.schema.fuel import Fuel, OutOfFuel
-from wholeturn.schema.regex import writer
+from wholeturn.core.fuel import Fuel, OutOfFuel
+from wholeturn.regex import writer
+from wholeturn.schema.compile.any_order import lark_string
+from wholeturn.schema.complete import partial
 
 _STEPS = 20_000  # places at which a part may start, in one reading
 _CANDIDATES = 8

@@ -1,6 +1,6 @@
 """What a client sees of one choice: any number of deltas, then exactly one `Finished` or `Failed`.
 
-Deltas come in the order reasoning, text, calls. None is ever retracted.
+Reasoning comes first. Text and calls follow in the order written. Nothing is ever retracted.
 """
 
 from dataclasses import dataclass
@@ -24,8 +24,25 @@ class TextDelta:
 
 
 @dataclass(frozen=True, slots=True)
+class CallBegun:
+    """Only with `stream_arguments`. A call that begins and is never made was cut, and cannot be parsed."""
+
+    index: int
+    id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ArgumentsDelta:
+    """More JSON of the call that has begun. The last brace comes only once the call is valid."""
+
+    index: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
 class CallMade:
-    """A whole call that has passed validation."""
+    """A whole call that has passed validation. With `stream_arguments`, its deltas have all been sent."""
 
     index: int
     call: ToolCall
@@ -49,6 +66,7 @@ class Logprobs:
 class WithheldCall:
     name: str | None  # None when the turn ended before the name did
     reason: Literal["unfinished", "invalid", "repeated"]
+    text: str | None = None  # its arguments so far, as JSON, if the caller asked for `withheld_text`
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +92,9 @@ class Finished:
     reasoning_tokens: int = 0
     closure: Closure | None = None
     stopped_by: str | int | None = None  # the caller's stop string or stop token
+    # Pointers to the values in which a mask took away what the model strongly preferred.
+    overruled: tuple[str, ...] = ()
+    cached_tokens: int = 0  # of the prompt, which the engine did not compute again
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,4 +103,4 @@ class Failed:
     completion_tokens: int = 0
 
 
-Event = ReasoningDelta | TextDelta | CallMade | Logprobs | Finished | Failed
+Event = ReasoningDelta | TextDelta | CallBegun | ArgumentsDelta | CallMade | Logprobs | Finished | Failed

@@ -51,3 +51,4 @@ class Step:
 
     tokens: tuple[int, ...] = ()
     scores: tuple[TokenScore, ...] | None = None  # one a token, when logprobs were asked for
+    cached_tokens: int = 0  # of the job's prompt; on any one step, if the engine can tell

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from wholeturn.core.policy import Extras
+
 JsonSchema = Mapping[str, Any] | bool
 OnLimit = Literal["report", "accept", "truncate"]
 
@@ -116,6 +118,8 @@ class Request:
     max_tokens: int | None = None  # None: up to the context
     n: int = 1
     on_limit: OnLimit | None = None  # None: the server's default
+    policy: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Policy` that it sets
+    extras: Extras = Extras()  # noqa: RUF009
     skip_special_tokens: bool = True
     # Fields that only some engines honour, such as `priority`. The service refuses the others by name.
     engine_fields: Mapping[str, Any] = field(default_factory=dict)

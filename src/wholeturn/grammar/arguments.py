@@ -14,7 +14,7 @@ from wholeturn.formats.encodings.json import PYTHON_WORDS, quote
 from wholeturn.formats.encodings.literal import BARE_KEY, LiteralEncoding
 from wholeturn.formats.encodings.tagged import TaggedEncoding
 from wholeturn.formats.pieces import Marker, Piece, literal, slot
-from wholeturn.formats.shapes import Node, Shape, constant_object, other_members
+from wholeturn.formats.value_schema import Node, ValueSchema, constant_object, other_members
 from wholeturn.grammar.lark import ANYTHING, Lark, either, text, without
 
 _TRACKED_KEYS = 64  # the bits of a rule's parameter in llguidance
@@ -40,9 +40,9 @@ class _Values:
         self._lark = lark
         self._json_options = json_options
 
-    def _json(self, shape: Shape, branches: list[Node]) -> str:
+    def _json(self, schema: ValueSchema, branches: list[Node]) -> str:
         return self._lark.embed(
-            {"json_schema": {**shape.standalone(branches), "x-guidance": self._json_options}}
+            {"json_schema": {**schema.standalone(branches), "x-guidance": self._json_options}}
         )
 
     def _raw(self, strings: list[str], end: Piece) -> str:
@@ -52,17 +52,21 @@ class _Values:
         return self._lark.piece(slot("value") + end, value=raw)
 
     def _members(
-        self, shape: Shape, node: Node, pair: Callable[[str | _Unlisted, Shape], str], comma: str = ""
+        self,
+        schema: ValueSchema,
+        node: Node,
+        pair: Callable[[str | _Unlisted, ValueSchema], str],
+        comma: str = "",
     ) -> str | None:
         """The members of an object in any order, each at most once."""
         required = list(node.get("required", ()))
         listed = {key: other_members(node) for key in required} | dict(node.get("properties", {}))
-        values = {key: shape.child(value) for key, value in listed.items() if shape.child(value).branches}
+        values = {key: schema.child(value) for key, value in listed.items() if schema.child(value).branches}
         if not values.keys() >= set(required):
             return None
         pairs = [pair(key, value) for key, value in values.items()]
         tracked, untracked = pairs[:_TRACKED_KEYS], pairs[_TRACKED_KEYS:]
-        if (others := shape.child(other_members(node))).branches:
+        if (others := schema.child(other_members(node))).branches:
             untracked.append(pair(_Unlisted(list(node.get("properties", {})) + required), others))
         if not tracked and not untracked:
             return self._lark.rule('""')
@@ -81,11 +85,11 @@ class TaggedValues(_Values):
         super().__init__(lark, json_options)
         self._encoding = encoding
 
-    def arguments(self, shape: Shape) -> str:
-        objects = (self._members(shape, node, self._pair) for node in shape.objects)
+    def arguments(self, schema: ValueSchema) -> str:
+        objects = (self._members(schema, node, self._pair) for node in schema.objects)
         return self._lark.rule(*filter(None, objects))
 
-    def _pair(self, key: str | _Unlisted, value: Shape) -> str:
+    def _pair(self, key: str | _Unlisted, value: ValueSchema) -> str:
         lark, encoding = self._lark, self._encoding
 
         def opener(close: Piece) -> str:
@@ -120,50 +124,50 @@ class LiteralValues(_Values):
         self._encoding = encoding
         self._rules: dict[str, str] = {}
 
-    def arguments(self, shape: Shape) -> str:
+    def arguments(self, schema: ValueSchema) -> str:
         self._rules = {}  # a reference means something else in each tool
-        return self._lark.rule(*filter(None, (self._object(shape, node, True) for node in shape.objects)))
+        return self._lark.rule(*filter(None, (self._object(schema, node, True) for node in schema.objects)))
 
-    def _value(self, shape: Shape) -> str:
-        key = json.dumps(shape.node)
+    def _value(self, schema: ValueSchema) -> str:
+        key = json.dumps(schema.node)
         if key not in self._rules:
             name = self._rules[key] = self._lark.new_name()
-            options = [option for branch in shape.branches for option in self._options(shape, branch)]
+            options = [option for branch in schema.branches for option in self._options(schema, branch)]
             self._lark.define(name, " | ".join(options))
         return self._rules[key]
 
-    def _options(self, shape: Shape, node: Node) -> list[str]:
+    def _options(self, schema: ValueSchema, node: Node) -> list[str]:
         if "enum" in node:
             strings = [value for value in node["enum"] if isinstance(value, str)]
-            others = [self._constant(shape, value) for value in node["enum"] if not isinstance(value, str)]
-            return others + (self._string(shape, {"enum": strings}) if strings else [])
+            others = [self._constant(schema, value) for value in node["enum"] if not isinstance(value, str)]
+            return others + (self._string(schema, {"enum": strings}) if strings else [])
         match node["type"]:
             case "string":
-                return self._string(shape, node)
+                return self._string(schema, node)
             case "boolean" | "null":
                 return [
-                    self._constant(shape, v) for v in ([None] if node["type"] == "null" else [True, False])
+                    self._constant(schema, v) for v in ([None] if node["type"] == "null" else [True, False])
                 ]
             case "array":
-                return [f'"[" {self._items(shape, node)} "]"']
+                return [f'"[" {self._items(schema, node)} "]"']
             case "object":
-                members = self._object(shape, node, False)
+                members = self._object(schema, node, False)
                 return [f'"{{" {members} "}}"'] if members else []
-        return [self._json(shape, [node])]
+        return [self._json(schema, [node])]
 
-    def _constant(self, shape: Shape, value: Any) -> str:
+    def _constant(self, schema: ValueSchema, value: Any) -> str:
         if isinstance(value, dict):
-            return self._value(shape.child(constant_object(value)))
+            return self._value(schema.child(constant_object(value)))
         if isinstance(value, list):
             items = f" {text(self._encoding.comma)} ".join(
-                self._value(shape.child({"enum": [v]})) for v in value
+                self._value(schema.child({"enum": [v]})) for v in value
             )
             return f'"[" {items} "]"'
         word = json.dumps(value)
         python = [py for py, same in PYTHON_WORDS.items() if same == word and self._encoding.python]
         return either(map(text, [*python, word]))
 
-    def _string(self, shape: Shape, node: Node) -> list[str]:
+    def _string(self, schema: ValueSchema, node: Node) -> list[str]:
         if not self._encoding.python:
             delimiter = self._encoding.raw_quote
             return [f"{self._lark.piece(delimiter)} {self._raw(_raw_strings([node]), delimiter)}"]
@@ -173,12 +177,12 @@ class LiteralValues(_Values):
             if len(node) == 1 and "type" in node
             else f'"\'" (({raw}) & {_NEEDS_NO_ESCAPE}) "\'"'
         )
-        return [self._json(shape, [node]), self._lark.terminal(single)]
+        return [self._json(schema, [node]), self._lark.terminal(single)]
 
-    def _items(self, shape: Shape, node: Node) -> str:
+    def _items(self, schema: ValueSchema, node: Node) -> str:
         comma, least, most = text(self._encoding.comma), node.get("minItems", 0), node.get("maxItems")
-        prefix = [shape.child(item) for item in node.get("prefixItems", ())][:most]
-        item = shape.child(node.get("items", True))
+        prefix = [schema.child(item) for item in node.get("prefixItems", ())][:most]
+        item = schema.child(node.get("items", True))
         if impossible := [n for n, value in enumerate([*prefix, item]) if not value.branches]:
             prefix, most = prefix[: impossible[0]], impossible[0]
         if not prefix and most != 0:
@@ -192,11 +196,11 @@ class LiteralValues(_Values):
             rest = self._lark.rule(present) if n < least else self._lark.rule(present, '""')
         return rest
 
-    def _object(self, shape: Shape, node: Node, top_level: bool) -> str | None:
+    def _object(self, schema: ValueSchema, node: Node, top_level: bool) -> str | None:
         encoding = self._encoding
         bare, colon = encoding.has_bare_keys(top_level), text(encoding.colon(top_level))
 
-        def pair(key: str | _Unlisted, value: Shape) -> str:
+        def pair(key: str | _Unlisted, value: ValueSchema) -> str:
             if isinstance(key, _Unlisted):
                 unlisted = key.terminal(f"/{BARE_KEY}/") if bare else key.terminal(_PLAIN_QUOTED, quote)
                 name = self._lark.terminal(unlisted)
@@ -210,7 +214,7 @@ class LiteralValues(_Values):
                 name = self._lark.piece(encoding.raw_quote + literal(key) + encoding.raw_quote)
             return f"{name} {colon} {self._value(value)}"
 
-        return self._members(shape, node, pair, encoding.comma)
+        return self._members(schema, node, pair, encoding.comma)
 
 
 def _raw_strings(branches: list[Node]) -> list[str]:

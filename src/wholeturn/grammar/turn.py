@@ -12,7 +12,7 @@ from typing import Any
 from wholeturn.formats.encodings import JsonEncoding, LiteralEncoding, TaggedEncoding
 from wholeturn.formats.layout import Layout, Start
 from wholeturn.formats.pieces import BLANK, EMPTY, Marker, Piece
-from wholeturn.formats.shapes import Node, Shape
+from wholeturn.formats.value_schema import Node, ValueSchema
 from wholeturn.grammar.answer import Answer
 from wholeturn.grammar.arguments import LiteralValues, TaggedValues
 from wholeturn.grammar.lark import ANYTHING, Lark, either, text, without
@@ -141,9 +141,9 @@ class _Builder:
             case JsonEncoding():
                 arguments = lark.embed(grammar)
             case TaggedEncoding() as encoding:
-                arguments = TaggedValues(lark, _FIXED_SPACING, encoding).arguments(Shape.of(normal))
+                arguments = TaggedValues(lark, _FIXED_SPACING, encoding).arguments(ValueSchema.of(normal))
             case LiteralEncoding() as encoding:
-                arguments = LiteralValues(lark, _FIXED_SPACING, encoding).arguments(Shape.of(normal))
+                arguments = LiteralValues(lark, _FIXED_SPACING, encoding).arguments(ValueSchema.of(normal))
         bodies = [f"{arguments} {lark.piece(layout.tail)}"]
         if layout.indented_head:
             if len(self._answer.tools) <= _MAX_INDENTED_TOOLS and isinstance(layout.encoding, JsonEncoding):

@@ -11,7 +11,8 @@ from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.planning import WorkerLost, Workers
-from wholeturn.turn.contract import Contract, Terms
+from wholeturn.turn.contract import Contract
+from wholeturn.turn.offer import Terms
 
 _REFUSAL_LIFE_S = 3600  # a time-out may have been the machine's fault
 # A contract's objects, validators and grammars, against the size of its terms: a rough, high guess.

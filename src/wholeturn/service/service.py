@@ -10,6 +10,7 @@ from typing import Self
 
 from wholeturn.core.errors import EngineUnavailable, Overloaded, RequestError, UnknownModel
 from wholeturn.core.limits import Limits
+from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, OnLimit, Request
 from wholeturn.engines import Engine, EngineInfo
 from wholeturn.grammar.guide import Compiler
@@ -21,7 +22,8 @@ from wholeturn.service.planning import WorkerLost, Workers
 from wholeturn.service.reply import Reply
 from wholeturn.service.runner import Choice, Offload, Runner
 from wholeturn.service.workers import WorkerPool
-from wholeturn.turn.contract import Terms
+from wholeturn.turn.briefing import brief
+from wholeturn.turn.offer import Terms
 from wholeturn.turn.plan import Plan, Prompt
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ class Service:
         limits: Limits = Limits(),  # noqa: B008
         on_limit: OnLimit = "report",
         *,
+        policy: Policy = Policy(),  # noqa: B008
         workers: Workers | None = None,
         compiler: Compiler | None = None,
         offload: Offload = asyncio.to_thread,
@@ -49,6 +52,7 @@ class Service:
         self.limits = limits
         self._names = tuple(names)
         self._on_limit = on_limit
+        self._policy = policy
         self._workers = workers or WorkerPool(model, limits)
         self._compiler = compiler
         self._offload = offload
@@ -139,10 +143,13 @@ class Service:
             raise EngineUnavailable(
                 "The server is shutting down" if self._draining else "The engine is restarting"
             )
-        entry, prompt = await self._prepare(request)
+        policy = replace(self._policy, **request.policy)
+        entry, prompt = await self._prepare(request, policy)
         adapter = request.model if request.model in self._info.adapters else None
         on_limit = request.on_limit or self._on_limit
-        plan = Plan(request, self.model, entry.contract, prompt, self.max_model_len, on_limit, adapter)
+        plan = Plan(
+            request, self.model, entry.contract, prompt, self.max_model_len, on_limit, adapter, policy
+        )
         plan.check_budget()
         if self._runner is None:
             raise EngineUnavailable("The server is shutting down")
@@ -159,7 +166,7 @@ class Service:
 
     async def tokenize(self, request: Request) -> tuple[int, ...]:
         self._check(request)
-        return (await self._prepare(request))[1].tokens
+        return (await self._prepare(request, replace(self._policy, **request.policy)))[1].tokens
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         vocabulary = self.model.vocabulary
@@ -196,11 +203,12 @@ class Service:
                 f"The queue is full, at {self.limits.max_queue} (--max-queue): try again shortly"
             )
 
-    async def _prepare(self, request: Request) -> tuple[Entry, Prompt]:
+    async def _prepare(self, request: Request, policy: Policy) -> tuple[Entry, Prompt]:
         self._preparing += request.n
         try:
-            entry = await self._contracts.get(Terms.of(request))
-            return entry, await self._render(request, {name for name, _ in entry.contract.left_out})
+            entry = await self._contracts.get(Terms.of(request, policy.json_layout))
+            left_out = {name for name, _ in entry.contract.left_out}
+            return entry, await self._render(brief(request, policy), left_out)
         except RecursionError:
             raise RequestError("The request is nested too deeply to be prepared") from None
         finally:

@@ -19,7 +19,7 @@ from wholeturn.core.errors import RequestError, WholeturnError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, Constraint, Message, Request
 from wholeturn.service.planning import Workshop
-from wholeturn.turn.contract import Terms
+from wholeturn.turn.offer import Terms
 
 HEADER = struct.Struct("!Qdd")  # the size of what follows, then the seconds and CPU seconds that it may take
 

@@ -21,7 +21,8 @@ from wholeturn.core.request import Request
 from wholeturn.model.loading import Model
 from wholeturn.service.planning import WorkerLost
 from wholeturn.service.worker_main import HEADER, frame
-from wholeturn.turn.contract import Contract, Terms
+from wholeturn.turn.contract import Contract
+from wholeturn.turn.offer import Terms
 from wholeturn.turn.plan import Prompt
 
 _QUICK_CPU_S = 0.2

@@ -18,7 +18,7 @@ _ESCAPE_BEGUN = re.compile(r"\\(u[0-9a-fA-F]{0,3})?\Z")
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
+class Close:
     kept_tokens: int  # of the model's
     witness: Witness
     total_tokens: int
@@ -30,7 +30,7 @@ class Closer:
     def __init__(self, plan: Plan, transcript: Transcript) -> None:
         self._plan = plan
         self._transcript = transcript
-        self.checkpoint: Ending | None = None
+        self.checkpoint: Close | None = None
 
     @property
     def checker(self) -> Checker | None:
@@ -48,7 +48,7 @@ class Closer:
             self.checkpoint = ending
         return ending.witness
 
-    def close_value(self) -> Ending | None:
+    def close_value(self) -> Close | None:
         """The latest ending that fits, walking back through the tokens that were not sent."""
         transcript, budget = self._transcript, self._plan.budget_tokens
         floor = self.checkpoint.kept_tokens if self.checkpoint else transcript.value_start()
@@ -62,7 +62,7 @@ class Closer:
             count = max(count - max(overshoot // 2, 1 << max((misses - _SINGLE_STEPS) // 4, 0)), floor)
         return self._ending_at(floor) if self.checkpoint else self.start_afresh()
 
-    def start_afresh(self) -> Ending | None:
+    def start_afresh(self) -> Close | None:
         """The shortest answer, straight after the reasoning."""
         plan, shortest = self._plan, self._plan.contract.shortest
         if shortest is None or plan.needed_tokens > plan.budget_tokens:
@@ -73,7 +73,7 @@ class Closer:
         if kept is None or cost > plan.budget_tokens:
             kept, cost = 0, len(shortest.tokens)
         kept = min(kept, plan.budget_tokens - cost)
-        return Ending(kept, shortest.witness, kept + cost, shortest.tool, from_nothing=True)
+        return Close(kept, shortest.witness, kept + cost, shortest.tool, from_nothing=True)
 
     def spell(self, prefix: str, more: str) -> str:
         """What the model would write to add the JSON `more` to the value."""
@@ -85,7 +85,7 @@ class Closer:
             written = written[:-1]
         return longer[len(written) :]
 
-    def _ending_at(self, count: int, exact: bool = True) -> Ending | None:
+    def _ending_at(self, count: int, exact: bool = True) -> Close | None:
         transcript, layout, checker = self._transcript, self._plan.layout, self.checker
         calls, mark = transcript.parser.calls, transcript.marks[count]
         if checker is None or mark.phase is not (Phase.ARGUMENTS if calls else Phase.TEXT):
@@ -103,7 +103,7 @@ class Closer:
             text = self.spell(prefix, witness.text) + markup
             # A token holds at least a byte, so far from the limit there is no need to count.
             cost = 4 * len(text) if not exact and 4 * len(text) <= left else len(self._plan.encode(text))
-            ending = Ending(count, witness, count + cost, calls[-1].name if calls else None)
+            ending = Close(count, witness, count + cost, calls[-1].name if calls else None)
             if cost <= left:
                 break
         return ending

@@ -4,41 +4,22 @@ Drawing one up runs llguidance and validators on the caller's input, so it belon
 that can be killed. It does not depend on the prompt, so it is made once and cached.
 """
 
-import re
-from collections import Counter
 from dataclasses import dataclass
 
-from wholeturn.constraints import JsonChecker, admit, admit_tool
+from wholeturn.constraints import admit
 from wholeturn.constraints.checker import Witness
 from wholeturn.core.errors import GenerationFault, RequestError
 from wholeturn.core.job import MaskRules
 from wholeturn.core.limits import Limits
-from wholeturn.core.request import Chat, Constraint, NamedTool, Request, Tool, ToolCall, ToolChoice
+from wholeturn.core.request import NamedTool, ToolCall
 from wholeturn.formats.layout import Layout
-from wholeturn.formats.pieces import TOOL_NAME
 from wholeturn.grammar.answer import Answer
 from wholeturn.grammar.guide import Compiler, Guide
 from wholeturn.grammar.turn import TurnGrammar, build_grammar
 from wholeturn.model.loading import Model
+from wholeturn.turn.offer import Terms, admit_tools
 
 _TRIAL_MASKS = 4  # llguidance builds its lexer lazily, and some grammars fail only at their second token
-
-
-@dataclass(frozen=True, slots=True)
-class Terms:
-    """The part of a request that a contract depends on."""
-
-    chat: bool
-    constraint: Constraint | None = None
-    tools: tuple[Tool, ...] = ()
-    tool_choice: ToolChoice = "auto"
-    parallel_calls: bool = True
-
-    @classmethod
-    def of(cls, request: Request) -> "Terms":
-        if not isinstance(chat := request.prompt, Chat):
-            return cls(False, request.constraint)
-        return cls(True, request.constraint, chat.tools, chat.tool_choice, chat.parallel_calls)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +42,9 @@ class Contract:
 def draw_up(terms: Terms, model: Model, compiler: Compiler, limits: Limits) -> Contract:
     layout = model.layout_for(terms.chat)
     padded = terms.chat and (bool(layout.reasoning_open) or model.vocabulary.adds_leading_space)
-    tools, left_out = _admit_tools(terms, limits)
+    tools, left_out = admit_tools(terms, limits)
     must_call = terms.tool_choice not in ("auto", "none")
-    content = admit(terms.constraint, limits) if terms.constraint else None
+    content = admit(terms.constraint, limits, terms.json_layout) if terms.constraint else None
     parallel = terms.parallel_calls and not isinstance(terms.tool_choice, NamedTool)
     answer = Answer(None if must_call else content, tools, must_call, parallel, padded)
     if not terms.tools and not content:
@@ -93,45 +74,6 @@ def _compile(layout: Layout, answer: Answer, model: Model, compiler: Compiler) -
             if kept <= 1 or "symbols" not in fault.message:
                 raise
             kept //= 2
-
-
-def _admit_tools(terms: Terms, limits: Limits) -> tuple[dict[str, JsonChecker], tuple[tuple[str, str], ...]]:
-    _check_offer(terms, limits)
-    choice = terms.tool_choice
-    spacing = terms.constraint.whitespace_pattern if terms.constraint else None
-    admitted, left_out = {}, []
-    for number, tool in enumerate(terms.tools):
-        if choice == "none" or (isinstance(choice, NamedTool) and choice.name != tool.name):
-            continue
-        try:
-            if not re.fullmatch(TOOL_NAME, tool.name):
-                raise RequestError(
-                    f"The tool name {tool.name[:80]!r} may hold only letters, digits, inner spaces "
-                    "and these signs: _ - . : / @ # $ +",
-                    f"tools[{number}].function.name",
-                )
-            admitted[tool.name] = admit_tool(tool, f"tools[{number}].function.parameters", limits, spacing)
-        except RequestError as error:
-            if choice != "auto":
-                raise
-            left_out.append((tool.name, error.message))
-    return admitted, tuple(left_out)
-
-
-def _check_offer(terms: Terms, limits: Limits) -> None:
-    names = Counter(tool.name for tool in terms.tools)
-    if len(terms.tools) > limits.max_tools:
-        raise RequestError(
-            f"{len(terms.tools)} tools is over the limit of {limits.max_tools} (--max-tools)", "tools"
-        )
-    if twice := [name for name, count in names.items() if count > 1]:
-        raise RequestError(f"Two tools are named {twice[0]!r}: give each its own name", "tools")
-    if isinstance(terms.tool_choice, NamedTool) and terms.tool_choice.name not in names:
-        raise RequestError(
-            f"tool_choice names {terms.tool_choice.name!r}, which is not in tools", "tool_choice"
-        )
-    if terms.tool_choice == "required" and not names:
-        raise RequestError('tool_choice is "required", but there are no tools', "tool_choice")
 
 
 def _shortest(answer: Answer, layout: Layout, model: Model) -> Shortest | None:

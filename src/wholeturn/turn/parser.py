@@ -12,7 +12,7 @@ from enum import Enum, auto
 from wholeturn.formats.cursor import Cursor, Reading
 from wholeturn.formats.layout import Layout, Start
 from wholeturn.formats.pieces import NEVER, Piece
-from wholeturn.formats.shapes import Shape
+from wholeturn.formats.value_schema import ValueSchema
 from wholeturn.grammar.answer import Answer
 
 
@@ -142,6 +142,6 @@ class Parser:
         self.calls.append(call := ParsedCall(head["name"]))
         self.phase = Phase.ARGUMENTS
         tool = self._answer.tools.get(call.name)
-        shape = Shape.of(tool.normal) if tool else Shape(True, {})
-        yield from layout.encoding.read(cursor, shape, call.arguments.add)
+        schema = ValueSchema.of(tool.normal) if tool else ValueSchema(True, {})
+        yield from layout.encoding.read(cursor, schema, call.arguments.add)
         self.whole_calls += 1

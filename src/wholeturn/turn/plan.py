@@ -6,6 +6,7 @@ from functools import cached_property
 from wholeturn.core.errors import RequestError
 from wholeturn.core.events import Cause
 from wholeturn.core.job import MaskRules
+from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, OnLimit, Request, Sampling
 from wholeturn.formats.layout import Layout, Start
 from wholeturn.model.loading import Model
@@ -32,6 +33,7 @@ class Plan:
     max_model_len: int
     on_limit: OnLimit
     adapter: str | None = None
+    policy: Policy = Policy()  # noqa: RUF009
 
     @cached_property
     def chat(self) -> Chat:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from wholeturn.constraints.checker import Witness
 from wholeturn.core.errors import NoValidOutput
 from wholeturn.core.events import Cause, Closure, Failed, Finished, FinishReason, WithheldCall
-from wholeturn.turn.closing import Closer, Ending
+from wholeturn.turn.closing import Close, Closer
 from wholeturn.turn.outbox import Outbox
 from wholeturn.turn.plan import Plan
 from wholeturn.turn.transcript import Transcript
@@ -76,21 +76,21 @@ class Verdict:
         calls = self._transcript.parser.calls
         return calls[-1].name if len(calls) > self._outbox.valid_calls else None
 
-    def _find_ending(self, owes_content: bool) -> Ending | None:
+    def _find_ending(self, owes_content: bool) -> Close | None:
         if self.may_close_call:
             return self._closer.close_value() if self._open_call else self._closer.start_afresh()
         if owes_content and self._plan.on_limit != "truncate":
             return self._closer.start_afresh() if self._open_call else self._closer.close_value()
         return None
 
-    def _unfinished_call(self, cause: Cause, ending: Ending | None) -> WithheldCall | None:
+    def _unfinished_call(self, cause: Cause, ending: Close | None) -> WithheldCall | None:
         if ending and ending.tool and self._open_call in (None, ending.tool):
             return None
         if self._open_call or self._transcript.parser.in_call or self._owes_call:
             return WithheldCall(self._open_call, "invalid" if cause == "invalid_output" else "unfinished")
         return None
 
-    def _deliver(self, ending: Ending) -> None:
+    def _deliver(self, ending: Close) -> None:
         self._outbox.send_through(ending.kept_tokens)
         if ending.tool is None:
             self._outbox.send_text(ending.witness.text)
@@ -109,7 +109,7 @@ class Verdict:
         return self._whole_reason() if self._plan.on_limit == "accept" else "length"
 
     def _finished(
-        self, reason: FinishReason, closure: Closure | None, ending: Ending | None = None
+        self, reason: FinishReason, closure: Closure | None, ending: Close | None = None
     ) -> Finished:
         witnesses = [*self.loops_left, ending.witness] if ending else self.loops_left
         if closure:

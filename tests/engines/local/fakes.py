@@ -55,7 +55,7 @@ def logits_after(context):
     return noise.astype(np.float32)
 
 
-class ToyRunner:
+class ToyNetwork:
     block_tokens = 4
 
     def __init__(self, block_count=256, paged=True):
@@ -127,11 +127,11 @@ class Outcome:
 
 
 class Bench:
-    def __init__(self, runner=None, **options):
-        self.runner, self.executor, self.now_s = runner or ToyRunner(), AtOnce(), 0.0
+    def __init__(self, network=None, **options):
+        self.network, self.executor, self.now_s = network or ToyNetwork(), AtOnce(), 0.0
         threads = Threads(self.executor, lambda: self.now_s, patience_s=0)
-        length = self.runner.block_count * self.runner.block_tokens
-        self.scheduler = Scheduler(self.runner, COMPILER, threads, LocalOptions(**options), Limits(), length)
+        length = self.network.block_count * self.network.block_tokens
+        self.scheduler = Scheduler(self.network, COMPILER, threads, LocalOptions(**options), Limits(), length)
         self.outcomes = []
 
     def add(self, job):
@@ -152,7 +152,7 @@ class Bench:
         for _ in range(5000):
             self.step()
             if not self.scheduler.jobs:
-                assert self.scheduler.kv_usage == 0 and not self.runner.own_caches
+                assert self.scheduler.kv_usage == 0 and not self.network.own_caches
                 return outcomes
         raise AssertionError("the jobs never ended")
 

@@ -10,7 +10,7 @@ from tests.engines.local.fakes import (
     PERSON_GRAMMAR,
     SPELLINGS,
     Bench,
-    ToyRunner,
+    ToyNetwork,
     encode,
     job,
     lark,
@@ -52,8 +52,8 @@ def test_greedy_output_is_the_models_and_never_padding():
 @pytest.mark.parametrize("seed", range(30))
 def test_output_does_not_depend_on_batching_drafts_caching_memory_or_aborts(seed):
     rng = random.Random(seed)
-    runner = ToyRunner(block_count=rng.choice([32, 48, 400]), paged=seed % 5 > 0)
-    bench = Bench(runner, max_num_seqs=rng.choice([2, 8]), max_num_batched_tokens=rng.choice([3, 16, 256]))
+    network = ToyNetwork(block_count=rng.choice([32, 48, 400]), paged=seed % 5 > 0)
+    bench = Bench(network, max_num_seqs=rng.choice([2, 8]), max_num_batched_tokens=rng.choice([3, 16, 256]))
     jobs, aborted = [random_job(rng) for _ in range(10)], set()
     for key, one in enumerate(jobs):
         bench.add(one)
@@ -84,7 +84,7 @@ def test_forced_tokens_are_fed_as_one_span():
         job(length=99, grammar=lark('start: ("a" | "b") " is followed by all this: " /[0-9]/'))
     )
     assert outcome.text[1:-1] == " is followed by all this: " and outcome.tokens[-1] == END
-    assert len(bench.runner.batches) <= 3
+    assert len(bench.network.batches) <= 3
 
 
 def test_forced_tokens_get_the_models_own_scores():
@@ -102,7 +102,7 @@ def test_drafts_save_steps(one):
     assert fast.run(one) == slow.run(one)
     counters = fast.scheduler.counters
     assert 0 < counters.spec_decode_num_accepted_tokens <= counters.spec_decode_num_draft_tokens
-    assert len(fast.runner.batches) < len(slow.runner.batches)
+    assert len(fast.network.batches) < len(slow.network.batches)
 
 
 def test_drafts_work_with_a_grammar_that_cannot_roll_back():
@@ -114,7 +114,7 @@ def test_drafts_work_with_a_grammar_that_cannot_roll_back():
 def test_a_prefix_is_computed_once_even_for_jobs_that_arrive_together():
     bench, length = Bench(drafts=False, max_num_batched_tokens=32), len(encode(LONG))
     bench.run(*(job(LONG + ending, 1) for ending in "abcd"))
-    assert bench.runner.tokens_fed <= length + 4 * 4
+    assert bench.network.tokens_fed <= length + 4 * 4
     assert bench.scheduler.counters.prefix_cache_hits >= 3 * (length - 4)
 
 
@@ -147,14 +147,14 @@ def test_the_urgent_job_is_admitted_first():
 
 
 def test_short_memory_preempts_and_everyone_finishes():
-    bench = Bench(ToyRunner(block_count=20))
+    bench = Bench(ToyNetwork(block_count=20))
     jobs = [job(f"job {index}", 50, rules={"min_tokens": 50}) for index in range(4)]
     assert bench.run(*jobs) == [alone(one) for one in jobs]
     assert bench.scheduler.counters.num_preemptions > 0
 
 
 def test_a_job_ends_at_the_context():
-    (outcome,) = Bench(ToyRunner(block_count=4)).run(job("0123456789", 99, rules={"min_tokens": 99}))
+    (outcome,) = Bench(ToyNetwork(block_count=4)).run(job("0123456789", 99, rules={"min_tokens": 99}))
     assert (len(outcome.tokens), outcome.error) == (6, None)
 
 
@@ -163,7 +163,7 @@ def test_a_job_ends_at_the_context():
 )
 def test_a_fault_in_one_row_ends_that_job_alone_and_its_cache_is_not_reused(fault):
     bench, sick = Bench(), encode("a poisoned prompt")
-    bench.runner.tamper = lambda context, logits: fault(logits) if context[:-3] == sick else logits
+    bench.network.tamper = lambda context, logits: fault(logits) if context[:-3] == sick else logits
     first, failed, last = bench.run(job(), job("a poisoned prompt"), job("x", 60, PERSON_GRAMMAR))
     assert isinstance(failed.error, GenerationFault)
     assert [first, last] == [alone(job()), alone(job("x", 60, PERSON_GRAMMAR))]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from wholeturn.engines.local.runner import TokenIds
+from wholeturn.engines.local.network import TokenIds
 from wholeturn.model.vocabulary import Vocabulary
 
 _WINDOW_BYTES = 1 << 16  # how far back a match is looked for

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from wholeturn.core.errors import GenerationFault
 from wholeturn.core.job import Job
 from wholeturn.engines.local.drafts import Drafter, Guess
-from wholeturn.engines.local.runner import TokenIds
+from wholeturn.engines.local.network import TokenIds
 from wholeturn.grammar.guide import Compiler, Guide, allowed_tokens
 
 _MAX_GUESSES = 12

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from wholeturn.core.errors import GenerationFault
 from wholeturn.core.job import Job, TokenScore
-from wholeturn.engines.local.runner import Logits, TokenIds
+from wholeturn.engines.local.network import Logits, TokenIds
 
 _GREEDY_BELOW = 1e-5
 

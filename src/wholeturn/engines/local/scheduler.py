@@ -20,8 +20,8 @@ from wholeturn.engines.local.blocks import BlockPool
 from wholeturn.engines.local.drafts import Drafter
 from wholeturn.engines.local.lookahead import Lookahead
 from wholeturn.engines.local.messages import Counters, Update
+from wholeturn.engines.local.network import Logits, Network, Span
 from wholeturn.engines.local.options import LocalOptions
-from wholeturn.engines.local.runner import Logits, Runner, Span
 from wholeturn.engines.local.sampling import Sampler
 from wholeturn.engines.local.sequence import PendingChain, Sequence
 from wholeturn.grammar.guide import Compiler
@@ -43,23 +43,23 @@ class Threads:
 class Scheduler:
     def __init__(
         self,
-        runner: Runner,
+        network: Network,
         compiler: Compiler,
         threads: Threads,
         options: LocalOptions,
         limits: Limits,
         max_model_len: int,
     ) -> None:
-        assert max_model_len <= runner.block_count * runner.block_tokens, "one job alone must always fit"
+        assert max_model_len <= network.block_count * network.block_tokens, "one job alone must always fit"
         self.counters = Counters()
-        self._runner = runner
+        self._network = network
         self._compiler = compiler
         self._threads = threads
         self._options = options
         self._limits = limits
         self._max_model_len = max_model_len
-        self._pool = BlockPool(runner.block_count)
-        self._shares_prefixes = options.enable_prefix_caching and runner.paged
+        self._pool = BlockPool(network.block_count)
+        self._shares_prefixes = options.enable_prefix_caching and network.paged
         self._seeds = random.Random(options.seed)
         self._sequences: dict[int, Sequence] = {}
         self._waiting: list[Sequence] = []  # by rank, and holding no blocks
@@ -113,7 +113,7 @@ class Scheduler:
         _check(job, vocabulary.size, token_count, self._max_model_len)
         seed = self._seeds.getrandbits(64) if job.sampling.seed is None else job.sampling.seed
         drafter = None
-        if self._options.drafts and self._runner.paged:
+        if self._options.drafts and self._network.paged:
             drafter = Drafter(vocabulary, job.prompt + job.generated)
         sampler, lookahead = Sampler(job, token_count, seed), Lookahead(job, self._compiler, drafter)
         return Sequence(key, job, self._max_model_len, token_count, sampler, drafter, lookahead)
@@ -155,19 +155,19 @@ class Scheduler:
 
     def _blocks_lacking(self, sequence: Sequence) -> int:
         length = len(sequence.tokens) + max(len(sequence.chain) - 1, 0)
-        return -(-length // self._runner.block_tokens) - len(sequence.blocks)
+        return -(-length // self._network.block_tokens) - len(sequence.blocks)
 
     def _grow(self, sequence: Sequence) -> None:
         sequence.blocks += [self._pool.allocate() for _ in range(self._blocks_lacking(sequence))]
 
     def _release(self, sequence: Sequence) -> None:
         self._pool.release(sequence.blocks)
-        self._runner.release(sequence.key)
+        self._network.release(sequence.key)
         sequence.blocks, sequence.computed = [], 0
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """Skip the blocks that someone has computed, be it a moment ago."""
-        size = self._runner.block_tokens
+        size = self._network.block_tokens
         while (digest := self._next_digest(sequence)) and (block := self._pool.share(digest)) is not None:
             index = sequence.computed // size
             self._pool.release(sequence.blocks[index : index + 1])
@@ -176,7 +176,7 @@ class Scheduler:
 
     def _next_digest(self, sequence: Sequence) -> bytes | None:
         """The name of the first block still to compute, if it is one that could be shared."""
-        size = self._runner.block_tokens
+        size = self._network.block_tokens
         index = sequence.computed // size
         shareable = self._shares_prefixes and (index + 1) * size < len(sequence.tokens)
         return sequence.digest(index, size) if shareable else None
@@ -212,9 +212,9 @@ class Scheduler:
         return batch
 
     def _run(self, batch: list[tuple[Sequence, Span]]) -> None:
-        if self._runner.paged and len(batch) > 1:
+        if self._network.paged and len(batch) > 1:
             try:
-                results = self._runner.forward([span for _, span in batch])
+                results = self._network.forward([span for _, span in batch])
             except Exception:
                 logger.exception("a batch failed; running its jobs one by one to find the cause")
             else:
@@ -224,7 +224,7 @@ class Scheduler:
                 return
         for sequence, span in batch:
             with self._isolating(sequence):
-                self._record(sequence, span, self._runner.forward([span])[0])
+                self._record(sequence, span, self._network.forward([span])[0])
 
     def _record(self, sequence: Sequence, span: Span, readouts: list[Logits]) -> None:
         guesses = sequence.guesses_reached(len(span.tokens))
@@ -232,7 +232,7 @@ class Scheduler:
         self.counters.spec_decode_num_draft_tokens += guesses
         self.counters.spec_decode_num_accepted_tokens += sequence.absorb(len(span.tokens), readouts)
         if self._shares_prefixes:
-            size = self._runner.block_tokens
+            size = self._network.block_tokens
             for index in range(span.start // size, sequence.computed // size):
                 self._pool.publish(sequence.blocks[index], sequence.digest(index, size))
         self._continue(sequence)

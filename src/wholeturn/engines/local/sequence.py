@@ -9,7 +9,7 @@ from wholeturn.core.job import Job, Step, TokenScore
 from wholeturn.engines.local.blocks import chain_digest
 from wholeturn.engines.local.drafts import Drafter
 from wholeturn.engines.local.lookahead import Link, Lookahead
-from wholeturn.engines.local.runner import Logits, Readout, Span, TokenIds
+from wholeturn.engines.local.network import Logits, Readout, Span, TokenIds
 from wholeturn.engines.local.sampling import Sampler, score
 
 _FEW_IDS = 256  # up to here, scoring only the allowed tokens beats the whole output layer

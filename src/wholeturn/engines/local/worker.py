@@ -14,7 +14,7 @@ from wholeturn.core import logs
 from wholeturn.core.errors import SetupError
 from wholeturn.engines.local import messages
 from wholeturn.engines.local.messages import Abort, Add, Load, Report
-from wholeturn.engines.local.runner import Runner
+from wholeturn.engines.local.network import Network
 from wholeturn.engines.local.scheduler import Scheduler, Threads
 from wholeturn.grammar.guide import Compiler
 
@@ -34,12 +34,12 @@ def serve(parent: socket.socket) -> NoReturn:
     compiler = executor.submit(lambda: Compiler(inbox.get(), limits.grammar_cache_entries))
     gc.disable()  # collections are a fifth of the time that importing torch and transformers takes
     try:
-        runner, max_model_len = _load(load)
+        network, max_model_len = _load(load)
     except SetupError as error:
         parent.sendall(messages.frame(SetupError(str(error))))
         os._exit(1)
     threads = Threads(executor, time.monotonic)
-    scheduler = Scheduler(runner, compiler.result(), threads, options, limits, max_model_len)
+    scheduler = Scheduler(network, compiler.result(), threads, options, limits, max_model_len)
     gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a step
     gc.enable()
     try:
@@ -65,15 +65,15 @@ def _listen(parent: socket.socket, inbox: queue.SimpleQueue[Any]) -> NoReturn:
         os._exit(1)
 
 
-def _load(load: Load) -> tuple[Runner, int]:
+def _load(load: Load) -> tuple[Network, int]:
     try:
-        from wholeturn.engines.local.models.load import load_runner
+        from wholeturn.engines.local.models.load import load_network
     except ModuleNotFoundError as error:
         raise SetupError(
             f"the embedded engine needs {error.name}: install wholeturn with its `local` extra, "
             "for example with pip install '.[local]' in a clone"
         ) from error
-    return load_runner(load.source, load.options)
+    return load_network(load.source, load.options)
 
 
 def _turn(scheduler: Scheduler, inbox: queue.SimpleQueue[Any], parent: socket.socket) -> NoReturn:

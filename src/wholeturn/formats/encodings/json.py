@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from wholeturn.formats.cursor import Cursor, Reading, Sink
-from wholeturn.formats.shapes import Shape
+from wholeturn.formats.value_schema import ValueSchema
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _STRUCTURE = re.compile(r'[{}"\\]')
@@ -16,7 +16,7 @@ _TOKEN = re.compile(r'"(?:[^"\\]|\\.?)*+(?P<closed>")?|[{}\[\],:]|[^\s{}\[\],:"]
 
 
 class JsonEncoding:
-    def read(self, cursor: Cursor, shape: Shape, emit: Sink) -> Reading[None]:
+    def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
         """The arguments end where the object does: a closing tag inside a string is data."""
         while (yield from cursor.peek_char()).isspace():
             cursor.skip(1)

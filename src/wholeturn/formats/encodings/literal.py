@@ -9,7 +9,7 @@ from wholeturn.formats.cursor import Cursor, Reading, Sink
 from wholeturn.formats.description import LiteralArguments
 from wholeturn.formats.encodings.json import PYTHON_WORDS, JsonToken, escape, lex, quote
 from wholeturn.formats.pieces import NEVER, Markers, literal
-from wholeturn.formats.shapes import Shape
+from wholeturn.formats.value_schema import ValueSchema
 
 BARE_KEY = r"[\w$@#*+.\/-]+(?: [\w$@#*+.\/-]+)*"  # any other key is quoted
 _JSON_WORDS = {word: python for python, word in PYTHON_WORDS.items()}
@@ -29,7 +29,7 @@ class LiteralEncoding:
     def has_bare_keys(self, top_level: bool) -> bool:
         return top_level or not self.python
 
-    def read(self, cursor: Cursor, shape: Shape, emit: Sink) -> Reading[None]:
+    def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
         emit("{")
         depth = 0
         while True:

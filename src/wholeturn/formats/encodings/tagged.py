@@ -11,7 +11,7 @@ from wholeturn.formats.cursor import Cursor, Reading, Sink
 from wholeturn.formats.description import TaggedArguments
 from wholeturn.formats.encodings.json import PYTHON_WORDS, escape, lex, quote
 from wholeturn.formats.pieces import NEVER, Markers, literal
-from wholeturn.formats.shapes import Shape
+from wholeturn.formats.value_schema import ValueSchema
 
 _WORDS = literal(*PYTHON_WORDS, *PYTHON_WORDS.values())
 _JSON_STARTS = {"object": r"\{", "array": r"\[", "number": r"[-\d][-+.\deE]*\Z"}
@@ -28,7 +28,7 @@ class TaggedEncoding:
         self._any_key_close = self.key_close | self.json_key_close
         self._value_stop = self.value_end.triggers
 
-    def read(self, cursor: Cursor, shape: Shape, emit: Sink) -> Reading[None]:
+    def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
         written: list[str] = []
 
         def emit_value(text: str) -> None:
@@ -40,7 +40,7 @@ class TaggedEncoding:
         while (yield from cursor.take(self.key_open)):
             parts: list[str] = []
             yield from cursor.until(self._any_key_close, parts.append)
-            key, value = "".join(parts), shape.member("".join(parts))
+            key, value = "".join(parts), schema.member("".join(parts))
             marked_json = yield from cursor.take(self.json_key_close)
             if not marked_json:
                 yield from cursor.take(self.key_close)
@@ -50,9 +50,9 @@ class TaggedEncoding:
                 yield from self._read_json(cursor, emit_value)
             else:
                 yield from self._read_string(cursor, None if self.json_key_close else value, emit_value)
-            if len(shape.objects) > 1:  # a discriminator decides how later values are read
+            if len(schema.objects) > 1:  # a discriminator decides how later values are read
                 with suppress(ValueError, RecursionError):
-                    shape = shape.having(key, json.loads("".join(written)))
+                    schema = schema.having(key, json.loads("".join(written)))
             written.clear()
             yield from cursor.take(self.value_end)
         emit("}")
@@ -67,7 +67,7 @@ class TaggedEncoding:
             in_string ^= char == '"' and not escaped
             escaped = char == "\\" and not escaped
 
-    def _read_string(self, cursor: Cursor, value: Shape | None, emit: Sink) -> Reading[None]:
+    def _read_string(self, cursor: Cursor, value: ValueSchema | None, emit: Sink) -> Reading[None]:
         """Read raw text. It is held for as long as it could turn out to be another type of `value`."""
         held: str | None = ""
 
@@ -87,13 +87,13 @@ class TaggedEncoding:
         else:
             emit((value and self._as_json(held, value)) or quote(held))
 
-    def _may_be_json(self, text: str, value: Shape) -> bool:
+    def _may_be_json(self, text: str, value: ValueSchema) -> bool:
         words = _WORDS.pattern.fullmatch(text, partial=True)
         return bool(words) or any(
             re.match(_JSON_STARTS[kind], text) for kind in value.kinds & _JSON_STARTS.keys()
         )
 
-    def _as_json(self, text: str, value: Shape) -> str | None:
+    def _as_json(self, text: str, value: ValueSchema) -> str | None:
         """Where both readings are valid, the one that is not a string wins, as in vLLM."""
         text = PYTHON_WORDS.get(text, text) if self.python_words else text
         try:

@@ -1,4 +1,4 @@
-"""Three runners, from fastest to most general. `load.py` picks the first that fits the model.
+"""Three networks, from fastest to most general. `load.py` picks the first that fits the model.
 
 native.py   Llama-shaped models on a CPU: the whole step in one call to `kernels.c`
 paged.py    any model whose only state is keys and values: transformers' layers, our attention

@@ -62,7 +62,7 @@ typedef struct {
     const float *final_norm;
     long layer_count, width, heads, kv_heads, head_size, threads;
     float epsilon;
-} Model;
+} Decoder;
 
 typedef struct {
     long tokens, tiles, longest, kept;
@@ -315,16 +315,16 @@ static void multiply(Worker *w, const Matrix *m, float *x, long rows, float *y, 
 
 /* Attention. Key line d holds dimension d of a block's tokens; value lines are [head_size / PANEL][token]. */
 
-INLINE char *keys_of(const Model *m, const Layer *layer, long block, long kv_head) {
+INLINE char *keys_of(const Decoder *m, const Layer *layer, long block, long kv_head) {
     return layer->cache + (block * m->kv_heads + kv_head) * 2 * m->head_size * PANEL * CACHE;
 }
 
-INLINE char *values_of(const Model *m, const Layer *layer, long block, long kv_head) {
+INLINE char *values_of(const Decoder *m, const Layer *layer, long block, long kv_head) {
     return keys_of(m, layer, block, kv_head) + m->head_size * PANEL * CACHE;
 }
 
 /* Rotate one token's queries and key for one KV head, and put its key and value in the cache. */
-static void remember(const Model *m, const Layer *layer, const Batch *b, long token, long kv_head) {
+static void remember(const Decoder *m, const Layer *layer, const Batch *b, long token, long kv_head) {
     long size = m->head_size, half = size / 2, group = m->heads / m->kv_heads;
     const float *cosines = b->cosines + token * half, *sines = b->sines + token * half;
     float *row = b->qkv + token * layer->qkv.outputs;
@@ -346,7 +346,7 @@ static void remember(const Model *m, const Layer *layer, const Batch *b, long to
 }
 
 /* Attention for consecutive queries of one span that share a KV head. */
-INLINE void attend_tile(int rows, const Model *m, const Layer *layer, const Batch *b, long kv_head, long first) {
+INLINE void attend_tile(int rows, const Decoder *m, const Layer *layer, const Batch *b, long kv_head, long first) {
     long size = m->head_size, group = m->heads / m->kv_heads;
     const long *table = b->blocks + b->tables[first / group];
     long length = b->positions[(first + rows - 1) / group] + 1, blocks = (length + PANEL - 1) / PANEL;
@@ -381,7 +381,7 @@ INLINE void attend_tile(int rows, const Model *m, const Layer *layer, const Batc
     }
 }
 
-static void attend(Worker *w, const Model *m, const Layer *layer, const Batch *b) {
+static void attend(Worker *w, const Decoder *m, const Layer *layer, const Batch *b) {
     FOR_EVEN_TASKS(w, task, m->kv_heads * b->tokens) remember(m, layer, b, task % b->tokens, task / b->tokens);
     FOR_TASKS(w, task, m->kv_heads * b->tiles, 1) {
         const long *cut = b->tile_starts + task % b->tiles;
@@ -391,7 +391,7 @@ static void attend(Worker *w, const Model *m, const Layer *layer, const Batch *b
 
 /* The step */
 
-static void normalise_rows(Worker *w, const Model *m, const Batch *b, const float *weight, long rows) {
+static void normalise_rows(Worker *w, const Decoder *m, const Batch *b, const float *weight, long rows) {
     FOR_EVEN_TASKS(w, row, rows)
         normalise(b->normed + row * m->width, b->state + row * m->width, weight, m->width, m->epsilon);
 }
@@ -401,7 +401,7 @@ static void gather_kept(const Batch *b, float *rows, long width) {
         memmove(rows + row * width, rows + b->kept_tokens[row] * width, width * sizeof(float));
 }
 
-static void run_layers(Worker *w, const Model *m, const Batch *b) {
+static void run_layers(Worker *w, const Decoder *m, const Batch *b) {
     long rows = b->tokens;
     for (const Layer *layer = m->layers, *last = layer + m->layer_count - 1; layer <= last; layer++) {
         normalise_rows(w, m, b, layer->attention_norm, rows);
@@ -422,13 +422,13 @@ static void run_layers(Worker *w, const Model *m, const Batch *b) {
     normalise_rows(w, m, b, m->final_norm, rows);
 }
 
-void forward(const Model *m, const Batch *b) {
+void forward(const Decoder *m, const Batch *b) {
     Progress progress = {0};
 #pragma omp parallel num_threads(m->threads)
     run_layers(&(Worker){&progress, m->threads}, m, b);
 }
 
-void project(const Model *m, const Matrix *head, float *states, long rows, float *logits) {
+void project(const Decoder *m, const Matrix *head, float *states, long rows, float *logits) {
     Progress progress = {0};
 #pragma omp parallel num_threads(m->threads) if (rows)
     multiply(&(Worker){&progress, m->threads}, head, states, rows, logits, STORE);

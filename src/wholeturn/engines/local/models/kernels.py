@@ -33,7 +33,7 @@ class Layer(Structure):
     )
 
 
-class Model(Structure):
+class Decoder(Structure):
     _fields_ = (
         _fields(POINTER(Layer), "layers")
         + _fields(c_void_p, "final_norm")
@@ -68,7 +68,7 @@ def build(weights: str, cache: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
             raise BuildFailed(error.stderr.strip()[:300]) from error
         except OSError as error:
             raise BuildFailed(str(error)) from error
-    model, matrix = POINTER(Model), POINTER(Matrix)
+    model, matrix = POINTER(Decoder), POINTER(Matrix)
     signatures: list[tuple[Any, Any, list[Any]]] = [
         (library.panel_size, c_long, []),
         (library.tile_rows, c_long, []),

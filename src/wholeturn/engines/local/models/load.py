@@ -1,4 +1,4 @@
-"""From a model's name to a runner with its cache: choose the device, the precision and the runner."""
+"""From a model's name to a network with its cache: choose the device, the precision and the network."""
 
 import gc
 import logging
@@ -16,16 +16,16 @@ from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import MIB
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.local.models import kernels, machine
-from wholeturn.engines.local.models.native import NativeRunner, fits_panels, is_llama_shaped
+from wholeturn.engines.local.models.native import NativeNetwork, fits_panels, is_llama_shaped
 from wholeturn.engines.local.models.packing import pack_linears
-from wholeturn.engines.local.models.paged import PagedRunner, Unfit
-from wholeturn.engines.local.models.stock import StockRunner
+from wholeturn.engines.local.models.paged import PagedNetwork, Unfit
+from wholeturn.engines.local.models.stock import StockNetwork
+from wholeturn.engines.local.network import Readout, Span
 from wholeturn.engines.local.options import DTYPES, LocalOptions
-from wholeturn.engines.local.runner import Readout, Span
 
 logger = logging.getLogger(__name__)
 
-AnyRunner = NativeRunner | PagedRunner | StockRunner
+AnyNetwork = NativeNetwork | PagedNetwork | StockNetwork
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "model_max_length")
 _UNSTATED_CONTEXT = 2048
@@ -33,8 +33,8 @@ _CPU_CACHE_BYTES = 512 * MIB  # by default; more if one whole context needs it
 _TRIAL_TOKENS = 12
 
 
-def load_runner(source: ModelSource, options: LocalOptions) -> tuple[AnyRunner, int]:
-    """Returns a runner that is ready for work, and the context length that it serves."""
+def load_network(source: ModelSource, options: LocalOptions) -> tuple[AnyNetwork, int]:
+    """Returns a network that is ready for work, and the context length that it serves."""
     started_s = time.monotonic()
     if not logger.isEnabledFor(logging.INFO) and not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -43,10 +43,10 @@ def load_runner(source: ModelSource, options: LocalOptions) -> tuple[AnyRunner, 
     try:
         model = _load_model(source, options)
         stated, device, dtype = _stated_context(model.config), model.device, _name(model.dtype)
-        runner = choose_runner(model, options)
+        network = choose_network(model, options)
         del model
         gc.collect()
-        max_model_len = _allocate(runner, options, stated, device)
+        max_model_len = _allocate(network, options, stated, device)
     except SetupError:
         raise
     except Exception as error:  # transformers, the hub and torch have no common base class
@@ -55,13 +55,13 @@ def load_runner(source: ModelSource, options: LocalOptions) -> tuple[AnyRunner, 
         raise SetupError(f"cannot load {source.model} as a causal language model: {reason}") from error
     logger.info(
         "loaded in %.1f s: %s on %s, %s, context of %d tokens, KV cache of %d tokens",
-        *(time.monotonic() - started_s, options.quantization or dtype, device, type(runner).__name__),
-        *(max_model_len, runner.block_count * runner.block_tokens),
+        *(time.monotonic() - started_s, options.quantization or dtype, device, type(network).__name__),
+        *(max_model_len, network.block_count * network.block_tokens),
     )
-    return runner, max_model_len
+    return network, max_model_len
 
 
-def choose_runner(model: Any, options: LocalOptions) -> AnyRunner:
+def choose_network(model: Any, options: LocalOptions) -> AnyNetwork:
     if options.model_impl == "auto" and model.device.type == "cpu" and is_llama_shaped(model):
         try:
             library = kernels.build(options.quantization or _name(model.dtype), _name(model.dtype))
@@ -69,7 +69,7 @@ def choose_runner(model: Any, options: LocalOptions) -> AnyRunner:
             logger.warning("install a C compiler with OpenMP, such as gcc, to run much faster (%s)", error)
         else:
             if fits_panels(model, library.panel_size()):
-                return NativeRunner(model, library, int8=options.quantization == "int8")
+                return NativeNetwork(model, library, int8=options.quantization == "int8")
     if options.quantization:
         raise SetupError(
             "--quantization int8 needs the native kernels: a Llama, Mistral or Qwen model in bfloat16 or "
@@ -79,25 +79,25 @@ def choose_runner(model: Any, options: LocalOptions) -> AnyRunner:
         model.float()
     trial = _Trial(model)
     try:
-        return _paged_runner(model, trial)
+        return _paged_network(model, trial)
     except Unfit as reason:
         logger.info("no batching, drafts or prefix cache for this model: %s", reason)
-    stock = StockRunner(model)
-    return stock if trial.failure(stock) is None else StockRunner(model, one_by_one=True)
+    stock = StockNetwork(model)
+    return stock if trial.failure(stock) is None else StockNetwork(model, one_by_one=True)
 
 
-def _paged_runner(model: Any, trial: "_Trial") -> PagedRunner:
-    runner = PagedRunner(model)
-    if failure := trial.failure(runner):
-        runner.restore()
+def _paged_network(model: Any, trial: "_Trial") -> PagedNetwork:
+    network = PagedNetwork(model)
+    if failure := trial.failure(network):
+        network.restore()
         raise Unfit(failure)
     if model.device.type == "cpu" and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         pack_linears(model)
-    return runner
+    return network
 
 
 class _Trial:
-    """Checks that a runner, given a text in two pieces and beside another, agrees with the plain model."""
+    """Checks that a network, given a text in two pieces and beside another, agrees with the plain model."""
 
     def __init__(self, model: Any) -> None:
         size = model.get_input_embeddings().weight.shape[0]
@@ -109,19 +109,19 @@ class _Trial:
             ).logits
         self._expected = logits[0, _TRIAL_TOKENS // 2 :].float().cpu().numpy()
 
-    def failure(self, runner: PagedRunner | StockRunner) -> str | None:
+    def failure(self, network: PagedNetwork | StockNetwork) -> str | None:
         tokens, half = self._tokens, _TRIAL_TOKENS // 2
         readouts = [Readout(offset) for offset in range(half)]
         try:
-            runner.allocate(2)
-            runner.forward([Span(0, tokens[:half], 0, [0])])
+            network.allocate(2)
+            network.forward([Span(0, tokens[:half], 0, [0])])
             spans = [Span(1, tokens[::-1], 0, [1]), Span(0, tokens[half:], half, [0], readouts)]
-            logits = np.stack(runner.forward(spans)[1])
+            logits = np.stack(network.forward(spans)[1])
         except Exception as error:  # whatever the model's own code raises
             return str(error)
         finally:
-            runner.release(0)
-            runner.release(1)
+            network.release(0)
+            network.release(1)
         agrees = (logits - self._expected).std() <= self._tolerance * self._expected.std()
         return None if agrees else "it keeps state outside its attention"
 
@@ -153,10 +153,10 @@ def _load_model(source: ModelSource, options: LocalOptions) -> Any:
     return model.to("cuda" if on_gpu else "cpu").eval().requires_grad_(False)
 
 
-def _allocate(runner: AnyRunner, options: LocalOptions, stated: int | None, device: torch.device) -> int:
+def _allocate(network: AnyNetwork, options: LocalOptions, stated: int | None, device: torch.device) -> int:
     wanted = options.max_model_len or stated or _UNSTATED_CONTEXT
-    block_bytes = runner.token_bytes * runner.block_tokens
-    context_blocks = -(-wanted // runner.block_tokens)
+    block_bytes = network.token_bytes * network.block_tokens
+    context_blocks = -(-wanted // network.block_tokens)
     if options.kv_cache_memory_bytes:
         blocks = options.kv_cache_memory_bytes // block_bytes
     else:
@@ -173,9 +173,9 @@ def _allocate(runner: AnyRunner, options: LocalOptions, stated: int | None, devi
             f"a context of {wanted} tokens needs a KV cache of {context_blocks * block_bytes} bytes: "
             "raise --kv-cache-memory-bytes, or lower --max-model-len"
         )
-    runner.allocate(blocks)
+    network.allocate(blocks)
     if blocks < context_blocks:
-        wanted = blocks * runner.block_tokens
+        wanted = blocks * network.block_tokens
         logger.warning("the context is cut to %d tokens to fit; see --kv-cache-memory-bytes", wanted)
     return wanted
 

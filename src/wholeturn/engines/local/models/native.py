@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from wholeturn.engines.local.models.kernels import Batch, Layer, Matrix, Model
-from wholeturn.engines.local.runner import Logits, Span, TokenIds
+from wholeturn.engines.local.models.kernels import Batch, Decoder, Layer, Matrix
+from wholeturn.engines.local.network import Logits, Span, TokenIds
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with the sequence's length
@@ -112,7 +112,7 @@ class _Packer:
         )
 
 
-class NativeRunner:
+class NativeNetwork:
     """Keeps its own copy of the weights, so the model that it was made from can be dropped."""
 
     paged = True
@@ -131,7 +131,7 @@ class NativeRunner:
         self._embeddings = body.embed_tokens.weight.clone()
         self._frequencies = body.rotary_emb.inv_freq.float().numpy().copy()
         self._rope_scale = np.float32(body.rotary_emb.attention_scaling)
-        self._model = Model(
+        self._model = Decoder(
             self._layers,
             self._packer.vector(body.norm.weight),
             len(body.layers),

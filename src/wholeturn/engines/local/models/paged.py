@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from wholeturn.engines.local.runner import Logits, Span
+from wholeturn.engines.local.network import Logits, Span
 
 _ATTENTION = "wholeturn"
 _BATCHED_UP_TO = 8  # spans of one length, up to this one, attend together
@@ -22,7 +22,7 @@ _LENGTH_BUCKET = 256  # if their contexts are about as long, since all are padde
 
 
 class Unfit(Exception):
-    """The model needs something that this runner does not do."""
+    """The model needs something that this network does not do."""
 
 
 @dataclass(slots=True)
@@ -111,7 +111,7 @@ def _windows(config: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
-class PagedRunner:
+class PagedNetwork:
     """Switches the model to our attention. `restore` switches it back."""
 
     paged = True

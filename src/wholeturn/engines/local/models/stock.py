@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from wholeturn.engines.local.runner import Logits, Span
+from wholeturn.engines.local.network import Logits, Span
 
 # transformers has renamed the argument, and recurrent models have had names of their own.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
-class StockRunner:
+class StockNetwork:
     paged = False
     block_tokens = 16
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from wholeturn.schema import partial, scalars
-from wholeturn.schema.algebra import Algebra
-from wholeturn.schema.fuel import OutOfFuel
-from wholeturn.schema.keywords import string_draft
-from wholeturn.schema.partial import Container, Member, Open, Scalar, identity
-from wholeturn.schema.shapes import NOTHING, Arrays, Goal, Objects, Shape, Strings, Values, kind_of
+from wholeturn.core.fuel import OutOfFuel
+from wholeturn.schema.compile.keywords import string_case
+from wholeturn.schema.complete import partial, scalars
+from wholeturn.schema.complete.partial import Container, Member, Open, Scalar, identity
+from wholeturn.schema.read.algebra import Algebra
+from wholeturn.schema.read.shapes import NOTHING, Arrays, Goal, Objects, Shape, Strings, Values, kind_of
 
 _HELD_CHARS = 64  # of a string that a condition further out may yet turn down
 Fault = tuple[int, str]  # the offset at which to choose again, and the reason
@@ -214,7 +214,7 @@ def _reach(shape: Shape, written: str) -> int:
 
 
 def _is_judged(shape: Shape) -> bool:
-    return bool(shape.pending or shape.judged or (isinstance(shape, Strings) and string_draft(shape).relaxed))
+    return bool(shape.pending or shape.judged or (isinstance(shape, Strings) and string_case(shape).relaxed))
 
 
 def _has_patterns(shape: Objects) -> bool:

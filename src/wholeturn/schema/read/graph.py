@@ -12,9 +12,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from wholeturn.schema.document import LATEST, Document, SchemaError, Site, pointer
-from wholeturn.schema.regex.parser import RegexError, parse
-from wholeturn.schema.string_formats import FORMATS, SAMPLES_OF_OTHER_FORMATS
+from wholeturn.regex.parser import RegexError, parse
+from wholeturn.schema.read.document import LATEST, Document, SchemaError, Site, pointer
+from wholeturn.schema.read.string_formats import FORMATS, SAMPLES_OF_OTHER_FORMATS
 
 Node = dict[str, Any]
 TRUE, FALSE = 0, ~0

@@ -15,8 +15,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from wholeturn.schema.graph import FALSE, TRUE, Node
-from wholeturn.schema.judge import has_format, matches
+from wholeturn.schema.read.graph import FALSE, TRUE, Node
+from wholeturn.schema.validate.judge import has_format, matches
 
 Goal = tuple[int, ...]  # terms that must all hold; () is anything
 NOTHING: Goal = (FALSE,)

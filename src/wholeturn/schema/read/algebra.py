@@ -11,10 +11,9 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
-from wholeturn.schema.graph import FALSE, TRUE, Graph
-from wholeturn.schema.judge import Judge
-from wholeturn.schema.scalars import is_empty
-from wholeturn.schema.shapes import (
+from wholeturn.schema.complete.scalars import is_empty
+from wholeturn.schema.read.graph import FALSE, TRUE, Graph
+from wholeturn.schema.read.shapes import (
     ANYTHING,
     FREE,
     KINDS,
@@ -32,6 +31,7 @@ from wholeturn.schema.shapes import (
     meet,
     own_shapes,
 )
+from wholeturn.schema.validate.judge import Judge
 
 MAX_PRODUCT = 64  # cases from multiplying unions
 MAX_CASES = 16  # cases that conditions may make of one shape

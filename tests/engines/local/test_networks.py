@@ -1,4 +1,4 @@
-"""Each runner against plain transformers, on tiny models with random weights."""
+"""Each network against plain transformers, on tiny models with random weights."""
 
 import functools
 
@@ -13,11 +13,11 @@ from wholeturn.core.errors import SetupError  # noqa: E402
 from wholeturn.core.source import ModelSource  # noqa: E402
 from wholeturn.engines.local import LocalOptions  # noqa: E402
 from wholeturn.engines.local.models import kernels, machine  # noqa: E402
-from wholeturn.engines.local.models.load import choose_runner, load_runner  # noqa: E402
-from wholeturn.engines.local.models.native import NativeRunner  # noqa: E402
-from wholeturn.engines.local.models.paged import PagedRunner  # noqa: E402
-from wholeturn.engines.local.models.stock import StockRunner  # noqa: E402
-from wholeturn.engines.local.runner import Readout, Span  # noqa: E402
+from wholeturn.engines.local.models.load import choose_network, load_network  # noqa: E402
+from wholeturn.engines.local.models.native import NativeNetwork  # noqa: E402
+from wholeturn.engines.local.models.paged import PagedNetwork  # noqa: E402
+from wholeturn.engines.local.models.stock import StockNetwork  # noqa: E402
+from wholeturn.engines.local.network import Readout, Span  # noqa: E402
 
 VOCABULARY = 203  # not a whole number of panels
 SMALL = {
@@ -43,24 +43,24 @@ LLAMA3_ROPE = {
 }
 YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-# name: (the runner that must be chosen, model type, configuration)
+# name: (the network that must be chosen, model type, configuration)
 MODELS = {
-    "llama": (NativeRunner, "llama", {"tie_word_embeddings": True}),
-    "llama3-rope": (NativeRunner, "llama", {"rope_parameters": LLAMA3_ROPE, "mlp_bias": True}),
-    "mistral": (NativeRunner, "mistral", {"sliding_window": None, "num_key_value_heads": 1}),
-    "qwen2-yarn": (NativeRunner, "qwen2", {"rope_parameters": YARN_ROPE, "num_key_value_heads": 4}),
-    "qwen3": (NativeRunner, "qwen3", {"head_dim": 64, "num_attention_heads": 14, "attention_bias": True}),
-    "llama-odd-size": (PagedRunner, "llama", {"intermediate_size": 100}),
-    "mistral-window": (PagedRunner, "mistral", {"sliding_window": 20}),
-    "gemma2": (PagedRunner, "gemma2", {"sliding_window": 20, "head_dim": 32, "attn_logit_softcapping": 2.0}),
-    "gemma3": (PagedRunner, "gemma3_text", {"sliding_window": 20, "head_dim": 32}),
-    "gpt2": (PagedRunner, "gpt2", {}),
-    "phi3": (PagedRunner, "phi3", {}),
-    "mixtral": (PagedRunner, "mixtral", EXPERTS),
-    "gpt-oss": (PagedRunner, "gpt_oss", EXPERTS | {"sliding_window": 20, "rope_parameters": YARN_ROPE}),
-    "bloom": (StockRunner, "bloom", {}),
-    "lfm2": (StockRunner, "lfm2", {"layer_types": ["conv", "full_attention"]}),
-    "mamba": (StockRunner, "mamba", {}),
+    "llama": (NativeNetwork, "llama", {"tie_word_embeddings": True}),
+    "llama3-rope": (NativeNetwork, "llama", {"rope_parameters": LLAMA3_ROPE, "mlp_bias": True}),
+    "mistral": (NativeNetwork, "mistral", {"sliding_window": None, "num_key_value_heads": 1}),
+    "qwen2-yarn": (NativeNetwork, "qwen2", {"rope_parameters": YARN_ROPE, "num_key_value_heads": 4}),
+    "qwen3": (NativeNetwork, "qwen3", {"head_dim": 64, "num_attention_heads": 14, "attention_bias": True}),
+    "llama-odd-size": (PagedNetwork, "llama", {"intermediate_size": 100}),
+    "mistral-window": (PagedNetwork, "mistral", {"sliding_window": 20}),
+    "gemma2": (PagedNetwork, "gemma2", {"sliding_window": 20, "head_dim": 32, "attn_logit_softcapping": 2.0}),
+    "gemma3": (PagedNetwork, "gemma3_text", {"sliding_window": 20, "head_dim": 32}),
+    "gpt2": (PagedNetwork, "gpt2", {}),
+    "phi3": (PagedNetwork, "phi3", {}),
+    "mixtral": (PagedNetwork, "mixtral", EXPERTS),
+    "gpt-oss": (PagedNetwork, "gpt_oss", EXPERTS | {"sliding_window": 20, "rope_parameters": YARN_ROPE}),
+    "bloom": (StockNetwork, "bloom", {}),
+    "lfm2": (StockNetwork, "lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "mamba": (StockNetwork, "mamba", {}),
 }
 
 
@@ -101,11 +101,11 @@ def plain_logits(model, tokens):
     return output.logits[0].float().numpy()
 
 
-def run(runner, sequences, cuts):
+def run(network, sequences, cuts):
     """Feed the sequences side by side, in spans of the given sizes. Returns the logits at every position."""
-    per_sequence = 128 // runner.block_tokens
-    runner.allocate(per_sequence * len(sequences))
-    tables = np.random.default_rng(0).permutation(runner.block_count).reshape(len(sequences), -1).tolist()
+    per_sequence = 128 // network.block_tokens
+    network.allocate(per_sequence * len(sequences))
+    tables = np.random.default_rng(0).permutation(network.block_count).reshape(len(sequences), -1).tolist()
     rows = [[] for _ in sequences]
     for step in range(max(map(len, sequences))):
         spans = []
@@ -113,7 +113,7 @@ def run(runner, sequences, cuts):
             start = len(rows[owner])
             if piece := tokens[start : start + cuts[(step + owner) % len(cuts)]]:
                 spans.append(Span(owner, piece, start, tables[owner], list(map(Readout, range(len(piece))))))
-        for span, logits in zip(spans, runner.forward(spans) if spans else [], strict=True):
+        for span, logits in zip(spans, network.forward(spans) if spans else [], strict=True):
             rows[span.owner] += logits
     return [np.stack(logits) for logits in rows]
 
@@ -122,10 +122,10 @@ def run(runner, sequences, cuts):
 def test_logits_equal_transformers_alone_and_in_a_mixed_batch(name):
     model, sequences = make_model(name), texts(90, 41, 7, 33, 64)
     expected = [plain_logits(model, tokens) for tokens in sequences]
-    runner = choose_runner(model, LocalOptions(dtype="float32"))
-    assert type(runner) is MODELS[name][0]
-    np.testing.assert_allclose(run(runner, sequences[:1], [90])[0], expected[0], atol=5e-4)
-    for actual, wanted in zip(run(runner, sequences, [1, 23, 1, 1, 4, 1]), expected, strict=True):
+    network = choose_network(model, LocalOptions(dtype="float32"))
+    assert type(network) is MODELS[name][0]
+    np.testing.assert_allclose(run(network, sequences[:1], [90])[0], expected[0], atol=5e-4)
+    for actual, wanted in zip(run(network, sequences, [1, 23, 1, 1, 4, 1]), expected, strict=True):
         np.testing.assert_allclose(actual, wanted, atol=5e-4)
 
 
@@ -134,11 +134,11 @@ def test_logits_equal_transformers_alone_and_in_a_mixed_batch(name):
     [("llama", "float32"), ("llama", "bfloat16"), ("gpt2", "float32"), ("bloom", "float32")],
 )
 def test_a_readout_of_some_ids_is_that_part_of_the_whole(name, dtype):
-    runner, (tokens,) = choose_runner(make_model(name, getattr(torch, dtype)), LocalOptions()), texts(7)
-    runner.allocate(2)
+    network, (tokens,) = choose_network(make_model(name, getattr(torch, dtype)), LocalOptions()), texts(7)
+    network.allocate(2)
     ids = np.array([0, 1, 17, 100, VOCABULARY - 1])
-    whole = runner.forward([Span(0, tokens, 0, [0], [Readout(2), Readout(6)])])[0]
-    some = runner.forward([Span(0, tokens, 0, [0]), Span(1, tokens, 0, [1], [Readout(2, ids), Readout(6)])])
+    whole = network.forward([Span(0, tokens, 0, [0], [Readout(2), Readout(6)])])[0]
+    some = network.forward([Span(0, tokens, 0, [0]), Span(1, tokens, 0, [1], [Readout(2, ids), Readout(6)])])
     assert some[0] == []
     np.testing.assert_allclose(some[1][0], whole[0][ids], atol=1e-5)
     np.testing.assert_allclose(some[1][1], whole[1], atol=1e-5)
@@ -146,14 +146,14 @@ def test_a_readout_of_some_ids_is_that_part_of_the_whole(name, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_native_logits_do_not_depend_on_the_batch_or_the_cuts_by_a_single_bit(dtype):
-    runner, sequences = choose_runner(make_model("qwen3", dtype), LocalOptions()), texts(90, 41, 7)
-    alone = run(runner, sequences[:1], [1])[0]
-    assert np.array_equal(alone, run(runner, sequences, [60, 2, 5])[0])
+    network, sequences = choose_network(make_model("qwen3", dtype), LocalOptions()), texts(90, 41, 7)
+    alone = run(network, sequences[:1], [1])[0]
+    assert np.array_equal(alone, run(network, sequences, [60, 2, 5])[0])
 
 
 def test_int8_stays_close_to_float32():
     model, sequences = make_model("qwen2-yarn", torch.bfloat16), texts(70)
-    actual = run(choose_runner(model, LocalOptions(quantization="int8")), sequences, [9])[0]
+    actual = run(choose_network(model, LocalOptions(quantization="int8")), sequences, [9])[0]
     expected = plain_logits(model.float(), sequences[0])
     assert (actual - expected).std() < 0.05 * expected.std()
 
@@ -161,8 +161,8 @@ def test_int8_stays_close_to_float32():
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_bfloat16_at_each_vector_width_is_as_close_to_float32_as_transformers_is(lanes):
     model, sequences = make_model("qwen2-yarn", torch.bfloat16), texts(70, 20)
-    runner = NativeRunner(model, kernels.build("bfloat16", "bfloat16", (f"-DLANES={lanes}", "-O0")))
-    actual, theirs = run(runner, sequences, [9, 1])[0], plain_logits(model, sequences[0])
+    network = NativeNetwork(model, kernels.build("bfloat16", "bfloat16", (f"-DLANES={lanes}", "-O0")))
+    actual, theirs = run(network, sequences, [9, 1])[0], plain_logits(model, sequences[0])
     expected = plain_logits(model.float(), sequences[0])
     assert (actual - expected).std() < (theirs - expected).std() < 0.05 * expected.std()
 
@@ -173,11 +173,11 @@ def test_a_nan_stays_in_its_sequence_and_does_not_outlive_it(name):
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)
     model.get_input_embeddings().weight[1] = torch.nan
     expected = plain_logits(model, [5, 6])[-1]
-    runner = choose_runner(model, LocalOptions())
-    runner.allocate(2)
-    runner.forward([Span(0, [1] * 5, 0, [0]), Span(1, [5], 0, [1])])
-    sick, well = runner.forward([Span(0, [4], 5, [0], [Readout(0)]), Span(1, [6], 1, [1], [Readout(0)])])
-    (heir,) = runner.forward([Span(2, [5, 6], 0, [0], [Readout(1)])])
+    network = choose_network(model, LocalOptions())
+    network.allocate(2)
+    network.forward([Span(0, [1] * 5, 0, [0]), Span(1, [5], 0, [1])])
+    sick, well = network.forward([Span(0, [4], 5, [0], [Readout(0)]), Span(1, [6], 1, [1], [Readout(0)])])
+    (heir,) = network.forward([Span(2, [5, 6], 0, [0], [Readout(1)])])
     assert np.isnan(sick[0]).all()
     np.testing.assert_allclose([well[0], heir[0]], [expected, expected], atol=5e-4)
 
@@ -185,10 +185,10 @@ def test_a_nan_stays_in_its_sequence_and_does_not_outlive_it(name):
 def test_without_a_compiler_the_model_still_runs_but_int8_is_refused(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
     monkeypatch.setattr(kernels, "build", kernels.build.__wrapped__)
-    assert type(choose_runner(make_model("llama"), LocalOptions())) is PagedRunner
+    assert type(choose_network(make_model("llama"), LocalOptions())) is PagedNetwork
     assert "install a C compiler" in caplog.text
     with pytest.raises(SetupError, match="int8 needs"):
-        choose_runner(make_model("llama"), LocalOptions(quantization="int8"))
+        choose_network(make_model("llama"), LocalOptions(quantization="int8"))
 
 
 @pytest.fixture
@@ -199,12 +199,12 @@ def folder(tmp_path):
 
 def test_the_context_is_cut_to_the_cache_unless_it_was_asked_for(folder):
     source, small = ModelSource(str(folder)), 128 * 1024  # a token takes 1 KiB
-    assert load_runner(source, LocalOptions())[1] == 256
-    assert load_runner(source, LocalOptions(kv_cache_memory_bytes=small))[1] == 128
+    assert load_network(source, LocalOptions())[1] == 256
+    assert load_network(source, LocalOptions(kv_cache_memory_bytes=small))[1] == 128
     with pytest.raises(SetupError, match="raise --kv-cache-memory-bytes"):
-        load_runner(source, LocalOptions(kv_cache_memory_bytes=small, max_model_len=200))
+        load_network(source, LocalOptions(kv_cache_memory_bytes=small, max_model_len=200))
     with pytest.raises(SetupError, match="limit of 256"):
-        load_runner(source, LocalOptions(max_model_len=257))
+        load_network(source, LocalOptions(max_model_len=257))
 
 
 def test_missing_or_broken_weights_are_a_setup_error(folder):
@@ -212,10 +212,10 @@ def test_missing_or_broken_weights_are_a_setup_error(folder):
     config.num_hidden_layers += 1
     config.save_pretrained(folder)
     with pytest.raises(SetupError, match=r"it has no model\.layers\.2"):
-        load_runner(ModelSource(str(folder)), LocalOptions())
+        load_network(ModelSource(str(folder)), LocalOptions())
     (folder / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(SetupError, match="cannot load"):
-        load_runner(ModelSource(str(folder)), LocalOptions())
+        load_network(ModelSource(str(folder)), LocalOptions())
 
 
 def test_a_containers_limits_count(tmp_path, monkeypatch):

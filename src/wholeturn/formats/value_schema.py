@@ -15,16 +15,16 @@ _REFERENCE = re.compile(r'"\$ref": "#/\$defs/([^"]+)"')
 
 
 @dataclass(frozen=True, eq=False)
-class Shape:
+class ValueSchema:
     node: Node | bool
     definitions: Mapping[str, Node | bool]
 
     @classmethod
-    def of(cls, normal: Node) -> "Shape":
+    def of(cls, normal: Node) -> "ValueSchema":
         return cls({key: value for key, value in normal.items() if key != "$defs"}, normal.get("$defs", {}))
 
-    def child(self, node: Node | bool) -> "Shape":
-        return Shape(node, self.definitions)
+    def child(self, node: Node | bool) -> "ValueSchema":
+        return ValueSchema(node, self.definitions)
 
     @cached_property
     def branches(self) -> list[Node]:
@@ -64,11 +64,11 @@ class Shape:
         values = (value for branch in self.branches for value in branch.get("enum", ()))
         return found + [constant_object(value) for value in values if isinstance(value, dict)]
 
-    def member(self, key: str) -> "Shape":
+    def member(self, key: str) -> "ValueSchema":
         """What the value under `key` may be, in any alternative."""
         return self.child({"anyOf": [_member(node, key) for node in self.objects]})
 
-    def having(self, key: str, value: Any) -> "Shape":
+    def having(self, key: str, value: Any) -> "ValueSchema":
         """Only the alternatives that allow this member, if any does."""
         kept = [node for node in self.objects if self.child(_member(node, key)).accepts(value)]
         return self.child({"anyOf": kept}) if kept else self

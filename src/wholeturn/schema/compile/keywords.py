@@ -10,14 +10,13 @@ from itertools import combinations, permutations
 from math import perm
 from typing import Any
 
-from wholeturn.schema.algebra import Algebra
-from wholeturn.schema.any_order import HINT, MAX_BITS
-from wholeturn.schema.judge import matches
-from wholeturn.schema.regex import tree, writer
-from wholeturn.schema.regex.parser import parse
-from wholeturn.schema.regex.tree import Regex
-from wholeturn.schema.scalars import is_empty, matches_only
-from wholeturn.schema.shapes import (
+from wholeturn.regex import tree, writer
+from wholeturn.regex.parser import parse
+from wholeturn.regex.tree import Regex
+from wholeturn.schema.compile.any_order import HINT, MAX_BITS
+from wholeturn.schema.complete.scalars import is_empty, matches_only
+from wholeturn.schema.read.algebra import Algebra
+from wholeturn.schema.read.shapes import (
     FREE,
     NOTHING,
     Arrays,
@@ -32,7 +31,8 @@ from wholeturn.schema.shapes import (
     meet_numbers,
     plain,
 )
-from wholeturn.schema.string_formats import FORMATS
+from wholeturn.schema.read.string_formats import FORMATS
+from wholeturn.schema.validate.judge import matches
 
 LOGIC = "logic"  # stands for `not`, `oneOf`, conditions and `unevaluated*` among relaxed keywords
 REPEATED_KEYS = "repeated keys"  # and this for a grammar that lets a listed key come twice
@@ -66,7 +66,7 @@ class Dialect:
 
 
 @dataclass(slots=True)
-class Draft:
+class Case:
     """One node of the normal form, with goals in the place of its subschemas."""
 
     keywords: dict[str, Any]
@@ -75,9 +75,9 @@ class Draft:
     hinted: dict[str, Any] = field(default_factory=dict)  # more keywords, for `any_order` alone
     mended: set[str] = field(default_factory=set)  # the relaxed keywords that those enforce after all
 
-    def with_hints(self) -> Draft:
+    def with_hints(self) -> Case:
         repeats = {REPEATED_KEYS} if self.hinted.get(HINT) == "repeats" else set()
-        return Draft(self.keywords | self.hinted, self.needs, self.relaxed - self.mended | repeats)
+        return Case(self.keywords | self.hinted, self.needs, self.relaxed - self.mended | repeats)
 
     def children(self) -> list[Goal]:
         found: list[Goal] = []
@@ -105,9 +105,9 @@ class Draft:
         )
 
 
-def drafts(shape: Shape, algebra: Algebra, dialect: Dialect) -> Iterator[Draft]:
+def cases_of(shape: Shape, algebra: Algebra, dialect: Dialect) -> Iterator[Case]:
     """Nothing, if the shape turns out to be empty."""
-    found: Iterator[Draft]
+    found: Iterator[Case]
     match shape:
         case Values():
             found = _listed(shape)
@@ -119,28 +119,28 @@ def drafts(shape: Shape, algebra: Algebra, dialect: Dialect) -> Iterator[Draft]:
             found = _arrays(shape, algebra, dialect)
         case Objects():
             found = _objects(shape, algebra, dialect)
-    for draft in found:
+    for case in found:
         if shape.pending or shape.judged:
-            draft.relaxed.add(LOGIC)
-        yield draft
+            case.relaxed.add(LOGIC)
+        yield case
 
 
-def _listed(shape: Values) -> Iterator[Draft]:
+def _listed(shape: Values) -> Iterator[Case]:
     if shape is FREE["boolean"]:
-        yield Draft({"type": "boolean"})
+        yield Case({"type": "boolean"})
     elif shape.kind == "number" and any(abs(value) > _EXACT_NUMBERS for value in shape.values):
-        yield Draft({"type": "number"}, relaxed={"enum", "const"})
+        yield Case({"type": "number"}, relaxed={"enum", "const"})
     else:
-        yield Draft({"enum": list(shape.values)})
+        yield Case({"enum": list(shape.values)})
 
 
-def _numbers(shape: Numbers, dialect: Dialect) -> Iterator[Draft]:
+def _numbers(shape: Numbers, dialect: Dialect) -> Iterator[Case]:
     integer = shape.step is not None and shape.step.denominator == 1
     stepped = shape.step not in (None, 1)
     if stepped and not dialect.signed_multiples and (shape.low is None or shape.low < 0):
         negative = meet_numbers(shape, Numbers(high=Fraction(0), high_open=True))
-        for draft in _numbers(replace(negative, step=Fraction(1) if integer else None), dialect):
-            yield replace(draft, relaxed=draft.relaxed | {"multipleOf"})
+        for case in _numbers(replace(negative, step=Fraction(1) if integer else None), dialect):
+            yield replace(case, relaxed=case.relaxed | {"multipleOf"})
         shape = meet_numbers(shape, Numbers(low=Fraction(0)))
         if shape.high is not None and (shape.high < 0 or (shape.high == 0 and shape.high_open)):
             return
@@ -151,8 +151,8 @@ def _numbers(shape: Numbers, dialect: Dialect) -> Iterator[Draft]:
         low, high = (None if count is None else count * step for count in (first, last))
         shape = Numbers(low, high, step=step)
         if first is not None and last is not None and last - first < _MAX_LISTED_MULTIPLES:
-            yield Draft({"enum": [plain(count * step) for count in range(first, last + 1)]})
-    draft = Draft({"type": "integer" if integer else "number"})
+            yield Case({"enum": [plain(count * step) for count in range(first, last + 1)]})
+    case = Case({"type": "integer" if integer else "number"})
     bounds = [
         ("exclusiveMinimum" if shape.low_open else "minimum", shape.low),
         ("exclusiveMaximum" if shape.high_open else "maximum", shape.high),
@@ -161,29 +161,29 @@ def _numbers(shape: Numbers, dialect: Dialect) -> Iterator[Draft]:
         if bound is None:
             continue
         if abs(bound) <= _EXACT_NUMBERS and not dialect.coarse:
-            draft.keywords[keyword] = plain(bound)
+            case.keywords[keyword] = plain(bound)
         else:
-            draft.relaxed.add(keyword)
+            case.relaxed.add(keyword)
             if (bound > 0) == ("inimum" in keyword) and not dialect.coarse:  # it can still point the way
-                draft.keywords[keyword] = _EXACT_NUMBERS - 1 if bound > 0 else 1 - _EXACT_NUMBERS
+                case.keywords[keyword] = _EXACT_NUMBERS - 1 if bound > 0 else 1 - _EXACT_NUMBERS
     if shape.low is not None and shape.high is not None and shape.high - shape.low < 1 and not integer:
         # llguidance 1.9 lets 0 through when a number must be above 0 and at most 0.5.
-        draft.relaxed |= {word for word, bound in bounds if word.startswith("exclusive")}
+        case.relaxed |= {word for word, bound in bounds if word.startswith("exclusive")}
     if shape.step is not None and stepped:
         if max(shape.step.numerator, shape.step.denominator) > _MAX_STEP_DIGITS or dialect.coarse:
-            draft.relaxed.add("multipleOf")
+            case.relaxed.add("multipleOf")
         else:
-            draft.keywords["multipleOf"] = plain(shape.step)
-            if not integer and len(draft.keywords) > 2:  # it can lead into a number that has no ending
-                draft.relaxed.add("multipleOf")
-    yield draft
+            case.keywords["multipleOf"] = plain(shape.step)
+            if not integer and len(case.keywords) > 2:  # it can lead into a number that has no ending
+                case.relaxed.add("multipleOf")
+    yield case
 
 
-def _counts(draft: Draft, what: str, least: int, most: int | None) -> None:
+def _counts(case: Case, what: str, least: int, most: int | None) -> None:
     if least:
-        draft.keywords[f"min{what}"] = min(least, _MAX_COUNT)
+        case.keywords[f"min{what}"] = min(least, _MAX_COUNT)
     if most is not None and most <= _MAX_COUNT:
-        draft.keywords[f"max{what}"] = most
+        case.keywords[f"max{what}"] = most
 
 
 def _anchored(whole: Regex) -> str:
@@ -203,25 +203,25 @@ def _format_pattern(name: str) -> str | None:
     return regex and _anchored(parse(regex))
 
 
-def string_draft(shape: Strings) -> Draft:
+def string_case(shape: Strings) -> Case:
     """llguidance takes one pattern, and one of its own formats. Ours are tighter, so we prefer them."""
-    draft = Draft({"type": "string"})
-    _counts(draft, "Length", shape.least, shape.most)
+    case = Case({"type": "string"})
+    _counts(case, "Length", shape.least, shape.most)
     formats = list(shape.formats)
     if shape.patterns:
-        draft.keywords["pattern"], exact = _searching(shape.patterns[0])
-        draft.relaxed |= set() if exact and len(shape.patterns) == 1 else {"pattern"}
+        case.keywords["pattern"], exact = _searching(shape.patterns[0])
+        case.relaxed |= set() if exact and len(shape.patterns) == 1 else {"pattern"}
         if formats and formats[0] in _NATIVE_FORMATS:
-            draft.keywords["format"] = formats[0]
+            case.keywords["format"] = formats[0]
     elif formats and (pattern := _format_pattern(formats[0])):
-        draft.keywords["pattern"] = pattern
+        case.keywords["pattern"] = pattern
         formats = formats[FORMATS[formats[0]].exact :]
     elif shape.not_values and len(words := "".join(shape.not_values)) <= 200 and words.isprintable():
-        draft.keywords["pattern"] = _anchored(_other_than(shape.not_values))
+        case.keywords["pattern"] = _anchored(_other_than(shape.not_values))
         shape = replace(shape, not_values=frozenset())
-    draft.relaxed |= {"format"} if formats else set()
-    draft.relaxed |= {LOGIC} if shape.not_patterns or shape.not_values else set()
-    return draft
+    case.relaxed |= {"format"} if formats else set()
+    case.relaxed |= {LOGIC} if shape.not_patterns or shape.not_values else set()
+    return case
 
 
 def _other_than(words: frozenset[str]) -> Regex:
@@ -237,24 +237,24 @@ def _other_than(words: frozenset[str]) -> Regex:
     return tree.Either(tuple(options))
 
 
-def _strings(shape: Strings, dialect: Dialect) -> Iterator[Draft]:
+def _strings(shape: Strings, dialect: Dialect) -> Iterator[Case]:
     rules = len(shape.patterns + shape.formats + shape.not_patterns)
     combined = rules + (shape.least > 0 or shape.most is not None) > 1
     asserting = shape.not_patterns or not all(_searching(pattern)[1] for pattern in shape.patterns)
     if rules and (combined or asserting) and is_empty(shape):
         return
     if dialect.coarse and shape is not FREE["string"]:
-        yield Draft({"type": "string"}, relaxed={"pattern", "format", "minLength", "maxLength"})
+        yield Case({"type": "string"}, relaxed={"pattern", "format", "minLength", "maxLength"})
     else:
-        yield string_draft(shape)
+        yield string_case(shape)
 
 
-def _arrays(shape: Arrays, algebra: Algebra, dialect: Dialect) -> Iterator[Draft]:
+def _arrays(shape: Arrays, algebra: Algebra, dialect: Dialect) -> Iterator[Case]:
     prefix, rest = [algebra.flatten(goal) for goal in shape.prefix[: shape.most]], algebra.flatten(shape.rest)
-    draft = Draft({"type": "array"}, needs=[*prefix, rest][: shape.least])
+    case = Case({"type": "array"}, needs=[*prefix, rest][: shape.least])
     least, most = max([shape.least, *(rule.least for rule in shape.contains)]), shape.most
     if not prefix:
-        draft.needs += [algebra.flatten((*rest, rule.term)) for rule in shape.contains if rule.least]
+        case.needs += [algebra.flatten((*rest, rule.term)) for rule in shape.contains if rule.least]
     if shape.unique and (most is None or most > 1):
         choices = [] if prefix else algebra.shapes(rest)
         if choices and all(isinstance(each, Values) and not each.judged for each in choices):
@@ -265,30 +265,30 @@ def _arrays(shape: Arrays, algebra: Algebra, dialect: Dialect) -> Iterator[Draft
             if not shape.contains and most <= 5 and perm(len(values), most) <= _MAX_ORDERS:
                 for order in permutations(values, most):
                     items = [{"enum": [value]} for value in order]
-                    yield Draft({"type": "array", "prefixItems": items, "items": NOTHING, "minItems": least})
+                    yield Case({"type": "array", "prefixItems": items, "items": NOTHING, "minItems": least})
                 return
             if len(values) <= MAX_BITS and not dialect.coarse:
-                draft.hinted[HINT] = values
-                draft.mended.add("uniqueItems")
-        draft.relaxed.add("uniqueItems")
-    draft.relaxed |= {"contains"} if shape.contains else set()
-    draft.keywords |= ({"prefixItems": prefix} if prefix else {}) | ({"items": rest} if rest else {})
+                case.hinted[HINT] = values
+                case.mended.add("uniqueItems")
+        case.relaxed.add("uniqueItems")
+    case.relaxed |= {"contains"} if shape.contains else set()
+    case.keywords |= ({"prefixItems": prefix} if prefix else {}) | ({"items": rest} if rest else {})
     if dialect.coarse and (least > 1 or most is not None):
         least, most = min(least, 1), None
-        draft.relaxed |= {"minItems", "maxItems"}
-    _counts(draft, "Items", least, most)
-    yield draft
+        case.relaxed |= {"minItems", "maxItems"}
+    _counts(case, "Items", least, most)
+    yield case
 
 
-def _objects(shape: Objects, algebra: Algebra, dialect: Dialect) -> Iterator[Draft]:
-    draft = Draft({"type": "object"})
+def _objects(shape: Objects, algebra: Algebra, dialect: Dialect) -> Iterator[Case]:
+    case = Case({"type": "object"})
     keys, extras = shape.keys, shape.extras
     if shape.names:
-        keys, extras = _with_names(shape, algebra, draft)
+        keys, extras = _with_names(shape, algebra, case)
     properties = {key: algebra.flatten(shape.goal(key)) for key in keys}
     properties |= {key: NOTHING for key in keys if shape.names and not algebra.judge.holds(shape.names, key)}
-    patterns, otherwise = _unlisted(extras, properties, algebra, draft, dialect)
-    draft.needs = [properties[key] for key in shape.required]
+    patterns, otherwise = _unlisted(extras, properties, algebra, case, dialect)
+    case.needs = [properties[key] for key in shape.required]
     required = set(shape.required)
     optional = [key for key, goal in properties.items() if goal != NOTHING and key not in required]
     closed = otherwise == NOTHING and not patterns
@@ -301,25 +301,25 @@ def _objects(shape: Objects, algebra: Algebra, dialect: Dialect) -> Iterator[Dra
         most = None if closed and len(shape.required) + len(optional) <= (shape.most or 0) else shape.most
         at_most_one = closed and not shape.required and least <= 1 and most in (None, 1)
         if (not optional or at_most_one) and not dialect.coarse:
-            _counts(draft, "Properties", least, most)
+            _counts(case, "Properties", least, most)
         else:
-            draft.relaxed |= {"minProperties"} if least else set()
-            draft.relaxed |= set() if most is None else {"maxProperties"}
+            case.relaxed |= {"minProperties"} if least else set()
+            case.relaxed |= set() if most is None else {"maxProperties"}
         if len(shape.required) + len(optional) <= MAX_BITS and not dialect.coarse:
             scattered = shape.merged or len(properties) > len(shape.properties)
-            _free_order(draft, shape, len(optional), closed=closed, scattered=scattered)
+            _free_order(case, shape, len(optional), closed=closed, scattered=scattered)
         elif len(optional) > MAX_BITS:
-            draft.hinted[HINT] = "repeats"
+            case.hinted[HINT] = "repeats"
     if len(properties) > _MAX_COMPILED_KEYS:
-        draft.hinted.setdefault(HINT, "none")
-    draft.keywords |= {"properties": properties} if properties else {}
-    draft.keywords |= {"required": shape.needed} if shape.required else {}
-    draft.keywords |= {"patternProperties": patterns} if patterns else {}
-    draft.keywords |= {"additionalProperties": otherwise} if otherwise else {}
-    yield draft
+        case.hinted.setdefault(HINT, "none")
+    case.keywords |= {"properties": properties} if properties else {}
+    case.keywords |= {"required": shape.needed} if shape.required else {}
+    case.keywords |= {"patternProperties": patterns} if patterns else {}
+    case.keywords |= {"additionalProperties": otherwise} if otherwise else {}
+    yield case
 
 
-def _free_order(draft: Draft, shape: Objects, optional: int, *, closed: bool, scattered: bool) -> None:
+def _free_order(case: Case, shape: Objects, optional: int, *, closed: bool, scattered: bool) -> None:
     """Keys keep the schema's order, which authors rely on, unless it has none or too many are optional.
 
     Keys are `scattered` if no one `properties` lists them all. A serialiser that sorts keys destroys the
@@ -333,15 +333,15 @@ def _free_order(draft: Draft, shape: Objects, optional: int, *, closed: bool, sc
     if (alphabetical and list(shape.required) != shape.needed) or (
         scattered and len(shape.required) + optional > 1
     ):
-        draft.hinted[HINT] = "all"
-    elif optional >= many or (counted and closed and draft.relaxed):
-        draft.hinted[HINT] = "optional"
-    if draft.hinted and closed:
-        draft.hinted |= {"minProperties": shape.least, "maxProperties": shape.most}
-        draft.mended |= {"minProperties", "maxProperties"}
+        case.hinted[HINT] = "all"
+    elif optional >= many or (counted and closed and case.relaxed):
+        case.hinted[HINT] = "optional"
+    if case.hinted and closed:
+        case.hinted |= {"minProperties": shape.least, "maxProperties": shape.most}
+        case.mended |= {"minProperties", "maxProperties"}
 
 
-def _with_names(shape: Objects, algebra: Algebra, draft: Draft) -> tuple[list[str], tuple[Extras, ...]]:
+def _with_names(shape: Objects, algebra: Algebra, case: Case) -> tuple[list[str], tuple[Extras, ...]]:
     """`propertyNames` as one more rule for unlisted keys."""
     forbid = NOTHING[0]
     names = [each for each in algebra.shapes(shape.names) if each.kind == "string"]
@@ -354,12 +354,12 @@ def _with_names(shape: Objects, algebra: Algebra, draft: Draft) -> tuple[list[st
         if isinstance(only := names[0], Values):
             return list(dict.fromkeys([*shape.keys, *only.values])), (Extras((), forbid),)
         assert isinstance(only, Strings)
-        said = string_draft(only)
+        said = string_case(only)
         lengths = f"^[\\s\\S]{writer.counts(only.least, only.most)}$"
         pattern = said.keywords.get("pattern", lengths)
         if not said.relaxed and ("pattern" not in said.keywords or len(said.keywords) == 2):
             return shape.keys, (*shape.extras, Extras(((pattern, 0),), forbid))
-    draft.relaxed.add("propertyNames")
+    case.relaxed.add("propertyNames")
     if pattern is None or any(rule.patterns for rule in shape.extras):
         return shape.keys, shape.extras
     return shape.keys, (*shape.extras, Extras(((pattern, 0),), forbid))
@@ -369,7 +369,7 @@ def _unlisted(
     extras: tuple[Extras, ...],
     properties: Mapping[str, Goal],
     algebra: Algebra,
-    draft: Draft,
+    case: Case,
     dialect: Dialect,
 ) -> tuple[dict[str, Goal], Goal]:
     """`patternProperties`, whose patterns llguidance needs to be disjoint, and `additionalProperties`."""
@@ -391,10 +391,10 @@ def _unlisted(
             for source in sources:
                 if goal != NOTHING and not set(goals[source]) <= set(goal) and matches(source, key):
                     goals[source] = tuple(term for term in goals[source] if term in goal)
-                    draft.relaxed.add("patternProperties")
+                    case.relaxed.add("patternProperties")
         return {_searching(source)[0]: goal for source, goal in goals.items()}, otherwise
     # A key that some pattern may match gets what all such keys have in common.
-    draft.relaxed |= {"patternProperties", "propertyNames"}
+    case.relaxed |= {"patternProperties", "propertyNames"}
     common: list[int] = []
     for rule in extras:
         terms = {term for _, term in rule.patterns}

@@ -8,8 +8,8 @@ from functools import cache, lru_cache
 
 import regex
 
-from wholeturn.schema.regex import tree
-from wholeturn.schema.regex.tree import Ahead, Anchor, Chars, Concat, Either, Regex, Repeat, Roughly
+from wholeturn.regex import tree
+from wholeturn.regex.tree import Ahead, Anchor, Chars, Concat, Either, Regex, Repeat, Roughly
 
 MAX_GROUP_DEPTH = 64
 MAX_COUNT = 1_000_000

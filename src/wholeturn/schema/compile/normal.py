@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from wholeturn.schema.algebra import Algebra
-from wholeturn.schema.document import SchemaError
-from wholeturn.schema.keywords import Dialect, Draft, drafts
-from wholeturn.schema.shapes import ANYTHING, NOTHING, Goal, goal_of
+from wholeturn.schema.compile.keywords import Case, Dialect, cases_of
+from wholeturn.schema.read.algebra import Algebra
+from wholeturn.schema.read.document import SchemaError
+from wholeturn.schema.read.shapes import ANYTHING, NOTHING, Goal, goal_of
 
 _INLINE_DEPTH = 12  # llguidance reads JSON only 128 levels deep
 _GOALS_PER_NODE = 8
@@ -41,27 +41,27 @@ def normalise(algebra: Algebra, dialect: Dialect, max_depth: int) -> Normal:
         raise _why_empty(algebra, root, cases, fillable)
     kept = {goal: [each for each in cases[goal] if fillable.issuperset(each.needs)] for goal in fillable}
     normal = _Writer(kept, depths).write(root)
-    if not any(draft.hinted for options in kept.values() for draft in options):
+    if not any(case.hinted for options in kept.values() for case in options):
         return normal
-    hinted = {goal: [draft.with_hints() for draft in options] for goal, options in kept.items()}
+    hinted = {goal: [case.with_hints() for case in options] for goal, options in kept.items()}
     return replace(normal, hinted=_Writer(hinted, depths).write(root))
 
 
 def _explore(
     algebra: Algebra, root: Goal, dialect: Dialect, max_depth: int
-) -> tuple[dict[Goal, list[Draft]], dict[Goal, int]]:
-    cases: dict[Goal, list[Draft]] = {}
+) -> tuple[dict[Goal, list[Case]], dict[Goal, int]]:
+    cases: dict[Goal, list[Case]] = {}
     depths, queue = {root: 0}, [root]
     for goal in queue:
         shapes = algebra.shapes(goal)
         free = len(shapes) == len(ANYTHING) and all(shape in ANYTHING for shape in shapes)
         if dialect.coarse and len(queue) > 1000 + _GOALS_PER_NODE * len(algebra.graph.nodes):
-            cases[goal] = [Draft({}, relaxed={"allOf"})]
+            cases[goal] = [Case({}, relaxed={"allOf"})]
         else:
             cases[goal] = (
-                [Draft({})] if free else [d for shape in shapes for d in drafts(shape, algebra, dialect)]
+                [Case({})] if free else [d for shape in shapes for d in cases_of(shape, algebra, dialect)]
             )
-        for child in (child for draft in cases[goal] for child in draft.children()):
+        for child in (child for case in cases[goal] for child in case.children()):
             if child not in depths:
                 depths[child] = depths[goal] + 1
                 queue.append(child)
@@ -73,13 +73,13 @@ def _explore(
     return cases, depths
 
 
-def _fillable(cases: dict[Goal, list[Draft]]) -> set[Goal]:
+def _fillable(cases: dict[Goal, list[Case]]) -> set[Goal]:
     """The goals with a case that needs only fillable goals: a least fixed point."""
     waiting: dict[Goal, list[tuple[Goal, set[Goal]]]] = defaultdict(list)
     ready = []
     for goal, options in cases.items():
-        for draft in options:
-            needs = set(draft.needs)
+        for case in options:
+            needs = set(case.needs)
             ready += [] if needs else [goal]
             for need in needs:
                 waiting[need].append((goal, needs))
@@ -97,7 +97,7 @@ def _place(algebra: Algebra, goal: Goal) -> str:
 
 
 def _why_empty(
-    algebra: Algebra, goal: Goal, cases: dict[Goal, list[Draft]], fillable: set[Goal]
+    algebra: Algebra, goal: Goal, cases: dict[Goal, list[Case]], fillable: set[Goal]
 ) -> SchemaError:
     passed, place = set(), ""
     while goal not in passed:
@@ -106,10 +106,10 @@ def _why_empty(
         if not cases[goal]:
             reason = algebra.reasons.get(goal) or _unwritten_reason(algebra, goal)
             return SchemaError(place, f"no value satisfies the schema: {reason}")
-        draft = cases[goal][0]
-        goal = next(need for need in draft.needs if need not in fillable)
-        if goal == NOTHING and (required := draft.keywords.get("required")):
-            key = next(key for key in required if draft.keywords["properties"][key] == NOTHING)
+        case = cases[goal][0]
+        goal = next(need for need in case.needs if need not in fillable)
+        if goal == NOTHING and (required := case.keywords.get("required")):
+            key = next(key for key in required if case.keywords["properties"][key] == NOTHING)
             reason = f"the property {key!r} is required, but its schema or `propertyNames` forbids it"
             return SchemaError(place, f"no value satisfies the schema: {reason}")
     return SchemaError(place, "no value satisfies the schema: it must contain itself, with no way out")
@@ -126,12 +126,12 @@ def _unwritten_reason(algebra: Algebra, goal: Goal) -> str:
 
 
 class _Writer:
-    """Links drafts into one schema. A goal gets a definition if it is shared, recursive or deep."""
+    """Links cases into one schema. A goal gets a definition if it is shared, recursive or deep."""
 
-    def __init__(self, cases: dict[Goal, list[Draft]], depths: dict[Goal, int]) -> None:
+    def __init__(self, cases: dict[Goal, list[Case]], depths: dict[Goal, int]) -> None:
         self.cases, self.depths = cases, depths
         self.uses = Counter(
-            child for options in cases.values() for draft in options for child in draft.children()
+            child for options in cases.values() for case in options for child in case.children()
         )
         self.bodies: dict[Goal, dict[str, Any]] = {}
         self.names: dict[Goal, str] = {}
@@ -151,8 +151,8 @@ class _Writer:
         return Normal(schema, {goal: words for goal, words in relaxed.items() if words})
 
     def options(self, goal: Goal) -> Iterator[dict[str, Any]]:
-        listed = [value for draft in self.cases[goal] for value in draft.keywords.get("enum", ())]
-        yield from (draft.linked(self.node) for draft in self.cases[goal] if "enum" not in draft.keywords)
+        listed = [value for case in self.cases[goal] for value in case.keywords.get("enum", ())]
+        yield from (case.linked(self.node) for case in self.cases[goal] if "enum" not in case.keywords)
         if listed:
             yield {"type": "null"} if listed == [None] else {"enum": listed}
 
@@ -164,7 +164,7 @@ class _Writer:
             options = self.cases[goal]
             if options[0].keywords:
                 self.queue.append(goal)
-                small = all(draft.is_small() for draft in options)
+                small = all(case.is_small() for case in options)
                 if not small and (
                     self.uses[goal] > 1 or self.depths[goal] % _INLINE_DEPTH == _INLINE_DEPTH - 1
                 ):

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from wholeturn.schema.graph import Graph, in_force
-from wholeturn.schema.keywords import LOGIC, REPEATED_KEYS
-from wholeturn.schema.shapes import Goal
-from wholeturn.schema.string_formats import FORMATS
+from wholeturn.schema.compile.keywords import LOGIC, REPEATED_KEYS
+from wholeturn.schema.read.graph import Graph, in_force
+from wholeturn.schema.read.shapes import Goal
+from wholeturn.schema.read.string_formats import FORMATS
 
 _LOGICAL = {"not", "oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"}
 _LOGICAL |= {"unevaluatedItems", "unevaluatedProperties"}

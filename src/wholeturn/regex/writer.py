@@ -5,8 +5,8 @@ What is written matches whole texts, and never fewer than the tree does.
 
 from collections.abc import Sequence
 
-from wholeturn.schema.regex import tree
-from wholeturn.schema.regex.tree import Ahead, Anchor, Chars, Concat, Either, Regex, Repeat, Roughly
+from wholeturn.regex import tree
+from wholeturn.regex.tree import Ahead, Anchor, Chars, Concat, Either, Regex, Repeat, Roughly
 
 
 def write(node: Regex) -> str:

@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from wholeturn.schema.regex import writer
+from wholeturn.regex import writer
 
 MAX_BITS = 64
 # Its value says what may move: "optional" keys, "all" keys, or the listed "items" of an array, each once.

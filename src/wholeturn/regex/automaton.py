@@ -15,9 +15,9 @@ from itertools import count, product
 from operator import and_, or_
 from typing import Any, Literal
 
-from wholeturn.schema.fuel import Fuel, OutOfFuel
-from wholeturn.schema.regex import tree
-from wholeturn.schema.regex.tree import Ahead, Anchor, Chars, Concat, Either, Regex, Repeat, Roughly
+from wholeturn.core.fuel import Fuel, OutOfFuel
+from wholeturn.regex import tree
+from wholeturn.regex.tree import Ahead, Anchor, Chars, Concat, Either, Regex, Repeat, Roughly
 
 MAX_THREADS = 256
 MAX_REMEMBERED = 8_000

@@ -10,15 +10,15 @@ from functools import lru_cache
 from itertools import chain, count, islice
 from typing import Any, NamedTuple, TypeVar
 
-from wholeturn.schema.fuel import Fuel, OutOfFuel
-from wholeturn.schema.graph import Graph
-from wholeturn.schema.partial import Scalar, finished
-from wholeturn.schema.regex.automaton import Automaton
-from wholeturn.schema.regex.parser import parse
-from wholeturn.schema.regex.tree import likeliest
-from wholeturn.schema.regex.writer import anywhere
-from wholeturn.schema.shapes import Numbers, Strings, Values, contradiction, exactly, meet_numbers
-from wholeturn.schema.string_formats import FORMATS
+from wholeturn.core.fuel import Fuel, OutOfFuel
+from wholeturn.regex.automaton import Automaton
+from wholeturn.regex.parser import parse
+from wholeturn.regex.tree import likeliest
+from wholeturn.regex.writer import anywhere
+from wholeturn.schema.complete.partial import Scalar, finished
+from wholeturn.schema.read.graph import Graph
+from wholeturn.schema.read.shapes import Numbers, Strings, Values, contradiction, exactly, meet_numbers
+from wholeturn.schema.read.string_formats import FORMATS
 
 MAX_ENDING_CHARS = 1 << 20
 MAX_MISSES = 64  # candidates in a row that the validator may turn down

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Format:
+class StringFormat:
     sample: str  # what we fill in
     regex: str | None = None  # matches whole values
     exact: bool = False  # if not, the regex is wider than the format and the validator decides
@@ -51,27 +51,27 @@ _ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
 _POINTER = r"(?:/(?:[^~/]|~[01])*)*"
 
 FORMATS = {
-    "date": Format("1970-01-01", _DATE, exact=True),
-    "time": Format("00:00:00Z", _TIME, exact=True),
-    "date-time": Format("1970-01-01T00:00:00Z", f"{_DATE}[Tt]{_TIME}", exact=True),
-    "duration": Format("P0D", _DURATION),
-    "uuid": Format(
+    "date": StringFormat("1970-01-01", _DATE, exact=True),
+    "time": StringFormat("00:00:00Z", _TIME, exact=True),
+    "date-time": StringFormat("1970-01-01T00:00:00Z", f"{_DATE}[Tt]{_TIME}", exact=True),
+    "duration": StringFormat("P0D", _DURATION),
+    "uuid": StringFormat(
         "00000000-0000-0000-0000-000000000000", f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}", exact=True
     ),
-    "ipv4": Format("0.0.0.0", _IPV4, exact=True),
-    "ipv6": Format("::", _ipv6()),
-    "hostname": Format("example.com", _HOST),
-    "idn-hostname": Format("example.com", r"[^\x00-\x20]+"),
-    "email": Format("a@example.com", rf'(?:{_ATOM}(?:\.{_ATOM})*|"[ -~]+")@(?:{_HOST}|\[[\w:.]+\])'),
-    "idn-email": Format("a@example.com", r"[^\x00-\x1f]+@[^\x00-\x20@]+"),
-    "uri": Format("https://example.com", _address("", absolute=True)),
-    "uri-reference": Format("", _address("", absolute=False)),
-    "iri": Format("https://example.com", _address(_WIDE, absolute=True)),
-    "iri-reference": Format("", _address(_WIDE, absolute=False)),
-    "uri-template": Format("", r"(?:[^\x00-\x20{}]|\{[^\x00-\x20{}]+\})*"),
-    "json-pointer": Format("", _POINTER, exact=True),
-    "relative-json-pointer": Format("0", rf"(?:0|[1-9]\d*)(?:#|{_POINTER})", exact=True),
-    "regex": Format(""),
+    "ipv4": StringFormat("0.0.0.0", _IPV4, exact=True),
+    "ipv6": StringFormat("::", _ipv6()),
+    "hostname": StringFormat("example.com", _HOST),
+    "idn-hostname": StringFormat("example.com", r"[^\x00-\x20]+"),
+    "email": StringFormat("a@example.com", rf'(?:{_ATOM}(?:\.{_ATOM})*|"[ -~]+")@(?:{_HOST}|\[[\w:.]+\])'),
+    "idn-email": StringFormat("a@example.com", r"[^\x00-\x1f]+@[^\x00-\x20@]+"),
+    "uri": StringFormat("https://example.com", _address("", absolute=True)),
+    "uri-reference": StringFormat("", _address("", absolute=False)),
+    "iri": StringFormat("https://example.com", _address(_WIDE, absolute=True)),
+    "iri-reference": StringFormat("", _address(_WIDE, absolute=False)),
+    "uri-template": StringFormat("", r"(?:[^\x00-\x20{}]|\{[^\x00-\x20{}]+\})*"),
+    "json-pointer": StringFormat("", _POINTER, exact=True),
+    "relative-json-pointer": StringFormat("0", rf"(?:0|[1-9]\d*)(?:#|{_POINTER})", exact=True),
+    "regex": StringFormat(""),
 }
 
 # Pydantic's own formats are not enforced, but what we fill in should still load.

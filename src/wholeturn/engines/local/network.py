@@ -30,10 +30,10 @@ class Span:
     readouts: Sequence[Readout] = ()
 
 
-class Runner(Protocol):
+class Network(Protocol):
     block_tokens: int
     block_count: int
-    # A paged runner keeps all state in the blocks, so spans may share them, repeat or go back.
+    # A paged network keeps all state in the blocks, so spans may share them, repeat or go back.
     # Any other is given one span at a time, each starting at 0 or where its owner's last one ended.
     paged: bool
 

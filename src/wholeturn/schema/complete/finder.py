@@ -10,13 +10,13 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from wholeturn.schema import scalars
-from wholeturn.schema.algebra import Algebra
-from wholeturn.schema.document import pointer
-from wholeturn.schema.fuel import Fuel, OutOfFuel
-from wholeturn.schema.partial import Container, Open, Scalar, identity
-from wholeturn.schema.scalars import MAX_ENDING_CHARS, MAX_MISSES, Ending, interleave, spell
-from wholeturn.schema.shapes import (
+from wholeturn.core.fuel import Fuel, OutOfFuel
+from wholeturn.schema.complete import scalars
+from wholeturn.schema.complete.partial import Container, Open, Scalar, identity
+from wholeturn.schema.complete.scalars import MAX_ENDING_CHARS, MAX_MISSES, Ending, interleave, spell
+from wholeturn.schema.read.algebra import Algebra
+from wholeturn.schema.read.document import pointer
+from wholeturn.schema.read.shapes import (
     FREE,
     KINDS,
     NOTHING,

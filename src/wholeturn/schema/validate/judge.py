@@ -7,11 +7,11 @@ from typing import Any
 
 import jsonschema_rs
 
-from wholeturn.schema.document import SchemaError, refuse_to_fetch
-from wholeturn.schema.graph import DOT_ALL, FALSE, TRUE, Graph, Node
-from wholeturn.schema.regex import writer
-from wholeturn.schema.regex.parser import parse
-from wholeturn.schema.string_formats import FORMATS
+from wholeturn.regex import writer
+from wholeturn.regex.parser import parse
+from wholeturn.schema.read.document import SchemaError, refuse_to_fetch
+from wholeturn.schema.read.graph import DOT_ALL, FALSE, TRUE, Graph, Node
+from wholeturn.schema.read.string_formats import FORMATS
 
 MAX_BACKTRACKS = 100_000
 _OPTIONS: dict[str, Any] = {

@@ -1,0 +1,1 @@
+"""Short ways to end a value that has been begun."""

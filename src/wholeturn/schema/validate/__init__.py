@@ -1,0 +1,1 @@
+"""Whether a value is valid and, if not, where it went wrong."""

@@ -3,7 +3,7 @@
 A refusal that would repeat is a 4xx, because SDKs retry 5xx.
 """
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 
 class WholeturnError(Exception):
@@ -26,6 +26,22 @@ class RequestError(WholeturnError):
 
     status = 400
     code = "invalid_request"
+
+
+class ContextExceeded(RequestError):
+    """The prompt leaves no room for the answer. Agents compact their history on this code and these words."""
+
+    code = "context_length_exceeded"
+
+    @classmethod
+    def of(cls, prompt_tokens: int, context_tokens: int, param: str, needs_tokens: int = 1) -> Self:
+        needs = f", of which the answer needs at least {needs_tokens}" if needs_tokens > 1 else ""
+        return cls(
+            f"The prompt is too long: {prompt_tokens} tokens > {max(context_tokens - needs_tokens, 0)} "
+            f"maximum. This model's maximum context length is {context_tokens} tokens{needs}: "
+            "shorten the prompt",
+            param,
+        )
 
 
 class Unauthorized(RequestError):

@@ -9,12 +9,16 @@ from wholeturn.core.policy import Extras
 JsonSchema = Mapping[str, Any] | bool
 OnLimit = Literal["report", "accept", "truncate"]
 
+TEXT_INPUT = "input"
+PICTURE_MARK = "\udffc"  # a picture's place in a message; no valid text holds a lone surrogate
+
 
 @dataclass(frozen=True, slots=True)
 class Tool:
     name: str
     description: str | None = None
     parameters: JsonSchema | None = None  # None: the tool takes no arguments
+    grammar: "Constraint | None" = None  # for a custom tool: what its one argument, `TEXT_INPUT`, must match
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +37,14 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Picture:
+    """A caller gives a URL or a file's bytes. An engine gets only PNG bytes that we wrote."""
+
+    source: str | bytes = field(repr=False)
+    param: str = "messages"  # the part to name in a refusal
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
@@ -40,6 +52,7 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None  # the call that a tool message answers
     name: str | None = None
+    pictures: tuple[Picture, ...] = ()  # one for each `PICTURE_MARK` in the content
 
 
 @dataclass(frozen=True, slots=True)

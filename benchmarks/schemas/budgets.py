@@ -21,7 +21,8 @@ from wholeturn.grammar.guide import Compiler, allowed_tokens
 from wholeturn.model.loading import load_model
 from wholeturn.turn.contract import draw_up
 from wholeturn.turn.offer import Terms
-from wholeturn.turn.plan import Plan, Prompt
+from wholeturn.turn.plan import Plan
+from wholeturn.turn.prompt import Prompt
 from wholeturn.turn.turn import Turn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

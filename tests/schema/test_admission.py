@@ -21,8 +21,8 @@ INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 
 
-def checker_for(schema, **options):
-    return pickle.loads(pickle.dumps(admit(Constraint("json", schema, **options), Limits())))
+def checker_for(schema, layout="natural", **options):
+    return pickle.loads(pickle.dumps(admit(Constraint("json", schema, **options), Limits(), layout)))
 
 
 def closed(required=(), **properties):
@@ -64,6 +64,8 @@ BY_THE_GRAMMAR = {
         {"g": 1, "r": 2},
         {"b": 1},
     ),
+    "a huge constant": ({"const": 2**60 + 1}, 2**60 + 1, 2**60),
+    "64-bit bounds": ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**63 - 1, 2**63),
     "leap years": ({"type": "string", "format": "date"}, "2024-02-29", "2023-02-29"),
     "a later draft's format": ({**DRAFT_4, "type": "string", "format": "json-pointer"}, "/a", "a"),
     "anchor": ({"$ref": "#it", "$defs": {"a": {"$anchor": "it", **INTEGER}}}, 1, "a"),
@@ -107,7 +109,7 @@ BY_THE_GRAMMAR = {
 @pytest.mark.parametrize(("schema", "good", "bad"), BY_THE_GRAMMAR.values(), ids=BY_THE_GRAMMAR)
 def test_the_grammar_alone_enforces(schema, good, bad):
     checker = checker_for(schema)
-    assert checker.exact
+    assert not checker.relaxed
     assert grammar_allows(checker, good) and checker.accepts(json.dumps(good))
     assert not grammar_allows(checker, bad) and not checker.accepts(json.dumps(bad))
 
@@ -126,8 +128,7 @@ BY_THE_VALIDATOR = {
     ),
     "unique strings": ({"type": "array", "items": STRING, "uniqueItems": True}, ["a", "b"], ["a", "a"]),
     "contains": ({"type": "array", "contains": INTEGER}, ["a", 1], ["a"]),
-    "64-bit bounds": ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**63 - 1, 2**63),
-    "a huge constant": ({"const": 2**60 + 1}, 2**60 + 1, 2**60),
+    "a bound of 31 digits": ({"type": "integer", "maximum": 10**30}, 10**30, 10**30 + 1),
     "overlapping patterns": (
         {"patternProperties": {"a": INTEGER, "b": {"minimum": 5}}},
         {"ab": 5},
@@ -267,8 +268,8 @@ def test_a_tools_arguments_are_always_an_object():
         tool(STRING)
 
 
-def test_whitespace_is_one_space_or_the_callers_pattern():
-    fixed = byte_matcher(checker_for({"type": "array"}).grammar)
+def test_fixed_whitespace_is_one_space_or_the_callers_pattern():
+    fixed = byte_matcher(checker_for({"type": "array"}, "fixed").grammar)
     assert allows(fixed, "[1, 2]") and not allows(fixed, "[1,2]") and not allows(fixed, "[ 1]")
     own = byte_matcher(checker_for({"type": "array"}, whitespace_pattern=r"\s{0,2}").grammar)
     assert allows(own, "[1,2,\n 3]") and not allows(own, "[1,   2]") and not allows(own, "[1,\xa02]")
@@ -276,8 +277,8 @@ def test_whitespace_is_one_space_or_the_callers_pattern():
         checker_for({}, whitespace_pattern="x")
 
 
-def test_keys_keep_their_order_unless_there_is_reason_not_to():
-    few = checker_for(closed(["why"], why=STRING, answer=STRING))
+def test_required_keys_keep_their_order_unless_there_is_reason_not_to():
+    few = checker_for(closed(["why", "answer"], why=STRING, answer=STRING))
     assert not grammar_allows(few, {"answer": "", "why": ""})
 
     many = checker_for(

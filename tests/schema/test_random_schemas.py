@@ -16,6 +16,7 @@ from wholeturn.core.request import Constraint
 KEYS = ["a", "b", "ab", "c"]
 SCALARS = [None, True, False, 0, 1, 2, -3, 10, 0.5, -2.5, "", "a", "ab", "b1", 'é"\n']
 PATTERNS = ["^a", "b$", "^[a-c]+$", r"\d", "^(?!ab)", "^.$"]
+SPELLINGS = [{"ensure_ascii": False}, {"separators": (",", ":")}, {"indent": 2, "sort_keys": True}]
 TYPES = ["object", "array", "string", "number", "integer", "boolean", "null"]
 
 
@@ -73,13 +74,6 @@ def schema(rng, depth=3):
     return {key: item for make in rng.sample(makers, rng.randint(1, 4)) for key, item in make().items()}
 
 
-def in_some_order(item):
-    """Whether the grammar has to take the value as it is spelled: its keys cannot be out of order."""
-    if isinstance(item, dict):
-        return len(item) < 2 and all(map(in_some_order, item.values()))
-    return all(map(in_some_order, item)) if isinstance(item, list) else True
-
-
 def check(seed):
     """Returns how many prefixes of valid values were tried, and those for which no ending was found."""
     rng = random.Random(seed)
@@ -87,17 +81,17 @@ def check(seed):
     judge = jsonschema.Draft202012Validator(source)
     samples = [value(rng) for _ in range(40)]
     try:
-        checker = admit(Constraint("json", source), Limits())
+        checker = admit(Constraint("json", source), Limits(), "any_order")
     except RequestError as error:
         assert "no value satisfies" in error.message, (source, error)
         assert not any(map(judge.is_valid, samples)), (source, error)
         return 0, []
     matcher, tried, missed = byte_matcher(checker.grammar), 0, []
     for sample in samples:
-        text, valid = json.dumps(sample, ensure_ascii=False), judge.is_valid(sample)
+        text, valid = json.dumps(sample, **rng.choice(SPELLINGS)), judge.is_valid(sample)
         assert checker.accepts(text) == valid, (source, text)
         assert (checker.violation(text, final=True) is None) == valid, (source, text)
-        if valid and in_some_order(sample):
+        if valid:
             assert allows(matcher, text), (source, text)
         if not valid and checker.exact:
             assert not allows(matcher, text), (source, text)

@@ -13,7 +13,8 @@ from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, Constraint, Message, Request, Stopping, Tool
 from wholeturn.turn.contract import draw_up
 from wholeturn.turn.offer import Terms
-from wholeturn.turn.plan import Plan, Prompt
+from wholeturn.turn.plan import Plan
+from wholeturn.turn.prompt import Prompt
 from wholeturn.turn.turn import Turn
 
 _contracts = {}

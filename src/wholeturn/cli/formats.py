@@ -20,7 +20,8 @@ from wholeturn.model.prompts import TemplatePrompts
 from wholeturn.model.vocabulary import Vocabulary
 from wholeturn.turn.contract import draw_up
 from wholeturn.turn.offer import Terms
-from wholeturn.turn.plan import Plan, render_prompt
+from wholeturn.turn.plan import Plan
+from wholeturn.turn.prompt import render_prompt
 from wholeturn.turn.turn import Turn
 
 _CONTEXT_TOKENS = 1 << 16

@@ -8,6 +8,6 @@
 from wholeturn.constraints.admission import admit, admit_tool
 from wholeturn.constraints.checker import Checker, Violation, Witness
 from wholeturn.constraints.json_checker import JsonChecker
-from wholeturn.schema.compile.keywords import raw_string_terminal
+from wholeturn.schema.compile.strings import raw_string_terminal
 
 __all__ = ["Checker", "JsonChecker", "Violation", "Witness", "admit", "admit_tool", "raw_string_terminal"]

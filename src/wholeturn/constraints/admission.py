@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from wholeturn.core.policy import JsonLayout
 from wholeturn.core.request import Constraint, Tool
 from wholeturn.regex import tree, writer
 from wholeturn.regex.parser import RegexError, parse
+from wholeturn.schema.compile.grammar import Style
 from wholeturn.schema.read.document import SchemaError
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -28,9 +30,9 @@ _NOUNS = {"json": "JSON Schema", "choice": "choice list", "structural_tag": "str
 
 def admit(constraint: Constraint, limits: Limits, layout: JsonLayout = "natural") -> Checker:
     """Raises RequestError. It may take long or crash in native code, so run it where it can be killed."""
-    blank = _blank(constraint.whitespace_pattern)
+    style = _style(layout, constraint.whitespace_pattern)
     with _refusing(f"The {_NOUNS.get(constraint.kind, constraint.kind)}", constraint.param):
-        return _checker(constraint.kind, constraint.source, limits, blank)
+        return _checker(constraint.kind, constraint.source, limits, style)
 
 
 def admit_tool(
@@ -41,12 +43,12 @@ def admit_tool(
     layout: JsonLayout = "natural",
 ) -> JsonChecker:
     """The same for a tool's arguments, which are always an object."""
-    blank = _blank(whitespace_pattern)
+    style = _style("fixed" if layout == "fixed" else "any_order", whitespace_pattern)
     with _refusing(f"The parameters of the tool {tool.name!r}", param):
         schema = plain_copy(
             _NO_ARGUMENTS if tool.parameters is None else tool.parameters, limits.max_schema_bytes
         )
-        return JsonChecker(schema, limits.max_schema_depth, blank=blank, only_objects=True)
+        return JsonChecker(schema, limits.max_schema_depth, style, only_objects=True)
 
 
 @contextmanager
@@ -59,12 +61,10 @@ def _refusing(subject: str, param: str) -> Iterator[None]:
         raise RequestError(f"{subject} cannot be served: it nests too deep", param) from None
 
 
-def _checker(kind: str, source: Any, limits: Limits, blank: str) -> Checker:
+def _checker(kind: str, source: Any, limits: Limits, style: Style) -> Checker:
     match kind:
         case "json":
-            return JsonChecker(
-                plain_copy(source, limits.max_schema_bytes), limits.max_schema_depth, blank=blank
-            )
+            return JsonChecker(plain_copy(source, limits.max_schema_bytes), limits.max_schema_depth, style)
         case "regex":
             return _compiling(regex_checker(_text(source, limits)))
         case "choice":
@@ -78,7 +78,8 @@ def _checker(kind: str, source: Any, limits: Limits, blank: str) -> Checker:
             return _grammar(_text(source, limits).removeprefix("\ufeff"))
         case "structural_tag":
             edges = read_tag(
-                plain_copy(source, limits.max_schema_bytes), partial(_checker, limits=limits, blank=blank)
+                plain_copy(source, limits.max_schema_bytes),
+                partial(_checker, limits=limits, style=replace(style, tracked=False)),
             )
             return _compiling(TagChecker(edges))
     raise GrammarError(f"{kind!r} is not a kind of constraint")
@@ -111,10 +112,15 @@ def _text(source: Any, limits: Limits) -> str:
     return source
 
 
-def _blank(pattern: str | None) -> str:
+def _style(layout: JsonLayout, whitespace_pattern: str | None) -> Style:
+    blank = None if whitespace_pattern is None else _blank(whitespace_pattern)
+    if layout == "fixed":
+        return Style("listed", " " if blank is None else blank)
+    return Style("required" if layout == "natural" else "any", blank, tracked=False)
+
+
+def _blank(pattern: str) -> str:
     """The regex that follows a comma or a colon. Of the caller's, only JSON's whitespace counts."""
-    if pattern is None:
-        return " "
     with _refusing("The whitespace_pattern", "whitespace_pattern"):
         narrowed = _only_blanks(writer.without_edge_anchors(parse(pattern)))
     return f"(?:{writer.write(narrowed)})" if writer.write(narrowed) else ""

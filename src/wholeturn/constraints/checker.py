@@ -30,7 +30,7 @@ class Checker(Protocol):
 
     @property
     def grammar(self) -> Mapping[str, Any]:
-        """One llguidance grammar: `{"json_schema": ...}` or `{"lark_grammar": ...}`."""
+        """One llguidance grammar, as `{"lark_grammar": ...}`."""
 
     @property
     def exact(self) -> bool:

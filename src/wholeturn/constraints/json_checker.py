@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
-from functools import cache, cached_property
+from collections.abc import Mapping
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from wholeturn.constraints.checker import Violation, Witness
-from wholeturn.constraints.matching import allows, byte_matcher, compile_error
+from wholeturn.constraints.matching import compile_error
 from wholeturn.core.fuel import Fuel, OutOfFuel
-from wholeturn.schema.compile.any_order import to_lark
-from wholeturn.schema.compile.keywords import Dialect
-from wholeturn.schema.compile.normal import Normal, TooManyCases, normalise
+from wholeturn.schema.compile.grammar import Style, write_grammar
+from wholeturn.schema.compile.normal import TooManyCases, normalise
 from wholeturn.schema.compile.report import Enforcement, enforcement
 from wholeturn.schema.complete import partial
 from wholeturn.schema.complete.finder import Finder
@@ -31,30 +30,21 @@ LATER_SEARCH_STEPS = 8_000  # on the event loop, beyond twice what the first sea
 _CANDIDATES = 4
 
 
-@cache
-def _signed_multiples() -> bool:
-    return allows(byte_matcher({"json_schema": {"type": "integer", "multipleOf": 2}}), "-2")
-
-
 class JsonChecker:
     """`normal` is the schema in the form that `wholeturn.schema.compile.normal` describes.
 
-    `grammar` may be freer in the order of keys, and stricter otherwise. `exact` speaks of `grammar`.
+    `grammar` spells it in `style`. `relaxed` says where it is wider than the schema.
     """
 
     may_start_blank = False
     grammar: Mapping[str, Any]
     normal: dict[str, Any]
 
-    def __init__(self, schema: Any, max_depth: int, *, blank: str = " ", only_objects: bool = False) -> None:
-        """`blank` is the regex that follows commas and colons. Raises SchemaError."""
+    def __init__(self, schema: Any, max_depth: int, style: Style, *, only_objects: bool = False) -> None:
+        """Raises SchemaError."""
+        self.style = style
         self._schema = schema
         self._only_objects = only_objects
-        self._separators = {
-            "whitespace_flexible": False,
-            "item_separator": f",{blank}",
-            "key_separator": f":{blank}",
-        }
         self.graph = load(schema, max_depth)
         overrule_formats(self.graph)
         if only_objects:
@@ -91,21 +81,19 @@ class JsonChecker:
         error = None
         for coarse in (False, True):
             try:
-                normal = normalise(self._algebra, Dialect(_signed_multiples(), coarse), max_depth)
+                normal = normalise(self._algebra, coarse, max_depth)
             except TooManyCases:
                 continue
-            for grammar, form in self._grammars(normal):
-                if (error := compile_error(grammar)) is None:
-                    self.grammar, self.normal, self.relaxed = grammar, normal.schema, form.relaxed
-                    return
+            written = write_grammar(normal.schema, self.style)
+            self.grammar, self.normal, self.relaxed = (
+                {"lark_grammar": written.lark},
+                normal.schema,
+                normal.relaxed,
+            )
+            self.exact = not (written.loose or normal.relaxed)
+            if (error := compile_error(self.grammar)) is None:
+                return
         raise SchemaError("", f"no grammar can be built for it: {error}")
-
-    def _grammars(self, normal: Normal) -> Iterator[tuple[Mapping[str, Any], Normal]]:
-        if normal.hinted is not None:
-            yield {"lark_grammar": to_lark(normal.hinted.schema, self._separators)}, normal.hinted
-        yield {"json_schema": {**normal.schema, "x-guidance": self._separators}}, normal
-        # The JSON compiler gives up on a recursive property that a pattern also matches.
-        yield {"lark_grammar": to_lark(normal.schema, self._separators)}, normal
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -123,10 +111,6 @@ class JsonChecker:
     @cached_property
     def _known(self) -> dict[bool, dict[Goal, Ending | None]]:
         return {False: {}, True: {}}
-
-    @property
-    def exact(self) -> bool:
-        return not self.relaxed
 
     @cached_property
     def repeats_demanded(self) -> int:

@@ -17,7 +17,7 @@ from wholeturn.regex import writer
 from wholeturn.regex.automaton import Automaton, TooManyThreads
 from wholeturn.regex.parser import RegexError, parse
 from wholeturn.regex.tree import Regex, likeliest
-from wholeturn.schema.compile.any_order import lark_string
+from wholeturn.schema.compile.strings import lark_string
 
 FIRST_SEARCH_STEPS = 50_000
 LATER_SEARCH_STEPS = 3_000

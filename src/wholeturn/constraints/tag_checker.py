@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,7 +16,7 @@ from wholeturn.constraints.regex_checker import RegexChecker
 from wholeturn.constraints.tags import END, START, Edges, FreeText, Label
 from wholeturn.core.fuel import Fuel, OutOfFuel
 from wholeturn.regex import writer
-from wholeturn.schema.compile.any_order import lark_string
+from wholeturn.schema.compile.strings import lark_string
 from wholeturn.schema.complete import partial
 
 _STEPS = 20_000  # places at which a part may start, in one reading
@@ -275,6 +274,4 @@ class _Lark:
 
 
 def _inline(checker: Checker) -> str:
-    if "json_schema" in checker.grammar:
-        return f"%json {json.dumps(checker.grammar['json_schema'])}"
     return f"%lark {{\n{checker.grammar['lark_grammar']}\n}}"

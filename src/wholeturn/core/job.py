@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from wholeturn.core.request import Sampling
+from wholeturn.core.request import Picture, Sampling
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,10 +18,12 @@ class MaskRules:
     min_tokens: int = 0  # counted from the start of the turn
     allowed_ids: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
+    excluded: tuple[int, ...] = ()  # like bad words of one token, but cheap however many
+    marker_ids: tuple[int, ...] = ()  # may be quoted as text, even if the tokenizer calls them special
 
     @property
     def needs_masks(self) -> bool:
-        wishes = self.min_tokens or self.bad_words or self.allowed_ids is not None
+        wishes = self.min_tokens or self.bad_words or self.excluded or self.allowed_ids is not None
         return bool(self.grammar or self.banned or wishes)
 
 
@@ -37,6 +39,8 @@ class Job:
     sampling: Sampling  # with the model's defaults filled in; only `seed` and `logprobs` may be None
     adapter: str | None = None
     engine_fields: Mapping[str, Any] = field(default_factory=dict)
+    pictures: tuple[Picture, ...] = ()
+    stride: int = 1  # a hint: the engine may gather this many tokens into one step
 
 
 @dataclass(frozen=True, slots=True)

@@ -77,6 +77,10 @@ def all_but(excluded: Chars) -> Chars:
     return chars((low, high) for low, high in zip(lows, highs, strict=True) if low <= high)
 
 
+def common(one: Chars, other: Chars) -> Chars:
+    return all_but(chars([*all_but(one).ranges, *all_but(other).ranges]))
+
+
 def one_of(text: str) -> Chars:
     return chars((ord(char), ord(char)) for char in text)
 

@@ -3,31 +3,36 @@
 What is written matches whole texts, and never fewer than the tree does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from wholeturn.regex import tree
 from wholeturn.regex.tree import Ahead, Anchor, Chars, Concat, Either, Regex, Repeat, Roughly
 
 
-def write(node: Regex) -> str:
-    """The regex, with no `/` or line break in it. Assertions are left out."""
+def _set(chars: Chars) -> str:
+    ranges = chars.ranges
+    if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
+        return _char(ranges[0][0])
+    if ranges == tree.ANY_CHAR.ranges:
+        return "(?s:.)"
+    spans = (_char(low) + (f"-{_char(high)}" if high > low else "") for low, high in ranges)
+    return f"[{''.join(spans)}]" if ranges else r"[^\s\S]"
+
+
+def write(node: Regex, spell: Callable[[Chars], str] = _set) -> str:
+    """The regex, with no `/` or line break in it. Assertions are left out. `spell` writes one character."""
     match node:
-        case Chars(ranges):
-            if len(ranges) == 1 and ranges[0][0] == ranges[0][1]:
-                return _char(ranges[0][0])
-            if ranges == tree.ANY_CHAR.ranges:
-                return "(?s:.)"
-            spans = (_char(low) + (f"-{_char(high)}" if high > low else "") for low, high in ranges)
-            return f"[{''.join(spans)}]" if ranges else r"[^\s\S]"
+        case Chars():
+            return spell(node)
         case Concat(items):
-            return "".join(map(write, items))
+            return "".join(write(item, spell) for item in items)
         case Either(items):
-            return f"(?:{'|'.join(map(write, items))})"
+            return f"(?:{'|'.join(write(item, spell) for item in items)})"
         case Repeat(item, least, most):
-            body = write(item) if isinstance(item, Chars | Either) else f"(?:{write(item)})"
-            return body + counts(least, most)
+            body = write(item, spell)
+            return (body if isinstance(item, Chars | Either) else f"(?:{body})") + counts(least, most)
         case Roughly(item):
-            return write(item)
+            return write(item, spell)
         case Anchor() | Ahead():
             return ""
 

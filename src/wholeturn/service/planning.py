@@ -11,7 +11,7 @@ from wholeturn.grammar.guide import Compiler
 from wholeturn.model.loading import Model
 from wholeturn.turn.contract import Contract, draw_up
 from wholeturn.turn.offer import Terms
-from wholeturn.turn.plan import Prompt, render_prompt
+from wholeturn.turn.prompt import Prompt, render_prompt
 
 _HEAVY_CPU_S, _TOOL_CPU_S = 0.1, 0.02  # many light tools do not make a heavy contract
 

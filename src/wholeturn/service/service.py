@@ -24,7 +24,8 @@ from wholeturn.service.runner import Choice, Offload, Runner
 from wholeturn.service.workers import WorkerPool
 from wholeturn.turn.briefing import brief
 from wholeturn.turn.offer import Terms
-from wholeturn.turn.plan import Plan, Prompt
+from wholeturn.turn.plan import Plan
+from wholeturn.turn.prompt import Prompt
 
 logger = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from wholeturn.service.planning import WorkerLost
 from wholeturn.service.worker_main import HEADER, frame
 from wholeturn.turn.contract import Contract
 from wholeturn.turn.offer import Terms
-from wholeturn.turn.plan import Prompt
+from wholeturn.turn.prompt import Prompt
 
 _QUICK_CPU_S = 0.2
 _QUICK_BYTES = 256 * 1024

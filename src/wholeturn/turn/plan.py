@@ -3,25 +3,18 @@
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
-from wholeturn.core.errors import RequestError
+from wholeturn.core.errors import ContextExceeded, RequestError
 from wholeturn.core.events import Cause
 from wholeturn.core.job import MaskRules
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, OnLimit, Request, Sampling
-from wholeturn.formats.layout import Layout, Start
+from wholeturn.formats.layout import Layout
 from wholeturn.model.loading import Model
 from wholeturn.turn.contract import Contract
+from wholeturn.turn.prompt import Prompt
 
-_TAIL_TOKENS = 24
 # Beyond the shortest answer, reasoning leaves it a quarter of the budget, up to this.
 ANSWER_RESERVE_TOKENS = 1024
-
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    tokens: tuple[int, ...]
-    start: Start
-    bad_words: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,7 +39,7 @@ class Plan:
 
     @cached_property
     def room_tokens(self) -> int:
-        return self.max_model_len - len(self.prompt.tokens)
+        return self.max_model_len - self.prompt.length
 
     @cached_property
     def budget_tokens(self) -> int:
@@ -94,54 +87,24 @@ class Plan:
             min_tokens=self.budget_tokens + 1 if stopping.ignore_eos else stopping.min_tokens,
             allowed_ids=stopping.allowed_token_ids,
             bad_words=self.prompt.bad_words,
+            marker_ids=tuple(self.layout.markers.symbols),
         )
 
     def encode(self, text: str) -> list[int]:
         return self.layout.markers.encode(text, self.model.vocabulary.encode)
 
     def check_budget(self) -> None:
-        used, param = len(self.prompt.tokens), "messages" if self.chat.messages else "prompt"
+        used, param = self.prompt.length, "messages" if self.chat.messages else "prompt"
         if not used:
             raise RequestError("The prompt is empty", param)
         if self.room_tokens < 1:
-            raise RequestError(
-                f"This model's maximum context length is {self.max_model_len} tokens, "
-                f"and the prompt has {used}: shorten it",
-                param,
-            )
+            raise ContextExceeded.of(used, self.max_model_len, param)
         if self.needed_tokens <= self.budget_tokens or self.on_limit == "truncate":
             return
         needs = f"The shortest valid answer needs {self.needed_tokens} tokens"
         if self.needed_tokens > self.room_tokens:
-            raise RequestError(
-                f"{needs}, but the prompt leaves {self.room_tokens} of the maximum context length "
-                f"of {self.max_model_len}: shorten the prompt",
-                param,
-            )
+            raise ContextExceeded.of(used, self.max_model_len, param, needs_tokens=self.needed_tokens)
         raise RequestError(
             f'{needs}, but max_tokens is {self.budget_tokens}: raise it, or set on_limit to "truncate"',
             "max_tokens",
         )
-
-
-def render_prompt(request: Request, model: Model) -> Prompt:
-    """Runs the model's template and tokenizer on the caller's text, so it belongs in a worker."""
-    tokens, vocabulary = model.encode(request.prompt), model.vocabulary
-    start: Start = "text"
-    if isinstance(chat := request.prompt, Chat):
-        symbols = model.layout.markers.symbols
-        tail = (
-            symbols.get(t) or vocabulary.token_bytes[t].decode(errors="replace")
-            for t in tokens[-_TAIL_TOKENS:]
-        )
-        start = model.layout.start_after("".join(tail))
-        if chat.continue_final_message and start == "undecided":
-            content = chat.messages[-1].content
-            reasoning = model.layout.format.reasoning
-            left_open = reasoning and content.rfind(reasoning.open[0]) > content.rfind(reasoning.close[0])
-            start = "open" if left_open else "text"
-    spellings = (
-        spelling for word in request.stopping.bad_words for spelling in (word.lstrip(), " " + word.lstrip())
-    )
-    bad_words = (tuple(model.tokenizer.encode(spelling)) for spelling in spellings if spelling.strip())
-    return Prompt(tuple(tokens), start, tuple(filter(None, bad_words)))

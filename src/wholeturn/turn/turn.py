@@ -82,6 +82,7 @@ class Turn:
             self._sampling,
             plan.adapter,
             plan.request.engine_fields,
+            plan.prompt.pictures,
         )
 
     def feed(self, step: Step) -> list[Event]:
@@ -96,9 +97,9 @@ class Turn:
         self._resume_after(fault)
         return self._outbox.take()
 
-    def expire(self) -> list[Event]:
-        """A deadline has passed: end as at any other limit."""
-        self._cut("deadline")
+    def expire(self, cause: Cause = "deadline") -> list[Event]:
+        """The engine will write no more, as when a deadline has passed: end as at any other limit."""
+        self._cut(cause)
         return self._outbox.take()
 
     # One token

@@ -1,4 +1,4 @@
-"""Writes shapes as a schema in normal form, which llguidance compiles and other encodings can walk.
+"""Writes shapes as a schema in normal form, which the grammar of each encoding is written from.
 
 Each node is `True`, a lone `$ref`, `anyOf` or `enum`, or one `type` with that type's keywords. `False`
 marks a forbidden property or item. Definitions are under the root's `$defs`. Parts that no finite value
@@ -9,15 +9,16 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from wholeturn.schema.compile.keywords import Case, Dialect, cases_of
+from wholeturn.schema.compile.key_order import keys_in_order
+from wholeturn.schema.compile.keywords import IN_ORDER, Case, cases_of
 from wholeturn.schema.read.algebra import Algebra
 from wholeturn.schema.read.document import SchemaError
-from wholeturn.schema.read.shapes import ANYTHING, NOTHING, Goal, goal_of
+from wholeturn.schema.read.shapes import ANYTHING, NOTHING, Goal, Shape, goal_of
 
-_INLINE_DEPTH = 12  # llguidance reads JSON only 128 levels deep
+_INLINE_DEPTH = 12  # so that those who walk it do not recurse far
 _GOALS_PER_NODE = 8
 
 
@@ -29,38 +30,31 @@ class TooManyCases(Exception):
 class Normal:
     schema: dict[str, Any]
     relaxed: dict[Goal, set[str]]  # where the schema is wider than the original, and for which keywords
-    hinted: Normal | None = None  # the same with hints for `any_order`, if there are any
 
 
-def normalise(algebra: Algebra, dialect: Dialect, max_depth: int) -> Normal:
+def normalise(algebra: Algebra, coarse: bool, max_depth: int) -> Normal:
     """Raises SchemaError if it is plain that no value satisfies the schema."""
     root = algebra.flatten(goal_of(algebra.graph.root))
-    cases, depths = _explore(algebra, root, dialect, max_depth)
+    cases, depths = _explore(algebra, root, coarse, max_depth)
     fillable = _fillable(cases)
     if root not in fillable:
         raise _why_empty(algebra, root, cases, fillable)
     kept = {goal: [each for each in cases[goal] if fillable.issuperset(each.needs)] for goal in fillable}
-    normal = _Writer(kept, depths).write(root)
-    if not any(case.hinted for options in kept.values() for case in options):
-        return normal
-    hinted = {goal: [case.with_hints() for case in options] for goal, options in kept.items()}
-    return replace(normal, hinted=_Writer(hinted, depths).write(root))
+    return _Writer(kept, depths).write(root)
 
 
 def _explore(
-    algebra: Algebra, root: Goal, dialect: Dialect, max_depth: int
+    algebra: Algebra, root: Goal, coarse: bool, max_depth: int
 ) -> tuple[dict[Goal, list[Case]], dict[Goal, int]]:
     cases: dict[Goal, list[Case]] = {}
     depths, queue = {root: 0}, [root]
     for goal in queue:
         shapes = algebra.shapes(goal)
         free = len(shapes) == len(ANYTHING) and all(shape in ANYTHING for shape in shapes)
-        if dialect.coarse and len(queue) > 1000 + _GOALS_PER_NODE * len(algebra.graph.nodes):
+        if coarse and len(queue) > 1000 + _GOALS_PER_NODE * len(algebra.graph.nodes):
             cases[goal] = [Case({}, relaxed={"allOf"})]
         else:
-            cases[goal] = (
-                [Case({})] if free else [d for shape in shapes for d in cases_of(shape, algebra, dialect)]
-            )
+            cases[goal] = [Case({})] if free else list(_cases(shapes, algebra, coarse))
         for child in (child for case in cases[goal] for child in case.children()):
             if child not in depths:
                 depths[child] = depths[goal] + 1
@@ -68,9 +62,17 @@ def _explore(
         if depths[goal] > max_depth:
             reason = f"through its $refs it nests deeper than max_schema_depth ({max_depth})"
             raise SchemaError(_place(algebra, goal), reason)
-        if not dialect.coarse and len(queue) > 2000 + _GOALS_PER_NODE * len(algebra.graph.nodes):
+        if not coarse and len(queue) > 2000 + _GOALS_PER_NODE * len(algebra.graph.nodes):
             raise TooManyCases
     return cases, depths
+
+
+def _cases(shapes: list[Shape], algebra: Algebra, coarse: bool) -> Iterator[Case]:
+    orders = keys_in_order(shapes, algebra)
+    for shape in shapes:
+        for case in cases_of(shape, algebra, coarse):
+            case.keywords |= {IN_ORDER: orders[shape]} if orders.get(shape) else {}
+            yield case
 
 
 def _fillable(cases: dict[Goal, list[Case]]) -> set[Goal]:
@@ -143,7 +145,6 @@ class _Writer:
         for goal in self.queue:
             options = list(self.options(goal))
             self.bodies[goal].update(options[0] if len(options) == 1 else {"anyOf": options})
-        # llguidance refuses a recursive `$ref` that has any keyword beside it, even `$defs`.
         schema = {"anyOf": [top]} if top is True or "$ref" in top else dict(top)
         if self.names:
             schema["$defs"] = {name: self.bodies[goal] for goal, name in self.names.items()}

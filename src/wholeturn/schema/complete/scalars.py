@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -24,6 +25,7 @@ MAX_ENDING_CHARS = 1 << 20
 MAX_MISSES = 64  # candidates in a row that the validator may turn down
 _QUICK_STEPS = 600
 _MAX_DIGITS = 330  # a double has no more on either side of the point
+_LIKELY_ESCAPED = "".join(dict.fromkeys('\\"na0A /\t\r\b\f' + string.printable))
 _T = TypeVar("_T")
 
 
@@ -127,7 +129,7 @@ def _searched(shape: Strings, start: str, fuel: Fuel) -> Iterator[str]:
 def _escaped(escape: str) -> list[str]:
     """Characters that a cut escape could become."""
     begun = Scalar("string", 0, "", escape)
-    likely = [char for char in '\\"na0A /\t\r\b\f' if rest_of_string(begun, char)]
+    likely = [char for char in _LIKELY_ESCAPED if rest_of_string(begun, char)]
     digits = (re.sub(r"^\\u?", "", escape) + "0041"[max(len(escape) - 2, 0) :])[:4]
     padded = (
         escape + "\\ud800\\udc00"[len(escape) :] if "d8" <= digits[:2].lower() <= "db" else f"\\u{digits}"

@@ -1,0 +1,46 @@
+"""A request's prompt as tokens, and where in a turn it leaves the model."""
+
+from dataclasses import dataclass
+
+from wholeturn.core.request import Chat, Picture, Request
+from wholeturn.formats.layout import Start
+from wholeturn.model.loading import Model
+
+_TAIL_TOKENS = 24
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: tuple[int, ...]
+    start: Start
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    warnings: tuple[str, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+    picture_tokens: int = 0  # beyond those in `tokens`
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.picture_tokens
+
+
+def render_prompt(request: Request, model: Model) -> Prompt:
+    """Runs the model's template and tokenizer on the caller's text, so it belongs in a worker."""
+    tokens, vocabulary = model.encode(request.prompt), model.vocabulary
+    start: Start = "text"
+    if isinstance(chat := request.prompt, Chat):
+        symbols = model.layout.markers.symbols
+        tail = (
+            symbols.get(t) or vocabulary.token_bytes[t].decode(errors="replace")
+            for t in tokens[-_TAIL_TOKENS:]
+        )
+        start = model.layout.start_after("".join(tail))
+        if chat.continue_final_message and start == "undecided":
+            content = chat.messages[-1].content
+            reasoning = model.layout.format.reasoning
+            left_open = reasoning and content.rfind(reasoning.open[0]) > content.rfind(reasoning.close[0])
+            start = "open" if left_open else "text"
+    spellings = (
+        spelling for word in request.stopping.bad_words for spelling in (word.lstrip(), " " + word.lstrip())
+    )
+    bad_words = (tuple(model.tokenizer.encode(spelling)) for spelling in spellings if spelling.strip())
+    return Prompt(tuple(tokens), start, tuple(filter(None, bad_words)))

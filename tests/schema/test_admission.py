@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import pytest
@@ -13,6 +14,7 @@ from wholeturn.constraints.matching import allows, byte_matcher, feed
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Constraint, Tool
+from wholeturn.schema.compile.grammar import write_grammar
 from wholeturn.schema.read.string_formats import FORMATS
 from wholeturn.schema.validate.judge import has_format
 
@@ -35,7 +37,9 @@ def closed(required=(), **properties):
 
 
 def grammar_allows(checker, value):
-    return allows(byte_matcher(checker.grammar), json.dumps(value, ensure_ascii=False))
+    """With no tracker to help it."""
+    lark = write_grammar(checker.normal, replace(checker.style, tracked=False)).lark
+    return allows(byte_matcher({"lark_grammar": lark}), json.dumps(value, ensure_ascii=False))
 
 
 BY_THE_GRAMMAR = {

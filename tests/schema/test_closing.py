@@ -56,7 +56,7 @@ def test_every_prefix_of_a_valid_instance_can_be_ended(options):
         ({"type": "integer", "maximum": -20}, "-", "20"),
         ({"type": "number", "not": INTEGER}, "", "0.1"),
         ({"type": "string", "pattern": "end$"}, '"the en', 'd"'),
-        ({"type": "string", "format": "email"}, '"ann', '@a"'),
+        ({"type": "string", "format": "email"}, '"ann', '@a.aa"'),
         ({**UNIQUE_WORDS, "minItems": 3}, '["", "', 'a", "b"]'),
         (
             {"type": "array", "items": record(a=INTEGER), "uniqueItems": True, "minItems": 2},
@@ -115,7 +115,7 @@ def test_an_instance_too_large_to_write_has_no_witness():
         ({"type": "object", "maxProperties": 1}, '{"a": 1', ', "'),
         ({"type": "string", "pattern": "^(?!.*xx)"}, '"abx', "xcd"),
         (record(a={"type": "string", "pattern": r"^(?=.*\d)"}), '{"a": "abc', '"'),
-        (record(a={"type": "integer", "maximum": 2**63}), '{"a": ', f"{2**64}, "),
+        (record(a={"type": "integer", "maximum": 2**63}), '{"a": ' + str(2**64)[:-1], "6, "),
         (
             {"anyOf": [{"properties": {key: INTEGER}} for key in "ab"], "unevaluatedProperties": False},
             '{"a": 1, "b": ',

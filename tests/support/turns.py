@@ -10,6 +10,7 @@ from wholeturn.core.errors import GenerationFault
 from wholeturn.core.events import CallMade, Failed, Finished, ReasoningDelta, TextDelta
 from wholeturn.core.job import Step
 from wholeturn.core.limits import Limits
+from wholeturn.core.policy import Extras, Policy
 from wholeturn.core.request import Chat, Constraint, Message, Request, Stopping, Tool
 from wholeturn.turn.contract import draw_up
 from wholeturn.turn.offer import Terms
@@ -34,17 +35,27 @@ def plan_for(
     on_limit="report",
     constraint=None,
     stopping=None,
+    policy=None,
+    extras=None,
+    streamed=True,
     **chat,
 ):
+    policy, extras = policy or Policy(), extras or Extras()
     constraint = constraint or (None if schema is None else Constraint("json", schema))
     prompt = Chat((Message("user", "Hi"),), **chat)
     request = Request(
-        "test", prompt, constraint=constraint, max_tokens=max_tokens, stopping=stopping or Stopping()
+        "test",
+        prompt,
+        constraint=constraint,
+        max_tokens=max_tokens,
+        stopping=stopping or Stopping(),
+        extras=extras,
+        streamed=streamed,
     )
-    terms = Terms.of(request)
+    terms = Terms.of(request, policy.json_layout)
     if (key := (model, repr(terms))) not in _contracts:
         _contracts[key] = draw_up(terms, model, compiler_for(model), Limits())
-    plan = Plan(request, model, _contracts[key], Prompt((100,), start), 8192, on_limit)
+    plan = Plan(request, model, _contracts[key], Prompt((100,), start), 8192, on_limit, policy=policy)
     plan.check_budget()
     return plan
 

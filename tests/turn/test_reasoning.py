@@ -64,7 +64,7 @@ def test_the_thinking_budget_is_kept(glm, allowance):
 def test_reasoning_that_loops_is_ended_even_on_a_split_character(glm, lead):
     outcome = say(plan_for(glm, tools=GREET, start="open"), Script(lead, "😀", then=Script(CALL)))
     assert (outcome.calls, outcome.end.closure.reasoning_ended) == (MADE, True)
-    assert outcome.end.completion_tokens < 320
+    assert outcome.end.completion_tokens < 1150
 
 
 def test_reasoning_can_be_left_out(glm):

@@ -220,16 +220,21 @@ def _check_names(prompt: Chat) -> None:
 
 def _budget_for(name: str) -> Budget:
     # These load transformers, which a check with no model can do without.
+    from wholeturn.grammar.guide import Compiler
     from wholeturn.model.loading import load_model
-    from wholeturn.service.planning import Workshop
+    from wholeturn.turn.contract import draw_up
     from wholeturn.turn.offer import Terms
     from wholeturn.turn.plan import Plan
+    from wholeturn.turn.prompt import render_prompt
 
     model = load_model(ModelSource(name))
-    workshop = Workshop(model, Limits())
+    compiler = Compiler(model.vocabulary)
 
     def budget(request: Request) -> int:
-        contract, prompt = workshop.do(Terms.of(request)), workshop.do(request)
+        contract, prompt = (
+            draw_up(Terms.of(request), model, compiler, Limits()),
+            render_prompt(request, model),
+        )
         plan = Plan(request, model, contract, prompt, sys.maxsize, request.on_limit or "report")
         if request.max_tokens is not None:
             plan.check_budget()

@@ -116,7 +116,7 @@ def _style(layout: JsonLayout, whitespace_pattern: str | None) -> Style:
     blank = None if whitespace_pattern is None else _blank(whitespace_pattern)
     if layout == "fixed":
         return Style("listed", " " if blank is None else blank)
-    return Style("required" if layout == "natural" else "any", blank, tracked=False)
+    return Style("required" if layout == "natural" else "any", blank, tracked=True)
 
 
 def _blank(pattern: str) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from wholeturn.schema.validate.faults import NumberFault
+
 
 @dataclass(frozen=True, slots=True)
 class Witness:
@@ -23,6 +25,8 @@ class Witness:
 class Violation:
     offset: int  # in characters: where the model should choose again
     reason: str
+    number: NumberFault | None = None
+    write: str = ""  # what must come at `offset`, where only one thing can
 
 
 class Checker(Protocol):

@@ -19,15 +19,18 @@ from wholeturn.schema.complete.finder import Finder
 from wholeturn.schema.complete.partial import Container, Malformed, Member, Open
 from wholeturn.schema.complete.scalars import Ending, automaton_of, overrule_formats
 from wholeturn.schema.read.algebra import Algebra
-from wholeturn.schema.read.document import SchemaError, pointer
+from wholeturn.schema.read.document import SchemaError
 from wholeturn.schema.read.graph import load
 from wholeturn.schema.read.shapes import Arrays, Goal, Objects, Shape, Strings, goal_of
-from wholeturn.schema.validate.faults import Inspector
+from wholeturn.schema.track.atlas import Atlas
+from wholeturn.schema.track.tracker import Tracker
+from wholeturn.schema.validate.faults import Fault, Inspector
 from wholeturn.schema.validate.judge import Judge
 
 FIRST_SEARCH_STEPS = 100_000  # at admission, in a worker
 LATER_SEARCH_STEPS = 8_000  # on the event loop, beyond twice what the first search took
 _CANDIDATES = 4
+_HINTED_KEYS = 64
 
 
 class JsonChecker:
@@ -97,7 +100,9 @@ class JsonChecker:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            name: value for name, value in vars(self).items() if name not in ("_judge", "_algebra", "_known")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_judge", "_algebra", "_known", "_atlas")
         }
 
     @cached_property
@@ -113,12 +118,43 @@ class JsonChecker:
         return {False: {}, True: {}}
 
     @cached_property
+    def _atlas(self) -> Atlas:
+        return Atlas(self._algebra, self._filler)
+
+    def _filler(self, goal: Goal) -> Ending | None:
+        try:
+            return Finder(self._algebra, self._known[True], Fuel(self._steps), shortest=True).best(goal)
+        except (OutOfFuel, RecursionError):
+            return None
+
+    def track(self, *, steered: bool = False, insist: bool = False) -> Tracker:
+        """`steered`: someone acts on its mends. `insist`: required keys come before any unlisted one."""
+        steered = steered and self.style.tracked
+        return Tracker(self._atlas, self._root, steered, steered and self.style.order == "required", insist)
+
+    def tracked(self, prefix: str) -> Tracker:
+        """One look at a prefix."""
+        tracker = Tracker(self._atlas, self._root, skim=True)
+        tracker.feed(prefix)
+        return tracker
+
+    def listed_values(self, place: str) -> list[Any]:
+        """What the value at a JSON Pointer may be, if the schema lists it all."""
+        return self._atlas.listed_at(self._root, place)
+
+    @cached_property
     def repeats_demanded(self) -> int:
         """Optional parts count too: once the model opens one, it must fill it."""
         nodes = self.graph.nodes
         longest = max(node.get("minLength", 0) for node in nodes)
         items = max(max(node.get("minItems", 0), node.get("minContains", 0)) for node in nodes)
         return max(len(self._first.text) if self._first else 0, longest, 4 * items)
+
+    @cached_property
+    def key_lists(self) -> list[tuple[str, ...]]:
+        """The first keys of each object, outermost first."""
+        lists = (tuple(islice(node.get("properties", ()), _HINTED_KEYS)) for node in self.graph.nodes)
+        return list(dict.fromkeys(filter(None, lists)))
 
     def enforcement(self) -> list[Enforcement]:
         """How each unusual keyword is enforced."""
@@ -138,16 +174,16 @@ class JsonChecker:
             fault = None
             if isinstance(root, Member):
                 if not self.accepts(prefix):
-                    offset, reason = self._inspector(prefix).in_finished([self._root], root)
-                    fault = offset, self._judge.fault(root.value) or reason
+                    fault = self._inspector(prefix).in_finished([self._root], root)
+                    fault = fault._replace(reason=self._judge.fault(root.value) or fault.reason)
             elif root is not None:
                 fault = self._inspector(prefix).in_open([self._root], root)
         except Malformed as error:
-            fault = min(error.offset, len(prefix)), error.reason
+            fault = Fault(min(error.offset, len(prefix)), error.reason)
         except RecursionError:
             fault = None
         if fault is None and final:
-            fault = len(prefix), "the JSON is unfinished, or does not meet the schema"
+            fault = Fault(len(prefix), "the JSON is unfinished, or does not meet the schema")
         return Violation(*fault) if fault else None
 
     def witness(self, prefix: str, *, shortest: bool = False) -> Witness | None:
@@ -222,11 +258,7 @@ def _is_guessed_at(shape: Shape) -> bool:
 
 def _pointer(spine: list[Open]) -> str:
     """Of the last value of the spine."""
-    place = ""
-    for frame in spine[:-1]:
-        assert isinstance(frame, Container)
-        place = pointer(place, frame.key.text if frame.key else len(frame.members))
-    return place
+    return partial.pointer_into([frame for frame in spine[:-1] if isinstance(frame, Container)])
 
 
 def plain_copy(schema: Any, max_bytes: int) -> Any:

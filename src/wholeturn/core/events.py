@@ -3,13 +3,15 @@
 Reasoning comes first. Text and calls follow in the order written. Nothing is ever retracted.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from wholeturn.core.errors import WholeturnError
+from wholeturn.core.insight import FieldConfidence, Trace
 from wholeturn.core.request import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+WithheldReason = Literal["unfinished", "invalid", "repeated"]
 Cause = Literal["max_tokens", "context", "deadline", "loop", "invalid_output", "reasoning"]
 
 
@@ -65,7 +67,7 @@ class Logprobs:
 @dataclass(frozen=True, slots=True)
 class WithheldCall:
     name: str | None  # None when the turn ended before the name did
-    reason: Literal["unfinished", "invalid", "repeated"]
+    reason: WithheldReason
     text: str | None = None  # its arguments so far, as JSON, if the caller asked for `withheld_text`
 
 
@@ -95,6 +97,17 @@ class Finished:
     # Pointers to the values in which a mask took away what the model strongly preferred.
     overruled: tuple[str, ...] = ()
     cached_tokens: int = 0  # of the prompt, which the engine did not compute again
+    confidence: tuple[FieldConfidence, ...] | None = None  # these two only on request
+    trace: Trace | None = None
+
+    def insights(self) -> dict[str, Any]:
+        """The fields that go beside `closure`, as JSON values. Those with nothing to say are left out."""
+        found: dict[str, Any] = {"overruled": self.overruled} if self.overruled else {}
+        if self.confidence is not None:
+            found["confidence"] = [asdict(field) for field in self.confidence]
+        if self.trace is not None:
+            found["trace"] = asdict(self.trace)
+        return found
 
 
 @dataclass(frozen=True, slots=True)

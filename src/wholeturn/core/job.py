@@ -6,6 +6,9 @@ from typing import Any
 
 from wholeturn.core.request import Picture, Sampling
 
+# A mask overruled the model if it forbade a token at least this likely, and the one taken was at most that.
+OVERRULED_PREFERRED, OVERRULED_CHOSEN = 0.5, 0.1
+
 
 @dataclass(frozen=True, slots=True)
 class MaskRules:
@@ -41,12 +44,14 @@ class Job:
     engine_fields: Mapping[str, Any] = field(default_factory=dict)
     pictures: tuple[Picture, ...] = ()
     stride: int = 1  # a hint: the engine may gather this many tokens into one step
+    key_hints: tuple[tuple[str, ...], ...] = ()  # the keys of each object in their likely order, for drafts
 
 
 @dataclass(frozen=True, slots=True)
 class TokenScore:
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()  # (token, logprob), best first
+    drafted: bool = False  # the engine guessed it, and the model agreed
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,3 +61,4 @@ class Step:
     tokens: tuple[int, ...] = ()
     scores: tuple[TokenScore, ...] | None = None  # one a token, when logprobs were asked for
     cached_tokens: int = 0  # of the job's prompt; on any one step, if the engine can tell
+    overruled: tuple[tuple[int, int], ...] = ()  # (position in the turn, the token that a mask forbade)

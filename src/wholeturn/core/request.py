@@ -133,6 +133,7 @@ class Request:
     on_limit: OnLimit | None = None  # None: the server's default
     policy: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Policy` that it sets
     extras: Extras = Extras()  # noqa: RUF009
+    streamed: bool = True  # False: nobody reads the events before the end
     skip_special_tokens: bool = True
     # Fields that only some engines honour, such as `priority`. The service refuses the others by name.
     engine_fields: Mapping[str, Any] = field(default_factory=dict)

@@ -1,7 +1,8 @@
-"""JSON Schema: admit it, rewrite it for the grammar, complete a partial instance, and validate.
+"""JSON Schema, by job.
 
-`graph` reads any draft into five kinds of node. `algebra` turns a conjunction of nodes into a union of
-`shapes`, each of one JSON type. `normal` writes shapes as a schema that llguidance compiles, `finder`
-walks them beside a `partial` instance to end it, and `faults` to say where it went wrong. `judge` has
-the last word.
+read/      any draft -> a graph of five kinds of node -> shapes, each a set of values of one JSON type
+compile/   shapes -> a normal form -> a grammar
+complete/  a partial instance, and short ways to end it
+validate/  whether a value is valid, and where it went wrong
+track/     the value that a model is writing, followed a piece at a time
 """

@@ -1,19 +1,17 @@
-"""Finishing what the model did not, within the budget and with no forward pass.
-
-A *witness* is text that completes a value. A *checkpoint* is a number of tokens whose witness fits
-the budget. Nothing past the last checkpoint has been sent, so closing may drop those tokens.
-"""
+"""Finishing what the model did not, within the budget and with no forward pass."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
-from wholeturn.constraints import Checker, JsonChecker, Witness
+from wholeturn.constraints import JsonChecker, Witness
 from wholeturn.turn.parser import Phase
 from wholeturn.turn.plan import Plan
 from wholeturn.turn.transcript import Transcript
+from wholeturn.turn.value import Value
 
-_SINGLE_STEPS = 16  # back from a position with no witness, before the steps begin to double
-_MAX_SEARCHES = 96
+_SINGLE_STEPS = 32  # back from a position with no witness, before the steps begin to double
+MAX_SEARCHES = 96
 _ESCAPE_BEGUN = re.compile(r"\\(u[0-9a-fA-F]{0,3})?\Z")
 
 
@@ -27,40 +25,32 @@ class Close:
 
 
 class Closer:
-    def __init__(self, plan: Plan, transcript: Transcript) -> None:
+    def __init__(self, plan: Plan, transcript: Transcript, value: Value) -> None:
         self._plan = plan
         self._transcript = transcript
-        self.checkpoint: Close | None = None
+        self._value = value
 
-    @property
-    def checker(self) -> Checker | None:
-        """The judge of the value being written: the latest call's arguments, or else the content."""
-        calls, answer = self._transcript.parser.calls, self._plan.contract.answer
-        return answer.tools.get(calls[-1].name) if calls else answer.content
+    def close_value(self, floor: int) -> Close | None:
+        """The latest ending that fits, walking back through the tokens after `floor`."""
+        checkpoint = self._value.checkpoint
+        found = self.walk_back(floor, lambda count: (self.close_at(count), 0))
+        if found is None and checkpoint:
+            found = self.close_at(checkpoint.tokens, checkpoint.onward)
+            return found if found and found.total_tokens <= self._plan.budget_tokens else None
+        return found or self.start_afresh()
 
-    def try_checkpoint(self) -> Witness | None:
-        """Move the checkpoint up to the last token, if that is safe. Returns the witness there, if any."""
-        count = len(self._transcript)
-        if (ending := self._ending_at(count, exact=False)) is None:
-            return None
-        fits = ending.total_tokens <= self._plan.budget_tokens or self._plan.on_limit == "truncate"
-        if fits and ending.witness.settled:
-            self.checkpoint = ending
-        return ending.witness
-
-    def close_value(self) -> Close | None:
-        """The latest ending that fits, walking back through the tokens that were not sent."""
-        transcript, budget = self._transcript, self._plan.budget_tokens
-        floor = self.checkpoint.kept_tokens if self.checkpoint else transcript.value_start()
-        count = len(transcript)
-        for misses in range(_MAX_SEARCHES):
-            if (ending := self._ending_at(count)) and ending.total_tokens <= budget:
-                return ending
+    def walk_back(self, floor: int, attempt: Callable[[int], tuple[Close | None, int]]) -> Close | None:
+        """`attempt` gives the ending after a number of tokens, and how many more to leave free."""
+        count, floor = len(self._transcript), max(floor, self._transcript.value_start())
+        for misses in range(MAX_SEARCHES):
+            close, spare = attempt(count)
+            overshoot = close.total_tokens + spare - self._plan.budget_tokens if close else 0
+            if close and overshoot <= 0:
+                return close
             if count <= floor:
                 break
-            overshoot = ending.total_tokens - budget if ending else 0
             count = max(count - max(overshoot // 2, 1 << max((misses - _SINGLE_STEPS) // 4, 0)), floor)
-        return self._ending_at(floor) if self.checkpoint else self.start_afresh()
+        return None
 
     def start_afresh(self) -> Close | None:
         """The shortest answer, straight after the reasoning."""
@@ -75,38 +65,27 @@ class Closer:
         kept = min(kept, plan.budget_tokens - cost)
         return Close(kept, shortest.witness, kept + cost, shortest.tool, from_nothing=True)
 
-    def spell(self, prefix: str, more: str) -> str:
-        """What the model would write to add the JSON `more` to the value."""
-        if not self._transcript.parser.calls:
-            return more
-        write = self._plan.layout.encoding.write
-        written, longer = write(prefix), write(prefix + more)
-        while not longer.startswith(written):  # a word or a key can be spelled anew once it is whole
-            written = written[:-1]
-        return longer[len(written) :]
-
-    def _ending_at(self, count: int, exact: bool = True) -> Close | None:
-        transcript, layout, checker = self._transcript, self._plan.layout, self.checker
+    def close_at(self, count: int, onward: str = "") -> Close | None:
+        """The ending after `count` tokens, which begins with `onward`. It may not fit."""
+        transcript, checker = self._transcript, self._value.checker
         calls, mark = transcript.parser.calls, transcript.marks[count]
-        if checker is None or mark.phase is not (Phase.ARGUMENTS if calls else Phase.TEXT):
+        if checker is None or not (onward or mark.phase is (Phase.ARGUMENTS if calls else Phase.TEXT)):
             return None
-        prefix, left = transcript.value(count), self._plan.budget_tokens - count
-        if isinstance(checker, JsonChecker) and _ends_inside_escape(prefix):
+        prefix = transcript.value(count)
+        if isinstance(checker, JsonChecker) and _ends_inside_escape(prefix + onward):
             return None  # finishing it would put in a character that the model never meant
-        markup = layout.tail.spell() + layout.calls_close.spell() if calls else ""
-        ending = None
+        close = None
         for shortest in (False, True):  # the schema's defaults are preferred, where they fit
-            witness = checker.witness(prefix, shortest=shortest)
+            witness = checker.witness(prefix + onward, shortest=shortest)
             # The finder is not trusted either: what is delivered is what the validator saw.
-            if witness is None or not checker.accepts(prefix + witness.text):
+            if witness is None or not checker.accepts(prefix + onward + witness.text):
                 continue
-            text = self.spell(prefix, witness.text) + markup
-            # A token holds at least a byte, so far from the limit there is no need to count.
-            cost = 4 * len(text) if not exact and 4 * len(text) <= left else len(self._plan.encode(text))
-            ending = Close(count, witness, count + cost, calls[-1].name if calls else None)
-            if cost <= left:
+            witness = replace(witness, text=onward + witness.text)
+            total = count + self._value.ending_tokens(prefix, witness.text)
+            close = Close(count, witness, total, calls[-1].name if calls else None)
+            if total <= self._plan.budget_tokens:
                 break
-        return ending
+        return close
 
 
 def _ends_inside_escape(json_prefix: str) -> bool:

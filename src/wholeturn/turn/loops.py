@@ -1,12 +1,22 @@
-"""Finding exact repetition at the end of a turn."""
+"""Finding exact repetition at the end of a turn.
 
+No test tells a loop from a table of zeros, so length decides. Rows and lists repeat honestly for
+thousands of tokens. Words and sentences seldom do, so they get an eighth of that.
+"""
+
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-LOOP_TOKENS = 256  # a shorter run is never a loop
 LOOP_REPEATS = 4
+_SHORTEST_LOOP_TOKENS = 256  # however little of the context is left
+_PROSE_DIVISOR = 8
 _LONGEST_PERIOD_TOKENS = 1024
 _GLANCE_TOKENS = 32
+_LINE_BREAK = re.compile(r"\n|\\n")
+_SENTENCE_END = re.compile(r"[^\W\d][.!?。]\s*(?:\n|\\n)")
+_BETWEEN_CELLS = re.compile(r"[,;|\t\[\]{}<>]")
+_NOT_WORDS = re.compile(r"[^\w\s]|[\d_]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,20 +25,50 @@ class Loop:
     repeats: int
 
 
-def find_loop(tokens: list[int], spell: Callable[[list[int]], bytes], demanded_chars: int) -> Loop | None:
-    """A run that is long, and over twice as long as any that the constraint can demand."""
-    if len(tokens) < LOOP_TOKENS:
+@dataclass(frozen=True, slots=True)
+class Patience:
+    """How many tokens of repetition make a loop."""
+
+    rows_tokens: int
+    prose_tokens: int
+
+    @classmethod
+    def of(cls, loop_tokens: int, room_tokens: int) -> "Patience":
+        """A loop ends well before the context does."""
+        least = min(loop_tokens, _SHORTEST_LOOP_TOKENS)
+        rows = max(min(loop_tokens, room_tokens * 2 // 3), least)
+        return cls(rows, max(min(loop_tokens // _PROSE_DIVISOR, room_tokens // 4), least))
+
+
+def find_loop(
+    tokens: list[int], spell: Callable[[list[int]], bytes], patience: Patience, demanded_chars: int
+) -> Loop | None:
+    """A run that outlasts our patience, and is over twice as long as any that the constraint can demand."""
+    if len(tokens) < patience.prose_tokens:
         return None
     last = tokens[-1]
     for period in range(1, min(_LONGEST_PERIOD_TOKENS, len(tokens) // LOOP_REPEATS) + 1):
-        if tokens[-1 - period] != last or not _repeats(tokens, period, period + _GLANCE_TOKENS):
+        if tokens[-1 - period] != last or not _repeats(
+            tokens, period, min(period + _GLANCE_TOKENS, len(tokens))
+        ):
             continue
-        span = max(LOOP_TOKENS, LOOP_REPEATS * period)
+        span = max(patience.prose_tokens, LOOP_REPEATS * period)
         if _repeats(tokens, period, span):
-            period_chars = len(spell(tokens[-period:]).decode(errors="replace"))
-            span = max(span, 2 * demanded_chars * period // max(period_chars, 1))
+            text = spell(tokens[-period:]).decode(errors="replace")
+            span = max(span, 2 * demanded_chars * period // max(len(text), 1))
+            span = max(span, patience.rows_tokens) if _is_rows(text + text) else span
             return Loop(span, span // period) if _repeats(tokens, period, span) else None
     return None
+
+
+def _is_rows(text: str) -> bool:
+    if not _LINE_BREAK.sub("", text).strip():
+        return False
+    if _BETWEEN_CELLS.search(text) and len(_NOT_WORDS.findall(text)) * 8 > len(text):
+        return True
+    return bool(_LINE_BREAK.search(text) and not _SENTENCE_END.search(text)) or not re.search(
+        r"[^\d\s.-]|^\d+$", text
+    )
 
 
 def _repeats(tokens: list[int], period: int, span: int) -> bool:

@@ -1,8 +1,11 @@
 """Everything that is decided about a request before its first token."""
 
+import re
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import islice
 
+from wholeturn.constraints import JsonChecker
 from wholeturn.core.errors import ContextExceeded, RequestError
 from wholeturn.core.events import Cause
 from wholeturn.core.job import MaskRules
@@ -15,6 +18,9 @@ from wholeturn.turn.prompt import Prompt
 
 # Beyond the shortest answer, reasoning leaves it a quarter of the budget, up to this.
 ANSWER_RESERVE_TOKENS = 1024
+_ALTERNATIVES = 20  # the most that vLLM gives by default
+_MAX_HINTED_OBJECTS = 256
+_INDENTS = re.compile(rb"[\t\r\n]")
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,25 @@ class Plan:
     def sampling(self) -> Sampling:
         asked = self.request.sampling
         unset = (field.name for field in fields(asked) if getattr(asked, field.name) is None)
-        return replace(asked, **{name: getattr(self.model.sampling, name) for name in unset})
+        sampling = replace(asked, **{name: getattr(self.model.sampling, name) for name in unset})
+        extras = self.request.extras
+        return replace(sampling, logprobs=_ALTERNATIVES) if extras.confidence or extras.trace else sampling
+
+    @cached_property
+    def indenting_tokens(self) -> tuple[int, ...]:
+        """JSON has these only between its values, where it can do without them."""
+        spellings = self.model.vocabulary.token_bytes
+        return tuple(token for token, spelling in enumerate(spellings) if _INDENTS.search(spelling))
+
+    @cached_property
+    def key_hints(self) -> tuple[tuple[str, ...], ...]:
+        answer = self.contract.answer
+        checkers = (
+            each for each in (answer.content, *answer.tools.values()) if isinstance(each, JsonChecker)
+        )
+        return tuple(
+            islice((keys for checker in checkers for keys in checker.key_lists), _MAX_HINTED_OBJECTS)
+        )
 
     @cached_property
     def rules(self) -> MaskRules:

@@ -1,77 +1,112 @@
 """Another try at a value that the grammar allowed and the validator refused."""
 
+import re
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
+from itertools import accumulate
 
+from wholeturn.constraints import Violation
 from wholeturn.grammar.guide import Guide, allowed_tokens
-from wholeturn.model.vocabulary import Vocabulary
+from wholeturn.schema.validate.faults import NumberFault
+from wholeturn.turn.plan import Plan
+from wholeturn.turn.steering import Helm, Steer
 from wholeturn.turn.transcript import Transcript
 
 _FEW_CHOICES = 256
+_MANY_CHOICES = 8192  # more than this, and the model is inside free text
+_IN_NUMBER = b"0123456789.eE+-"
 
 
 class Rewinder:
-    def __init__(self, transcript: Transcript, vocabulary: Vocabulary, end_ids: tuple[int, ...]) -> None:
+    def __init__(self, plan: Plan, transcript: Transcript, helm: Helm) -> None:
         self._transcript = transcript
-        self._vocabulary = vocabulary
-        self._end_ids = end_ids
-        self._bans: defaultdict[int, set[int]] = defaultdict(set)
+        self._helm = helm
+        self._spellings = plan.model.vocabulary.token_bytes
+        self._end_ids = frozenset(plan.model.end_ids)
 
-    def bans_here(self) -> tuple[int, ...]:
-        return tuple(sorted(self._bans.get(len(self._transcript), ())))
+    def mend(self, violation: Violation, floor: int) -> Steer | None:
+        """Where the fault says what may stand in its place, one steer settles it."""
+        if violation.write and (edit := self._helm.rewrite(violation.offset, violation.write, floor)):
+            return Steer("key", violation.reason, *edit)
+        if violation.number:
+            return self._mask_number(violation, violation.number, max(floor, self._transcript.value_start()))
+        return None
 
-    def ban_here(self, token: int) -> None:
-        self._bans[len(self._transcript)].add(token)
+    def rewind(self, violation: Violation, floor: int) -> Steer | None:
+        """Go back to the first free choice that spells the value from the fault on, and ban it.
 
-    def rewind(self, offset: int, floor: int) -> bool:
-        """Go back to the first free choice that spells the value from `offset` on, and ban it.
-
-        Bans add up at a position, and one with no choice left backs up further, down to `floor`
-        tokens. If none is left there either, nothing changes and the answer is False.
+        Bans add up at a position, and one with no choice left backs up further, down to `floor` tokens.
         """
-        transcript = self._transcript
-        written = list(transcript.tokens)
-        floor = max(floor, transcript.value_start())
-        counts = range(floor, len(written) + 1)
-        culprit = floor + max(bisect_right(counts, offset, key=transcript.value_length) - 1, 0)
-        # Some encodings reveal a key or value only at its end: start where the JSON last grew.
-        first = floor + bisect_left(counts, transcript.value_length(culprit), key=transcript.value_length)
-
+        written, guide = self._transcript.tokens, self._transcript.guide.fork()
+        floor = max(floor, self._transcript.value_start())
+        first = self._first_token(violation.offset, floor)
         # The turn's end counts as a choice too: the value may be refused for stopping short.
-        while first < len(written) and not self._at(first, written).is_choice(written[first]):
+        while first < len(written) and not self._move(guide, first).is_choice(written[first]):
             first += 1
         for position in reversed(range(floor, first + 1)):
-            if self._ban(self._at(position, written), written[position:]):
-                self._bans = defaultdict(set, {at: bans for at, bans in self._bans.items() if at <= position})
-                transcript.truncate(position)
-                return True
-        self._at(len(written), written)
-        return False
+            if ban := self._ban(self._move(guide, position), written[position:]):
+                return Steer("rewind", violation.reason, position, ban=ban)
+        return None
 
-    def _at(self, position: int, written: list[int]) -> Guide:
-        guide = self._transcript.guide
+    def _first_token(self, offset: int, floor: int) -> int:
+        """Some encodings reveal a key or a value only at its end, so this is where the JSON last grew."""
+        length = self._transcript.value_length
+        counts = range(floor, len(self._transcript) + 1)
+        culprit = floor + max(bisect_right(counts, offset, key=length) - 1, 0)
+        return floor + bisect_left(counts, length(culprit), key=length)
+
+    def _move(self, guide: Guide, position: int) -> Guide:
         guide.rollback(len(guide.tokens) - position)
-        for token in written[len(guide.tokens) : position]:
+        for token in self._transcript.tokens[len(guide.tokens) : position]:
             guide.advance(token)
         return guide
 
-    def _ban(self, guide: Guide, rejected: list[int]) -> bool:
-        """Ban how `rejected` begins, if that leaves the model a choice."""
+    def _ban(self, guide: Guide, rejected: list[int]) -> frozenset[int]:
+        """How `rejected` begins, if banning that leaves the model a choice."""
         if rejected and not guide.is_choice(rejected[0]):
-            return False
-        bans = self._bans[len(guide.tokens)]
-        tried_before = bool(bans)
-        bans.update(rejected[:1] or self._end_ids)
+            return frozenset()
+        earlier = self._helm.bans_at(len(guide.tokens))
+        bans = earlier | (frozenset(rejected[:1]) or self._end_ids)
         left = allowed_tokens(guide.legal())
-        if len(left) > _FEW_CHOICES + len(bans):
-            return True
+        if len(left) > _MANY_CHOICES + len(bans):
+            return bans
+        spelled = b"".join(self._spellings[token] for token in rejected[:16]).lstrip()
         choices = set(left.tolist()) - bans
-        if tried_before:
+        if not spelled[:1].isalnum() and any(b"\n" in self._spellings[token] for token in choices):
+            # Between values, the model would only put other whitespace before the same sign.
+            same = {t for t in choices if self._spellings[t].lstrip()[:1] in (b"", spelled[:1])}
+            return bans | same if same < choices else frozenset()
+        if earlier and len(choices) <= _FEW_CHOICES:
             # A model that insists would spell the same word in ever smaller pieces.
-            spelled = self._vocabulary.spell(rejected)
-            same_word = {
-                token for token in choices if spelled.startswith(self._vocabulary.token_bytes[token])
-            }
-            if same_word < choices:
-                bans.update(same_word)
-        return bool(choices)
+            same = {token for token in choices if spelled.startswith(self._spellings[token].lstrip())}
+            bans |= same if same < choices else set()
+        return bans if choices else frozenset()
+
+    def _mask_number(self, violation: Violation, fault: NumberFault, floor: int) -> Steer | None:
+        """Put in the mask that would have kept the number within its bounds."""
+        written, number = self._transcript.tokens, fault.written.encode()
+        first = self._first_token(violation.offset - fault.at, floor)
+        spelled = [self._spellings[token] for token in written[first:]]
+        text, starts = b"".join(spelled), [0, *accumulate(map(len, spelled))]
+        if (found := re.search(rb"(?<![\w.])" + re.escape(number) + rb"(?![\d.])", text)) is None:
+            return None
+        index = bisect_right(starts, found.start() + fault.at) - 1
+        before, lead = text[found.start() : starts[index]], text[starts[index] : found.start()].lstrip()
+        good = number[: fault.at]
+
+        def is_wrong(token: int) -> bool:
+            spelling = b"," if token in self._end_ids else self._spellings[token]
+            candidate = before + (spelling if before else spelling.lstrip().removeprefix(lead).lstrip())
+            if not candidate.startswith(good) or (good and candidate == good):
+                return False
+            following = candidate[len(good) :][:1]
+            if following and following in _IN_NUMBER:
+                return following not in fault.may_follow.encode()
+            return not fault.may_end and (bool(good) or not following)
+
+        position = first + index
+        left = set(allowed_tokens(self._move(self._transcript.guide.fork(), position).legal()).tolist())
+        ban = frozenset(filter(is_wrong, left)) if len(left) <= _MANY_CHOICES else frozenset()
+        ban |= frozenset(written[position : position + 1])
+        if not ban or not left - ban - self._helm.bans_at(position):
+            return None
+        return Steer("number", f"{fault.written[:40]} does not meet the schema", position, ban=ban)

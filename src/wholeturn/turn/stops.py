@@ -9,6 +9,7 @@ class StopStrings:
         self._stopping = stopping
         self._strings = [string for string in stopping.strings if string]
         self._held = ""
+        self.watching = bool(self._strings)
 
     def scan(self, text: str, tokens: int) -> str:
         """The text that is safe to send. What may be the start of a stop string is held back."""

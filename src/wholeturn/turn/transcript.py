@@ -70,8 +70,9 @@ class Transcript:
         del self.scores[count:]
         self._parse_again()
 
-    def finish(self) -> None:
-        self.parser.finish()
+    def finish(self, ended: bool = False) -> None:
+        if not (ended and self.parser.phase is Phase.REASONING):
+            self.parser.finish()
         self.marks[-1] = self._mark(self.marks[-1].reasoning_tokens)
 
     def value_start(self) -> int:

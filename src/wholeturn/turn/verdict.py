@@ -2,25 +2,32 @@
 
 from dataclasses import replace
 
-from wholeturn.constraints.checker import Witness
 from wholeturn.core.errors import NoValidOutput
-from wholeturn.core.events import Cause, Closure, Failed, Finished, FinishReason, WithheldCall
+from wholeturn.core.events import Cause, Closure, Failed, Finished, FinishReason, WithheldCall, WithheldReason
 from wholeturn.turn.closing import Close, Closer
 from wholeturn.turn.outbox import Outbox
 from wholeturn.turn.plan import Plan
+from wholeturn.turn.steering import Helm, Steer
 from wholeturn.turn.transcript import Transcript
 
 
 class Verdict:
-    def __init__(self, plan: Plan, transcript: Transcript, outbox: Outbox, closer: Closer) -> None:
-        # What we did on the way, which the closure must own up to.
+    def __init__(
+        self, plan: Plan, transcript: Transcript, helm: Helm, outbox: Outbox, closer: Closer
+    ) -> None:
         self.reasoning_ended = False
-        self.loops_left: list[Witness] = []
+        self.close: Close | None = None  # the ending that we wrote
+        self._helm = helm
         self._plan = plan
         self._answer = plan.contract.answer
         self._transcript = transcript
         self._outbox = outbox
         self._closer = closer
+
+    @property
+    def closed(self) -> list[Steer]:
+        """What we ended on the way, which the closure must own up to."""
+        return [steer for steer in self._helm.steers if steer.closes]
 
     @property
     def may_close_call(self) -> bool:
@@ -31,21 +38,22 @@ class Verdict:
         """The model ended the turn, or a stop string did."""
         self._outbox.send_repeats()
         self._flush()
-        if self.loops_left:
-            return self._finished(self._unfinished_reason(), Closure("loop"))
+        if closed := self.closed:
+            cause = "loop" if closed[-1].reason == "loop" else self._plan.limit
+            return self._finished(self._unfinished_reason(), Closure(cause))
         closure = Closure("reasoning") if self.reasoning_ended else None
         stop_string = self._outbox.stops.found if self._outbox.stops else None
         return replace(self._finished(self._whole_reason(), closure), stopped_by=stop_string or stopped_by)
 
-    def cut_short(self, cause: Cause) -> Finished | Failed:
-        """The model will not finish."""
+    def cut_short(self, cause: Cause, floor: int, close: Close | None) -> Finished | Failed:
+        """The model will not finish. The first `floor` tokens stand. `close` is an ending, if known."""
         plan, outbox = self._plan, self._outbox
-        self._transcript.finish()
+        self._transcript.finish(ended=False)
         # One repeat may well be meant. A turn that was cut while it kept repeating was a loop.
         withheld = outbox.withhold_repeats() if len(outbox.repeats) > 1 else []
         outbox.send_repeats()
         owes_content = self._answer.content is not None and not outbox.valid_calls
-        ending = self._find_ending(owes_content)
+        ending = self.close = close or self._find_ending(owes_content, floor)
         if unfinished := self._unfinished_call(cause, ending):
             withheld.append(unfinished)
         if ending:
@@ -76,18 +84,21 @@ class Verdict:
         calls = self._transcript.parser.calls
         return calls[-1].name if len(calls) > self._outbox.valid_calls else None
 
-    def _find_ending(self, owes_content: bool) -> Close | None:
+    def _find_ending(self, owes_content: bool, floor: int) -> Close | None:
         if self.may_close_call:
-            return self._closer.close_value() if self._open_call else self._closer.start_afresh()
+            return self._closer.close_value(floor) if self._open_call else self._closer.start_afresh()
         if owes_content and self._plan.on_limit != "truncate":
-            return self._closer.start_afresh() if self._open_call else self._closer.close_value()
+            return self._closer.start_afresh() if self._open_call else self._closer.close_value(floor)
         return None
 
     def _unfinished_call(self, cause: Cause, ending: Close | None) -> WithheldCall | None:
         if ending and ending.tool and self._open_call in (None, ending.tool):
             return None
         if self._open_call or self._transcript.parser.in_call or self._owes_call:
-            return WithheldCall(self._open_call, "invalid" if cause == "invalid_output" else "unfinished")
+            reason: WithheldReason = "invalid" if cause == "invalid_output" else "unfinished"
+            return self._outbox.withheld(
+                self._open_call, reason, self._transcript.value() if self._open_call else ""
+            )
         return None
 
     def _deliver(self, ending: Close) -> None:
@@ -111,7 +122,8 @@ class Verdict:
     def _finished(
         self, reason: FinishReason, closure: Closure | None, ending: Close | None = None
     ) -> Finished:
-        witnesses = [*self.loops_left, ending.witness] if ending else self.loops_left
+        witnesses = [steer.closes for steer in self._helm.steers if steer.closes]
+        witnesses += [ending.witness] if ending else []
         if closure:
             closure = replace(
                 closure,

@@ -91,10 +91,8 @@ class _Rules:
             return self.listed(node["enum"])
         match node.get("type"):
             case "object":
-                may_be_empty = not (node.get("required") or node.get("minProperties")) or self.is_steered(
-                    node
-                )
-                return self.bracketed("{", self.members(node), "}", may_be_empty)
+                owes = node.get("minProperties") or (node.get("required") and not self.is_steered(node))
+                return self.bracketed("{", self.members(node), "}", not owes)
             case "array":
                 items = self.distinct_items(node) if DISTINCT in node else self.items(node)
                 return self.bracketed("[", items, "]", not node.get("minItems"))
@@ -181,7 +179,7 @@ class _Rules:
             required, in_order = {}, []
         elif len(properties) > MAX_BITS or (len(in_order) == len(properties) and not other):
             return self.many_members(node, properties, other, in_order)
-        # With counts the required keys must have the lowest bits, so the optional ones cannot keep their places.
+        # Under `maxProperties` the required keys must have the lowest bits, so the others lose their places.
         fixed = self.style.order == "listed" and most is None
         keys = list(properties) if fixed else [*required, *(key for key in properties if key not in required)]
         members, previous = [], None

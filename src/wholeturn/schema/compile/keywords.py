@@ -1,4 +1,4 @@
-"""Says one shape in the keywords that a grammar can enforce, and notes what had to be left to the validator."""
+"""Says one shape in the keywords that a grammar can enforce, and notes what is left to the validator."""
 
 from __future__ import annotations
 

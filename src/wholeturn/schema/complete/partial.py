@@ -1,12 +1,15 @@
-"""Reads JSON that may stop anywhere. Finished values go to the C scanner; only the open spine is ours."""
+"""Reads JSON that may stop anywhere, and may come in pieces."""
 
 from __future__ import annotations
 
 import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+from wholeturn.schema.read.document import pointer
 
 MAX_NESTING = 200
 
@@ -20,6 +23,10 @@ _STRING_BODY = re.compile(
 _OPEN_ESCAPE = re.compile(
     r"""(?: \\u[dD][89abAB][0-9a-fA-F]{2} (?:\\(?:u(?:[dD](?:[c-fC-F][0-9a-fA-F]?)?)?)?)?
           | \\(?:u(?![dD][c-fC-F])[0-9a-fA-F]{0,3})? )?""",
+    re.VERBOSE,
+)
+_LEXEME = re.compile(
+    r"""[ \t\r\n]*+ (?: "([^"\\\x00-\x1f\ud800-\udfff]*+)" | ([{}\[\],:"]) | ([^ \t\r\n{}\[\],:"]++) )""",
     re.VERBOSE,
 )
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]|[\ud800-\udfff]")
@@ -64,7 +71,7 @@ class Container:
     after: Literal["member", "comma", "part of key", "key", "colon"] = "member"
     key: Scalar | None = None
     child: Open | None = None
-    end: int | None = None  # set by `reopen` only
+    keys: set[str] = field(default_factory=set)
 
 
 Open = Scalar | Container
@@ -99,23 +106,181 @@ def finished(text: str, at: int) -> tuple[Any, int] | None:
     return value, end
 
 
+def is_open_number(text: str) -> bool:
+    return _OPEN_NUMBER.fullmatch(text) is not None
+
+
 def skip_blanks(text: str, at: int) -> int:
     found = _BLANK.match(text, at)
     return found.end() if found else at
 
 
+class Reader:
+    """Each character is read once. `root` is the whole value, the open one, or None before it has begun.
+
+    With `skim`, a container that is whole within one piece goes to the C scanner, and is never opened.
+    """
+
+    def __init__(self, *, skim: bool = False, offset: int = 0) -> None:
+        self.root: Member | Open | None = None
+        self.frames: list[Container] = []  # the open containers, outermost first
+        self.length = offset
+        self._skim = skim
+        self._string: Scalar | None = None  # an open key or value
+        self._unread = ""  # a number, a word or an escape that may go on
+
+    def feed(self, more: str) -> None:
+        """Raises Malformed."""
+        text, base = self._unread + more, self.length - len(self._unread)
+        self._unread = ""
+        self.length += len(more)
+        at = self._read_string(text, 0, base) if self._string else 0
+        while found := _LEXEME.match(text, at):
+            (string, sign, word), at = found.groups(), found.end()
+            if string is not None:
+                start = base + at - len(string) - 2
+                self._take_string(string, start, base + at)
+            elif word is not None:
+                self._read_word(word, base + at - len(word), may_go_on=at == len(text))
+            elif sign == '"':
+                self._string = Scalar("string", base + at - 1)
+                self._begin_string(self._string)
+                at = self._read_string(text, at, base)
+            elif sign in ",:":
+                self._separate(sign, base + at - 1)
+            elif sign in "]}":
+                self._close(sign, base + at - 1)
+            elif self._skim and (whole := finished(text, at - 1)):
+                self._expect_value(base + at - 1)
+                self._take(whole[0], base + at - 1, base + whole[1])
+                at = whole[1]
+            else:
+                self._open(Container("object" if sign == "{" else "array", base + at - 1))
+
+    # Steps that a subclass may watch
+
+    def _open(self, frame: Container) -> None:
+        if len(self.frames) >= MAX_NESTING:
+            raise Malformed(frame.start, f"values nest more than {MAX_NESTING} deep")
+        self._begin(frame)
+        self.frames.append(frame)
+
+    def _name(self, frame: Container, key: Scalar) -> None:
+        if key.text in frame.keys:
+            raise Malformed(key.start + 1, f"the key {key.text!r} is repeated")
+        frame.keys.add(key.text)
+        frame.after, frame.key = "key", key
+
+    def _leave(self, frame: Container, end: int) -> None:
+        self.frames.pop()
+        if frame.kind == "object":
+            self._take({member.key: member.value for member in frame.members}, frame.start, end)
+        else:
+            self._take([member.value for member in frame.members], frame.start, end)
+
+    def _take(self, value: Any, start: int, end: int) -> None:
+        if not self.frames:
+            self.root = Member("", value, start, start, end)
+            return
+        frame = self.frames[-1]
+        key = frame.key
+        frame.members.append(Member(key.text if key else "", value, key.start if key else start, start, end))
+        frame.after, frame.key, frame.child = "member", None, None
+
+    # Syntax
+
+    def _wants_key(self) -> bool:
+        if not self.frames or (frame := self.frames[-1]).kind != "object":
+            return False
+        return frame.after in ("comma", "part of key") or (frame.after == "member" and not frame.members)
+
+    def _expect_value(self, start: int) -> None:
+        if not self.frames:
+            if isinstance(self.root, Member):
+                raise Malformed(start, "text follows the JSON value")
+        elif (frame := self.frames[-1]).after != "colon":
+            if frame.after == "key":
+                raise Malformed(start, "a colon is missing")
+            if frame.after == "member" and frame.members:
+                raise Malformed(start, "a comma is missing")
+            if frame.kind == "object":
+                raise Malformed(start, "a key must be a string")
+
+    def _begin(self, value: Open) -> None:
+        self._expect_value(value.start)
+        if self.frames:
+            self.frames[-1].after, self.frames[-1].child = "colon", value
+        else:
+            self.root = value
+
+    def _begin_string(self, string: Scalar) -> None:
+        if self._wants_key():
+            self.frames[-1].after, self.frames[-1].key = "part of key", string
+        else:
+            self._begin(string)
+
+    def _take_string(self, text: str, start: int, end: int) -> None:
+        if self._wants_key():
+            self._name(self.frames[-1], Scalar("string", start, text))
+        else:
+            self._expect_value(start)
+            self._take(text, start, end)
+
+    def _read_string(self, text: str, at: int, base: int) -> int:
+        string, body = self._string, _STRING_BODY.match(text, at)
+        assert string and body
+        string.text += json.loads(f'"{body[0]}"') if "\\" in body[0] else body[0]
+        if text.startswith('"', end := body.end()):
+            self._string = None
+            self._take_string(string.text, string.start, base + end + 1)
+            return end + 1
+        if not _OPEN_ESCAPE.fullmatch(text, end):
+            raise Malformed(
+                base + end, "a string holds a control character, a bad escape or half a character"
+            )
+        self._unread = string.escape = text[end:]
+        return len(text)
+
+    def _read_word(self, word: str, start: int, *, may_go_on: bool) -> None:
+        if may_go_on and word not in _WORDS:
+            kinds = (kind for whole, kind in _WORDS.items() if whole.startswith(word))
+            if kind := "number" if _OPEN_NUMBER.fullmatch(word) else next(kinds, None):
+                self._begin(Scalar(kind, start, word))
+                self._unread = word
+                return
+        self._expect_value(start)
+        if (found := finished(word, 0)) is None or found[1] < len(word):
+            raise Malformed(start, "this is not a JSON value, or the number is not finite")
+        self._take(found[0], start, start + len(word))
+
+    def _separate(self, sign: str, at: int) -> None:
+        frame = self.frames[-1] if self.frames else None
+        if frame and sign == ":" and frame.after == "key":
+            frame.after = "colon"
+        elif frame and sign == "," and frame.after == "member" and frame.members:
+            frame.after = "comma"
+        else:
+            raise Malformed(at, f"{sign!r} cannot stand here")
+
+    def _close(self, sign: str, at: int) -> None:
+        frame = self.frames[-1] if self.frames else None
+        if not frame or frame.after != "member" or (sign == "}") != (frame.kind == "object"):
+            raise Malformed(at, f"{sign!r} cannot stand here")
+        self._leave(frame, at + 1)
+
+
 def read(text: str) -> Member | Open | None:
     """The whole value, the value that is still open, or None before it has begun."""
-    start = skip_blanks(text, 0)
-    root = _value(text, start, depth=0)
-    if isinstance(root, Member) and (after := skip_blanks(text, root.end)) < len(text):
-        raise Malformed(after, "text follows the JSON value")
-    return root
+    reader = Reader(skim=True)
+    reader.feed(text)
+    return reader.root
 
 
-def reopen(text: str, start: int) -> Container:
+def reopen(text: str, whole: Member) -> Container:
     """The members of a finished object or array."""
-    return _container(text, start, depth=0)
+    reader = Reader(skim=True, offset=whole.start)
+    reader.feed(text[whole.start : whole.end - 1] + " ")
+    return reader.frames[0]
 
 
 def spine(root: Open) -> list[Open]:
@@ -126,81 +291,28 @@ def spine(root: Open) -> list[Open]:
     return values
 
 
-def _value(text: str, at: int, depth: int) -> Member | Open | None:
-    if at == len(text):
-        return None
-    first = text[at]
-    if first in "-0123456789" and _OPEN_NUMBER.fullmatch(text, at):
-        return Scalar("number", at, text[at:])
-    if found := finished(text, at):
-        return Member("", found[0], at, at, found[1])
-    if first in "{[":
-        if depth >= MAX_NESTING:
-            raise Malformed(at, f"values nest more than {MAX_NESTING} deep")
-        return _container(text, at, depth)
-    if first == '"':
-        return _string(text, at)
-    for word, kind in _WORDS.items():
-        if word.startswith(text[at : at + 6]):
-            return Scalar(kind, at, text[at:])
-    raise Malformed(at, "this is not a JSON value, or the number is not finite")
+def pointer_into(frames: list[Container]) -> str:
+    """Of the value that the last of these frames has in hand."""
+    place = ""
+    for frame in frames:
+        place = pointer(place, frame.key.text if frame.key else len(frame.members))
+    return place
 
 
-def _string(text: str, start: int) -> Scalar:
-    body = _STRING_BODY.match(text, start + 1)
-    assert body is not None
-    if not _OPEN_ESCAPE.fullmatch(text, body.end()):
-        raise Malformed(body.end(), "a string holds a control character, a bad escape or half a character")
-    decoded = json.loads(f'"{body[0]}"') if "\\" in body[0] else body[0]
-    return Scalar("string", start, decoded, text[body.end() :])
-
-
-def _container(text: str, start: int, depth: int) -> Container:
-    keyed = text[start] == "{"
-    frame = Container("object" if keyed else "array", start)
-    keys: set[str] = set()
-    at = start + 1
-    while (at := skip_blanks(text, at)) < len(text):
-        if text[at] == ("}" if keyed else "]"):
-            frame.end = at + 1
-            break
-        if frame.members:
-            if text[at] != ",":
-                raise Malformed(at, "a comma is missing")
-            frame.after, at = "comma", skip_blanks(text, at + 1)
-        key, key_start = "", at
-        if keyed:
-            if (value_start := _key(text, at, frame, keys)) is None or frame.key is None:
-                break
-            key, at = frame.key.text, value_start
-        value = _value(text, at, depth + 1)
-        if not isinstance(value, Member):
-            frame.child = value
-            frame.after = "colon" if keyed or value is not None else frame.after
-            break
-        frame.members.append(Member(key, value.value, key_start, at, value.end))
-        frame.after, frame.key, at = "member", None, value.end
-    return frame
-
-
-def _key(text: str, start: int, frame: Container, keys: set[str]) -> int | None:
-    """Read a key and its colon into the frame. Returns where the value starts, if the text gets there."""
-    if start == len(text):
-        return None
-    if text[start] != '"':
-        raise Malformed(start, "a key must be a string")
-    if (found := finished(text, start)) is None:
-        frame.after, frame.key = "part of key", _string(text, start)
-        return None
-    if found[0] in keys:
-        raise Malformed(start + 1, f"the key {found[0]!r} is repeated")
-    keys.add(found[0])
-    frame.after, frame.key = "key", Scalar("string", start, found[0])
-    if (at := skip_blanks(text, found[1])) == len(text):
-        return None
-    if text[at] != ":":
-        raise Malformed(at, "a colon is missing")
-    return skip_blanks(text, at + 1)
+def members_of(text: str) -> Iterator[tuple[str, Member]]:
+    """Every finished value with its JSON Pointer, each before the values inside it."""
+    root = read(text + " " if text[-1:].isdigit() else text)
+    pending = [("", root)]
+    while pending:
+        place, value = pending.pop()
+        if isinstance(value, Member):
+            yield place, value
+            value = reopen(text, value) if isinstance(value.value, dict | list) else None
+        if isinstance(value, Container):
+            keyed = value.kind == "object"
+            pending.append((place + pointer_into([value]), value.child))
+            inner = [(pointer(place, m.key if keyed else at), m) for at, m in enumerate(value.members)]
+            pending += reversed(inner)
 
 
 def identity(value: Any) -> Any:

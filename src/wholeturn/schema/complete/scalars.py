@@ -98,8 +98,12 @@ def string_endings(shape: Strings, begun: Scalar | None, fuel: Fuel, *, shortest
         raise OutOfFuel
     written = begun.text if begun else ""
     guesses = [] if shortest else [FORMATS[name].sample for name in shape.formats if not written]
-    guesses.append(written.ljust(shape.least, "a"))
-    starts = [written + char for char in _escaped(begun.escape)] if begun and begun.escape else [written]
+    if not any(FORMATS[name].usual for name in shape.formats):
+        guesses.append(written.ljust(shape.least, "a"))
+    starts: Iterable[str] = [written]
+    if begun and begun.escape:
+        longer = (written + char for char in _escaped(begun.escape))
+        starts = (start for start in longer if automaton_of(shape).follow(start)[1] == len(start))
     searched = (start + rest for start in starts for rest in _searched(shape, start, fuel))
     misses = 0
     for value in chain(guesses, searched):
@@ -123,7 +127,12 @@ def _searched(shape: Strings, start: str, fuel: Fuel) -> Iterator[str]:
     # Where the regex is wider than the format, the end of a known good value often serves.
     sample = FORMATS[shape.formats[0]].sample
     tails = (sample[at:] for at in reversed(range(len(sample))))
-    return chain(islice(endings, 8), tails, ("a", "]", ")", "a]", "))"), endings)
+    usual: Iterable[str] = ()
+    if pattern := FORMATS[shape.formats[0]].usual:
+        usual = automaton_of(with_pattern(shape, pattern)).endings(start, fuel, shape.least, shape.most)
+    return chain(
+        islice(usual, MAX_MISSES // 2), islice(endings, 8), tails, ("a", "]", ")", "a]", "))"), endings
+    )
 
 
 def _escaped(escape: str) -> list[str]:

@@ -8,6 +8,7 @@ class StringFormat:
     sample: str  # what we fill in
     regex: str | None = None  # matches whole values
     exact: bool = False  # if not, the regex is wider than the format and the validator decides
+    usual: str | None = None  # a pattern for the values that stricter readers, such as Pydantic, take too
 
 
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -48,12 +49,17 @@ _WIDE = r"\u00a0-\U0010ffff"
 _LABEL = r"[a-zA-Z\d](?:[a-zA-Z\d-]*[a-zA-Z\d])?"
 _HOST = rf"{_LABEL}(?:\.{_LABEL})*"
 _ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
+_MAILBOX = rf"^{_ATOM}(?:\.{_ATOM})*@(?:{_LABEL}\.)+[a-zA-Z]{{2,}}$"
+_WEB = rf"^https?://{_HOST}(?::\d{{1,4}})?(?:[/?#].*)?$"
+_NO_LEAP_SECOND = r"(?:^|[Tt])\d\d:\d\d:[0-5]"
 _POINTER = r"(?:/(?:[^~/]|~[01])*)*"
 
 FORMATS = {
     "date": StringFormat("1970-01-01", _DATE, exact=True),
-    "time": StringFormat("00:00:00Z", _TIME, exact=True),
-    "date-time": StringFormat("1970-01-01T00:00:00Z", f"{_DATE}[Tt]{_TIME}", exact=True),
+    "time": StringFormat("00:00:00Z", _TIME, exact=True, usual=_NO_LEAP_SECOND),
+    "date-time": StringFormat(
+        "1970-01-01T00:00:00Z", f"{_DATE}[Tt]{_TIME}", exact=True, usual=_NO_LEAP_SECOND
+    ),
     "duration": StringFormat("P0D", _DURATION),
     "uuid": StringFormat(
         "00000000-0000-0000-0000-000000000000", f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}", exact=True
@@ -62,11 +68,13 @@ FORMATS = {
     "ipv6": StringFormat("::", _ipv6()),
     "hostname": StringFormat("example.com", _HOST),
     "idn-hostname": StringFormat("example.com", r"[^\x00-\x20]+"),
-    "email": StringFormat("a@example.com", rf'(?:{_ATOM}(?:\.{_ATOM})*|"[ -~]+")@(?:{_HOST}|\[[\w:.]+\])'),
-    "idn-email": StringFormat("a@example.com", r"[^\x00-\x1f]+@[^\x00-\x20@]+"),
-    "uri": StringFormat("https://example.com", _address("", absolute=True)),
+    "email": StringFormat(
+        "a@example.com", rf'(?:{_ATOM}(?:\.{_ATOM})*|"[ -~]+")@(?:{_HOST}|\[[\w:.]+\])', usual=_MAILBOX
+    ),
+    "idn-email": StringFormat("a@example.com", r"[^\x00-\x1f]+@[^\x00-\x20@]+", usual=_MAILBOX),
+    "uri": StringFormat("https://example.com", _address("", absolute=True), usual=_WEB),
     "uri-reference": StringFormat("", _address("", absolute=False)),
-    "iri": StringFormat("https://example.com", _address(_WIDE, absolute=True)),
+    "iri": StringFormat("https://example.com", _address(_WIDE, absolute=True), usual=_WEB),
     "iri-reference": StringFormat("", _address(_WIDE, absolute=False)),
     "uri-template": StringFormat("", r"(?:[^\x00-\x20{}]|\{[^\x00-\x20{}]+\})*"),
     "json-pointer": StringFormat("", _POINTER, exact=True),

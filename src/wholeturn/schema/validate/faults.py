@@ -4,18 +4,43 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from wholeturn.core.fuel import OutOfFuel
 from wholeturn.schema.compile.keywords import string_case
 from wholeturn.schema.complete import partial, scalars
 from wholeturn.schema.complete.partial import Container, Member, Open, Scalar, identity
 from wholeturn.schema.read.algebra import Algebra
-from wholeturn.schema.read.shapes import NOTHING, Arrays, Goal, Objects, Shape, Strings, Values, kind_of
+from wholeturn.schema.read.shapes import (
+    NOTHING,
+    Arrays,
+    Goal,
+    Numbers,
+    Objects,
+    Shape,
+    Strings,
+    Values,
+    kind_of,
+)
 
 _HELD_CHARS = 64  # of a string that a condition further out may yet turn down
-Fault = tuple[int, str]  # the offset at which to choose again, and the reason
+
+
+@dataclass(frozen=True, slots=True)
+class NumberFault:
+    """Where a number left its bounds, and the mask that would have kept it within them there."""
+
+    written: str
+    at: int
+    may_follow: str
+    may_end: bool
+
+
+class Fault(NamedTuple):
+    offset: int  # at which to choose again
+    reason: str
+    number: NumberFault | None = None
 
 
 def _unique(goals: Iterable[Goal]) -> list[Goal]:
@@ -41,7 +66,7 @@ class Inspector:
     def in_open(self, goals: list[Goal], begun: Open) -> Fault | None:
         live = self.shapes(goals, begun.kind)
         if not live:
-            return begun.start, f"a value of type {begun.kind} is not allowed here"
+            return Fault(begun.start, f"a value of type {begun.kind} is not allowed here")
         if isinstance(begun, Scalar):
             return self.in_string(live, begun.start, begun.text) if begun.kind == "string" else None
         live, fault = self.in_members(live, begun)
@@ -60,10 +85,12 @@ class Inspector:
         live = self.shapes(goals, kind)
         if live and kind == "string":
             fault = self.in_string(live, member.start, member.value)
-            return fault or (self.in_whole_string(live, member), "the string does not meet the schema")
+            return fault or Fault(self.in_whole_string(live, member), "the string does not meet the schema")
+        if kind == "number" and (fault := _in_number(live, member, self.text[member.start : member.end])):
+            return fault
         if not live or kind not in ("object", "array"):
-            return member.start, f"this {kind} does not meet the schema"
-        whole = partial.reopen(self.text, member.start)
+            return Fault(member.start, f"this {kind} does not meet the schema")
+        whole = partial.reopen(self.text, member)
         return self.in_members(live, whole)[1] or self.in_whole_container(goals, whole, member.end)
 
     def in_members(self, live: list[Shape], frame: Container) -> tuple[list[Shape], Fault | None]:
@@ -90,7 +117,7 @@ class Inspector:
                     live = [shape for shape in live if isinstance(shape, Arrays) and not shape.unique]
                 seen.add(mark)
                 if not live:
-                    return [], (self.first_choice(member), "an item is repeated, against `uniqueItems`")
+                    return [], Fault(self.first_choice(member), "an item is repeated, against `uniqueItems`")
             for rule in tally:
                 tally[rule] += self.holds((rule.term,), member.value)
                 if rule.most is not None and tally[rule] > rule.most:
@@ -98,7 +125,7 @@ class Inspector:
                         shape for shape in live if isinstance(shape, Arrays) and rule not in shape.contains
                     ]
             if not live:
-                return [], (self.first_choice(member), "too many items match `contains`")
+                return [], Fault(self.first_choice(member), "too many items match `contains`")
         return live, None
 
     def with_room(
@@ -109,7 +136,7 @@ class Inspector:
         roomy = [shape for shape in containers if shape.most is None or position < shape.most]
         if not roomy:
             comma = frame.members[position - 1].end if position else frame.start + 1
-            return [], (comma, f"the {frame.kind} has too many members")
+            return [], Fault(comma, f"the {frame.kind} has too many members")
         if key is None:
             return list(roomy), None
         allowing: list[Shape] = [
@@ -119,7 +146,7 @@ class Inspector:
             and shape.goal(key.text) != NOTHING
             and self.holds(shape.names, key.text)
         ]
-        return allowing, None if allowing else (key.start + 1, f"the key {key.text!r} is not allowed")
+        return allowing, None if allowing else Fault(key.start + 1, f"the key {key.text!r} is not allowed")
 
     def in_string(self, live: list[Shape], start: int, written: str) -> Fault | None:
         reach = max(_reach(shape, written) for shape in live)
@@ -127,7 +154,7 @@ class Inspector:
             return None
         plain = self.text.startswith(written[:reach], start + 1)
         offset = start + 1 + (reach if plain else len(scalars.spell(written[:reach])) - 2)
-        return min(offset, len(self.text) - 1), "no string that starts like this meets the schema"
+        return Fault(min(offset, len(self.text) - 1), "no string that starts like this meets the schema")
 
     def in_whole_string(self, live: list[Shape], member: Member) -> int:
         """Its closing quote if it only stopped too soon, and otherwise its first character."""
@@ -146,25 +173,25 @@ class Inspector:
         """Each member is fine by itself: blame the first after which no ending can be found."""
 
         def stuck(count: int, **more: Any) -> bool:
-            begun = replace(whole, members=whole.members[:count], end=None, **more)
+            begun = replace(whole, members=whole.members[:count], **more)
             return not any(self.can_end(goal, begun) for goal in goals)
 
         if not whole.members or not stuck(len(whole.members)):
-            return end - 1, f"the {whole.kind} ends before it has all that the schema needs"
+            return Fault(end - 1, f"the {whole.kind} ends before it has all that the schema needs")
         at = max(bisect_left(range(len(whole.members)), True, key=stuck) - 1, 0)
         member = whole.members[at]
         key = Scalar("string", member.key_start, member.key) if whole.kind == "object" else None
         if key and stuck(at, after="key", key=key):
-            return member.key_start + 1, f"the key {member.key!r} does not go with the others"
+            return Fault(member.key_start + 1, f"the key {member.key!r} does not go with the others")
         opened = partial.read(self.text[member.start])  # a quote or a bracket has chosen the type
         if not isinstance(opened, Member) and stuck(at, after="colon", key=key, child=opened):
-            return member.start, "a value that starts like this does not go with the others"
-        return self.first_choice(member), "this value does not go with the others"
+            return Fault(member.start, "a value that starts like this does not go with the others")
+        return Fault(self.first_choice(member), "this value does not go with the others")
 
     def first_choice(self, member: Member) -> int:
         """Where the content of a value starts. Banning a quote or a bracket would only respell it."""
         while member.value and isinstance(member.value, dict | list):
-            member = partial.reopen(self.text, member.start).members[0]
+            member = partial.reopen(self.text, member).members[0]
         return member.start + isinstance(member.value, str)
 
     def is_settled(self, goals: list[Goal], root: Open) -> bool:
@@ -197,6 +224,31 @@ class Inspector:
                 _unique(_child_goal(shape, key, len(begun.members)) for shape in live) if begun.child else []
             )
         return True
+
+
+def _in_number(live: list[Shape], member: Member, written: str) -> Fault | None:
+    """The first character after which no number that is spelled plainly meets one of the shapes."""
+    shapes = [shape for shape in live if isinstance(shape, Numbers | Values)]
+    if not shapes or any(shape.admits(member.value) for shape in shapes):
+        return None
+    whole = all(isinstance(shape, Numbers) and shape.step and shape.step.denominator == 1 for shape in shapes)
+
+    def endings(text: str) -> list[str]:
+        if not partial.is_open_number(text) or "e" in text.lower() or (whole and "." in text):
+            return []
+        begun = Scalar("number", 0, text)
+        streams = (
+            scalars.number_endings(shape, begun)
+            if isinstance(shape, Numbers)
+            else scalars.listed_endings(shape, begun)
+            for shape in shapes
+        )
+        return [ending.text for stream in streams if (ending := next(stream, None))]
+
+    at = bisect_left(range(1, len(written) + 1), True, key=lambda end: not endings(written[:end]))
+    may_follow = "".join(char for char in "0123456789.-" if endings(written[:at] + char))
+    fault = NumberFault(written, at, may_follow, at > 0 and "" in endings(written[:at]))
+    return Fault(member.start + at, "the number does not meet the schema", fault)
 
 
 def _reach(shape: Shape, written: str) -> int:

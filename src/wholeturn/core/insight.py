@@ -1,0 +1,55 @@
+"""Why an answer is what it is. These are plain JSON values, so every wire format writes them alike.
+
+A pointer is a JSON Pointer into the content. In a turn that makes calls it begins with the call's
+number instead, so `/1/path` is the argument `path` of the second call.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Origin = Literal["chosen", "forced", "drafted", "written"]
+SteerReason = Literal["fault", "rewind", "key", "number", "reasoning", "loop", "whitespace", "budget"]
+
+
+@dataclass(frozen=True, slots=True)
+class OtherValue:
+    value: Any
+    probability: float
+
+
+@dataclass(frozen=True, slots=True)
+class FieldConfidence:
+    pointer: str
+    probability: float
+    alternatives: tuple[OtherValue, ...] = ()  # the rest of an enum, likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class OtherToken:
+    text: str
+    probability: float
+
+
+@dataclass(frozen=True, slots=True)
+class TracedToken:
+    id: int
+    text: str  # the characters that it completes
+    origin: Origin
+    taken_back: bool = False
+    probability: float | None = None  # before any mask; None for a token that we wrote
+    alternatives: tuple[OtherToken, ...] = ()  # the model's own favourites, likeliest first
+    pointer: str | None = None  # the value that it is part of
+
+
+@dataclass(frozen=True, slots=True)
+class TracedSteer:
+    at: int  # how many of the trace's tokens came before it
+    reason: str  # a `SteerReason`, or the closure's cause for the ending that we wrote
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    prompt: str
+    tokens: tuple[TracedToken, ...]  # in the order in which they were written
+    steers: tuple[TracedSteer, ...]

@@ -1,0 +1,137 @@
+"""What a tracker asks about each place in a schema, worked out once for all the turns that use it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from wholeturn.schema.compile.key_order import keys_in_order
+from wholeturn.schema.complete.scalars import Ending
+from wholeturn.schema.read.algebra import Algebra
+from wholeturn.schema.read.shapes import FREE, KINDS, Arrays, Goal, Numbers, Objects, Shape, Strings, Values
+
+# Tokens that a model is likely to want for a value, beyond those of its filler.
+_NUMBER_TOKENS, _FORMATTED_TOKENS, _CHARS_A_TOKEN = 6, 12, 3
+_MEMBER_BYTES = len(', "": ')
+_ESCAPED_BYTES = 6
+
+
+class Debt(NamedTuple):
+    """What an open value still owes."""
+
+    filler_bytes: int = 0  # at most, of the shortest ending
+    values: int = 0
+    short_tokens: int = 0  # that the model is likely to want for the numbers and listed values among them
+    open_ended: int = 0  # how many of them could be of any length
+
+    def plus(self, other: Debt, times: int = 1, lead_bytes: int = 0) -> Debt:
+        return Debt(
+            self[0] + times * (other[0] + lead_bytes),
+            self[1] + times * other[1],
+            self[2] + times * other[2],
+            self[3] + times * other[3],
+        )
+
+
+class Place:
+    """The values that meet one goal."""
+
+    def __init__(self, atlas: Atlas, goal: Goal) -> None:
+        self.goal = goal
+        self._atlas = atlas
+        self._shapes = atlas.algebra.shapes(goal)
+        self.of_kind = {kind: [shape for shape in self._shapes if shape.kind == kind] for kind in KINDS}
+        # Every member of a plain container is judged alone, so what is written stays right whatever follows.
+        self.plain = {kind: all(map(_is_plain, self.of_kind[kind])) for kind in ("object", "array")}
+        # A string that may end after any character.
+        self.text = next((s for s in self._shapes if isinstance(s, Strings) and _is_plain(s)), None)
+        self.any_of_type = {kind for shape in self._shapes for kind in _whole_types(shape)}
+
+    @cached_property
+    def key_orders(self) -> dict[Shape, list[str]]:
+        return keys_in_order(self._shapes, self._atlas.algebra)
+
+    @cached_property
+    def debt(self) -> Debt | None:
+        """Of a value that has not begun. None if no filler was found."""
+        if (filler := self._atlas.filler(self.goal)) is None:
+            return None
+        return self._wishes(filler.value)._replace(filler_bytes=len(filler.text.encode()))
+
+    def _wishes(self, filler: Any) -> Debt:
+        if isinstance(filler, dict) and filler and isinstance(shape := self.of_kind["object"][0], Objects):
+            debt = Debt()
+            for key, value in filler.items():
+                debt = debt.plus(self._atlas.place(shape.goal(key))._wishes(value))
+            return debt
+        tokens = [0]
+        for each in self._shapes:
+            if isinstance(each, Values):
+                tokens.append(max(len(spelling) for spelling, _ in each.spellings) // _CHARS_A_TOKEN)
+            elif isinstance(each, Numbers):
+                tokens.append(_NUMBER_TOKENS)
+            elif isinstance(each, Strings) and each.formats:
+                tokens.append(_FORMATTED_TOKENS)
+            else:
+                return Debt(values=1, open_ended=1)
+        return Debt(values=1, short_tokens=max(tokens))
+
+
+class Atlas:
+    def __init__(self, algebra: Algebra, filler: Callable[[Goal], Ending | None]) -> None:
+        self.algebra = algebra
+        self.filler = filler
+        self._places: dict[Goal, Place] = {}
+
+    def place(self, goal: Goal) -> Place:
+        return self._places.get(goal) or self._places.setdefault(goal, Place(self, goal))
+
+    def owed_keys(self, shape: Objects, keys: list[str], debt: Debt) -> Debt | None:
+        for key in keys:
+            if (more := self.place(shape.goal(key)).debt) is None:
+                return None
+            key_bytes = len(key) if key.isascii() and key.isidentifier() else _ESCAPED_BYTES * len(key)
+            debt = debt.plus(more, lead_bytes=key_bytes + _MEMBER_BYTES)
+        return debt
+
+    def owed_items(self, shape: Arrays, written: int, debt: Debt) -> Debt | None:
+        for position in range(written, min(shape.least, max(len(shape.prefix), written) + 1)):
+            if (more := self.place(shape.goal(position)).debt) is None:
+                return None
+            debt = debt.plus(more, 1 if position < len(shape.prefix) else shape.least - position, len(", "))
+        return debt
+
+    def listed_at(self, goal: Goal, pointer: str) -> list[Any]:
+        shapes = self.algebra.shapes(goal)
+        for step in pointer.split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            goals = [shape.goal(key) for shape in shapes if isinstance(shape, Objects)]
+            goals += [
+                s.goal(int(key)) for s in shapes if isinstance(s, Arrays) and key.isascii() and key.isdigit()
+            ]
+            shapes = [shape for goal in dict.fromkeys(goals) for shape in self.algebra.shapes(goal)]
+        listed = [shape for shape in shapes if isinstance(shape, Values)]
+        spelled = dict(spelling for shape in listed for spelling in shape.spellings)
+        return list(spelled.values()) if len(listed) == len(shapes) else []
+
+
+def _is_plain(shape: Shape) -> bool:
+    if shape.pending or shape.judged:
+        return False
+    match shape:
+        case Objects():
+            return not shape.names and shape.most is None and shape.least <= len(shape.required)
+        case Arrays():
+            return not (shape.unique or shape.contains)
+        case Strings():
+            return not (shape.patterns or shape.formats or shape.not_patterns or shape.not_values)
+    return True
+
+
+def _whole_types(shape: Shape) -> tuple[type, ...]:
+    """The Python types of which the shape holds every value."""
+    if isinstance(shape, Numbers) and shape.low is shape.high is None and _is_plain(shape):
+        return (int, float) if shape.step is None else (int,) if shape.step == 1 else ()
+    free: dict[str, tuple[type, ...]] = {"string": (str,), "boolean": (bool,), "null": (type(None),)}
+    return free.get(shape.kind, ()) if shape is FREE[shape.kind] else ()

@@ -1,0 +1,200 @@
+"""The value being written: its open containers, the shapes that each could still have, and what it owes.
+
+It answers the two questions that are asked all through a turn: has anything gone wrong, and up to where
+is the text sure to stand? It only notices a fault; `Inspector` says where it is. It only measures the
+ending; `Finder` writes it. Both read the whole text, and are needed once a turn if the shapes are plain.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from wholeturn.schema.complete.partial import Container, Malformed, Reader, Scalar
+from wholeturn.schema.complete.scalars import spell
+from wholeturn.schema.read.shapes import Arrays, Goal, Objects, Shape
+from wholeturn.schema.track.atlas import Atlas, Debt, Place
+
+_SHORT_STRING_CHARS = 64  # one that cannot end anywhere is waited for, up to here
+
+
+class Mend(NamedTuple):
+    """Keep the text up to `offset`, and go on with `key`, which is spelled up to its colon."""
+
+    offset: int
+    key: str
+    unlisted: bool  # the model made up a key of its own, so it is likely to again
+
+
+class Foothold(NamedTuple):
+    """The end of the last whole member, or a place in a string."""
+
+    offset: int
+    debt: Debt
+    plain: bool  # the text up to here is sure to stand, and `debt` is all that it owes
+    in_text: bool  # in a string that may end here
+
+
+@dataclass(slots=True)
+class _Level:
+    live: list[Shape]
+    plain: bool  # it, and all around it
+    orders: dict[Shape, list[str]]
+    places: list[Place] = field(default_factory=list)  # for the member in hand: one for each live shape
+    unlisted_at: int | None = None  # where the first unlisted key begins
+
+
+class Tracker(Reader):
+    def __init__(
+        self,
+        atlas: Atlas,
+        goal: Goal,
+        mends: bool = False,
+        ordered: bool = False,
+        insist: bool = False,
+        *,
+        skim: bool = False,
+    ) -> None:
+        super().__init__(skim=skim)
+        self.suspect = False  # something may be wrong: ask the inspector
+        self.mend: Mend | None = None
+        self._atlas = atlas
+        self._holds = atlas.algebra.judge.holds
+        self._top = [atlas.place(goal)]
+        self._mends, self._ordered, self._insist = mends, ordered, insist
+        self._levels: list[_Level] = []
+        self._malformed = False
+
+    def feed(self, more: str) -> None:
+        if self._malformed:
+            self.length += len(more)
+            return
+        try:
+            super().feed(more)
+        except Malformed:
+            self.suspect = self._malformed = True
+            for frame, level in zip(self.frames[-1:], self._levels[-1:], strict=True):
+                if level.unlisted_at is not None:
+                    self._note_missing(frame, level, level.unlisted_at)
+
+    def foothold(self) -> Foothold | None:
+        """None if the value has not begun, or an unlisted key may yet stand for a required one."""
+        if self._malformed or not (self.frames or isinstance(self.root, Scalar)):
+            return None
+        frame = self.frames[-1] if self.frames else None
+        scalar = frame.child if frame else self.root
+        plain = self._levels[-1].plain if frame else True
+        debt: Debt | None = Debt(len(self.frames))
+        offset, in_text, in_hand = 0, False, False
+        if isinstance(scalar, Scalar) and scalar.kind == "string":
+            places = self._places()
+            text = places[0].text if places and places.count(places[0]) == len(places) else None
+            in_text = text is not None and (text.most is None or len(scalar.text) <= text.most)
+            if in_hand := in_text or len(scalar.text) > _SHORT_STRING_CHARS:
+                offset, plain = self.length - len(scalar.escape), plain and in_text
+                debt = Debt(len(self.frames) + 1 + max((text.least if text else 0) - len(scalar.text), 0))
+        if not in_hand:
+            if frame is None:
+                return None
+            offset = self._end_of_members(frame)
+        for each, level in zip(self.frames, self._levels, strict=True):
+            if not level.live or debt is None:
+                return Foothold(offset, Debt(), False, in_text)
+            shape, busy = level.live[0], in_hand or each is not frame
+            if isinstance(shape, Arrays):
+                if shape.least:
+                    debt = self._atlas.owed_items(shape, len(each.members) + busy, debt)
+            elif isinstance(shape, Objects):
+                begun = each.key.text if each.key and not busy else None
+                if owed := [key for key in shape.needed if key not in each.keys or key == begun]:
+                    if level.unlisted_at is not None and self._mends:
+                        return None
+                    debt = self._atlas.owed_keys(shape, owed, debt)
+                    if not busy and not begun and each.after in ("comma", "part of key"):
+                        offset = each.key.start + 1 if each.key else self.length  # a key is owed anyway
+        return Foothold(offset, debt or Debt(), plain and debt is not None, in_text)
+
+    def free_strings(self) -> list[tuple[int, int]]:
+        """Where the finished strings lie that could have ended anywhere, among the open objects' members."""
+        return [
+            (member.start, member.end)
+            for frame, level in zip(self.frames, self._levels, strict=True)
+            if level.live and isinstance(shape := level.live[0], Objects)
+            for member in frame.members
+            if isinstance(member.value, str) and self._atlas.place(shape.goal(member.key)).text
+        ]
+
+    def _end_of_members(self, frame: Container) -> int:
+        return frame.members[-1].end if frame.members else frame.start + 1
+
+    def _places(self) -> list[Place]:
+        if not self.frames:
+            return self._top
+        frame, level = self.frames[-1], self._levels[-1]
+        if frame.kind == "object":
+            return level.places
+        position = len(frame.members)
+        return [self._atlas.place(shape.goal(position)) for shape in level.live if isinstance(shape, Arrays)]
+
+    def _open(self, frame: Container) -> None:
+        places = list(dict.fromkeys(self._places()))
+        super()._open(frame)
+        live = [shape for place in places for shape in place.of_kind[frame.kind]]
+        sure = len(places) == 1 and bool(live)
+        plain = sure and places[0].plain[frame.kind] and (not self._levels or self._levels[-1].plain)
+        self.suspect |= bool(places) and not live
+        self._levels.append(_Level(live, plain, places[0].key_orders if sure and self._ordered else {}))
+
+    def _name(self, frame: Container, key: Scalar) -> None:
+        super()._name(frame, key)
+        level, name = self._levels[-1], key.text
+        shapes = [shape for shape in level.live if isinstance(shape, Objects)]
+        level.places = [self._atlas.place(shape.goal(name)) for shape in shapes]
+        if not (self._mends and shapes):
+            return
+        if not any(name in shape.properties or name in shape.required for shape in shapes):
+            if level.unlisted_at is None:
+                level.unlisted_at = key.start + 1
+            if self._insist:
+                self._note_missing(frame, level, key.start + 1)
+        elif len(shapes) == 1 and name in (order := level.orders.get(shapes[0], [])):
+            due = next(each for each in order if each not in frame.keys or each == name)
+            if due != name:
+                at = key.start + 1 if level.unlisted_at is None else level.unlisted_at
+                self._note_missing(frame, level, at, order)
+
+    def _leave(self, frame: Container, end: int) -> None:
+        level = self._levels.pop()
+        if frame.kind == "object":
+            self._note_missing(frame, level, level.unlisted_at)
+        super()._leave(frame, end)
+
+    def _take(self, value: Any, start: int, end: int) -> None:
+        if self._levels and (level := self._levels[-1]).live:
+            places, kind = self._places(), type(value)
+            if len(places) > 1:
+                verdicts = {place: self._holds(place.goal, value) for place in dict.fromkeys(places)}
+                level.live = [s for s, place in zip(level.live, places, strict=True) if verdicts[place]]
+            elif kind not in places[0].any_of_type and not self._holds(places[0].goal, value):
+                level.live = []
+            self.suspect |= not level.live and self.mend is None
+        super()._take(value, start, end)
+
+    def _note_missing(
+        self, frame: Container, level: _Level, at: int | None, order: list[str] | None = None
+    ) -> None:
+        """If every live shape lacks a required key, ask for the next: at `at`, or after the last member."""
+        shapes = [shape for shape in level.live if isinstance(shape, Objects)]
+        if (
+            not (self._mends and shapes)
+            or self.mend
+            or any(frame.keys.issuperset(s.required) for s in shapes)
+        ):
+            return
+        kept = {member.key for member in frame.members if at is None or member.key_start + 1 < at}
+        shape = max(shapes, key=lambda shape: len(kept.intersection(shape.properties)))
+        key = spell(next(key for key in order or shape.needed if key not in kept)) + ":"
+        if at is None:
+            self.mend = Mend(self._end_of_members(frame), ", " * bool(kept) + key, unlisted=False)
+        else:
+            self.mend = Mend(at, key[1:], unlisted=at == level.unlisted_at)

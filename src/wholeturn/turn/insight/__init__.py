@@ -1,0 +1,1 @@
+"""What a turn tells about itself: where it was overruled, how sure it was, and a trace of its tokens."""

@@ -1,0 +1,120 @@
+"""Watches a turn, and adds what it saw to the turn's ending. It never changes the turn."""
+
+import math
+import re
+from dataclasses import replace
+
+from wholeturn.core.events import Finished
+from wholeturn.core.insight import FieldConfidence
+from wholeturn.core.job import OVERRULED_CHOSEN, OVERRULED_PREFERRED, TokenScore
+from wholeturn.turn.closing import Close
+from wholeturn.turn.insight.answers import Spelled, spelled_values
+from wholeturn.turn.insight.confidence import confidences, with_containers
+from wholeturn.turn.insight.tracing import Tracer
+from wholeturn.turn.plan import Plan
+from wholeturn.turn.steering import Steer
+from wholeturn.turn.transcript import Transcript
+
+_GAP = re.compile(r"[\s,:]*")
+_MAX_OVERRULED = 256
+
+
+class Observer:
+    def __init__(self, plan: Plan, transcript: Transcript) -> None:
+        self._plan = plan
+        self._transcript = transcript
+        self._spellings = plan.model.vocabulary.token_bytes
+        self._tracer = Tracer(plan, transcript) if plan.request.extras.trace else None
+        # By position, the token that the model wanted there. None where the validator refused its choice.
+        self._wanted: dict[int, int | None] = {}
+        # What is known by pointer already, since the tokens that showed it have been written anew.
+        self._overruled: dict[str, None] = {}
+        self._confidence: dict[str, FieldConfidence] = {}
+
+    def overruled(self, position: int, wanted: int | None) -> None:
+        if len(self._wanted) < _MAX_OVERRULED:
+            self._wanted.setdefault(position, wanted)
+
+    def scored(self, token: int, score: TokenScore) -> None:
+        """Before the token is taken. Scores show an overruled choice on any engine."""
+        if score.alternatives and math.exp(score.logprob) <= OVERRULED_CHOSEN:
+            wanted, logprob = score.alternatives[0]
+            if math.exp(logprob) >= OVERRULED_PREFERRED and not self._transcript.guide.fork().advance(wanted):
+                self.overruled(len(self._transcript), wanted)
+
+    def catch_up(self) -> None:
+        if self._tracer:
+            self._tracer.catch_up()
+
+    def before(self, steer: Steer) -> None:
+        self.catch_up()
+        if steer.restates:
+            self._read(None, len(self._transcript.parser.calls))
+
+    def after(self, steer: Steer) -> None:
+        self._wanted = {at: wanted for at, wanted in self._wanted.items() if at < steer.keep}
+        if steer.reason in ("rewind", "key", "number"):
+            self.overruled(len(self._transcript), None)
+        if self._tracer:
+            self._tracer.steered(steer.reason, steer.detail, steer.keep, steer.write)
+
+    def report(self, finished: Finished, close: Close | None, calls: int) -> Finished:
+        """`calls` is how many were delivered."""
+        extras = self._plan.request.extras
+        if not (self._wanted or self._overruled or extras.confidence or self._tracer):
+            return finished
+        values = self._read(close, calls)
+        finished = replace(finished, overruled=tuple(self._overruled))
+        if extras.confidence:
+            delivered = (value.place + place for value in values for place, _ in value.members)
+            filled = tuple(
+                f"{'/0' * bool(calls)}{place}/" for place in (close.witness.filled if close else ())
+            )
+            written = (p for p in delivered if p in self._confidence and not f"{p}/".startswith(filled))
+            finished = replace(
+                finished, confidence=with_containers({p: self._confidence[p] for p in written})
+            )
+        if self._tracer:
+            self._tracer.catch_up()
+            if close and finished.closure:
+                ending = self._plan.encode(close.witness.text)
+                self._tracer.steered(finished.closure.cause, "the ending", close.kept_tokens, ending)
+            finished = replace(finished, trace=self._tracer.trace(self._pointers(values)))
+        return finished
+
+    def _read(self, close: Close | None, calls: int) -> list[Spelled]:
+        values = list(spelled_values(self._plan, self._transcript, close, calls))
+        for value in values:
+            for position, wanted in self._wanted.items():
+                if (pointer := self._overruled_at(value, position, wanted)) is not None:
+                    self._overruled[pointer] = None
+            if self._plan.request.extras.confidence:
+                for found in confidences(value, self._transcript, self._spellings):
+                    self._confidence.setdefault(found.pointer, found)
+        return values
+
+    def _overruled_at(self, value: Spelled, position: int, wanted: int | None) -> str | None:
+        """None if the two tokens differ only in spacing, or come before or after the value."""
+        offset, opens = value.offset_at(position), value.text[:1] in "{["
+        if offset is None or (opens and position == value.first_token and wanted is not None):
+            return None
+        offset = max(offset, opens)
+        if wanted is not None and position < len(self._transcript):
+            meant, taken = (self._spellings[t].strip() for t in (wanted, self._transcript.tokens[position]))
+            if not meant or (taken and (meant.startswith(taken) or taken.startswith(meant))):
+                return None
+            offset += next((n for n, (a, b) in enumerate(zip(meant, taken, strict=False)) if a != b), 0)
+        gap = _GAP.match(value.text, offset)
+        assert gap
+        goes_on = wanted is None or self._spellings[wanted][:1].isdigit()
+        cuts_number = goes_on and value.text[offset - 1 : offset].isdigit()
+        return value.pointer_at(offset - 1 if cuts_number else gap.end())
+
+    def _pointers(self, values: list[Spelled]) -> list[str | None]:
+        pointers: list[str | None] = [None] * len(self._transcript)
+        for value in values:
+            for place, member in value.members:  # outermost first, so the innermost has the last word
+                if not (isinstance(member.value, dict | list) and member.value):
+                    for position in value.tokens_of(member.start, member.end - 1):
+                        pointers[position] = value.place + place
+        return pointers

@@ -65,7 +65,7 @@ async def test_openapi_describes_the_bodies():
         (b'{"temperature": NaN}', "temperature", "finite"),
         (b'{"guided_json": {"maximum": 1e999}}', "guided_json.maximum", "finite"),
         (b'{"seed": ' + b"9" * 5000 + b"}", None, "digits"),
-        (b'{"messages": [{"content": "a\\ud83c"}]}', "messages[0].content", "surrogate"),
+        (b'{"stop": ["a\\ud83c"]}', "stop[0]", "surrogate"),
         (b'{"metadata": {"\\udc00": 1}}', "metadata", "surrogate"),
         (b'{"tools": ' + b"[" * MAX_DEPTH + b"]" * MAX_DEPTH + b"}", "tools", "nested"),
         (b"[" * 500_000, None, "nested"),
@@ -88,12 +88,13 @@ async def test_a_large_body_with_a_byte_order_mark_and_no_content_type_is_read()
     assert service.requests[0].prompt.messages[0].content == text
 
 
-async def test_deeply_nested_parts_are_refused_not_crashed_on():
+async def test_deeply_nested_parts_are_read_not_crashed_on():
     part = "a"
     for _ in range(MAX_DEPTH - 10):
         part = {"type": "thinking", "thinking": part}
-    response = await post(FakeService(), CHAT, messages=[{"role": "assistant", "content": part}])
-    assert response.status_code == 400
+    service = FakeService()
+    await post(service, CHAT, messages=[{"role": "assistant", "content": part}])
+    assert service.requests[0].prompt.messages[0].reasoning == "a"
 
 
 async def test_the_body_limit_holds_with_and_without_a_declared_length():
@@ -129,7 +130,9 @@ async def test_404_and_405_have_each_vendors_shape_and_bounded_labels():
     service = FakeService()
     async with client_of(service) as client:
         assert (await client.get("/nothing")).json()["error"]["code"] == "not_found"
-        assert "not stored" in (await client.get("/v1/responses/resp_1")).json()["error"]["message"]
+        assert (
+            "'resp_1' was not found" in (await client.get("/v1/responses/resp_1")).json()["error"]["message"]
+        )
         response = await client.request("BREW", CHAT)
         assert (response.headers["allow"], response.json()["error"]["code"]) == ("POST", "method_not_allowed")
         answer = (await client.post("/v1/messages/batches")).json()
@@ -137,7 +140,7 @@ async def test_404_and_405_have_each_vendors_shape_and_bounded_labels():
         await client.get("/v1/models/adapter")
     assert service.counted == [
         ("other", "GET", 404),
-        ("other", "GET", 404),
+        ("/v1/responses/{id}", "GET", 404),
         (CHAT, "other", 405),
         ("other", "POST", 404),
         ("/v1/models/{name:path}", "GET", 200),
@@ -233,6 +236,10 @@ async def test_a_silent_stream_is_kept_alive(path):
         lines = response.aiter_lines()
         while await anext(lines) != ": keep-alive":
             pass
+        await anext(lines)
+        event = await anext(lines)  # Codex, for one, does not count the comment
+        names = {"/v1/responses": "event: response.in_progress", "/v1/messages": "event: ping"}
+        assert event == names[path] if path in names else json.loads(event[6:])["choices"][0]["index"] == 0
         service.replies[0].put(0, TextDelta("late"))
         service.replies[0].put(0, Finished("stop", 1))
         assert '"late"' in "".join([line async for line in lines])

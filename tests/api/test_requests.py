@@ -31,7 +31,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "ring"}},
 ]
 TAG = {"type": "structural_tag", "format": {"type": "const_string", "value": "x"}}
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
 
 
 def decode(**fields) -> Request:
@@ -39,7 +39,7 @@ def decode(**fields) -> Request:
 
 
 def test_nulls_neutral_values_and_harmless_fields_change_nothing():
-    plain = Request("id", Chat((Message("user", "Hello"),)))
+    plain = Request("id", Chat((Message("user", "Hello"),)), streamed=False)
     assert decode() == plain
     assert decode(**{name: None for name in chat.ChatBody.model_fields if name != "messages"}) == plain
     neutral = {"tools": [], "stop": "", "best_of": 1, "use_beam_search": False, "modalities": ["text"]}
@@ -202,9 +202,9 @@ def test_reasoning_budget_and_prefill():
         (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content", "string"),
         (
             CHAT,
-            {"messages": [{"role": "user", "content": ["a", IMAGE]}]},
+            {"messages": [{"role": "user", "content": ["a", AUDIO]}]},
             "messages[0].content[1]",
-            "image_url",
+            "input_audio",
         ),
         (CHAT, {"temperature": -1}, "temperature", "greater than or equal to 0"),
         (CHAT, {"temperature": "nan"}, "temperature", "finite"),
@@ -224,10 +224,10 @@ def test_reasoning_budget_and_prefill():
         (CHAT, {"extra_body": {"guided_json": {}}}, "extra_body", "top level"),
         (CHAT, {"tool_choice": "required"}, "tool_choice", "no function"),
         (CHAT, {"tools": TOOLS, "tool_choice": "ring"}, "tool_choice", "'ring'"),
-        (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type", "custom"),
+        (CHAT, {"tools": [{"type": "custom", "name": "f"}]}, "tools[0].custom", "required"),
         (
             CHAT,
-            {"tools": [{"function": {"name": "f", "parameters": []}}]},
+            {"tools": [{"function": {"name": "f", "parameters": [1]}}]},
             "tools[0].function.parameters",
             "Schema",
         ),
@@ -246,8 +246,8 @@ def test_reasoning_budget_and_prefill():
         ("/v1/completions", {"prompt": ["a", 1]}, "prompt[1]", "string"),
         ("/v1/completions", {"prompt": ["a"] * 33, "n": 2}, "prompt", "max_choices"),
         ("/v1/completions", {"echo": True, "logprobs": 0}, "echo", "logprobs"),
-        ("/v1/responses", {"previous_response_id": "r"}, "previous_response_id", "stores nothing"),
-        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "stored state"),
+        ("/v1/responses", {"previous_response_id": "r"}, "previous_response_id", "not found"),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "not found"),
         (
             "/v1/responses",
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},

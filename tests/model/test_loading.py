@@ -89,7 +89,7 @@ def test_a_control_token_in_a_message_stays_text():
 def test_a_template_that_raises_refuses_only_that_request(tmp_path):
     model = load(tmp_path, "{% if messages|length > 1 %}{{ raise_exception('One only') }}{% endif %}" + ECHO)
     with pytest.raises(RequestError, match="One only"):
-        model.encode(Chat((ASK, ASK)))
+        model.encode(Chat((ASK, Message("assistant", "Hi"), ASK)))
     assert "<tools>" in spell(model, Chat((ASK,), LOOK))
 
 

@@ -9,7 +9,6 @@ from tests.support.models import mistral
 from tests.support.scripted import tokens_of
 from tests.support.turns import plan_for, replay, say, tool
 from wholeturn.cli.formats import check_against_template
-from wholeturn.core.errors import RequestError
 from wholeturn.core.events import CallMade
 from wholeturn.core.request import Chat, Message, ToolCall
 
@@ -99,11 +98,10 @@ def test_an_agents_history_and_tool_names_are_served(version):
     assert version == 15 or (ids[:2] == ids[2:] and ids[0] != ids[1])
 
 
-def test_a_final_assistant_message_is_continued_or_refused():
+def test_a_final_assistant_message_is_continued_or_answered():
     messages = (ASK, Message("assistant", "It is"))
     assert spell(mistral(15), Chat(messages, continue_final_message=True)).endswith("[/INST]It is")
-    with pytest.raises(RequestError, match="continue_final_message"):
-        mistral(15).encode(Chat(messages))
+    assert spell(mistral(15), Chat(messages)).endswith("It is</s>[INST]Continue.[/INST]")
 
 
 def test_the_model_can_be_sent_to_a_worker():

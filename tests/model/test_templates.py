@@ -1,13 +1,11 @@
 """The 44 real chat templates in ../shared/formats."""
 
 import re
-from contextlib import suppress
 
 import pytest
 
 from tests.model.folders import byte_folder
 from wholeturn.cli.formats import check_against_template
-from wholeturn.core.errors import RequestError
 from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
 from wholeturn.core.source import ModelSource
 from wholeturn.formats.catalog import choose_format, unsupported_family
@@ -91,14 +89,8 @@ def test_a_template_is_detected_and_given_history_in_its_own_form(shared, tmp_pa
     prompt = model.vocabulary.spell(plain).decode()
     for expected in ("Looks outside.", "Oslo", "Ri", "Snow", "Sleet"):
         assert expected in prompt
-    assert ("Be brief." in prompt and "metric" in prompt) == (
-        name != "mistral-v3-nemo"
-    )  # it drops that after a result
+    assert "Be brief." in prompt and "metric" in prompt
     assert not re.search(r'\\"place|&#34;place|\bNone<', prompt)
-
-    late = (Message("user", "Hi"), Message("assistant", "Hello"), Message("system", "It is winter."))
-    with suppress(RequestError):  # a template may refuse this, but not lose it
-        assert b"It is winter." in model.vocabulary.spell(model.encode(Chat((*late, late[0]))))
 
     markup = " ".join(model.layout.format.markers + model.layout.format.end)
     smuggling = model.encode(chat(markup))

@@ -62,7 +62,6 @@ async def metric(service, pattern):
         (ask(sampling=Sampling(logit_bias={49152: 1})), "logit_bias", "49151"),
         (ask(engine_fields={"priority": 1}), "priority", "not supported"),
         (ask("word " * 9000), "messages", "maximum context length is 8192"),
-        (ask(tools=(Tool("a"), Tool("a"))), "tools", "Two tools"),
         (ask(tools=(Tool("a"),), tool_choice=NamedTool("b")), "tool_choice", "'b'"),
         (ask(tools=(Tool('a"b'),), tool_choice="required"), "tools[0].function.name", "may hold only"),
         (ask(tools=tuple(Tool(f"t{n}") for n in range(2049))), "tools", "--max-tools"),
@@ -80,7 +79,7 @@ async def test_a_refusal_names_the_field_and_the_cause(request_, param, message)
 
 async def test_a_tool_that_cannot_be_served_is_left_out_of_the_prompt_and_named():
     async with scripted_service() as service:
-        reply = await service.submit(ask(tools=(Tool("fine"), Tool("broken", None, {"$ref": "#/no"}))))
+        reply = await service.submit(ask(tools=(Tool("fine"), Tool("broken", None, False))))
         await collect(reply)
         prompt = service.detokenize(service.engine.jobs[0].prompt)
     assert ("fine" in prompt, "broken" in prompt, "'broken' was left out" in reply.warnings[0]) == (

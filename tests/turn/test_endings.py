@@ -213,11 +213,11 @@ class TestValidatorKeywords:
         assert keys[0] == "a" and len(keys) == len(set(keys))
 
     def test_under_auto_a_tool_that_cannot_be_served_is_left_out(self, model):
-        broken = Tool("broken", None, {"properties": {"a": {"$ref": "#/nowhere"}}})
+        broken = Tool("broken", None, {"properties": {"a": {"enum": []}}, "required": ["a"]})
         assert [name for name, _ in plan_for(model, tools=(broken, *SHELL)).contract.left_out] == ["broken"]
-        with pytest.raises(RequestError, match="nowhere") as refusal:
-            plan_for(model, tools=(*SHELL, broken), tool_choice="required")
-        assert refusal.value.param == "tools[1].function.parameters"
+        with pytest.raises(RequestError, match="broken") as refusal:
+            plan_for(model, tools=(broken,), tool_choice="required")
+        assert refusal.value.param == "tools[0].function.parameters"
 
 
 class TestIllegalTokens:

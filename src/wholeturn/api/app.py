@@ -1,10 +1,12 @@
 """The routes. The app holds a running service; it neither starts nor stops it."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, TypeVar
 
@@ -18,10 +20,12 @@ from starlette.responses import Response
 
 from wholeturn.api import chat, completions, messages, responses, tokens
 from wholeturn.api.body import Json, Wire, checked, parse_body, refusal, shown
-from wholeturn.api.delivery import Delivery, json_response
+from wholeturn.api.delivery import Delivery, json_response, told
 from wholeturn.api.encoding import Exchange
 from wholeturn.api.errors import BodyStalled, MethodNotAllowed, NotFound
 from wholeturn.api.gate import UNIQUE_ID, Gate, error_response
+from wholeturn.api.responses import Memory
+from wholeturn.api.store import ResponseStore, Store, StoreOptions
 from wholeturn.core.errors import BodyTooLarge, EngineUnavailable, UnknownModel
 
 if TYPE_CHECKING:
@@ -42,15 +46,22 @@ class HttpOptions:
     api_keys: tuple[str, ...] = ()  # none: no key is needed
     allowed_origins: tuple[str, ...] = ()  # for browsers; "*" allows any
     root_path: str = ""  # the prefix under which a proxy serves us
+    store: StoreOptions = StoreOptions()  # noqa: RUF009
 
 
-def create_app(service: "Service", options: HttpOptions = HttpOptions()) -> FastAPI:
-    """The ASGI app that serves `service`."""
-    routes = _Routes(service)
+def create_app(
+    service: "Service", options: HttpOptions = HttpOptions(), store: Store | None = None
+) -> FastAPI:
+    """The ASGI app that serves `service`. `store` takes the place of the one that the options describe."""
+    if store is None and options.store.store != "off":
+        store = ResponseStore(options.store)
+    routes = _Routes(service, store, options.api_keys)
     table: list[tuple[str, str, _Handler, type[Wire] | None]] = [
         ("POST", "/v1/chat/completions", routes.chat_completions, chat.ChatBody),
         ("POST", "/v1/completions", routes.completions, completions.CompletionBody),
         ("POST", "/v1/responses", routes.responses, responses.ResponsesBody),
+        ("GET", "/v1/responses/{id}", routes.stored_response, None),
+        ("DELETE", "/v1/responses/{id}", routes.delete_response, None),
         ("POST", "/v1/messages", routes.messages, messages.MessagesBody),
         ("POST", "/v1/messages/count_tokens", routes.count_tokens, messages.MessagesBody),
         ("POST", "/tokenize", routes.tokenize, tokens.TokenizeBody),
@@ -83,44 +94,69 @@ def create_app(service: "Service", options: HttpOptions = HttpOptions()) -> Fast
         app.add_middleware(
             CORSMiddleware,
             allow_origins=options.allowed_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )
     return app
 
 
+@dataclass(frozen=True, slots=True)
+class _Body:
+    id: str
+    json: Json
+    size_bytes: int
+    warnings: tuple[str, ...]
+
+
 class _Routes:
-    def __init__(self, service: "Service") -> None:
+    def __init__(self, service: "Service", store: Store | None, api_keys: tuple[str, ...]) -> None:
         self.release = version("wholeturn")
         self._service = service
+        self._store = store
+        self._owners = {_owner(key.encode()) for key in api_keys}
         self._started_s = int(time.time())
         self._huge_body = asyncio.Lock()
 
     async def chat_completions(self, http: HttpRequest) -> Response:
-        return Delivery(self._service, await self._decode(http, chat.exchange))
+        return Delivery(self._service, await self._exchange(await self._read(http), chat.exchange))
 
     async def completions(self, http: HttpRequest) -> Response:
-        def exchange(body: Json, request_id: str) -> Exchange:
-            return completions.exchange(body, request_id, self._service)
-
-        return Delivery(self._service, await self._decode(http, exchange))
+        decode = partial(completions.exchange, service=self._service)
+        return Delivery(self._service, await self._exchange(await self._read(http), decode))
 
     async def responses(self, http: HttpRequest) -> Response:
-        return Delivery(self._service, await self._decode(http, responses.exchange))
+        body, memory = await self._read(http), self._memory(http)
+        earlier = await memory.earlier_items(body.json)
+        decode = partial(responses.exchange, headers=http.headers, memory=memory, earlier=earlier)
+        body = replace(body, size_bytes=body.size_bytes + _INLINE_BYTES * bool(earlier))
+        return Delivery(self._service, await self._exchange(body, decode))
+
+    async def stored_response(self, http: HttpRequest) -> Response:
+        if http.query_params.get("stream") == "true":
+            raise refusal("stream", "is not supported for a stored response")
+        return Response(
+            await self._memory(http).response(http.path_params["id"]), media_type="application/json"
+        )
+
+    async def delete_response(self, http: HttpRequest) -> Response:
+        await self._memory(http).delete(http.path_params["id"])
+        return json_response({"id": http.path_params["id"], "object": "response", "deleted": True})
 
     async def messages(self, http: HttpRequest) -> Response:
-        return Delivery(self._service, await self._decode(http, messages.exchange))
+        decode = partial(messages.exchange, headers=http.headers)
+        return Delivery(self._service, await self._exchange(await self._read(http), decode))
 
     async def count_tokens(self, http: HttpRequest) -> Response:
-        exchange = await self._decode(http, messages.exchange)
-        warned = {"warnings": exchange.warnings} if exchange.warnings else {}
+        exchange = await self._exchange(await self._read(http), messages.exchange)
+        warned = {"warnings": told(exchange.warnings)} if exchange.warnings else {}
         return json_response(
             {"input_tokens": len(await self._service.tokenize(exchange.requests[0])), **warned}
         )
 
     async def tokenize(self, http: HttpRequest) -> Response:
-        request, spelled = await self._decode(http, tokens.decode)
+        body = await self._read(http)
+        request, spelled = await self._work(body.size_bytes, lambda: tokens.decode(body.json, body.id))
         ids = await self._service.tokenize(request)
         strings = await asyncio.to_thread(self._service.token_strings, ids) if spelled else None
         limit = self._service.max_model_len
@@ -129,7 +165,8 @@ class _Routes:
         )
 
     async def detokenize(self, http: HttpRequest) -> Response:
-        fields = await self._decode(http, lambda body, _: checked(tokens.DetokenizeBody, body))
+        body = await self._read(http)
+        fields = await self._work(body.size_bytes, lambda: checked(tokens.DetokenizeBody, body.json))
         if fields.model:
             self._require_served(fields.model)
         return json_response({"prompt": await asyncio.to_thread(self._service.detokenize, fields.tokens)})
@@ -166,16 +203,32 @@ class _Routes:
             served = ", ".join(self._service.names)
             raise UnknownModel(f"model: {shown(name)} is not served here. Use one of: {served}.", "model")
 
-    async def _decode(self, http: HttpRequest, decode: Callable[[Json, str], _T]) -> _T:
-        body = await _read_body(http, self._service.limits.max_body_bytes)
+    def _memory(self, http: HttpRequest) -> Memory:
+        """Stored responses belong to the key that was let in. Without keys, all callers are one."""
+        bearer = http.headers.get("authorization", "").partition(" ")[2].strip()
+        offered = (_owner(key.encode("latin-1")) for key in (bearer, http.headers.get("x-api-key", "")))
+        owner = next((each for each in offered if each in self._owners), "")
+        return Memory(self._store, owner, self._service.limits.max_body_bytes)
 
-        def work() -> _T:
-            return decode(parse_body(body), http.scope[UNIQUE_ID])
+    async def _read(self, http: HttpRequest) -> _Body:
+        data = await _read_body(http, self._service.limits.max_body_bytes)
+        warnings: list[str] = []
+        parsed = await self._work(len(data), lambda: parse_body(data, warnings))
+        return _Body(http.scope[UNIQUE_ID], parsed, len(data), tuple(warnings))
 
-        if len(body) <= _INLINE_BYTES:
+    async def _exchange(self, body: _Body, decode: Callable[[Json, str], Exchange]) -> Exchange:
+        exchange = await self._work(body.size_bytes, lambda: decode(body.json, body.id))
+        return replace(exchange, warnings=body.warnings + exchange.warnings)
+
+    async def _work(self, size_bytes: int, work: Callable[[], _T]) -> _T:
+        if size_bytes <= _INLINE_BYTES:
             return work()
-        async with self._huge_body if len(body) > _HUGE_BYTES else nullcontext():
+        async with self._huge_body if size_bytes > _HUGE_BYTES else nullcontext():
             return await asyncio.to_thread(work)
+
+
+def _owner(api_key: bytes) -> str:
+    return hashlib.sha256(api_key).hexdigest()
 
 
 async def _read_body(http: HttpRequest, limit_bytes: int) -> bytes:
@@ -204,8 +257,7 @@ async def _no_route(http: HttpRequest, error: HTTPException) -> Response:
         return error_response(
             http.scope, MethodNotAllowed(f"{path} does not take {http.method}."), error.headers
         )
-    advice = " Responses are not stored." if "/v1/responses/" in path else ""
-    return error_response(http.scope, NotFound(f"There is no route {path}.{advice}"))
+    return error_response(http.scope, NotFound(f"There is no route {path}."))
 
 
 def _body_reference(body: type[Wire] | None) -> Json | None:

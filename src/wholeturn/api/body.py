@@ -20,6 +20,8 @@ MAX_DEPTH = 300
 # Separators bound that number, and can be counted without parsing.
 MAX_SEPARATORS = 1_200_000
 
+# What clients send again at each turn. A string that was cut inside a character is mended there.
+_HISTORY_FIELDS = ("messages", "input", "system", "instructions", "tools")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _T = TypeVar("_T")
 _W = TypeVar("_W", bound="Wire")
@@ -41,12 +43,13 @@ class Wire(BaseModel):
         return {key: value for key, value in given.items() if value is not None}
 
 
-def checked(model: type[_W], body: Json) -> _W:
+def checked(model: type[_W], body: Json, within: str = "") -> _W:
+    """`within` names the field that holds `body`, if it is only a part of the request."""
     try:
         return model.model_validate(body)
     except ValidationError as error:
         fault = error.errors(include_url=False)[0]
-    param = _field_name(fault["loc"])
+    param = ".".join(filter(None, (within, _field_name(fault["loc"]))))
     match fault["type"]:
         case "missing":
             cause = "is required"
@@ -68,18 +71,18 @@ def shown(value: object) -> str:
     return reprlib.repr(value)
 
 
-def parse_body(body: bytes) -> Json:
+def parse_body(body: bytes, warnings: list[str]) -> Json:
     try:
         text = body.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise refusal("", f"is not UTF-8 (at byte {error.start})") from None
-    value = parse_json(text)
+    value = parse_json(text, warnings=warnings)
     if not isinstance(value, dict):
         raise refusal("", f"should be a JSON object, not {shown(value)}")
     return value
 
 
-def parse_json(text: str, param: str = "") -> Any:
+def parse_json(text: str, param: str = "", warnings: list[str] | None = None) -> Any:
     """Parse JSON that any later step can serialise, encode and recurse over."""
     if len(text) > MAX_SEPARATORS and sum(map(text.count, ",:[{")) > MAX_SEPARATORS:
         raise BodyTooLarge(
@@ -91,29 +94,36 @@ def parse_json(text: str, param: str = "") -> Any:
         raise refusal(param, f"is nested more than {MAX_DEPTH} levels deep") from None
     except ValueError as error:
         raise refusal(param, f"is not valid JSON ({str(error).partition(';')[0]})") from None
-    _vet(value, [param] if param else [])
-    return value
+    return _vetted(value, [param] if param else [], [] if warnings is None else warnings)
 
 
-def _vet(value: object, path: list[str | int]) -> None:
-    """Refuse what Python's parser lets through."""
+def _vetted(value: Any, path: list[str | int], warnings: list[str]) -> Any:
+    """Refuse or mend what Python's parser lets through."""
     if isinstance(value, str):
-        if not value.isascii() and (half := _SURROGATE.search(value)):
-            cause = f"holds a lone surrogate, \\u{ord(half[0]):x}; was a string cut inside a character?"
-            raise RequestError(
-                f"{_field_name(path) or 'The request body'}: {cause}", _field_name(path) or None
-            )
-    elif isinstance(value, dict | list):
+        return value if value.isascii() else _whole_characters(value, path, warnings)
+    if isinstance(value, dict | list):
         if len(path) >= MAX_DEPTH:
             raise refusal(_field_name(path[:1]), f"is nested more than {MAX_DEPTH} levels deep")
+        if isinstance(value, dict) and not all(map(str.isascii, value)):
+            value = {_whole_characters(key, path, warnings): item for key, item in value.items()}
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(key, str) and not key.isascii():
-                _vet(key, path)
             path.append(key)
-            _vet(item, path)
+            value[key] = _vetted(item, path, warnings)
             path.pop()
     elif isinstance(value, float) and not math.isfinite(value):
         raise refusal(_field_name(path), "should be a finite number; JSON has no NaN or Infinity")
+    return value
+
+
+def _whole_characters(text: str, path: list[str | int], warnings: list[str]) -> str:
+    if not (half := _SURROGATE.search(text)):
+        return text
+    param, fault = _field_name(path), f"holds a lone surrogate, \\u{ord(half[0]):x}"
+    if not path or path[0] not in _HISTORY_FIELDS:
+        message = f"{param or 'The request body'}: {fault}; was a string cut inside a character?"
+        raise RequestError(message, param or None)
+    warnings.append(f"{param}: {fault}, which was read as U+FFFD.")
+    return _SURROGATE.sub("\ufffd", text)
 
 
 def _field_name(path: Iterable[str | int]) -> str:

@@ -1,32 +1,51 @@
 """OpenAI's `/v1/chat/completions`, with vLLM's extensions."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from wholeturn.api.body import Json, Many, Wire, checked, refusal
 from wholeturn.api.choices import ChoicesEncoder
-from wholeturn.api.conversation import Arguments, Conversation, Name, Parts, joined, text_of, tool
-from wholeturn.api.encoding import Exchange, Heading, Passage, token_logprobs
+from wholeturn.api.content import Content, Parts
+from wholeturn.api.conversation import Conversation
+from wholeturn.api.encoding import Exchange, Heading, Passage, Run, token_logprobs
 from wholeturn.api.generation import Alternatives, Count, refuse_unsupported
+from wholeturn.api.tools import (
+    Arguments,
+    InputFormat,
+    Name,
+    Origin,
+    Toolbox,
+    custom_tool,
+    function_tool,
+    text_as_arguments,
+    text_of_arguments,
+)
+from wholeturn.core.events import CallBegun, CallMade
 from wholeturn.core.request import Message, Request, ToolCall
 
 
-class CalledFunction(Wire):
-    name: str
+class Called(Wire):
+    name: str = ""
     arguments: Arguments = ""
+    input: Arguments = ""  # of a custom tool
 
 
 class PastCall(Wire):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
+    function: Called = Called()
+    custom: Called | None = None
+
+    def call(self) -> ToolCall:
+        if self.custom:
+            return ToolCall(self.id, self.custom.name, text_as_arguments(self.custom.input))
+        return ToolCall(self.id, self.function.name, self.function.arguments)
 
 
 class ChatMessage(Wire):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Parts = Field(default_factory=list)
     name: str | None = None
     refusal: str = ""
@@ -34,38 +53,47 @@ class ChatMessage(Wire):
     reasoning_content: str = ""
     tool_calls: Many[PastCall] = Field(default_factory=list)
     tool_call_id: str | None = None
-    function_call: Any = None
+    function_call: Called | None = None  # the older spelling of one call, which the role `function` answers
     audio: Any = None
 
-    def message(self, param: str) -> Message:
-        if self.function_call:
-            raise refusal(f"{param}.function_call", "is not supported; use tool_calls")
+    def message(self, param: str, warnings: list[str]) -> Message:
         if self.audio:
-            raise refusal(f"{param}.audio", "is not supported; this server reads text only")
+            raise refusal(f"{param}.audio", "is not supported; this server reads text and images")
         if self.tool_calls and self.role != "assistant":
             raise refusal(f"{param}.tool_calls", "belongs in an assistant message")
-        thoughts = joined(text_of(part.thinking) for part in self.content if part.thinking)
-        return Message(
-            role="system" if self.role == "developer" else self.role,
-            content=text_of(self.content) or self.refusal,
-            reasoning=self.reasoning or self.reasoning_content or thoughts,
-            calls=tuple(
-                ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls
-            ),
-            call_id=self.tool_call_id,
-            name=self.name,
-        )
+        role = "system" if self.role == "developer" else "tool" if self.role == "function" else self.role
+        content = Content(role, warnings).read(self.content, f"{param}.content")
+        if not any(content.texts):
+            content.texts = [self.refusal]
+        if reasoning := self.reasoning or self.reasoning_content:
+            content.thoughts = [reasoning]
+        content.calls = [each.call() for each in self.tool_calls]
+        if role == "assistant" and not content.calls and self.function_call and self.function_call.name:
+            content.calls = [ToolCall("", self.function_call.name, self.function_call.arguments)]
+        return content.message(self.tool_call_id, self.name)
 
 
 class Function(Wire):
     name: Name
     description: str | None = None
     parameters: Any = None
+    format: InputFormat = InputFormat()  # of a custom tool
 
 
 class ChatTool(Wire):
-    type: Literal["function"] = "function"
-    function: Function
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Function | None = None
+
+    def add_to(self, toolbox: Toolbox, param: str) -> None:
+        param = f"{param}.{self.type}"
+        if (given := self.custom if self.type == "custom" else self.function) is None:
+            raise refusal(param, "is required")
+        if self.type == "custom":
+            tool = custom_tool(given.name, given.description, given.format, param)
+        else:
+            tool = function_tool(given.name, given.description, given.parameters, param, "parameters")
+        toolbox.add(tool, Origin(given.name, kind=self.type))
 
 
 class ChatBody(Conversation):
@@ -79,7 +107,7 @@ class ChatBody(Conversation):
     add_special_tokens: bool = False
     echo: bool = False
 
-    def decoded(self, request_id: str) -> Request:
+    def decoded(self, request_id: str, toolbox: Toolbox, warnings: list[str]) -> Request:
         if self.echo:
             raise refusal("echo", "is supported on /v1/completions only")
         if self.add_special_tokens:
@@ -88,13 +116,9 @@ class ChatBody(Conversation):
             raise refusal("continue_final_message", "cannot be combined with add_generation_prompt")
         if self.top_logprobs and not self.logprobs:
             raise refusal("top_logprobs", "needs logprobs: true")
-        messages = [each.message(f"messages[{at}]") for at, each in enumerate(self.messages)]
-        tools = [
-            tool(each.name, each.description, each.parameters, f"tools[{at}].function", "parameters")
-            for at, each in enumerate(offered.function for offered in self.tools)
-        ]
+        messages = [each.message(f"messages[{at}]", warnings) for at, each in enumerate(self.messages)]
         chat = replace(
-            self.chat(messages, tools),
+            self.chat(messages, toolbox),
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
         )
@@ -110,13 +134,27 @@ def decode(body: Json, request_id: str) -> Request:
 def exchange(body: Json, request_id: str) -> Exchange:
     refuse_unsupported(body)
     fields = checked(ChatBody, body)
+    toolbox, warnings = Toolbox(), list(fields.warnings())
+    for at, offered in enumerate(fields.tools):
+        offered.add_to(toolbox, f"tools[{at}]")
+    request = fields.decoded(request_id, toolbox, warnings)
     usage, scored = fields.stream_options.include_usage, fields.logprobs
     return Exchange(
-        (fields.decoded(request_id),),
+        (request,),
         fields.stream,
-        lambda heading: ChatEncoder(heading, usage, scored),
-        fields.warnings(),
+        lambda heading: ChatEncoder(heading, usage, scored, toolbox),
+        tuple(warnings),
     )
+
+
+@dataclass(slots=True)
+class _Collected:
+    """One choice of a whole response."""
+
+    reasoning: list[str] = field(default_factory=list)
+    text: list[str] = field(default_factory=list)
+    calls: list[tuple[Json, list[str]]] = field(default_factory=list)  # each with its later arguments
+    logprobs: list[object] = field(default_factory=list)
 
 
 class ChatEncoder(ChoicesEncoder):
@@ -125,43 +163,82 @@ class ChatEncoder(ChoicesEncoder):
     chunk_object = "chat.completion.chunk"
     nothing: ClassVar[Json] = {"delta": {}}
 
-    def __init__(self, heading: Heading, include_usage: bool, scored: bool) -> None:
-        super().__init__(heading, include_usage)
+    def __init__(self, heading: Heading, include_usage: bool, scored: bool, toolbox: Toolbox) -> None:
+        super().__init__(heading, include_usage, heading.choices)
         self._scored = scored
+        self._toolbox = toolbox
+        self._streaming: dict[int, int] = {}  # by choice, the call whose arguments are going out
+        self._collected = [_Collected() for _ in range(0 if heading.stream else heading.choices)]
 
     def opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def deltas(self, index: int, passage: Passage) -> Iterator[Json]:
-        deltas: list[Json] = []
-        if passage.reasoning:
-            deltas.append({"delta": _reasoning(passage)})
-        if passage.text:
-            deltas.append({"delta": {"content": "".join(passage.text)}})
-        for made in passage.calls:
-            deltas.append({"delta": {"tool_calls": [{"index": made.index, **_call(made.call)}]}})
+    def deltas(self, index: int, passage: Passage) -> list[Json]:
+        deltas: list[Json] = [
+            {"delta": delta} for part in passage.parts if (delta := self._delta(index, part))
+        ]
         if passage.scores:
             deltas = deltas or [{"delta": {}}]
-            deltas[-1]["logprobs"] = _logprobs(passage)
-        return iter(deltas)
+            deltas[-1]["logprobs"] = {"content": token_logprobs(passage.scores), "refusal": None}
+        return deltas
 
-    def content(self, index: int, passage: Passage) -> Json:
-        text = "".join(passage.text)
-        message: Json = {"role": "assistant", "content": text, "refusal": None, **_reasoning(passage)}
-        if passage.calls:
-            message |= {"content": text or None, "tool_calls": [_call(made.call) for made in passage.calls]}
-        return {"message": message, "logprobs": _logprobs(passage) if self._scored else None}
+    def collect(self, index: int, deltas: Iterable[Json]) -> None:
+        collected = self._collected[index]
+        for each in deltas:
+            match each["delta"]:
+                case {"content": text}:
+                    collected.text.append(text)
+                case {"reasoning": text}:
+                    collected.reasoning.append(text)
+                case {"tool_calls": [call]} if "id" in call:
+                    del call["index"]
+                    collected.calls.append((call, []))
+                case {"tool_calls": [{"function": {"arguments": text}}]}:
+                    collected.calls[-1][1].append(text)
+            if "logprobs" in each:
+                collected.logprobs += each["logprobs"]["content"]
+
+    def content(self, index: int) -> Json:
+        collected = self._collected[index]
+        text, reasoning = "".join(collected.text), "".join(collected.reasoning)
+        message: Json = {
+            "role": "assistant",
+            "content": text,
+            "refusal": None,
+            **_reasoning(reasoning or None),
+        }
+        for call, arguments in collected.calls:
+            if arguments:
+                call["function"]["arguments"] = "".join(arguments)
+        if collected.calls:
+            message |= {"content": text or None, "tool_calls": [call for call, _ in collected.calls]}
+        logprobs = {"content": collected.logprobs, "refusal": None} if self._scored else None
+        return {"message": message, "logprobs": logprobs}
+
+    def _delta(self, index: int, part: Run | CallBegun | CallMade) -> Json | None:
+        if isinstance(part, Run):
+            text = "".join(part.texts)
+            if part.kind != "arguments":
+                return {"content": text} if part.kind == "text" else _reasoning(text)
+            if index not in self._streaming:
+                return None
+            return {"tool_calls": [{"index": self._streaming[index], "function": {"arguments": text}}]}
+        streamed = self._streaming.pop(index, None)
+        if isinstance(part, CallMade):
+            return None if streamed == part.index else self._call(part.index, part.call)
+        if self._toolbox.origin(part.name).kind == "custom":
+            return None  # Half of a free text would still run, so it is sent only when it is whole.
+        self._streaming[index] = part.index
+        return self._call(part.index, ToolCall(part.id, part.name, ""))
+
+    def _call(self, number: int, call: ToolCall) -> Json:
+        if (kind := self._toolbox.origin(call.name).kind) == "custom":
+            called = {"name": call.name, "input": text_of_arguments(call.arguments)}
+        else:
+            called = {"name": call.name, "arguments": call.arguments}
+        return {"tool_calls": [{"index": number, "id": call.id, "type": kind, kind: called}]}
 
 
-def _reasoning(passage: Passage) -> Json:
+def _reasoning(text: str | None) -> Json:
     # vLLM's name, and DeepSeek's. Clients read one or the other.
-    text = "".join(passage.reasoning) or None
     return {"reasoning": text, "reasoning_content": text}
-
-
-def _call(call: ToolCall) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def _logprobs(passage: Passage) -> Json:
-    return {"content": token_logprobs(passage.scores), "refusal": None}

@@ -1,16 +1,16 @@
 """The envelope that chat and text completions share: a list of choices, usage, and `[DONE]`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable
 from typing import ClassVar
 
 from wholeturn.api.body import Json
-from wholeturn.api.encoding import Heading, Passage, closure_field, sse
+from wholeturn.api.encoding import Heading, Passage, one_line, own_fields, sse, to_json
 from wholeturn.api.errors import openai_error
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.events import Finished
 
-_DONE = "data: [DONE]\n\n"
+_DONE = b"data: [DONE]\n\n"
 
 
 class ChoicesEncoder(ABC):
@@ -21,9 +21,10 @@ class ChoicesEncoder(ABC):
     chunk_object: ClassVar[str]
     nothing: ClassVar[Json]  # the fields of a streamed choice that adds nothing
 
-    def __init__(self, heading: Heading, include_usage: bool) -> None:
+    def __init__(self, heading: Heading, include_usage: bool, choices_a_prompt: int) -> None:
         self._heading = heading
         self._include_usage = include_usage
+        self._choices_a_prompt = choices_a_prompt
         self._finished: dict[int, Finished] = {}
         self._envelope = {
             "id": f"{self.id_prefix}-{heading.id}",
@@ -31,58 +32,78 @@ class ChoicesEncoder(ABC):
             "created": heading.created_s,
             "model": heading.model,
         }
+        self._chunk_head = b"data: " + one_line(self._envelope)[:-1] + b',"choices":['
 
     @abstractmethod
     def opening(self, index: int) -> Json: ...
 
     @abstractmethod
-    def deltas(self, index: int, passage: Passage) -> Iterator[Json]: ...
+    def deltas(self, index: int, passage: Passage) -> list[Json]: ...
 
     @abstractmethod
-    def content(self, index: int, passage: Passage) -> Json: ...
+    def collect(self, index: int, deltas: Iterable[Json]) -> None:
+        """Keep a choice's deltas for `content`."""
 
-    def whole(self, passages: dict[int, Passage]) -> Json:
-        endings = {index: passage.finished for index, passage in passages.items() if passage.finished}
-        choices = [
-            _choice(index, self.content(index, passages[index]) | _ending(endings[index]))
-            for index in range(self._heading.choices)
-        ]
-        answer = {"object": self.whole_object, "choices": choices, "usage": self._usage(endings.values())}
-        return self._envelope | answer | self._heading.warned()
+    @abstractmethod
+    def content(self, index: int) -> Json: ...
 
-    def start(self) -> str:
-        return "".join(
-            self._chunk(index, self.opening(index), **(self._heading.warned() if index == 0 else {}))
-            for index in range(self._heading.choices)
-        )
+    def start(self) -> bytes:
+        first = sse({**self._envelope, "choices": [_choice(0, self.opening(0))], **self._heading.warned()})
+        others = (self._chunk(index, self.opening(index)) for index in range(1, self._heading.choices))
+        return first + b"".join(others)
 
-    def feed(self, index: int, passage: Passage) -> str:
-        chunks = [self._chunk(index, delta) for delta in self.deltas(index, passage)]
+    def feed(self, index: int, passage: Passage) -> bytes:
+        deltas = self.deltas(index, passage)
         if passage.finished:
             self._finished[index] = passage.finished
-            chunks.append(self._chunk(index, self.nothing | _ending(passage.finished)))
-        return "".join(chunks)
+        if not self._heading.stream:
+            self.collect(index, deltas)
+            return b""
+        if passage.finished:
+            deltas.append(self.nothing | _ending(passage.finished))
+        return b"".join([self._chunk(index, delta) for delta in deltas])
 
-    def finish(self) -> str:
-        if not self._include_usage:
-            return _DONE
-        return sse({**self._envelope, "choices": [], "usage": self._usage(self._finished.values())}) + _DONE
+    def alive(self) -> bytes:
+        return b"".join(self._chunk(index, self.nothing) for index in self._unfinished()[:1])
 
-    def abort(self, error: WholeturnError) -> str:
-        unfinished = (index for index in range(self._heading.choices) if index not in self._finished)
-        chunks = (self._chunk(index, self.nothing | {"finish_reason": "abort"}) for index in unfinished)
-        return "".join(chunks) + sse(openai_error(error)) + _DONE
+    async def finish(self) -> bytes:
+        if self._heading.stream:
+            usage = {**self._envelope, "choices": [], "usage": self._usage()}
+            return sse(usage) + _DONE if self._include_usage else _DONE
+        choices = [
+            _choice(index, self.content(index) | _ending(self._finished[index]))
+            for index in range(self._heading.choices)
+        ]
+        answer = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return to_json(self._envelope | answer | self._heading.warned())
 
-    def _chunk(self, index: int, fields: Json, **extra: object) -> str:
-        return sse({**self._envelope, "choices": [_choice(index, fields)], **extra})
+    def abort(self, error: WholeturnError) -> bytes:
+        aborted = self.nothing | {"finish_reason": "abort"}
+        chunks = (self._chunk(index, aborted) for index in self._unfinished())
+        return b"".join(chunks) + sse(openai_error(error)) + _DONE
 
-    def _usage(self, endings: Collection[Finished]) -> Json:
-        written = sum(each.completion_tokens for each in endings)
+    def _unfinished(self) -> list[int]:
+        return [index for index in range(self._heading.choices) if index not in self._finished]
+
+    def _chunk(self, index: int, fields: Json) -> bytes:
+        return b"%b%b]}\n\n" % (self._chunk_head, one_line(_choice(index, fields)))
+
+    def _usage(self) -> Json:
+        endings, read = self._finished, self._heading.prompt_tokens
+        written = sum(each.completion_tokens for each in endings.values())
+        # A prompt is counted once, and its later choices read what the first one computed.
+        cached = sum(
+            min(endings[index].cached_tokens for index in range(first, first + self._choices_a_prompt))
+            for first in range(0, len(endings), self._choices_a_prompt)
+        )
         return {
-            "prompt_tokens": self._heading.prompt_tokens,
+            "prompt_tokens": read,
             "completion_tokens": written,
-            "total_tokens": self._heading.prompt_tokens + written,
-            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in endings)},
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(each.reasoning_tokens for each in endings.values())
+            },
         }
 
 
@@ -91,8 +112,4 @@ def _choice(index: int, fields: Json) -> Json:
 
 
 def _ending(finished: Finished) -> Json:
-    return {
-        "finish_reason": finished.reason,
-        "stop_reason": finished.stopped_by,
-        **closure_field(finished.closure),
-    }
+    return {"finish_reason": finished.reason, "stop_reason": finished.stopped_by, **own_fields(finished)}

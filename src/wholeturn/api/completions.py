@@ -1,14 +1,15 @@
 """OpenAI's `/v1/completions`: text or token ids to continue, with no template."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
+import msgspec
 from pydantic import BeforeValidator
 
 from wholeturn.api.body import Json, checked, refusal
 from wholeturn.api.choices import ChoicesEncoder
-from wholeturn.api.encoding import Exchange, Heading, Passage, logprob, spelling
+from wholeturn.api.encoding import Exchange, Heading, Passage, Run, logprob, spelling, to_json
 from wholeturn.api.generation import Alternatives, Generation, refuse_unsupported
 from wholeturn.core.request import RawPrompt
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from wholeturn.service import Service
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's and vLLM's, on this route alone
+_LOGPROB_FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 class CompletionBody(Generation):
@@ -68,7 +70,7 @@ def exchange(body: Json, request_id: str, service: "Service") -> Exchange:
         texts = [source if isinstance(source, str) else service.detokenize(source) for source in shown]
         echoes = [text for text in texts for _ in range(fields.n)]
         return CompletionEncoder(
-            heading, fields.stream_options.include_usage, fields.logprobs is not None, echoes
+            heading, fields.stream_options.include_usage, fields.logprobs is not None, echoes, fields.n
         )
 
     return Exchange((first, *others), fields.stream, encoder, fields.warnings())
@@ -79,39 +81,45 @@ class CompletionEncoder(ChoicesEncoder):
     whole_object = chunk_object = "text_completion"
     nothing: ClassVar[Json] = {"text": ""}
 
-    def __init__(self, heading: Heading, include_usage: bool, scored: bool, echoes: Sequence[str]) -> None:
-        super().__init__(heading, include_usage)
+    def __init__(
+        self, heading: Heading, include_usage: bool, scored: bool, echoes: Sequence[str], n: int
+    ) -> None:
+        super().__init__(heading, include_usage, n)
         self._scored = scored
-        self._echoes = echoes
+        self._texts = [[echo] for echo in echoes]
+        self._logprobs: list[Json] = [{name: [] for name in _LOGPROB_FIELDS} for _ in echoes]
         self._offsets = [0] * heading.choices
 
     def opening(self, index: int) -> Json:
-        return {"text": self._echoes[index]}
+        return {"text": self._texts[index][0]}
 
-    def deltas(self, index: int, passage: Passage) -> Iterator[Json]:
-        if passage.text or passage.scores:
-            yield {"text": "".join(passage.text), "logprobs": self._logprobs(index, passage)}
+    def deltas(self, index: int, passage: Passage) -> list[Json]:
+        text = "".join([text for part in passage.parts if isinstance(part, Run) for text in part.texts])
+        if not (text or passage.scores):
+            return []
+        return [{"text": text, "logprobs": self._scores(index, passage) if self._scored else None}]
 
-    def content(self, index: int, passage: Passage) -> Json:
+    def collect(self, index: int, deltas: Iterable[Json]) -> None:
+        for delta in deltas:
+            self._texts[index].append(delta["text"])
+            for name, values in (delta["logprobs"] or {}).items():
+                self._logprobs[index][name] += values
+
+    def content(self, index: int) -> Json:
         return {
-            "text": self._echoes[index] + "".join(passage.text),
-            "logprobs": self._logprobs(index, passage),
+            "text": "".join(self._texts[index]),
+            "logprobs": self._logprobs[index] if self._scored else None,
         }
 
-    def _logprobs(self, index: int, passage: Passage) -> Json | None:
-        if not self._scored:
-            return None
+    def _scores(self, index: int, passage: Passage) -> Json:
         tokens = [spelling(token) for token in passage.scores]
         offsets = []
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(token)
-        return {
-            "tokens": tokens,
-            "token_logprobs": [logprob(token) for token in passage.scores],
-            "top_logprobs": [
-                {spelling(each): logprob(each) for each in (*token.alternatives, token)}
-                for token in passage.scores
-            ],
-            "text_offset": offsets,
-        }
+        best = [
+            msgspec.Raw(to_json({spelling(each): logprob(each) for each in (*token.alternatives, token)}))
+            for token in passage.scores
+        ]
+        own = [logprob(token) for token in passage.scores]
+        return dict(zip(_LOGPROB_FIELDS, (tokens, own, best, offsets), strict=True))

@@ -53,7 +53,7 @@ class StructuredOutputs(Wire):
     structural_tag: Any = None
     whitespace_pattern: str | None = None
     disable_additional_properties: bool = False
-    disable_any_whitespace: bool = False  # whitespace is always bounded
+    disable_any_whitespace: bool = False
     disable_fallback: bool = False  # there is one backend
 
     @model_validator(mode="before")
@@ -97,6 +97,8 @@ class ConstraintFields(Wire):
         pattern = options.whitespace_pattern
         if pattern is None:
             pattern = self.guided_whitespace_pattern
+        if pattern is None and options.disable_any_whitespace:
+            pattern = " "
         return replace(first, source=schema, whitespace_pattern=pattern)
 
     def _constraints(self) -> Iterator[Constraint]:

@@ -5,32 +5,51 @@ However the handler ends, the reply is closed. A stream that has begun always ge
 
 import asyncio
 import json
+import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from wholeturn.api.encoding import Encoder, Exchange, Heading, Passage, fold
-from wholeturn.api.errors import typed
+from wholeturn.api.errors import CallOutgrewContext, typed
+from wholeturn.core.events import CallMade, Finished
 from wholeturn.core.request import Request
 from wholeturn.service.reply import Reply
 
 if TYPE_CHECKING:
     from wholeturn.service import Service
 
+logger = logging.getLogger(__name__)
+
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 )
-_KEEP_ALIVE = ": keep-alive\n\n"
+_KEEP_ALIVE = b": keep-alive\n\n"
+_SCORES_AT_ONCE = 64  # with 20 alternatives each, a few milliseconds of the event loop
+_MAX_WARNINGS = 64
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     text = json.dumps(content, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     return Response(text.encode(errors="replace"), status, headers, "application/json")
+
+
+def told(warnings: Iterable[str]) -> tuple[str, ...]:
+    """The warnings to send. They are logged too, because agents do not show them."""
+    distinct = list(dict.fromkeys(warnings))
+    if len(distinct) > _MAX_WARNINGS:
+        distinct[_MAX_WARNINGS:] = [f"There are {len(distinct) - _MAX_WARNINGS} more warnings."]
+    for warning in distinct:
+        logger.warning(
+            "%s", json.dumps(warning, ensure_ascii=False)[1:-1]
+        )  # a caller's text stays on its line
+    return tuple(distinct)
 
 
 class Delivery(Response):
@@ -45,26 +64,24 @@ class Delivery(Response):
         await _while_connected(receive, self._deliver(scope, receive, send))
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = self._exchange
-        async with await _submit(self._service, exchange.requests) as reply:
-            warnings = (*exchange.warnings, *reply.warnings)
+        exchange, service = self._exchange, self._service
+        async with await _submit(service, exchange.requests) as reply:
             heading = Heading(
                 exchange.requests[0].id,
                 int(time.time()),
                 reply.model,
+                exchange.stream,
                 reply.prompt_tokens,
+                service.max_model_len,
                 reply.choices,
-                warnings,
+                told((*exchange.warnings, *reply.warnings)),
             )
             encoder = exchange.encoder(heading)
             if exchange.stream:
-                await _stream(reply, encoder, send, self._service.limits.keep_alive_s)
+                await _Stream(encoder, send).carry(reply, heading, service.limits.keep_alive_s)
                 return
-            passages: dict[int, Passage] = {}
-            while events := await reply.read():
-                if failure := fold(events, passages):
-                    raise failure
-        await json_response(encoder.whole(passages))(scope, receive, send)
+            await _relay(reply, heading, encoder, _discard)
+        await Response(await encoder.finish(), media_type="application/json")(scope, receive, send)
 
 
 async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
@@ -85,46 +102,93 @@ async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) ->
         worker.result()
 
 
-async def _stream(reply: Reply, encoder: Encoder, send: Send, keep_alive_s: float) -> None:
-    async def write(text: str, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+class _Stream:
+    def __init__(self, encoder: Encoder, send: Send) -> None:
+        self._encoder = encoder
+        self._send = send
+        self._written_s = time.monotonic()
+        self._blocked = False  # by a slow reader
 
-    opening = encoder.start()
-    await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-    await write(opening)
-    try:
-        ending = await _relay(reply, encoder, write, keep_alive_s)
-    except OSError:
-        return  # how some ASGI servers say that the client has left
-    except Exception as error:  # The status line is gone, so only the stream itself can say it.
-        ending = encoder.abort(typed(error))
-    reply.close()  # now, not after a slow reader has taken the ending
-    await write(ending, more=False)
+    async def carry(self, reply: Reply, heading: Heading, keep_alive_s: float) -> None:
+        opening = self._encoder.start()
+        await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        await self._write(opening)
+        # A task of its own, because a timeout around each read would cost more than the token does.
+        heartbeat = asyncio.create_task(self._keep_alive(keep_alive_s))
+        try:
+            try:
+                await _relay(reply, heading, self._encoder, self._write)
+            finally:
+                heartbeat.cancel()
+                reply.close()  # now, not after a slow reader has taken the ending
+            ending = await self._encoder.finish()
+        except OSError:
+            return  # how some ASGI servers say that the client has left
+        except Exception as error:  # The status line is gone, so only the stream itself can say it.
+            ending = self._encoder.abort(typed(error))
+        await self._send({"type": "http.response.body", "body": ending, "more_body": False})
+
+    async def _write(self, data: bytes) -> None:
+        self._blocked = True
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        self._blocked, self._written_s = False, time.monotonic()
+
+    async def _keep_alive(self, period_s: float) -> None:
+        with suppress(OSError):
+            while True:
+                left_s = period_s if self._blocked else self._written_s + period_s - time.monotonic()
+                if left_s > 0:
+                    await asyncio.sleep(left_s)
+                else:
+                    await self._write(_KEEP_ALIVE + self._encoder.alive())
+
+
+async def _discard(data: bytes) -> None:
+    """A whole response is written at its end."""
 
 
 async def _relay(
-    reply: Reply, encoder: Encoder, write: Callable[[str], Awaitable[None]], keep_alive_s: float
-) -> str:
-    """Write each batch of events at once, and return the text that ends the stream."""
-    clock = asyncio.get_running_loop().time
-    written_at = clock()
-    while True:
-        try:
-            async with asyncio.timeout_at(written_at + keep_alive_s):
-                events = await reply.read()
-        except TimeoutError:
-            text = _KEEP_ALIVE
-        else:
-            if not events:
-                return encoder.finish()
-            passages: dict[int, Passage] = {}
-            failure = fold(events, passages)
-            text = "".join([encoder.feed(index, passage) for index, passage in passages.items()])
-            if failure:
-                return text + encoder.abort(failure)
-        if text:
-            await write(text)
-            written_at = clock()
+    reply: Reply, heading: Heading, encoder: Encoder, write: Callable[[bytes], Awaitable[None]]
+) -> None:
+    """Feed the encoder each batch of events, until the last. Raises the failure, if there is one."""
+    called = False
+    while events := await reply.read():
+        passages, failure = fold(events)
+        data = b""
+        for index, passage in passages.items():
+            while len(passage.scores) > _SCORES_AT_ONCE:
+                early, passage.scores[:_SCORES_AT_ONCE] = passage.scores[:_SCORES_AT_ONCE], []
+                await write(encoder.feed(index, Passage(scores=early)))
+                await asyncio.sleep(0)
+            data += encoder.feed(index, passage)
+            called = called or CallMade in map(type, passage.parts)
+            if passage.finished:
+                _log_withheld(passage.finished)
+                if heading.choices == 1 and not called:
+                    failure = failure or _overflow(passage.finished, heading)
+        if data:
+            await write(data)
+        if failure:
+            raise failure
+
+
+def _log_withheld(finished: Finished) -> None:
+    if closure := finished.closure:
+        for call in closure.withheld:
+            name, tokens = repr(call.name) if call.name else "a tool", finished.completion_tokens
+            logger.warning(
+                "A call of %s was withheld as %s (%s, %d tokens)", name, call.reason, closure.cause, tokens
+            )
+
+
+def _overflow(finished: Finished, heading: Heading) -> CallOutgrewContext | None:
+    closure = finished.closure
+    if not (closure and closure.cause == "context" and closure.withheld and finished.reason == "length"):
+        return None
+    needs_tokens = finished.completion_tokens + 1
+    error = CallOutgrewContext.of(heading.prompt_tokens, heading.context_tokens, "messages", needs_tokens)
+    error.closure = closure
+    return error
 
 
 async def _submit(service: "Service", requests: Sequence[Request]) -> Reply:

@@ -1,13 +1,16 @@
 """What every wire format's writer shares.
 
-Events are folded into `Passage`s. A stream folds each batch that it reads, and a whole response
-folds them all at once, so the two cannot differ.
+Each batch of events is folded into a `Passage` for each choice, and fed to an `Encoder`. A whole
+response is fed the same passages as a stream, so the two cannot differ.
 """
 
-import json
-from collections.abc import Callable, Iterable
+import base64
+import binascii
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol, assert_never
+from typing import Literal, Protocol, assert_never
+
+import msgspec
 
 from wholeturn.api.body import Json
 from wholeturn.core.errors import WholeturnError
@@ -15,6 +18,7 @@ from wholeturn.core.events import (
     ArgumentsDelta,
     CallBegun,
     CallMade,
+    Cause,
     Closure,
     Event,
     Failed,
@@ -27,36 +31,50 @@ from wholeturn.core.events import (
 from wholeturn.core.request import Request
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_SEAL = "wholeturn.1."
 
-# ASCII only: common line readers also split at U+2028 and U+0085, which would cut an event in two.
-_event_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+to_json = msgspec.json.Encoder().encode
+RunKind = Literal["reasoning", "text", "arguments"]
+
+
+@dataclass(slots=True)
+class Run:
+    """Deltas of one kind that came in a row."""
+
+    kind: RunKind
+    texts: list[str]
 
 
 @dataclass(slots=True)
 class Passage:
-    """A run of one choice's events, in the order in which they are written."""
+    """Some of one choice's events, in the order in which they were written."""
 
-    reasoning: list[str] = field(default_factory=list)
-    text: list[str] = field(default_factory=list)
-    calls: list[CallMade] = field(default_factory=list)
+    parts: list[Run | CallBegun | CallMade] = field(default_factory=list)
     scores: list[ScoredToken] = field(default_factory=list)
     finished: Finished | None = None
 
+    def write(self, kind: RunKind, text: str) -> None:
+        if self.parts and isinstance(last := self.parts[-1], Run) and last.kind == kind:
+            last.texts.append(text)
+        else:
+            self.parts.append(Run(kind, [text]))
 
-def fold(events: Iterable[tuple[int, Event]], passages: dict[int, Passage]) -> WholeturnError | None:
-    """Add the events to `passages`, by choice. Return the first failure among them."""
+
+def fold(events: Iterable[tuple[int, Event]]) -> tuple[dict[int, Passage], WholeturnError | None]:
+    """The events by choice, and the first failure among them."""
+    passages: dict[int, Passage] = {}
     failure = None
     for index, event in events:
         passage = passages.get(index) or passages.setdefault(index, Passage())
         match event:
             case TextDelta():
-                passage.text.append(event.text)
+                passage.write("text", event.text)
             case ReasoningDelta():
-                passage.reasoning.append(event.text)
-            case CallMade():
-                passage.calls.append(event)
-            case CallBegun() | ArgumentsDelta():
-                pass
+                passage.write("reasoning", event.text)
+            case ArgumentsDelta():
+                passage.write("arguments", event.text)
+            case CallBegun() | CallMade():
+                passage.parts.append(event)
             case Logprobs():
                 passage.scores.extend(event.tokens)
             case Finished():
@@ -65,7 +83,7 @@ def fold(events: Iterable[tuple[int, Event]], passages: dict[int, Passage]) -> W
                 failure = failure or event.error
             case _:
                 assert_never(event)
-    return failure
+    return passages, failure
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,26 +93,40 @@ class Heading:
     id: str
     created_s: int
     model: str
+    stream: bool
     prompt_tokens: int
+    context_tokens: int
     choices: int
     warnings: tuple[str, ...]
 
     def warned(self) -> Json:
         return {"warnings": self.warnings} if self.warnings else {}
 
+    def cause(self, finished: Finished) -> Cause:
+        """Why a turn ended as `length`. Free text that meets a limit has no closure to say so."""
+        if finished.closure:
+            return finished.closure.cause
+        full = self.prompt_tokens + finished.completion_tokens >= self.context_tokens
+        return "context" if full else "max_tokens"
+
 
 class Encoder(Protocol):
-    """Writes one answer: `whole` alone, or `start`, `feed` any number of times, then `finish` or `abort`."""
+    """Writes one answer.
 
-    def whole(self, passages: dict[int, Passage]) -> Json: ...
+    For a stream: `start`, then `feed` and `alive` any number of times, then `finish` or `abort`.
+    For a whole response: `feed` any number of times, then `finish`, which gives the body.
+    """
 
-    def start(self) -> str: ...
+    def start(self) -> bytes: ...
 
-    def feed(self, index: int, passage: Passage) -> str: ...
+    def feed(self, index: int, passage: Passage) -> bytes: ...
 
-    def finish(self) -> str: ...
+    def alive(self) -> bytes:
+        """An event that adds nothing. Some clients do not count an SSE comment as a sign of life."""
 
-    def abort(self, error: WholeturnError) -> str: ...
+    async def finish(self) -> bytes: ...
+
+    def abort(self, error: WholeturnError) -> bytes: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,27 +139,60 @@ class Exchange:
     warnings: tuple[str, ...] = ()
 
 
-def sse(data: Json) -> str:
-    return f"data: {_event_json(data)}\n\n"
+Headers = Mapping[str, str]  # with names in lower case
 
 
-def named_sse(data: Json) -> str:
-    return f"event: {data['type']}\ndata: {_event_json(data)}\n\n"
+def one_line(value: object) -> bytes:
+    """JSON for an event. Common line readers also split at these characters, which would cut it in two."""
+    data = to_json(value)
+    if data.isascii():
+        return data
+    data = data.replace(b"\xc2\x85", rb"\u0085")
+    return data.replace(b"\xe2\x80\xa8", rb"\u2028").replace(b"\xe2\x80\xa9", rb"\u2029")
 
 
-def closure_field(closure: Closure | None) -> Json:
-    if closure is None:
-        return {}
+def sse(data: Json) -> bytes:
+    return b"data: %b\n\n" % one_line(data)
+
+
+def named_sse(data: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), one_line(data))
+
+
+def own_fields(finished: Finished) -> Json:
+    """What wholeturn tells of a turn beyond the vendor's format. Each appears only if it has something."""
+    told = {"closure": finished.closure and closure_json(finished.closure), "overruled": finished.overruled}
+    return {name: value for name, value in told.items() if value}
+
+
+def closure_json(closure: Closure) -> Json:
+    withheld = [
+        {"name": call.name, "reason": call.reason} | ({} if call.text is None else {"text": call.text})
+        for call in closure.withheld
+    ]
     return {
-        "closure": {
-            "cause": closure.cause,
-            "cut": closure.cut,
-            "filled": closure.filled,
-            "withheld": [{"name": call.name, "reason": call.reason} for call in closure.withheld],
-            "reasoning_ended": closure.reasoning_ended,
-            "valid": closure.valid,
-        }
+        "cause": closure.cause,
+        "cut": closure.cut,
+        "filled": closure.filled,
+        "withheld": withheld,
+        "reasoning_ended": closure.reasoning_ended,
+        "valid": closure.valid,
     }
+
+
+def seal(reasoning: str) -> str:
+    """Reasoning as a token that clients send back unread. It is packed, not secret, so no key is shared."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def unseal(token: object) -> str:
+    """The reasoning in one of our tokens. Another server's holds none that we can read."""
+    if not (isinstance(token, str) and token.isascii() and token.startswith(_SEAL)):
+        return ""
+    try:
+        return base64.b64decode(token.removeprefix(_SEAL)).decode(errors="replace")
+    except binascii.Error:
+        return ""
 
 
 def spelling(token: ScoredToken) -> str:
@@ -138,8 +203,13 @@ def logprob(token: ScoredToken) -> float:
     return max(_LOWEST_LOGPROB, token.logprob)
 
 
-def token_logprobs(tokens: Iterable[ScoredToken]) -> list[Json]:
+def token_logprobs(tokens: Iterable[ScoredToken]) -> list[msgspec.Raw]:
+    """Written as JSON at once, so that a long answer's last step only copies bytes."""
+
     def scored(token: ScoredToken) -> Json:
         return {"token": spelling(token), "logprob": logprob(token), "bytes": list(token.spelling)}
 
-    return [scored(token) | {"top_logprobs": list(map(scored, token.alternatives))} for token in tokens]
+    return [
+        msgspec.Raw(to_json(scored(token) | {"top_logprobs": list(map(scored, token.alternatives))}))
+        for token in tokens
+    ]

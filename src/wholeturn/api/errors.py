@@ -3,7 +3,9 @@
 import logging
 
 from wholeturn.api.body import Json
-from wholeturn.core.errors import RequestError, WholeturnError
+from wholeturn.api.encoding import closure_json
+from wholeturn.core.errors import ContextExceeded, RequestError, WholeturnError
+from wholeturn.core.events import Closure
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +25,12 @@ class BodyStalled(RequestError):
     code = "body_stalled"
 
 
+class CallOutgrewContext(ContextExceeded):
+    """An agent that took this for an ordinary ending would ask again with the same full context."""
+
+    closure: Closure
+
+
 def typed(error: Exception) -> WholeturnError:
     """The error to show a client. An unexpected one is logged, and its text stays in the log."""
     if isinstance(error, WholeturnError):
@@ -34,7 +42,10 @@ def typed(error: Exception) -> WholeturnError:
 def openai_error(error: WholeturnError) -> Json:
     kinds = {401: "authentication_error", 429: "rate_limit_error"}
     kind = kinds.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    fields: Json = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    if isinstance(error, CallOutgrewContext):
+        fields["closure"] = closure_json(error.closure)
+    return {"error": fields}
 
 
 def anthropic_error(error: WholeturnError) -> Json:

@@ -33,8 +33,7 @@ def _entry_by_entry(given: object, validate: ValidatorFunctionWrapHandler) -> ob
 Strings = Annotated[Many[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 
 _USE_STRUCTURED_OUTPUTS = "use structured_outputs"
-_TEXT_ONLY = "this server reads and writes text only"
-_STATELESS = "this server stores nothing, so send the whole conversation"
+_TEXT_ONLY = "this server writes text only, and reads text and images"
 
 # Fields that would change the answer and that we cannot honour: advice, then the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
@@ -67,10 +66,10 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
     "ec_transfer_params": ("remove it", ({},)),
     "web_search_options": ("offer search as a function tool", ()),
     "mcp_servers": ("offer their tools as functions", ([],)),
-    "previous_response_id": (_STATELESS, ("",)),
-    "conversation": (_STATELESS, ()),
-    "container": (_STATELESS, ()),
-    "background": ("this server stores nothing, so wait for the answer or stream it", (False,)),
+    "previous_response_id": ("it belongs to /v1/responses", ("",)),
+    "conversation": ("use previous_response_id, or send the whole conversation", ()),
+    "container": ("remove it", ()),
+    "background": ("wait for the answer, or stream it", (False,)),
 }
 
 
@@ -153,6 +152,7 @@ class Generation(ConstraintFields):
             policy={f.name: value for f in fields(Policy) if (value := getattr(self, f.name)) is not None},
             extras=Extras(self.withheld_text, self.confidence, self.trace),
             skip_special_tokens=self.skip_special_tokens,
+            streamed=self.stream,
             engine_fields=engine_fields,
         )
 

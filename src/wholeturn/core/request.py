@@ -135,5 +135,6 @@ class Request:
     extras: Extras = Extras()  # noqa: RUF009
     streamed: bool = True  # False: nobody reads the events before the end
     skip_special_tokens: bool = True
+    streamed: bool = True  # False: nobody reads the answer before its end
     # Fields that only some engines honour, such as `priority`. The service refuses the others by name.
     engine_fields: Mapping[str, Any] = field(default_factory=dict)

@@ -17,14 +17,20 @@ _SEAM = "\udffd"  # a break that the tokenizer must not see across either
 
 class Escaper:
     def __init__(
-        self, control: Collection[str] = (), words: Collection[str] = (), own_reasoning: Collection[str] = ()
+        self,
+        control: Collection[str] = (),
+        words: Collection[str] = (),
+        reasoning: tuple[str, str] | None = None,
     ) -> None:
-        """`words` are markup that the vocabulary holds as ordinary tokens, such as DeepSeek's ｜DSML｜."""
+        """`words` are markup that the vocabulary holds as ordinary tokens, such as DeepSeek's ｜DSML｜.
+
+        `reasoning` is the markup that opens and closes reasoning.
+        """
         # Broken everywhere, since one spelling may hold another.
         self._broken = {spelling: _BREAK.join(spelling) + _BREAK for spelling in control}
         self._broken |= {word: _SEAM.join(word) + _BREAK for word in words}
         self._spellings = re.compile(f"({_trie(self._broken) or '(?!)'})")
-        self._own_reasoning = own_reasoning
+        self._reasoning = reasoning
 
     def escape(self, value: Any) -> Any:
         """Break the spellings in every string of a JSON value."""
@@ -34,11 +40,20 @@ class Escaper:
             return {self.escape(key): self.escape(member) for key, member in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def escape_answer(self, text: str) -> str:
-        """Clients send past reasoning back inside the answer, where templates look for its markers."""
-        return self._spellings.sub(
-            lambda f: f[0] if f[0] in self._own_reasoning else self._broken[f[0]], text
-        )
+    def escape_answer(self, text: str, continued: bool) -> str:
+        """Some clients send past reasoning back at the start of the answer, where templates look for it.
+
+        Anywhere else its markers are quoted, and a template would drop all that stands before them.
+        An answer that is to be `continued` may also open the reasoning, or close it, alone.
+        """
+        opener, closer = self._reasoning or ("", "")
+        blanks = text[: len(text) - len(text.lstrip())]
+        opened = opener and text.startswith(opener, len(blanks))
+        if not (closer and (continued or (opened and closer in text))):
+            return str(self.escape(text))
+        head = blanks + opener if opened else ""
+        thought, closed, answer = text[len(head) :].partition(closer)
+        return f"{head}{self.escape(thought)}{closed}{self.escape(answer)}"
 
     def encode(self, prompt: str, tokenizer: HuggingFaceTokenizer) -> list[int]:
         if _BREAK not in prompt:

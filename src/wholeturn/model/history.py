@@ -1,102 +1,111 @@
 """A conversation, in the form that one template wants."""
 
 import json
-from collections import deque
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from itertools import count
 from typing import Any
 
 from pydantic_core import from_json
 
-from wholeturn.core.request import Chat, Message, Tool, ToolCall
+from wholeturn.core.request import PICTURE_MARK, Chat, Message, Picture, Tool, ToolCall
 from wholeturn.formats.ids import past_call_id
 from wholeturn.formats.layout import Layout
+from wholeturn.model import repairs
 from wholeturn.model.escaping import Escaper
-from wholeturn.model.habits import Habits, with_reasoning
+from wholeturn.model.habits import Habits, with_parts, with_reasoning
+from wholeturn.model.tool_schemas import SchemaShower, without_dangling
+
+CUT_HERE = "\udffe"  # ends a message that the model is to continue; no valid text holds it
 
 _LIST_NOTE = "You can call the tools listed here:\n<tools>{}</tools>\n\n"
 _FORM_NOTE = "To call a tool, reply in this form, with the tool's name and your own arguments:\n{}"
 _EXAMPLE = ToolCall("", "tool_name", '{"argument": "value"}')
+_LONE_SURROGATE = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
+
+
+class _Care(IntEnum):
+    """Each level takes in those before it."""
+
+    HABITS = 0  # only what the template is known to need
+    MERGED = 1  # one system message, a user message first, no empty ones, no role twice in a row
+    TURNS = 2  # messages are put in until the roles take turns
+    CALLS_AS_TEXT = 3
+    TOOLS_AS_TEXT = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Arrangement:
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]  # for the template, if it shows them
+    pictures: tuple[Picture, ...]
+    warnings: tuple[str, ...]
 
 
 class History:
-    def __init__(self, spelled: Layout, habits: Habits, escaper: Escaper) -> None:
+    def __init__(
+        self, spelled: Layout, habits: Habits, escaper: Escaper, shower: SchemaShower | None = None
+    ) -> None:
+        """`shower` is for a template that hides parts of a schema."""
         self._spelled = spelled
         self._habits = habits
         self._escaper = escaper
+        self._shower = shower
 
-    def tools(self, tools: Sequence[Tool]) -> list[dict[str, Any]]:
-        """Templates assume a description and an object of properties, so both are always there."""
-        described = []
-        for tool in tools:
-            schema = dict(tool.parameters) if not isinstance(tool.parameters, bool | None) else {}
-            schema.setdefault("type", "object")
-            schema.setdefault("properties", {})
-            function = {"name": tool.name, "description": tool.description or "", "parameters": schema}
-            described.append({"type": "function", "function": self._escaper.escape(function)})
-        return described
-
-    def messages(self, chat: Chat, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        history = list(self._with_own_ids(self._with_known_roles(chat.messages)))
-        if not self._habits.many_calls:
-            history = list(_one_call_each(history))
-        messages = [self._message(message) for message in history]
-        explained = self._habits.shows_tools and not self._spelled.format.taught
-        if tools and not explained and chat.tool_choice != "none":
-            messages = self._with_tools_note(messages, tools)
-        if not self._habits.shows_results:
-            messages = _results_as_user_text(messages)
-        return messages
-
-    def _with_known_roles(self, messages: Sequence[Message]) -> list[Message]:
-        """Agents put system messages anywhere, and send back the empty answer of a withheld call."""
-        habits = self._habits
-        kept = list(messages[:1])
-        for message in messages[1:]:
-            if message.role == kept[-1].role == "system" and not habits.many_system:
-                kept[-1] = replace(kept[-1], content=f"{kept[-1].content}\n\n{message.content}")
-            elif message.role == "system" and habits.drops_late_system and kept[-1].role != "system":
-                kept.append(replace(message, role="user"))
-            elif message.role != "assistant" or message.content or message.calls or habits.empty_answers:
-                kept.append(message)
-        return kept
-
-    def _with_own_ids(self, messages: Sequence[Message]) -> Iterator[Message]:
-        """Give calls ids that the template accepts, and each result its call's id and name."""
+    def arrangements(self, chat: Chat) -> Iterator[Arrangement]:
+        """The conversation as it was sent, then in ever plainer forms, for a template that refuses it."""
         format, numbers = self._spelled.format, count()
-        by_given_id: dict[str | None, deque[ToolCall]] = {}  # some clients give several calls one id
-        unanswered: dict[str, ToolCall] = {}
-        for message in messages:
-            if message.calls:
-                unanswered = {}
-                by_given_id.update((given.id, deque()) for given in message.calls)
-                for given in message.calls:
-                    usable_id = "" if by_given_id[given.id] else given.id
-                    call = replace(given, id=past_call_id(format, usable_id, given.name, next(numbers)))
-                    by_given_id[given.id].append(call)
-                    unanswered[call.id] = call
-                yield replace(message, calls=tuple(unanswered.values()))
-            elif message.role == "tool":
-                if same_id := by_given_id.get(message.call_id):
-                    call = same_id[0]
-                    same_id.rotate(-1)
-                else:
-                    stray_id = past_call_id(format, message.call_id or "", message.name or "", 0)
-                    call = next(iter(unanswered.values()), ToolCall(stray_id, "", ""))
-                unanswered.pop(call.id, None)
-                yield replace(message, call_id=call.id, name=call.name or message.name)
-            else:
-                yield message
-
-    def _message(self, message: Message) -> dict[str, Any]:
-        escape, habits = self._escaper.escape, self._habits
-        content = (
-            self._escaper.escape_answer(message.content)
-            if message.role == "assistant"
-            else escape(message.content)
+        answering = chat.add_generation_prompt and not chat.continue_final_message
+        common: list[str] = []
+        tools = [self._tool(tool, common) for tool in chat.tools]
+        paired = repairs.with_results_in_place(
+            chat.messages, lambda id, name: past_call_id(format, id, name, next(numbers)), answering, common
         )
-        plain: dict[str, Any] = {"role": message.role, "content": content}
+        if chat.continue_final_message:
+            paired[-1] = replace(paired[-1], content=paired[-1].content + CUT_HERE)
+        for care in _Care:
+            habits, warnings = self._habits, list(common)
+            if care >= _Care.CALLS_AS_TEXT:
+                habits = replace(habits, arguments=None, shows_results=False)
+                habits = replace(habits, shows_tools=habits.shows_tools and care < _Care.TOOLS_AS_TEXT)
+                warnings.append(
+                    "The model's template refused this history, so its calls are shown as plain text."
+                )
+            ordered = _in_order(paired, habits, care, answering, warnings)
+            messages = [self._message(message, habits) for message in ordered]
+            if tools and chat.tool_choice != "none" and (format.taught or not habits.shows_tools):
+                messages = self._with_tools_note(messages, tools, habits)
+            yield Arrangement(
+                [with_parts(message, habits.parts_only) for message in messages],
+                tools if habits.shows_tools else [],
+                tuple(picture for message in ordered for picture in message.pictures),
+                tuple(dict.fromkeys(warnings)),
+            )
+
+    def _tool(self, tool: Tool, warnings: list[str]) -> dict[str, Any]:
+        """Templates assume a description and an object of properties, so both are always there."""
+        schema, dangling = without_dangling(
+            dict(tool.parameters) if not isinstance(tool.parameters, bool | None) else {}
+        )
+        if dangling:
+            warnings.append(
+                f"The tool {tool.name!r} refers to {dangling[0][:200]!r}, which is not there, "
+                "so any value is allowed in its place."
+            )
+        description = tool.description or ""
+        if self._shower:
+            schema, note = self._shower.rewrite(schema)
+            description = f"{description} {note}".strip() if note else description
+        schema.setdefault("type", "object")
+        schema.setdefault("properties", {})
+        function = {"name": tool.name, "description": description, "parameters": schema}
+        return {"type": "function", "function": self._escaper.escape(function)}
+
+    def _message(self, message: Message, habits: Habits) -> dict[str, Any]:
+        escape = self._escaper.escape
+        plain: dict[str, Any] = {"role": message.role, "content": self._content(message, habits)}
         if message.name:
             plain["name"] = escape(message.name)
         if message.role == "tool":
@@ -118,62 +127,103 @@ class History:
             with_reasoning(plain, escape(message.reasoning), habits.reasoning) if message.reasoning else plain
         )
 
+    def _content(self, message: Message, habits: Habits) -> str:
+        if message.role == "assistant" and not message.reasoning:
+            return self._escaper.escape_answer(message.content, continued=message.content.endswith(CUT_HERE))
+        content: str = self._escaper.escape(message.content)
+        # Few templates take parts in a result, so a picture is written there as it would be elsewhere.
+        return content.replace(PICTURE_MARK, habits.picture or "") if message.role == "tool" else content
+
     def _with_tools_note(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], habits: Habits
     ) -> list[dict[str, Any]]:
         note = _FORM_NOTE.format(self._spelled.spell_calls([_EXAMPLE]))
-        if not self._habits.shows_tools:
+        if not habits.shows_tools:
             note = _LIST_NOTE.format(_dump([tool["function"] for tool in tools])) + note
         first, *rest = messages
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{note}"}, *rest]
-        if self._habits.takes_system:
+        if habits.takes_system:
             return [{"role": "system", "content": note}, *messages]
         return [first | {"content": f"{note}\n\n{first['content']}"}, *rest]
+
+
+def _in_order(
+    messages: list[Message], habits: Habits, care: _Care, answering: bool, warnings: list[str]
+) -> list[Message]:
+    strict = care >= _Care.MERGED
+    messages = list(_with_pictures_from_user(messages, habits))
+    if strict:
+        messages = list(repairs.without_empty_messages(messages))
+    elif not habits.empty_answers:  # such as the answer whose call was withheld
+        messages = [each for each in messages if each.role != "assistant" or each.content or each.calls]
+    if strict or not habits.late_system:
+        messages = list(repairs.with_system_first(messages, warnings))
+    if not habits.many_calls:
+        messages = list(repairs.one_call_each(messages))
+    if not habits.shows_results:
+        messages = _with_results_as_user_text(messages)
+    if answering and (strict or not habits.answers_again):
+        messages = repairs.closed_by_user(messages, warnings)
+    if not habits.takes_system or not (habits.lasting_system or (messages and messages[-1].role == "user")):
+        messages = [replace(each, role="user") if each.role == "system" else each for each in messages]
+    if strict or not habits.opens_with_answer:
+        messages = repairs.opened_by_user(messages, warnings)
+    if strict or not habits.many_system:
+        messages = repairs.merged(messages, lambda first, _: strict or first.role == "system")
+    if habits.arguments and habits.text_beside_calls != "kept":
+        answers = (at for at, each in enumerate(messages) if each.role == "assistant" and not each.calls)
+        until = max(answers, default=0) if habits.text_beside_calls == "until_answered" else len(messages)
+        messages = list(repairs.with_text_before_calls(messages, until))
+    return list(repairs.taking_turns(messages, warnings)) if care >= _Care.TURNS else messages
+
+
+def _with_pictures_from_user(messages: Sequence[Message], habits: Habits) -> Iterator[Message]:
+    """A picture that its own message cannot hold follows in a user message, once no result is due."""
+    moved: list[Picture] = []
+    for message in (*messages, None):
+        if moved and not (message and message.role == "tool"):
+            yield Message(
+                "user", "[The images from above:]" + PICTURE_MARK * len(moved), pictures=tuple(moved)
+            )
+            moved.clear()
+        if message is None:
+            return
+        if message.pictures and message.role != "user" and not (message.role == "tool" and habits.picture):
+            moved += message.pictures
+            yield replace(message, content=message.content.replace(PICTURE_MARK, "[image]"), pictures=())
+        else:
+            yield message
+
+
+def _with_results_as_user_text(messages: Sequence[Message]) -> list[Message]:
+    """Results share one user message with what follows them, since some templates want roles to alternate."""
+    shown: list[Message] = []
+    after_result = False
+    for message in messages:
+        is_result = message.role == "tool"
+        if is_result:
+            text = f"<tool_response>\n{message.content}\n</tool_response>"
+            message = Message("user", text, pictures=message.pictures)
+        if after_result and message.role == "user":
+            last = shown.pop()
+            message = Message(
+                "user", f"{last.content}\n{message.content}", pictures=last.pictures + message.pictures
+            )
+        shown.append(message)
+        after_result = is_result
+    return shown
 
 
 def _parse(arguments: str) -> dict[str, Any]:
     """Arguments that were cut off keep what they hold. The result that follows tells the model the rest."""
     try:
-        parsed = from_json(arguments, allow_partial="trailing-strings")
+        whole = _LONE_SURROGATE.sub(lambda found: found[1] or "\ufffd", arguments)
+        parsed = from_json(whole, allow_partial="trailing-strings")
     except ValueError:
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
+        parsed = arguments.strip()
+    return parsed if isinstance(parsed, dict) else {"arguments": parsed} if parsed else {}
 
 
 def _dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _one_call_each(messages: list[Message]) -> Iterator[Message]:
-    """Split a message of several calls, and put each result after its own call."""
-    position = 0
-    while position < len(messages):
-        message, position = messages[position], position + 1
-        if len(message.calls) < 2:
-            yield message
-            continue
-        results: dict[str | None, list[Message]] = {}
-        while position < len(messages) and messages[position].role == "tool":
-            results.setdefault(messages[position].call_id, []).append(messages[position])
-            position += 1
-        for number, call in enumerate(message.calls):
-            yield replace(message if number == 0 else Message("assistant"), calls=(call,))
-            yield from results.pop(call.id, ())
-        yield from (result for unmatched in results.values() for result in unmatched)
-
-
-def _results_as_user_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Results share one user message with what follows them, since some templates want roles to alternate."""
-    merged: list[dict[str, Any]] = []
-    after_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result:
-            message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        if after_result and message["role"] == "user":
-            merged[-1]["content"] += "\n" + message["content"]
-        else:
-            merged.append(message)
-        after_result = is_result
-    return merged

@@ -1,11 +1,12 @@
 """Mistral's Tekken and SentencePiece files, and its prompts, through mistral-common."""
 
 import re
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from wholeturn.core.errors import SetupError
+from wholeturn.model.token_cache import TokenCache
 from wholeturn.model.vocabulary import Vocabulary
 
 _FILE_NAME = re.compile(r"tekken.*\.json|.*\.model\.v\d+(m1)?")
@@ -28,9 +29,18 @@ class _Library:
         from mistral_common.tokens.tokenizers import mistral
 
         try:
-            return mistral.MistralTokenizer.from_file(self.file)
+            loaded: Any = mistral.MistralTokenizer.from_file(self.file)
         except Exception as error:  # it raises many types for a damaged file
             raise SetupError(f"cannot load {self.file}: {error}") from error
+        # It tokenises each message by itself, and offers no other way to hand it tokens that are known.
+        pieces, cache = loaded.instruct_tokenizer.tokenizer, TokenCache()
+        plain = partial(pieces.encode, bos=False, eos=False)
+
+        def encode(text: str, bos: bool, eos: bool) -> list[int]:
+            return [pieces.bos_id] * bos + cache.encode(text, plain) + [pieces.eos_id] * eos
+
+        pieces.encode = encode
+        return loaded
 
     @property
     def pieces(self) -> Any:
@@ -86,8 +96,8 @@ class MistralTokenizer:
         kept = {key: value for key, value in message.items() if key in ("role", "content", "tool_calls")}
         if message["role"] == "tool":
             kept["tool_call_id"] = message["tool_call_id"]
-        if message.get("tool_calls") and (self.version < 7 or not message["content"]):
-            kept["content"] = None  # v3 cannot hold text beside calls
+        if message.get("tool_calls") and not message["content"].strip():
+            kept["content"] = None
         if message.get("reasoning") and "[THINK]" in self.vocabulary.control:
             text = [{"type": "text", "text": kept["content"]}] if kept["content"] else []
             kept["content"] = [{"type": "thinking", "thinking": message["reasoning"]}, *text]

@@ -1,22 +1,34 @@
 """From a conversation to the tokens of its prompt."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
 
 from wholeturn.core.errors import RequestError
-from wholeturn.core.request import Chat
+from wholeturn.core.request import Chat, Picture
 from wholeturn.formats.description import Format
 from wholeturn.formats.layout import Layout
 from wholeturn.model.escaping import Escaper
-from wholeturn.model.habits import Habits, learn_habits
-from wholeturn.model.history import History
+from wholeturn.model.habits import Habits, learn_habits, try_template
+from wholeturn.model.history import CUT_HERE, Arrangement, History
 from wholeturn.model.huggingface import HuggingFaceTokenizer
 from wholeturn.model.mistral import MistralTokenizer
 from wholeturn.model.template import Template
+from wholeturn.model.token_cache import TokenCache
+from wholeturn.model.tool_schemas import SchemaShower
 
 _OURS = ("messages", "tools", "add_generation_prompt")
-_CUT_HERE = "\udffe"  # no valid text holds it
+_SPLIT_AT = re.compile(r"""split\(['"](<[^'"]+>)['"]""")
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, slots=True)
+class Rendering:
+    tokens: list[int]
+    pictures: tuple[Picture, ...] = ()  # in the order of the prompt
+    warnings: tuple[str, ...] = ()
 
 
 class TemplatePrompts:
@@ -39,53 +51,93 @@ class TemplatePrompts:
             for word in tokenizer.added
             if word not in vocabulary.control and any(word in marker for marker in format.markers)
         ]
-        tags = format.reasoning.open + format.reasoning.close if format.reasoning else ()
-        self._escaper = Escaper(markup, words, own_reasoning=[tag.strip() for tag in tags])
+        tags = (
+            (format.reasoning.open[0].strip(), format.reasoning.close[0].strip())
+            if format.reasoning
+            else None
+        )
+        markup += [tag for tag in _SPLIT_AT.findall(source) if tag not in words]  # even if it is no token
+        self._escaper = Escaper(markup, words, tags)
         self.habits = learn_habits(self.template, spelled)
-        self._history = History(spelled, self.habits, self._escaper)
+        shower = None
+        if self.habits.shows_tools and not self.habits.shows_schemas:
+            shower = SchemaShower(partial(_prompt_for, self.template, self.habits.parts_only))
+        self._history = History(spelled, self.habits, self._escaper, shower)
+        self._cache = TokenCache()
 
     def encode(self, chat: Chat) -> list[int]:
+        return self.render(chat).tokens
+
+    def render(self, chat: Chat) -> Rendering:
         if taken := [name for name in _OURS if name in chat.template_kwargs]:
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]!r}", "chat_template_kwargs")
-        if chat.continue_final_message:
-            *earlier, final = chat.messages
-            chat = replace(chat, messages=(*earlier, replace(final, content=final.content + _CUT_HERE)))
-        tools = self._history.tools(chat.tools)
         variables = self._escaper.escape(thinking_switches(chat, self._format, self._default_kwargs))
-        variables["messages"] = self._history.messages(chat, tools)
-        variables["tools"] = tools if tools and self.habits.shows_tools else None
         variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
-        try:
-            prompt = self.template.render(variables)
-        except Exception as error:  # templates raise anything, RecursionError included
-            raise _refusal("The model's chat template", error) from error
-        return self._escaper.encode(prompt.partition(_CUT_HERE)[0], self._tokenizer)
+
+        no_tools: list[Any] | None = [] if self.habits.needs_tools else None
+
+        def write(given: Arrangement) -> str:
+            return self.template.render(
+                variables | {"messages": given.messages, "tools": given.tools or no_tools}
+            )
+
+        prompt, given = _first_taken(self._history.arrangements(chat), write, "The model's chat template")
+        encode = partial(self._escaper.encode, tokenizer=self._tokenizer)
+        return Rendering(
+            self._cache.encode(prompt.partition(CUT_HERE)[0], encode), given.pictures, given.warnings
+        )
 
 
 class MistralPrompts:
     def __init__(
         self, tokenizer: MistralTokenizer, format: Format, default_kwargs: Mapping[str, Any]
     ) -> None:
-        self.habits = Habits(drops_late_system=True, empty_answers=False)
+        self.habits = Habits(
+            late_system=False,
+            opens_with_answer=False,
+            answers_again=False,
+            empty_answers=False,
+            text_beside_calls="kept" if tokenizer.version >= 7 else "lost",
+        )
         self._tokenizer = tokenizer
         self._format = format
         self._default_kwargs = default_kwargs
         self._history = History(Layout(format, {}), self.habits, Escaper())
 
     def encode(self, chat: Chat) -> list[int]:
-        tools = self._history.tools(chat.tools)
+        return self.render(chat).tokens
+
+    def render(self, chat: Chat) -> Rendering:
         effort = thinking_switches(chat, self._format, self._default_kwargs).get("reasoning_effort")
-        messages = self._history.messages(chat, tools)
-        resume = messages[-1]["role"] == "assistant"
-        if resume and not chat.continue_final_message:
-            raise RequestError(
-                "The last message is the assistant's: add a user message, or set continue_final_message",
-                "messages",
-            )
+
+        def write(given: Arrangement) -> list[int]:
+            *earlier, last = given.messages
+            resume = last["role"] == "assistant" and not last.get("tool_calls")
+            if isinstance(last["content"], str):
+                last = last | {"content": last["content"].removesuffix(CUT_HERE)}
+            return self._tokenizer.encode_chat([*earlier, last], given.tools, effort, resume)
+
+        tokens, given = _first_taken(self._history.arrangements(chat), write, "mistral-common")
+        return Rendering(tokens, given.pictures, given.warnings)
+
+
+def _prompt_for(template: Template, parts_only: bool, parameters: dict[str, Any]) -> str:
+    return try_template(template, parts_only, parameters=parameters)
+
+
+def _first_taken(
+    arrangements: Iterable[Arrangement], write: Callable[[Arrangement], _T], who: str
+) -> tuple[_T, Arrangement]:
+    errors = []
+    for arrangement in arrangements:
         try:
-            return self._tokenizer.encode_chat(messages, tools, effort, resume)
-        except Exception as error:  # its own types, pydantic's and assertions
-            raise _refusal("mistral-common", error) from error
+            return write(arrangement), arrangement
+        except MemoryError:
+            raise
+        except Exception as error:  # templates raise anything, RecursionError included
+            errors.append(error)
+    reason = str(errors[0]).encode(errors="ignore").decode()[:500] or type(errors[0]).__name__
+    raise RequestError(f"{who} refused this conversation: {reason}", "messages") from errors[0]
 
 
 def thinking_switches(chat: Chat, format: Format, defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,8 +165,3 @@ def _wants_thinking(variables: Mapping[str, Any]) -> bool | None:
             return bool(switch)
     effort = variables.get("reasoning_effort")
     return None if effort is None else effort != "none"
-
-
-def _refusal(who: str, error: Exception) -> RequestError:
-    reason = str(error).encode(errors="ignore").decode()[:500] or type(error).__name__
-    return RequestError(f"{who} refused this conversation: {reason}", "messages")

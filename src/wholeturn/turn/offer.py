@@ -1,15 +1,18 @@
 """What a request offers the model: its tools and its constraint, and which of the tools can be served."""
 
 import re
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
-from wholeturn.constraints import JsonChecker, admit_tool
+from wholeturn.constraints import JsonChecker, admit, admit_tool
+from wholeturn.constraints.custom_tool import input_checker
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.policy import JsonLayout
 from wholeturn.core.request import Chat, Constraint, NamedTool, Request, Tool, ToolChoice
 from wholeturn.formats.pieces import TOOL_NAME
+from wholeturn.model.tool_schemas import without_dangling
+from wholeturn.schema.compile.grammar import Style
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,16 +30,39 @@ class Terms:
     def of(cls, request: Request, json_layout: JsonLayout = "natural") -> "Terms":
         if not isinstance(chat := request.prompt, Chat):
             return cls(False, request.constraint, json_layout=json_layout)
-        return cls(True, request.constraint, chat.tools, chat.tool_choice, chat.parallel_calls, json_layout)
+        tools = tuple(replace(tool, description=None) for tool in chat.tools)
+        return cls(True, request.constraint, tools, chat.tool_choice, chat.parallel_calls, json_layout)
 
 
-def admit_tools(terms: Terms, limits: Limits) -> tuple[dict[str, JsonChecker], tuple[tuple[str, str], ...]]:
+Admit = Callable[[Tool, str, Terms, Limits], JsonChecker]
+
+
+def admit_offered(tool: Tool, param: str, terms: Terms, limits: Limits) -> JsonChecker:
+    """All the costly work for one tool. Its name shows only in a refusal."""
+    spacing = terms.constraint.whitespace_pattern if terms.constraint else None
+    if tool.grammar:
+        style = Style("listed", " ") if terms.json_layout == "fixed" else Style("any", None, tracked=False)
+        return input_checker(tool.grammar, admit(tool.grammar, limits), limits.max_schema_depth, style)
+    try:
+        return admit_tool(tool, param, limits, spacing, terms.json_layout)
+    except RequestError:
+        schema, dangling = without_dangling(tool.parameters)  # as when a client strips `$defs`
+        if not dangling:
+            raise
+    return admit_tool(replace(tool, parameters=schema), param, limits, spacing, terms.json_layout)
+
+
+def admit_tools(
+    terms: Terms, limits: Limits, admit: Admit = admit_offered
+) -> tuple[dict[str, JsonChecker], tuple[tuple[str, str], ...]]:
+    """The tools that may be called, and those left out with the reason. One bad tool costs no other."""
     _check_offer(terms, limits)
     choice = terms.tool_choice
-    spacing = terms.constraint.whitespace_pattern if terms.constraint else None
-    admitted, left_out = {}, []
+    admitted: dict[str, JsonChecker] = {}
+    refused: dict[str, RequestError] = {}
     for number, tool in enumerate(terms.tools):
-        if choice == "none" or (isinstance(choice, NamedTool) and choice.name != tool.name):
+        unwanted = choice == "none" or (isinstance(choice, NamedTool) and choice.name != tool.name)
+        if unwanted or tool.name in admitted or tool.name in refused:
             continue
         try:
             if not re.fullmatch(TOOL_NAME, tool.name):
@@ -45,24 +71,31 @@ def admit_tools(terms: Terms, limits: Limits) -> tuple[dict[str, JsonChecker], t
                     "and these signs: _ - . : / @ # $ +",
                     f"tools[{number}].function.name",
                 )
-            admitted[tool.name] = admit_tool(
-                tool, f"tools[{number}].function.parameters", limits, spacing, terms.json_layout
-            )
+            admitted[tool.name] = admit(tool, f"tools[{number}].function.parameters", terms, limits)
         except RequestError as error:
-            if choice != "auto":
-                raise
-            left_out.append((tool.name, error.message))
-    return admitted, tuple(left_out)
+            refused[tool.name] = error
+    if refused and not admitted and choice != "auto":
+        raise next(iter(refused.values()))
+    return admitted, tuple((name, error.message) for name, error in refused.items())
+
+
+def each_once(tools: Iterable[Tool], warnings: list[str]) -> tuple[Tool, ...]:
+    """The first tool of each name, which is the one that `admit_tools` takes."""
+    first: dict[str, Tool] = {}
+    for tool in tools:
+        if first.setdefault(tool.name, tool) != tool:
+            warnings.append(
+                f"Two different tools are named {tool.name[:80]!r}, so the later one was left out."
+            )
+    return tuple(first.values())
 
 
 def _check_offer(terms: Terms, limits: Limits) -> None:
-    names = Counter(tool.name for tool in terms.tools)
+    names = {tool.name for tool in terms.tools}
     if len(terms.tools) > limits.max_tools:
         raise RequestError(
             f"{len(terms.tools)} tools is over the limit of {limits.max_tools} (--max-tools)", "tools"
         )
-    if twice := [name for name, count in names.items() if count > 1]:
-        raise RequestError(f"Two tools are named {twice[0]!r}: give each its own name", "tools")
     if isinstance(terms.tool_choice, NamedTool) and terms.tool_choice.name not in names:
         raise RequestError(
             f"tool_choice names {terms.tool_choice.name!r}, which is not in tools", "tool_choice"

@@ -1,12 +1,17 @@
 """A request's prompt as tokens, and where in a turn it leaves the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from wholeturn.core.request import Chat, Picture, Request
+from wholeturn.core.request import Chat, Picture, RawPrompt, Request
 from wholeturn.formats.layout import Start
+from wholeturn.model.blindness import unseen, with_pictures
 from wholeturn.model.loading import Model
+from wholeturn.model.prompts import Rendering
+from wholeturn.model.token_cache import TokenCache
+from wholeturn.turn.offer import each_once
 
 _TAIL_TOKENS = 24
+_LONG_CHARS = 1 << 17
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +30,9 @@ class Prompt:
 
 def render_prompt(request: Request, model: Model) -> Prompt:
     """Runs the model's template and tokenizer on the caller's text, so it belongs in a worker."""
-    tokens, vocabulary = model.encode(request.prompt), model.vocabulary
+    warnings: list[str] = []
+    rendering = _render(request.prompt, model, warnings)
+    tokens, vocabulary = rendering.tokens, model.vocabulary
     start: Start = "text"
     if isinstance(chat := request.prompt, Chat):
         symbols = model.layout.markers.symbols
@@ -43,4 +50,20 @@ def render_prompt(request: Request, model: Model) -> Prompt:
         spelling for word in request.stopping.bad_words for spelling in (word.lstrip(), " " + word.lstrip())
     )
     bad_words = (tuple(model.tokenizer.encode(spelling)) for spelling in spellings if spelling.strip())
-    return Prompt(tuple(tokens), start, tuple(filter(None, bad_words)))
+    warned = (*warnings, *rendering.warnings)
+    return Prompt(tuple(tokens), start, tuple(filter(None, bad_words)), warned, rendering.pictures)
+
+
+def _render(source: Chat | RawPrompt, model: Model, warnings: list[str]) -> Rendering:
+    if isinstance(source, Chat) and model.prompts:
+        chat = replace(source, tools=each_once(source.tools, warnings))
+        return model.prompts.render(with_pictures(chat, unseen, warnings))
+    if isinstance(source, RawPrompt) and isinstance(source.source, str) and len(source.source) > _LONG_CHARS:
+        # A tokenizer's time and memory grow faster than one long text does.
+        encode = model.tokenizer.encode
+        bare, framed = encode("a"), encode("a", source.add_special_tokens)
+        at = framed.index(bare[0])
+        return Rendering(
+            [*framed[:at], *TokenCache().encode(source.source, encode), *framed[at + len(bare) :]]
+        )
+    return Rendering(model.encode(source))

@@ -1,0 +1,178 @@
+"""A message's content, in any of the three chat formats, read into text, reasoning and pictures.
+
+Clients send a history again at each turn, so a part that we cannot read must not end the session.
+It becomes a note and a warning, unless a user attached it and must be told.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from wholeturn.api.body import Json, Many, refusal, shown
+from wholeturn.api.encoding import unseal
+from wholeturn.core.request import PICTURE_MARK, Message, Picture, ToolCall
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+_TEXT = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_PICTURES = ("image_url", "input_image", "image")
+
+
+def as_parts(given: object) -> list[Any]:
+    """Content is a string, a part, or a list of either."""
+    parts = [given] if isinstance(given, str | dict) else given
+    if not isinstance(parts, list):
+        raise ValueError(f"should be a string or a list of parts, not {shown(given)}")
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+
+
+Parts = Annotated[Many[Json], BeforeValidator(as_parts, json_schema_input_type=str | list[Json])]
+
+
+def joined(texts: Iterable[str | None]) -> str:
+    """One text a line. A picture needs no line of its own: the template says what stands around it."""
+    text = "\n".join(filter(None, texts))
+    return text if text.isascii() else PICTURE_MARK.join(_without_joins(text.split(PICTURE_MARK)))
+
+
+def _without_joins(stretches: list[str]) -> Iterable[str]:
+    last = len(stretches) - 1
+    for at, stretch in enumerate(stretches):
+        after_picture = stretch.removeprefix("\n") if at else stretch
+        yield after_picture.removesuffix("\n") if at < last else after_picture
+
+
+@dataclass(slots=True)
+class Content:
+    """One message, while its parts are read."""
+
+    role: Role
+    warnings: list[str]
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.texts or self.thoughts or self.calls)
+
+    def message(self, call_id: str | None = None, name: str | None = None) -> Message:
+        text, reasoning = joined(self.texts), joined(self.thoughts)
+        return Message(self.role, text, reasoning, tuple(self.calls), call_id, name, tuple(self.pictures))
+
+    def read(self, parts: Iterable[Json], param: str) -> "Content":
+        for at, part in enumerate(parts):
+            self.read_part(part, f"{param}[{at}]")
+        return self
+
+    def read_part(self, part: object, param: str) -> None:
+        match part:
+            case {"type": kind, "text": str(text)} if kind in _TEXT:
+                self.texts.append(text)
+            case {"type": kind} if kind in _TEXT:
+                if self.role == "user":
+                    raise refusal(param, "has no 'text'")
+            case {"type": "refusal", "refusal": str(text)} | {
+                "type": "tool_reference",
+                "tool_name": str(text),
+            }:
+                self.texts.append(text)
+            case {"type": "thinking" | "reasoning", **fields}:
+                self._read_reasoning(fields)
+            case {"type": "redacted_thinking"}:
+                self.warnings.append("Redacted reasoning was left out, since only its maker can read it.")
+            case {"type": "document" | "search_result", **fields}:
+                self._read_document(fields, param)
+            case {"type": kind, **fields} if kind in _PICTURES:
+                self._read_picture(kind, fields, param)
+            case {"type": str(kind)}:
+                self._leave_out(kind, param)
+            case {"text": str(text)}:
+                self.texts.append(text)
+            case _:
+                raise refusal(param, f"should be a part with a 'type', not {shown(part)}")
+
+    def _read_reasoning(self, part: dict[Any, Any]) -> None:
+        """Anthropic, Mistral, LangChain and the AI SDK each have a name for the text."""
+        given = (
+            _all_text(part.get(name)) for name in ("thinking", "reasoning", "text", "content", "summary")
+        )
+        thought = next(filter(None, given), "") or unseal(
+            part.get("signature") or part.get("encrypted_content")
+        )
+        if thought:
+            (self.thoughts if self.role == "assistant" else self.texts).append(thought)
+
+    def _read_document(self, part: dict[Any, Any], param: str) -> None:
+        source = part.get("source")
+        labels = (part.get("title"), source, part.get("context"))
+        self.texts += [label for label in labels if isinstance(label, str)]
+        match source if isinstance(source, dict) else part:
+            case {"type": "text", "data": str(text)} | {"content": str(text)}:
+                self.texts.append(text)
+            case {"content": list(parts)}:
+                self.read(as_parts(parts), f"{param}.content")
+            case _:
+                self._note("document", param)
+
+    def _read_picture(self, kind: str, part: dict[Any, Any], param: str) -> None:
+        match part:
+            case {"image_url": str(url) | {"url": str(url)}} | {"source": {"url": str(url)}}:
+                source = url
+            case {"source": {"data": str(data)}} | {"data": str(data)} | {"base64": str(data)}:
+                source = f"data:;base64,{data}"
+            case {"url": str(url)}:
+                source = url
+            case _ if self.role == "user":
+                raise refusal(param, f"{kind} should have a URL or base64 data; file ids are not supported")
+            case _:
+                return self._note("image", param)
+        self.texts.append(PICTURE_MARK)
+        return self.pictures.append(Picture(source, param))
+
+    def _leave_out(self, kind: str, param: str) -> None:
+        if self.role == "user":
+            raise refusal(param, f"{shown(kind)} content is not supported; this server reads text and images")
+        self._note(kind, param)
+
+    def _note(self, kind: str, param: str) -> None:
+        self.texts.append(f"[Left out: {kind[:64]} content, which cannot be read here.]")
+        self.warnings.append(f"{param}: {shown(kind)} content cannot be read, so a note took its place.")
+
+
+def _all_text(given: object) -> str:
+    match given:
+        case str(text) | {"text": str(text)}:
+            return text
+        case {"thinking": inner}:
+            return _all_text(inner)
+        case list(parts):
+            return joined(map(_all_text, parts))
+    return ""
+
+
+class MessageList:
+    """Messages from a flat list of items, where one assistant turn is several items in a row."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self.turn = Content("assistant", self.warnings)
+        self._messages: list[Message] = []
+
+    def content(self, role: Role) -> Content:
+        return Content(role, self.warnings)
+
+    def add(self, message: Message) -> None:
+        self._end_turn()
+        self._messages.append(message)
+
+    def messages(self) -> list[Message]:
+        self._end_turn()
+        return self._messages
+
+    def _end_turn(self) -> None:
+        if self.turn:
+            self._messages.append(self.turn.message())
+            self.turn = self.content("assistant")

@@ -1,0 +1,164 @@
+"""A turn as a message of content blocks, whole or as Anthropic's events."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from wholeturn.api.body import Json
+from wholeturn.api.encoding import Heading, Passage, Run, named_sse, own_fields, seal, to_json
+from wholeturn.api.errors import anthropic_error
+from wholeturn.core.errors import WholeturnError
+from wholeturn.core.events import CallBegun, CallMade, Cause, Finished
+
+# The format has no word for a loop or a deadline. `max_tokens` at least says that the turn was cut.
+_CUT_BY: dict[Cause, str] = {
+    "context": "model_context_window_exceeded",
+    "invalid_output": "schema_enforcement_failed",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Showing:
+    answer: bool = True
+    thinking: bool = True
+    held_tools: frozenset[str] = frozenset()  # whose arguments are sent only when whole
+
+
+class MessagesEncoder:
+    def __init__(self, heading: Heading, showing: Showing) -> None:
+        self._heading = heading
+        self._showing = showing
+        self._id = f"msg_{heading.id}"
+        self._blocks: list[Json] = []
+        self._open: Json | None = None
+        self._written: list[str] = []  # of the open block
+        self._finished: Finished | None = None
+
+    def start(self) -> bytes:
+        return named_sse({"type": "message_start", "message": self._message()})
+
+    def feed(self, index: int, passage: Passage) -> bytes:
+        events = list(self._events(passage))
+        return b"".join(map(named_sse, events)) if self._heading.stream else b""
+
+    def alive(self) -> bytes:
+        return named_sse({"type": "ping"})
+
+    async def finish(self) -> bytes:
+        assert self._finished is not None
+        if self._heading.stream:
+            return self._last_delta(self._finished) + named_sse({"type": "message_stop"})
+        # A whole message has no way to hold the input of a call that was cut.
+        content = [block for block in self._blocks if block.get("input") != {}]
+        ending = {**self._stop(self._finished), **self._totals(self._finished)}
+        return to_json(self._message() | {"content": content} | ending)
+
+    def abort(self, error: WholeturnError) -> bytes:
+        ending = self._last_delta(self._finished) if self._finished else b""
+        return ending + named_sse(anthropic_error(error))
+
+    def _events(self, passage: Passage) -> Iterator[Json]:
+        for part in passage.parts if self._showing.answer else ():
+            if isinstance(part, Run):
+                yield from self._write(part)
+            elif isinstance(part, CallMade):
+                yield from self._make_call(part)
+            elif part.name in self._showing.held_tools:
+                yield from self._close()
+            else:
+                yield from self._begin_call(part)
+        if passage.finished:
+            self._finished = passage.finished
+            yield from self._close()
+
+    def _write(self, run: Run) -> Iterator[Json]:
+        text, open_type = "".join(run.texts), self._open and self._open["type"]
+        if run.kind == "arguments":
+            if open_type == "tool_use":
+                yield self._delta("input_json_delta", "partial_json", text)
+            return
+        kind = "text" if run.kind == "text" else "thinking"
+        if open_type != kind:
+            yield from self._begin(
+                {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
+            )
+        self._written.append(text)
+        if kind == "text" or self._showing.thinking:
+            yield self._delta(f"{kind}_delta", kind, text)
+
+    def _begin_call(self, call: CallBegun) -> Iterator[Json]:
+        yield from self._begin({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
+
+    def _make_call(self, made: CallMade) -> Iterator[Json]:
+        call = made.call
+        if not (self._open and self._open.get("id") == call.id):
+            yield from self._begin_call(CallBegun(made.index, call.id, call.name))
+            yield self._delta("input_json_delta", "partial_json", call.arguments)
+        self._blocks[-1]["input"] = msgspec.Raw(call.arguments)
+        yield from self._close()
+
+    def _begin(self, block: Json) -> Iterator[Json]:
+        yield from self._close()
+        self._open, self._written = dict(block), []
+        self._blocks.append(self._open)
+        yield {"type": "content_block_start", "index": len(self._blocks) - 1, "content_block": block}
+
+    def _delta(self, kind: str, field: str, text: str) -> Json:
+        return {
+            "type": "content_block_delta",
+            "index": len(self._blocks) - 1,
+            "delta": {"type": kind, field: text},
+        }
+
+    def _close(self) -> Iterator[Json]:
+        if (block := self._open) is None:
+            return
+        self._open, text = None, "".join(self._written)
+        if block["type"] == "text":
+            block["text"] = text
+        elif block["type"] == "thinking":
+            # Clients drop unsigned thinking from the history, so shown thinking gets a signature too.
+            shown = self._showing.thinking
+            block |= {"thinking": text, "signature": self._id} if shown else {"signature": seal(text)}
+            yield self._delta("signature_delta", "signature", block["signature"])
+        yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
+
+    def _message(self) -> Json:
+        return {
+            "id": self._id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._heading.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {"input_tokens": self._heading.prompt_tokens, "output_tokens": 0},
+            **self._heading.warned(),
+        }
+
+    def _last_delta(self, finished: Finished) -> bytes:
+        return named_sse({"type": "message_delta", "delta": self._stop(finished), **self._totals(finished)})
+
+    def _totals(self, finished: Finished) -> Json:
+        usage = {
+            "input_tokens": self._heading.prompt_tokens - finished.cached_tokens,  # the two add up here
+            "cache_read_input_tokens": finished.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": finished.completion_tokens if self._showing.answer else 0,
+        }
+        return {"usage": usage, **(own_fields(finished) if self._showing.answer else {})}
+
+    def _stop(self, finished: Finished) -> Json:
+        sequence = None
+        if not self._showing.answer:
+            reason = "max_tokens"
+        elif finished.reason == "tool_calls":
+            reason = "tool_use"
+        elif finished.reason == "length":
+            reason = _CUT_BY.get(self._heading.cause(finished), "max_tokens")
+        elif isinstance(finished.stopped_by, str):
+            reason, sequence = "stop_sequence", finished.stopped_by
+        else:
+            reason = "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}

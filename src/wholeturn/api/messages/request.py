@@ -1,0 +1,156 @@
+"""The body of a request to `/v1/messages`."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from wholeturn.api.body import Json, Many, Wire, checked, refusal
+from wholeturn.api.constraints import ResponseFormat
+from wholeturn.api.content import MessageList, Parts
+from wholeturn.api.conversation import Conversation, Thinking
+from wholeturn.api.encoding import Exchange, Headers
+from wholeturn.api.generation import Strings, TokenId, refuse_unsupported
+from wholeturn.api.messages.encoder import MessagesEncoder, Showing
+from wholeturn.api.tools import Arguments, Toolbox, function_tool, left_out
+from wholeturn.core.request import Chat, Message, Stopping, ToolCall
+
+# Claude Code's first system block. It differs in every request, which would defeat the prefix cache.
+_BILLING_HEADER = "x-anthropic-billing-header"
+_EAGER_BETA = "fine-grained-tool-streaming"
+
+
+def _is_hosted(kind: object) -> bool:
+    return isinstance(kind, str) and kind.endswith(("_tool_use", "_tool_result"))
+
+
+class ToolUse(Wire):
+    id: str = ""
+    name: str = ""
+    input: Arguments = "{}"
+
+
+class ToolResult(Wire):
+    tool_use_id: str = ""
+    content: Parts = Field(default_factory=list)
+    is_error: bool = False
+
+
+class InputMessage(Wire):
+    role: Literal["user", "assistant", "system"]
+    content: Parts = Field(default_factory=list)
+
+    def add_to(self, history: MessageList, param: str) -> None:
+        said = history.content(self.role)
+        for at, block in enumerate(self.content):
+            place, kind = f"{param}.content[{at}]", block.get("type")
+            if kind == "tool_use":
+                use = checked(ToolUse, block, place)
+                history.turn.calls.append(ToolCall(use.id, use.name, use.input))
+            elif kind == "tool_result":
+                given = checked(ToolResult, block, place)
+                result = (
+                    history.content("tool").read(given.content, f"{place}.content").message(given.tool_use_id)
+                )
+                # Chat templates have no flag for a failed call.
+                history.add(replace(result, content="Error: " + result.content) if given.is_error else result)
+            elif not _is_hosted(kind):
+                (history.turn if self.role == "assistant" else said).read_part(block, place)
+        if said:
+            history.add(said.message())
+
+
+class MessagesTool(Wire):
+    type: str = "custom"
+    name: str | None = None
+    description: str | None = None
+    input_schema: Any = None
+    eager_input_streaming: bool | None = None
+
+    @property
+    def hosted(self) -> bool:
+        return self.type != "custom" and self.input_schema is None
+
+
+class OutputConfig(Wire):
+    format: ResponseFormat | None = None
+    effort: str | None = None
+
+
+class MessagesBody(Conversation):
+    messages: Annotated[Many[InputMessage], Field(min_length=1)]
+    system: Parts = Field(default_factory=list)
+    tools: Many[MessagesTool] = Field(default_factory=list)
+    max_tokens: TokenId | None = None  # 0 fills the prefix cache, and asks for no answer
+    stop: Strings = Field(default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop"))
+    thinking: Thinking | None = Thinking(type="disabled")  # here, thinking is off until asked for
+    output_config: OutputConfig = OutputConfig()
+    output_format: ResponseFormat | None = None
+
+    def formats(self) -> dict[str, ResponseFormat | None]:
+        ours = {"output_config.format": self.output_config.format, "output_format": self.output_format}
+        return super().formats() | ours
+
+    def warnings(self) -> tuple[str, ...]:
+        kinds = (block.get("type", "") for turn in self.messages for block in turn.content)
+        return (
+            *left_out("tools", (each.type for each in self.tools if each.hosted)),
+            *left_out("messages", filter(_is_hosted, kinds)),
+        )
+
+    def prompt(self, history: MessageList) -> Chat:
+        system = history.content("system").read(self.system, "system")
+        system.texts = [text for text in system.texts if text and not text.startswith(_BILLING_HEADER)]
+        if system:
+            history.add(system.message())
+        for at, turn in enumerate(self.messages):
+            turn.add_to(history, f"messages[{at}]")
+        messages = history.messages()
+        if messages and messages[-1] == Message("assistant"):
+            messages.pop()
+        if not messages:
+            raise refusal("messages", "holds no content")
+        toolbox = Toolbox(
+            function_tool(each.name, each.description, each.input_schema, f"tools[{at}]", "input_schema")
+            for at, each in enumerate(self.tools)
+            if not each.hosted
+        )
+        chat = self.chat(messages, toolbox)
+        # A final assistant message is the beginning of the answer.
+        prefilled = messages[-1].role == "assistant" and not messages[-1].calls
+        return replace(
+            chat,
+            reasoning_effort=self.output_config.effort or chat.reasoning_effort,
+            include_reasoning=self.include_reasoning,  # omitted thinking still travels, in its signature
+            add_generation_prompt=not prefilled,
+            continue_final_message=prefilled,
+        )
+
+
+def exchange(body: Json, request_id: str, headers: Headers = {}) -> Exchange:  # noqa: B006
+    refuse_unsupported(body)
+    fields, history = checked(MessagesBody, body), MessageList()
+    fields.require_one_choice()
+    request = fields.request(request_id, fields.prompt(history), fields.max_tokens)
+    if only_warms := fields.max_tokens == 0:
+        request = replace(request, max_tokens=1, on_limit="truncate", stopping=Stopping())
+
+    # A tool's own switch outranks the request's, which outranks the server's.
+    eager = fields.stream_arguments
+    if eager is None and _EAGER_BETA in headers.get("anthropic-beta", ""):
+        eager = True
+    if any_eager := eager or any(each.eager_input_streaming for each in fields.tools):
+        request = replace(request, policy={**request.policy, "stream_arguments": True})
+    held = frozenset(
+        each.name
+        for each in fields.tools
+        if each.name
+        and (
+            each.eager_input_streaming is False
+            or (any_eager and not eager and not each.eager_input_streaming)
+        )
+    )
+    omitted = fields.thinking is not None and fields.thinking.display == "omitted"
+    encoder = partial(MessagesEncoder, showing=Showing(not only_warms, not omitted, held))
+    return Exchange((request,), fields.stream, encoder, (*fields.warnings(), *history.warnings))

@@ -1,0 +1,101 @@
+"""A turn as a response object, whole or as OpenAI's events."""
+
+import time
+from collections.abc import Awaitable, Callable
+from itertools import count
+
+from wholeturn.api.body import Json
+from wholeturn.api.encoding import Heading, Passage, named_sse, own_fields, to_json
+from wholeturn.api.responses.output import Output
+from wholeturn.core.errors import ContextExceeded, WholeturnError
+from wholeturn.core.events import Cause, Finished
+
+# Other causes keep their own names, since clients show the reason and OpenAI has no word for them.
+_REASONS: dict[Cause, str] = {"max_tokens": "max_output_tokens", "context": ContextExceeded.code}
+
+
+class ResponsesEncoder:
+    def __init__(
+        self, heading: Heading, settings: Json, output: Output, keep: Callable[[Json], Awaitable[Json]] | None
+    ) -> None:
+        """`keep` stores the response, and returns it as it is to be sent."""
+        self._heading = heading
+        self._settings = settings
+        self._output = output
+        self._keep = keep
+        self._sequence = count()
+        self._finished: Finished | None = None
+
+    def start(self) -> bytes:
+        return self._lifecycle("created", self._response("in_progress")) + self.alive()
+
+    def feed(self, index: int, passage: Passage) -> bytes:
+        self._finished = passage.finished
+        events = list(self._output.events(passage))
+        return b"".join(map(self._sse, events)) if self._heading.stream else b""
+
+    def alive(self) -> bytes:
+        return self._lifecycle("in_progress", self._response("in_progress"))
+
+    async def finish(self) -> bytes:
+        assert self._finished is not None
+        if self._finished.reason == "length":
+            cause = self._heading.cause(self._finished)
+            response = self._response("incomplete") | {
+                "incomplete_details": {"reason": _REASONS.get(cause, cause)}
+            }
+        else:
+            response = self._response("completed") | {"completed_at": int(time.time())}
+        if self._keep:  # before the client hears of the end, since its next request may refer to this one
+            response = await self._keep(response)
+        return (
+            self._lifecycle(str(response["status"]), response) if self._heading.stream else to_json(response)
+        )
+
+    def abort(self, error: WholeturnError) -> bytes:
+        self._output.abandon()
+        code = "rate_limit_exceeded" if error.status == 429 else "server_error"
+        failure = {
+            "code": error.code if isinstance(error, ContextExceeded) else code,
+            "message": error.message,
+        }
+        event = {"type": "error", "code": error.code, "message": error.message, "param": error.param}
+        response = self._response("failed") | {"error": failure, "store": False}
+        return self._sse(event) + self._lifecycle("failed", response)
+
+    def _lifecycle(self, stage: str, response: Json) -> bytes:
+        return self._sse({"type": f"response.{stage}", "response": response})
+
+    def _sse(self, event: Json) -> bytes:
+        event["sequence_number"] = next(self._sequence)
+        return named_sse(event)
+
+    def _response(self, status: str) -> Json:
+        ending = (
+            {"usage": self._usage(self._finished), **own_fields(self._finished)} if self._finished else {}
+        )
+        return {
+            "id": f"resp_{self._heading.id}",
+            "object": "response",
+            "created_at": self._heading.created_s,
+            "model": self._heading.model,
+            "status": status,
+            "output": self._output.items,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "store": self._keep is not None,
+            **self._settings,
+            **self._heading.warned(),
+            **ending,
+        }
+
+    def _usage(self, finished: Finished) -> Json:
+        read = self._heading.prompt_tokens
+        return {
+            "input_tokens": read,
+            "input_tokens_details": {"cached_tokens": finished.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": finished.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
+            "total_tokens": read + finished.completion_tokens,
+        }

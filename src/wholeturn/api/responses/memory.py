@@ -1,0 +1,97 @@
+"""One caller's stored responses: what a request refers to, and what it leaves behind."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from wholeturn.api.body import Json, refusal, shown
+from wholeturn.api.encoding import to_json
+from wholeturn.api.errors import NotFound
+from wholeturn.api.store import Store
+from wholeturn.core.errors import BodyTooLarge
+
+logger = logging.getLogger(__name__)
+
+_GONE = "It may have expired or been deleted, or its request had store: false."
+
+
+class PreviousNotFound(NotFound):
+    status = 400  # as OpenAI answers, and as clients expect before they send the whole conversation
+    code = "previous_response_not_found"
+
+
+class ItemNotFound(PreviousNotFound):
+    code = "item_not_found"
+
+
+class Memory:
+    """A response is stored with its whole conversation, so that it outlives the ones before it."""
+
+    def __init__(self, store: Store | None, owner: str, max_recalled_bytes: int) -> None:
+        self.on = store is not None
+        self._store = store
+        self._owner = owner
+        self._max_recalled_bytes = max_recalled_bytes
+
+    async def response(self, response_id: str) -> bytes:
+        if not (found := await self._load([f"response/{response_id}"])):
+            raise NotFound(f"The response {shown(response_id)} was not found. {self._why_gone()}")
+        return found.popitem()[1]
+
+    async def delete(self, response_id: str) -> None:
+        await self.response(response_id)
+        assert self._store
+        await self._store.delete(self._owner, response_id)
+
+    async def earlier_items(self, body: Json) -> list[Json]:
+        """The conversation up to `previous_response_id`. The references in `input` are replaced too."""
+        await self._replace_references(body.get("input"))
+        param = "previous_response_id"
+        if not (previous := body.get(param)):
+            return []
+        if not isinstance(previous, str):
+            raise refusal(param, f"should be a string, not {shown(previous)}")
+        if not (found := await self._load([f"conversation/{previous}"])):
+            raise PreviousNotFound(f"{param}: {shown(previous)} was not found. {self._why_gone()}", param)
+        return msgspec.json.decode(found.popitem()[1], type=list[Json])
+
+    async def keep(self, input_items: Sequence[Json], response: Json) -> Json:
+        """Store a finished response. If that fails, the answer is still delivered, and says so."""
+        assert self._store
+        records = {f"item/{item['id']}": to_json(item) for item in response["output"]}
+        records[f"conversation/{response['id']}"] = to_json([*input_items, *response["output"]])
+        records[f"response/{response['id']}"] = to_json(response)
+        try:
+            if await self._store.save(self._owner, response["id"], records):
+                return response
+            warning = "store: the response was not stored, since it is larger than the store (--store-bytes)."
+            logger.warning("%s", warning)
+        except Exception:  # a full disk, or a lost Ray actor
+            warning = "store: the response could not be stored. The server's log has the reason."
+            logger.exception("A response could not be stored")
+        return response | {"store": False, "warnings": [*response.get("warnings", ()), warning]}
+
+    async def _replace_references(self, items: Any) -> None:
+        places = {
+            at: f"item/{item['id']}"
+            for at, item in enumerate(items if isinstance(items, list) else ())
+            if isinstance(item, dict) and "id" in item
+            if item.get("type") == "item_reference" or not (item.get("type") or item.get("role"))
+        }
+        found = await self._load(list(set(places.values())))
+        if sum(len(found.get(key, b"")) for key in places.values()) > self._max_recalled_bytes:
+            limit = f"{self._max_recalled_bytes:,} bytes (max_body_bytes)"
+            raise BodyTooLarge(f"input: the items that it refers to are over the limit of {limit}.", "input")
+        for at, key in places.items():
+            if key not in found:
+                missing = f"input[{at}]: the item {shown(items[at]['id'])} was not found."
+                raise ItemNotFound(f"{missing} {self._why_gone()} Send the item itself.", f"input[{at}]")
+            items[at] = msgspec.json.decode(found[key])
+
+    async def _load(self, keys: Sequence[str]) -> dict[str, bytes]:
+        return await self._store.load(self._owner, keys) if self._store and keys else {}
+
+    def _why_gone(self) -> str:
+        return _GONE if self.on else "This server stores nothing (--store off), so set store to false."

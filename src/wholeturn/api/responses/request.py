@@ -1,0 +1,116 @@
+"""The body of a request to `/v1/responses`."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from wholeturn.api.body import Json, Many, Wire, checked, refusal, shown
+from wholeturn.api.constraints import ResponseFormat
+from wholeturn.api.content import MessageList
+from wholeturn.api.conversation import Conversation
+from wholeturn.api.encoding import Exchange, Headers
+from wholeturn.api.generation import Alternatives, Count, refuse_unsupported
+from wholeturn.api.responses.encoder import ResponsesEncoder
+from wholeturn.api.responses.items import Items, ResponsesTool
+from wholeturn.api.responses.memory import Memory
+from wholeturn.api.responses.output import Output
+from wholeturn.core.request import Chat, Message, NamedTool
+
+_NEVER_TRUNCATED = "truncation: the input is never shortened; one that is too long is refused."
+
+
+def _as_items(given: object) -> object:
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    if not isinstance(given, list):
+        raise ValueError(f"should be a string or a list of items, not {shown(given)}")
+    return given
+
+
+class Text(Wire):
+    format: ResponseFormat | None = None
+
+
+class ResponsesBody(Conversation):
+    input: Annotated[Many[Json], BeforeValidator(_as_items, json_schema_input_type=str | list[Json])] = Field(
+        default_factory=list
+    )
+    instructions: str | None = None
+    tools: Many[ResponsesTool] = Field(default_factory=list)
+    text: Text = Text()
+    max_output_tokens: Count | None = None
+    include: Many[str] = Field(default_factory=list)
+    top_logprobs: Alternatives = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: dict[str, Any] | None = None
+    store: bool = True
+    previous_response_id: str | None = None
+
+    def formats(self) -> dict[str, ResponseFormat | None]:
+        return super().formats() | {"text.format": self.text.format}
+
+    def warnings(self) -> tuple[str, ...]:
+        return (_NEVER_TRUNCATED,) if self.truncation == "auto" else ()
+
+
+def exchange(
+    body: Json,
+    request_id: str,
+    headers: Headers = {},  # noqa: B006
+    memory: Memory | None = None,
+    earlier: Sequence[Json] = (),
+) -> Exchange:
+    """`earlier` holds the items up to `previous_response_id`, and references have been replaced."""
+    refuse_unsupported(body | {"previous_response_id": None})
+    if body.get("prompt") is not None:
+        raise refusal("prompt", "stored prompts are not supported; use instructions and input")
+    fields, history = checked(ResponsesBody, body), MessageList()
+    fields.require_one_choice()
+    items = Items(
+        [
+            *((f"previous_response_id[{at}]", item) for at, item in enumerate(earlier)),
+            *((f"input[{at}]", item) for at, item in enumerate(fields.input)),
+        ],
+        fields.tools,
+    )
+    if fields.instructions:
+        history.add(Message("system", fields.instructions))
+    if not (messages := items.messages(history)):
+        raise refusal("input", "holds no message")
+    chat = fields.chat(messages, items.toolbox)
+    scored = fields.top_logprobs or "message.output_text.logprobs" in fields.include
+    max_tokens = fields.max_output_tokens or fields.max_tokens
+    request = fields.request(request_id, chat, max_tokens, fields.top_logprobs if scored else None)
+
+    # The AI SDK reads only summaries, and asks for them only from models whose names it knows.
+    summarised = fields.reasoning.summary not in (None, "none") or "ai-sdk/" in headers.get("user-agent", "")
+    output = Output(request_id, items.toolbox, summarised, "reasoning.encrypted_content" in fields.include)
+    keep = partial(memory.keep, [*earlier, *fields.input]) if memory and memory.on and fields.store else None
+    encoder = partial(ResponsesEncoder, settings=_settings(body, fields, chat), output=output, keep=keep)
+    return Exchange((request,), fields.stream, encoder, (*fields.warnings(), *history.warnings))
+
+
+def _settings(body: Json, fields: ResponsesBody, chat: Chat) -> Json:
+    """The part of the request that a response repeats."""
+    choice, asked = chat.tool_choice, body.get("tool_choice")
+    named = isinstance(choice, NamedTool)
+    functions = {"type": "function", "description": None, "parameters": None}
+    return {
+        "instructions": fields.instructions,
+        "max_output_tokens": fields.max_output_tokens,
+        "metadata": fields.metadata,
+        "parallel_tool_calls": chat.parallel_calls,
+        "previous_response_id": fields.previous_response_id,
+        "temperature": fields.temperature,
+        "top_p": fields.top_p,
+        "text": body.get("text"),
+        "tool_choice": asked if named else choice,
+        "tools": [
+            functions | given | {"strict": True} if tool.type == "function" else given
+            for tool, given in zip(fields.tools, body.get("tools") or (), strict=True)
+            if tool.type in ("function", "custom", "namespace", "tool_search")
+        ],
+        "truncation": "disabled",
+    }

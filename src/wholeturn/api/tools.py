@@ -1,0 +1,179 @@
+"""Tools as callers offer them, and as the model is shown them.
+
+A model knows only functions with flat names. So a namespace becomes part of its tools' names, and a
+custom tool, which takes free text, becomes a function of one string.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from wholeturn.api.body import Many, Wire, refusal, shown
+from wholeturn.api.constraints import read_schema
+from wholeturn.core.request import TEXT_INPUT, Constraint, NamedTool, Tool, ToolChoice
+
+TOOL_SEARCH = "tool_search"
+Name = Annotated[str, Field(min_length=1)]
+
+
+def _as_json_text(given: object) -> object:
+    return given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+
+
+# Left unparsed: an earlier call may have been cut off.
+Arguments = Annotated[str, BeforeValidator(_as_json_text)]
+
+
+def text_as_arguments(text: str) -> str:
+    return json.dumps({TEXT_INPUT: text}, ensure_ascii=False)
+
+
+def text_of_arguments(arguments: str) -> str:
+    text: str = json.loads(arguments)[TEXT_INPUT]
+    return text
+
+
+class InputFormat(Wire):
+    """What a custom tool's text must be."""
+
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, given: object) -> object:
+        nested = given.get("grammar") if isinstance(given, dict) else None  # as chat writes it
+        return {**nested, "type": "grammar"} if isinstance(nested, dict) else given
+
+
+def function_tool(name: str | None, description: str | None, schema: object, param: str, field: str) -> Tool:
+    if not name:
+        raise refusal(f"{param}.name", "is required")
+    if schema == []:  # how PHP and Lua write an empty object
+        schema = None
+    return Tool(name, description, None if schema is None else read_schema(schema, f"{param}.{field}"))
+
+
+def custom_tool(name: str | None, description: str | None, format: InputFormat, param: str) -> Tool:
+    if not name:
+        raise refusal(f"{param}.name", "is required")
+    grammar, meaning = None, "The tool's whole input, as text."
+    if format.type == "grammar":
+        is_lark = format.syntax == "lark"
+        grammar = Constraint("grammar" if is_lark else "regex", format.definition, f"{param}.format")
+        meaning += f" It must match this {'Lark grammar' if is_lark else 'regex'}:\n{format.definition}"
+    schema = {
+        "type": "object",
+        "properties": {TEXT_INPUT: {"type": "string", "description": meaning}},
+        "required": [TEXT_INPUT],
+        "additionalProperties": False,
+    }
+    return Tool(name, description, schema, grammar)
+
+
+def left_out(param: str, kinds: Iterable[str]) -> tuple[str, ...]:
+    """One warning for everything in `param` that only its vendor's own servers understand."""
+    names = list(dict.fromkeys(kinds))
+    if not names:
+        return ()
+    listed = ", ".join(name[:64] for name in names[:16])
+    return (f"{param}: left out, since hosted and built-in tools are not supported: {listed}.",)
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A tool as the caller knows it."""
+
+    name: str
+    namespace: str | None = None
+    kind: Literal["function", "custom", "search"] = "function"
+
+    @property
+    def identity(self) -> tuple[str, str | None, bool]:
+        return self.name, self.namespace or None, self.kind == "search"
+
+
+class Toolbox:
+    """A request's tools under the names that the model knows, and the way back."""
+
+    def __init__(self, tools: Iterable[Tool] = ()) -> None:
+        self.tools = list(tools)
+        self.origins: dict[str, Origin] = {}
+        self._names: dict[tuple[str, str | None, bool], str] = {}
+
+    def add(self, tool: Tool, origin: Origin) -> None:
+        name = self.known_as(origin)
+        while self.origins.setdefault(name, origin).identity != origin.identity:
+            name += "_"  # `a__b` beside `b` in the namespace `a`
+        self._names[origin.identity] = name
+        self.tools.append(Tool(name, tool.description, tool.parameters, tool.grammar))
+
+    def known_as(self, origin: Origin) -> str:
+        """Namespaces are joined as vLLM joins them."""
+        flat = f"{origin.namespace}__{origin.name}" if origin.namespace else origin.name
+        return self._names.get(origin.identity, flat)
+
+    def origin(self, name: str) -> Origin:
+        return self.origins.get(name) or Origin(name)
+
+
+class _Function(Wire):
+    name: Name
+
+
+class _AllowedTools(Wire):
+    mode: Literal["auto", "required"] = "auto"
+    tools: "Many[ToolSelector]" = Field(default_factory=list)
+
+
+class ToolSelector(_AllowedTools):
+    """`tool_choice` in any of its spellings. Chat nests what Responses and Messages write flat."""
+
+    type: str = "function"
+    name: Name | None = None
+    namespace: str | None = None
+    function: _Function | None = None
+    custom: _Function | None = None
+    allowed_tools: _AllowedTools | None = None
+    disable_parallel_tool_use: bool = False
+
+    def names(self, toolbox: Toolbox) -> list[str]:
+        """What the model knows the chosen tools as."""
+        nested = self.function or self.custom
+        name = nested.name if nested else self.name
+        if self.type == "namespace":
+            return [known for known, origin in toolbox.origins.items() if origin.namespace == name]
+        if self.type == "tool_search":
+            return [toolbox.known_as(Origin(TOOL_SEARCH, kind="search"))]
+        if self.type not in ("function", "tool", "custom") or name is None:
+            return []
+        return [toolbox.known_as(Origin(name, self.namespace))]
+
+    def select(self, toolbox: Toolbox) -> tuple[Sequence[Tool], ToolChoice]:
+        tools = toolbox.tools
+        match self.type:
+            case "auto" | "none" | "required":
+                return tools, self.type
+            case "any":
+                return tools, "required"
+            case "function" | "tool" | "custom" | "tool_search":
+                if not (named := self.names(toolbox)):
+                    raise refusal("tool_choice", "should name the function to call")
+                return tools, NamedTool(named[0])
+            case "allowed_tools":
+                allowed = self.allowed_tools or self
+                names = {name for each in allowed.tools for name in each.names(toolbox)}
+                if missing := names - {each.name for each in tools}:
+                    raise refusal("tool_choice", f"allows {shown(min(missing))}, which is not in tools")
+                return [each for each in tools if each.name in names], allowed.mode
+        raise refusal(
+            "tool_choice", f"should be 'auto', 'none', 'required' or a function, not {shown(self.type)}"
+        )
+
+
+_AllowedTools.model_rebuild()
+ToolSelector.model_rebuild()

@@ -1,0 +1,196 @@
+"""A tool's schema, rewritten so that the model sees all that it will be held to.
+
+Most templates print a schema as JSON. Some write it in a notation of their own, which drops what
+is behind `$ref` or `anyOf`, or fails on it. For those, each parameter is tried on the template.
+"""
+
+import json
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+from urllib.parse import unquote
+
+from cachetools import LRUCache
+
+Schema = dict[str, Any]
+
+_DEFINITIONS = ("$defs", "definitions")
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
+_BRANCHES = ("anyOf", "oneOf", "allOf", "prefixItems", "additionalProperties", "not", "if", "then", "else")
+_IN_PLACE = (*_BRANCHES, "items", "additionalItems", "contains", "propertyNames")
+_SCALARS = ("string", "integer", "number", "boolean")
+_MAX_INLINED = 64  # references in one tool, which could otherwise double its size at each level
+_TRIALS_KEPT = 4096
+
+
+def _mapped(node: Any, visit: Callable[[Any], Any]) -> Any:
+    """`node` with `visit` applied to each schema directly below it."""
+    if not isinstance(node, dict):
+        return node
+    mapped = dict(node)
+    for keyword, value in node.items():
+        if keyword in _BY_NAME and isinstance(value, dict):
+            mapped[keyword] = {name: visit(each) for name, each in value.items()}
+        elif keyword in _IN_PLACE:
+            mapped[keyword] = [visit(each) for each in value] if isinstance(value, list) else visit(value)
+    return mapped
+
+
+def _target(root: Any, reference: object) -> Any:
+    """What a JSON Pointer reference names, or None."""
+    if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
+        return None
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(root, list):
+            root = {str(at): item for at, item in enumerate(root)}
+        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root
+
+
+def without_dangling(schema: Any) -> tuple[Any, list[str]]:
+    """The schema with any value allowed where a reference leads nowhere, and those references."""
+    text, dangling = json.dumps(schema, default=dict), []
+    inner_ids = text.count('"$id": "') > (isinstance(schema, dict) and "$id" in schema)
+    if '"$ref"' not in text or inner_ids:  # an inner `$id` moves the place that a pointer starts from
+        return schema, []
+    own_id = schema.get("$id")
+
+    def leads_nowhere(reference: object) -> bool:
+        if not isinstance(reference, str) or _target(schema, reference) is not None:
+            return False
+        if reference.startswith("#"):
+            return (
+                f'nchor": {json.dumps(reference[1:])}' not in text
+                and f'id": {json.dumps(reference)}' not in text
+            )
+        return not (own_id or "json-schema.org/" in reference)
+
+    def mend(node: Any) -> Any:
+        node = _mapped(node, mend)
+        if isinstance(node, dict) and leads_nowhere(node.get("$ref")):
+            dangling.append(node.pop("$ref"))
+        return node
+
+    return mend(dict(schema)), dangling
+
+
+class SchemaShower:
+    def __init__(self, render: Callable[[Schema], str]) -> None:
+        """`render` gives the prompt for a tool with these parameters, and is empty if the template fails."""
+        self._render = render
+        self._trials: LRUCache[str, bool] = LRUCache(_TRIALS_KEPT)
+
+    def rewrite(self, schema: Schema) -> tuple[Schema, str]:
+        """The schema for the template, and a note for the tool's description on what has no place in it."""
+        plain = _inlined(schema)
+        properties = plain.pop("properties", None)
+        unplaced = {
+            word: plain.pop(word)
+            for word in (*_BRANCHES, "patternProperties")
+            if isinstance(plain.get(word), dict | list)
+        }
+        definitions = {word: plain.pop(word) for word in _DEFINITIONS if word in plain}
+        if '"$ref"' in json.dumps([properties, unplaced]):
+            unplaced |= definitions
+        plain["properties"] = {
+            name: parameter if self._is_shown(parameter) else _described(parameter)
+            for name, parameter in (properties.items() if isinstance(properties, dict) else ())
+        }
+        return plain, f"The arguments also follow this JSON Schema: {_dump(unplaced)}" if unplaced else ""
+
+    def _is_shown(self, parameter: Any) -> bool:
+        if not isinstance(parameter, dict):
+            return False
+        if parameter.get("type") in _SCALARS and parameter.keys().isdisjoint(
+            (*_IN_PLACE, "enum", "const", "$ref")
+        ):
+            return True
+        if (key := json.dumps(parameter)) not in self._trials:
+            tagged, tags = _tagged(parameter)
+            prompt = self._render({"type": "object", "properties": {"sample": tagged}, "required": []})
+            self._trials[key] = bool(prompt) and all(tag in prompt for tag in tags)
+        return self._trials[key]
+
+
+def _inlined(root: Schema) -> Schema:
+    """With references written out, but for those that recurse, and `X or null` as a nullable X."""
+    inlined = count()
+
+    def visit(node: Any, within: tuple[str, ...]) -> Any:
+        if not isinstance(node, dict):
+            return node
+        reference = node.get("$ref")
+        if (
+            isinstance(target := _target(root, reference), dict)
+            and reference not in within
+            and next(inlined) < _MAX_INLINED
+        ):
+            beside = {word: value for word, value in node.items() if word != "$ref"}
+            return visit(_merged(target, beside), (*within, node["$ref"]))
+        definitions = {word: node[word] for word in _DEFINITIONS if word in node}
+        node = _mapped(
+            {word: node[word] for word in node if word not in definitions}, lambda child: visit(child, within)
+        )
+        return _unwrapped(node) | definitions
+
+    return dict(visit(root, ("#",)))
+
+
+def _merged(inner: Schema, outer: Schema) -> Schema:
+    shared = (inner.keys() & outer.keys()) - {"description", "title", "default"}
+    both = {
+        word: inner[word] | outer[word]
+        for word in shared
+        if isinstance(inner[word], dict) and isinstance(outer[word], dict)
+    }
+    return inner | outer | both
+
+
+def _unwrapped(node: Schema) -> Schema:
+    for word in ("anyOf", "oneOf", "allOf"):
+        branches = node.get(word)
+        others = [each for each in branches if each != {"type": "null"}] if isinstance(branches, list) else []
+        if isinstance(branches, list) and len(others) == 1 and isinstance(others[0], dict):
+            nullable = {"nullable": True} if len(branches) > 1 else {}
+            node = _merged(others[0], {key: node[key] for key in node if key != word} | nullable)
+    return node
+
+
+def _tagged(parameter: Schema) -> tuple[Schema, list[str]]:
+    """A copy in which every name, listed value, description and branch holds a number of its own."""
+    tags: list[str] = []
+
+    def tag(value: Any) -> Any:
+        tags.append(str(number := 7_310_000 + len(tags)))
+        return f"{value}{number}" if isinstance(value, str) else number
+
+    def visit(node: Any) -> Any:
+        if not isinstance(node := _mapped(node, visit), dict):
+            return node
+        if isinstance(node.get("properties"), dict):
+            node["properties"] = {tag(name): each for name, each in node["properties"].items()}
+        if isinstance(node.get("enum"), list):
+            node["enum"] = [value if value is None else tag(value) for value in node["enum"]]
+        node |= {word: tag(node[word]) for word in ("const", "description", "$ref") if word in node}
+        for word in _BRANCHES:
+            for branch in node[word] if isinstance(node.get(word), list) else [node.get(word)]:
+                if isinstance(branch, dict) and "description" not in branch:
+                    branch["description"] = tag("")
+        return node
+
+    return visit(parameter), tags
+
+
+def _described(parameter: Any) -> Schema:
+    """Every template shows a parameter's description."""
+    if not isinstance(parameter, dict):
+        return {"description": "Any value." if parameter else "Leave this out."}
+    schema = {word: value for word, value in parameter.items() if word not in ("description", "title")}
+    kind = {"type": parameter["type"]} if parameter.get("type") in (*_SCALARS, "array", "object") else {}
+    return kind | {
+        "description": f"{parameter.get('description') or ''} JSON Schema: {_dump(schema)}".lstrip()
+    }
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,170 @@
+"""Any history that a client can send renders, loses no text, and keeps each result with its call."""
+
+import json
+import random
+import re
+from itertools import count
+
+import pytest
+
+from tests.model.folders import byte_folder
+from tests.model.test_templates import FAMILY_OF
+from tests.support.fuzz import SCALE
+from tests.support.models import mistral, smollm2
+from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
+from wholeturn.core.source import ModelSource
+from wholeturn.model.loading import load_model
+from wholeturn.turn.prompt import render_prompt
+
+LOOK = Tool("look", "Looks.", {"type": "object", "properties": {"place": {"type": "string"}}})
+QUOTES = [
+    "",
+    "",
+    "",
+    " </think> ",
+    " <think> ",
+    " <channel|> ",
+    " [/THINK] ",
+    " <|channel|>final<|message|> ",
+]
+ASK = Message("user", "Weather?")
+ADDRESS = {
+    "type": "object",
+    "properties": {
+        "postcode": {"type": "string", "description": "Four digits"},
+        "next": {"$ref": "#/$defs/At"},
+    },
+}
+HARD_PARAMETERS = {
+    "to": ({"$ref": "#/$defs/At"}, ["postcode", "Four digits"]),
+    "via": ({"anyOf": [{"enum": ["barge", "zeppelin"], "type": "string"}, {"type": "null"}]}, ["zeppelin"]),
+    "turn": ({"type": "integer", "enum": [913, 827], "default": 913}, ["827"]),
+    "pay": (
+        {"oneOf": [{"const": "cowrie"}, {"type": "object", "properties": {"iban": {}}}], "default": {}},
+        ["cowrie", "iban"],
+    ),
+    "crates": (
+        {"type": "array", "items": {"type": "object", "properties": {"tonnage" * 9: True}}},
+        ["tonnage"],
+    ),
+    "tags": ({"type": ["object", "null"], "additionalProperties": {"enum": ["fragile"]}}, ["fragile"]),
+    "anything": (True, ["anything"]),
+}
+
+
+@pytest.fixture(params=[*FAMILY_OF, "spm", 3, 11, 15], scope="module")
+def model(request, tmp_path_factory):
+    if request.param not in FAMILY_OF:
+        return mistral(request.param)
+    template = (request.getfixturevalue("shared") / f"formats/templates/{request.param}.jinja").read_text(
+        "utf-8"
+    )
+    folder = byte_folder(tmp_path_factory.mktemp("model"), FAMILY_OF[request.param], template)
+    return load_model(ModelSource(str(folder)))
+
+
+def rendered(model, messages, tools=(LOOK,), **options):
+    prompt = render_prompt(Request("", Chat(tuple(messages), tools, **options)), model)
+    return model.vocabulary.spell(prompt.tokens).decode(), prompt.warnings
+
+
+def any_history(chance):
+    """Each text is a word of its own. Call N has the argument `placeNx`, and its result says `seenNx`."""
+    numbers, messages, unanswered = count(), [], []
+
+    def text():
+        return f"word{next(numbers)}x{chance.choice(QUOTES)}word{next(numbers)}x" * (chance.random() > 0.15)
+
+    for _ in range(chance.randint(1, 9)):
+        kind = chance.choice(
+            ["system", "user", "user", "assistant", "calls", "calls", "results", "results", "stray"]
+        )
+        if kind == "calls":
+            made = [next(numbers) for _ in range(chance.randint(1, 3))]
+            arguments = chance.choice(
+                ['{"place": "place%dx"}', '{"place": "place%dx', '{"place": "\\ud83dplace%dx"}']
+            )
+            calls = tuple(ToolCall(f"call_{n}", "look", arguments % n) for n in made)
+            messages.append(
+                Message("assistant", chance.choice(["", text()]), chance.choice(["", "Hm."]), calls)
+            )
+            unanswered += made
+        if kind == "results" or (kind == "calls" and chance.random() < 0.6):
+            chance.shuffle(unanswered)
+            while unanswered and chance.random() < 0.85:
+                n = unanswered.pop()
+                messages.append(Message("tool", f"seen{n}x" * (chance.random() > 0.1), call_id=f"call_{n}"))
+        elif kind == "stray":
+            messages.append(Message("tool", text(), call_id="lost", name="gone"))
+        elif kind != "calls":
+            messages.append(Message(kind, text()))
+    return messages or [ASK]
+
+
+def test_any_history_renders_with_all_its_text_and_each_result_at_its_call(model):
+    for seed in range(40 * SCALE):
+        chance = random.Random(seed)
+        messages = any_history(chance)
+        prompt, warnings = rendered(model, messages, chance.choice([(), (LOOK,), (LOOK,)]))
+        sent = set(re.findall(r"(?:word|place|seen)\d+x", repr(messages)))
+        assert not {word for word in sent if word not in prompt}, (seed, messages, prompt)
+        # A template may pair by position, so the Nth result must be that of the Nth call.
+        called = re.findall(r"place(\d+)x", prompt)
+        empty = {
+            message.call_id[5:] for message in messages if message.role == "tool" and not message.content
+        }
+        answered = [n for n in called if n not in empty]
+        results = re.findall(r"seen(\d+)x|No result was given", prompt)
+        assert [n if f"seen{n}x" in sent else "" for n in answered] == results, (seed, prompt)
+        assert all(prompt.index(f"place{n}x") < prompt.index(f"seen{n}x") for n in results if n), seed
+        assert warnings or "No result" not in prompt
+
+
+def test_an_orderly_history_needs_no_warning(model):
+    calls = (ToolCall("a", "look", '{"place": "Oslo"}'), ToolCall("b", "look", '{"place": "Lima"}'))
+    results = [Message("tool", "Fog", call_id="b"), Message("tool", "Snow", call_id="a")]
+    messages = [Message("system", "Be brief."), ASK, Message("assistant", calls=calls), *results]
+    for history in (messages, [*messages, Message("assistant", "Cold."), ASK]):
+        prompt, warnings = rendered(model, history)
+        assert warnings == () and prompt.index("Snow") < prompt.index("Fog")
+
+
+def test_the_model_is_shown_all_of_a_schema(model):
+    properties = {name: schema for name, (schema, _) in HARD_PARAMETERS.items()}
+    schema = {"type": "object", "properties": properties, "$defs": {"At": ADDRESS}}
+    union = {"anyOf": [{"properties": {"wharf": {"type": "string"}}}, {"required": ["quay"]}]}
+    prompt, warnings = rendered(model, [ASK], (Tool("ship", "Ships.", schema), Tool("dock", None, union)))
+    wanted = [word for _, words in HARD_PARAMETERS.values() for word in words]
+    assert [word for word in [*wanted, "wharf", "quay"] if word not in prompt] == []
+    assert warnings == ()
+
+
+def test_reasoning_sent_back_inside_an_answer_is_still_reasoning(shared, tmp_path):
+    template = (shared / "formats/templates/qwen3.jinja").read_text("utf-8")
+    model = load_model(ModelSource(str(byte_folder(tmp_path, "hermes", template))))
+    prompt, _ = rendered(
+        model, [ASK, Message("assistant", "<think>Musing.</think>Write </think> to end."), ASK]
+    )
+    assert "Musing" not in prompt and "Write </think> to end." in prompt
+
+
+@pytest.mark.parametrize(
+    ("ids", "result_ids", "order", "warned"),
+    [
+        (("", ""), (None, None), "Oslo Lima first second", False),
+        (("x", "x"), ("x", "x"), "Oslo Lima first second", False),
+        (("a", "b"), (None, "a"), "Oslo Lima second first", False),
+        (("a", "b"), ("c", "d"), "Oslo Lima first second", True),
+        (("a", "b"), ("b", "c"), "Oslo Lima No first earlier second", True),
+    ],
+)
+def test_ids_that_are_missing_repeated_or_foreign(ids, result_ids, order, warned):
+    calls = tuple(
+        ToolCall(id, "look", json.dumps({"place": p})) for id, p in zip(ids, ("Oslo", "Lima"), strict=True)
+    )
+    results = [
+        Message("tool", text, call_id=id) for id, text in zip(result_ids, ("first", "second"), strict=True)
+    ]
+    prompt, warnings = rendered(smollm2(), [ASK, Message("assistant", calls=calls), *results], ())
+    assert re.findall("Oslo|Lima|first|second|No|earlier", prompt) == order.split()
+    assert bool(warnings) == warned

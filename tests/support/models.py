@@ -24,7 +24,7 @@ from wholeturn.model.loading import load_model
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PADDING = 40
 # Markers that are ordinary text in the real vocabularies too.
-_NEVER_TOKENS = ("</parameter>", "DSML")
+_NEVER_TOKENS = ("</parameter>", "DSML", "<function=", "<invoke name=")
 
 
 @cache
@@ -42,9 +42,9 @@ def marker_tokens(format):
 
 
 @cache
-def stand_in(family, markers_have_ids=True):
+def stand_in(family, markers_have_ids=True, base=None):
     """A model for turns. It has no template: see `stand_in_folder` for one that renders prompts."""
-    base, format = smollm2(), families()[family]
+    base, format = base or smollm2(), families()[family]
     words = base.vocabulary
     ends = format.end or ("<|im_end|>",)
     added = [

@@ -10,20 +10,30 @@ from wholeturn.formats.pieces import Piece
 _Result = TypeVar("_Result")
 Reading = Generator[None, None, _Result]
 Sink = Callable[[str], object]
+END = "\udbff"  # put after the last text, it settles every question about what comes next
 
 
 class Cursor:
     def __init__(self) -> None:
         self.unread = ""
+        self.recorded: list[str] | None = None  # what has been read since this was made a list
 
     def skip(self, count: int) -> str:
         taken, self.unread = self.unread[:count], self.unread[count:]
+        if self.recorded is not None:
+            self.recorded.append(taken)
         return taken
 
     def peek_char(self) -> Reading[str]:
         while not self.unread:
             yield
         return self.unread[0]
+
+    def skip_blanks(self) -> Reading[str]:
+        """Returns the character that follows them, which stays unread."""
+        while (char := (yield from self.peek_char())).isspace():
+            self.skip(1)
+        return char
 
     def peek(self, piece: Piece) -> Reading[regex.Match[str] | None]:
         """Wait until it is certain whether `piece` comes next."""

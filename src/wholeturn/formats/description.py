@@ -1,9 +1,11 @@
 """The data that describes a family. `docs/models.md` explains each field with an example.
 
 A *spelling* is markup as the model writes it, or a list of alternatives with the usual one first.
-In it, `~` is optional whitespace, and `$name`, `$key`, `$id` and `$index` are slots.
+In it, `~` is optional whitespace, and any whitespace right after the `~` is what usually stands there.
+`$name`, `$key`, `$id`, `$index` and `$word` are slots.
 """
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -15,6 +17,9 @@ from wholeturn.core.errors import SetupError
 _ONE_OR_MORE = BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
 Spelling = Annotated[tuple[str, ...], _ONE_OR_MORE, Field(min_length=1)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _ONE_OR_MORE]
+KeySpelling = Annotated[
+    tuple[Annotated[str, Field(pattern=r"(?s).\$key.")], ...], _ONE_OR_MORE, Field(min_length=1)
+]
 NOTHING = ("",)
 
 
@@ -39,16 +44,18 @@ class Calls(_Section):
     tail: Spelling = NOTHING
     separator: Spelling = NOTHING
     close: Spelling = NOTHING
-    indented_head: Spelling | None = None  # a head after which JSON arguments may be indented
+    indented_head: Spelling | None = None  # more heads; any JSON may be indented, so `head` would do
+    name_last: Block | None = None  # around arguments that come before the name; `tail` follows
     parallel: bool = True
-    # Calls that no marker announces can only start a turn; text may then not begin like this.
-    only_at_start: Spelling | None = None
+    # Some calls begin with no marker, so only at the start of a turn. A spelling counts as true.
+    only_at_start: Annotated[bool, BeforeValidator(bool)] = False
     ids: Literal["random", "alnum9", "numbered"] = "random"
 
     @model_validator(mode="after")
     def _head_names_the_tool(self) -> Self:
-        if any(head.count("$name") != 1 for head in self.head + (self.indented_head or ())):
-            raise ValueError("each head needs $name exactly once")
+        naming = self.head + (self.indented_head or ()) + (self.name_last.close if self.name_last else ())
+        if not all("$name" in spelling for spelling in naming):
+            raise ValueError("each head needs $name")
         return self
 
 
@@ -58,10 +65,11 @@ class JsonArguments(_Section):
 
 class TaggedArguments(_Section):
     encoding: Literal["tagged"]
-    key: str = Field(pattern=r"(?s).\$key.")
-    json_key: str | None = Field(None, pattern=r"(?s).\$key.")  # where markup tells JSON from strings
+    key: KeySpelling
+    json_key: KeySpelling | None = None  # where markup tells JSON from strings; `key[0]` then means a string
     value_end: Spelling
     python_words: bool = False  # True, False and None are accepted too
+    python_values: bool = False  # lists and objects are written as Python prints them
 
 
 class LiteralArguments(_Section):
@@ -80,6 +88,7 @@ class Format(_Section):
     taught: bool = False  # not the model's own: the prompt explains it, and we write past calls
     reasoning: Reasoning | None = None
     text_open: Spelling = NOTHING
+    text_close: Spelling | None = None  # another message may follow it
     preamble: Block | None = None  # text before a call, where that has markup of its own
     calls: Calls
     arguments: Annotated[
@@ -91,10 +100,11 @@ class Format(_Section):
         calls = self.calls
         needs_marker = {"reasoning.close": self.reasoning.close if self.reasoning else ()}
         needs_marker["preamble.close"] = self.preamble.close if self.preamble else ()
-        if calls.only_at_start is None:
+        needs_marker["text_close"] = self.text_close or ()
+        if not calls.only_at_start:
             needs_marker["calls.open (or calls.head)"] = tuple(a + b for a in calls.open for b in calls.head)
         for field, spellings in needs_marker.items():
-            if not all(spelling.lstrip("~").startswith(self.markers) for spelling in spellings):
+            if not all(re.sub(r"^(~\s*)+", "", spelling).startswith(self.markers) for spelling in spellings):
                 raise ValueError(f"{field} must begin with one of `markers`")
         return self
 

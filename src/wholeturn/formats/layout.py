@@ -1,15 +1,55 @@
 """A format resolved against one vocabulary."""
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from wholeturn.core.request import ToolCall
 from wholeturn.formats.description import Format
-from wholeturn.formats.encodings import make_encoding
-from wholeturn.formats.pieces import BLANK, NEVER, Markers, Piece
+from wholeturn.formats.encodings import JsonEncoding, make_encoding
+from wholeturn.formats.pieces import (
+    BLANK,
+    NEVER,
+    Atom,
+    Marker,
+    Markers,
+    Piece,
+    Slot,
+    begins_with_marker,
+    is_token,
+)
+from wholeturn.formats.quoting import opening_quote
 
 # Where the prompt leaves the model: inside reasoning, past it, free to begin it, or in mid-answer.
 Start = Literal["open", "closed", "undecided", "text"]
+_NAME = Slot("name")
+
+
+@dataclass(frozen=True, slots=True)
+class Closing:
+    """How a block of free text ends."""
+
+    piece: Piece
+    quoted_after: re.Pattern[str]
+
+    @classmethod
+    def of(cls, opening: Piece, closing: Piece) -> "Closing | None":
+        return (
+            cls(closing, opening_quote(opening.as_text.spell(), closing.as_text.spell())) if closing else None
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Cue:
+    """What tells a call from text that only looks like one."""
+
+    sure: Piece
+    if_offered: Piece  # each holds a name, which must be an offered tool's
+
+    @property
+    def spellings(self) -> Piece:
+        return self.sure | self.if_offered
 
 
 class Layout:
@@ -21,32 +61,55 @@ class Layout:
 
         self.reasoning_open = piece(*reasoning.open) if reasoning else NEVER
         self.reasoning_close = piece(*reasoning.close) if reasoning else NEVER
-        self.preamble_open = piece(*preamble.open) if preamble else NEVER
-        self.preamble_close = piece(*preamble.close) if preamble else NEVER
+        self.reasoning_cue = BLANK + self.reasoning_open
+        self.reasoning_closing = Closing.of(self.reasoning_open, self.reasoning_close)
+        self.stray_reasoning_close = BLANK + self.reasoning_close
+
+        # Where text has markup of its own, a turn is a series of messages.
         self.text_open = piece(*format.text_open)
+        self.message_open = self.text_open | (piece(*preamble.open) if preamble else NEVER)
+        text_close = piece(*format.text_close or (), *preamble.close if preamble else ())
+        self.text_closing = Closing.of(self.text_open, text_close)
 
         self.calls_open = piece(*calls.open)
-        self.head = piece(*calls.head)
-        self.indented_head = piece(*calls.indented_head or ())
-        self.any_head = self.head | self.indented_head
-        self.tail = piece(*calls.tail)
+        self.head = piece(*calls.head, *calls.indented_head or ())
+        self.nameless_head = piece(*calls.name_last.open) if calls.name_last else NEVER
+        self.late_name = piece(*calls.name_last.close) if calls.name_last else NEVER
+        self.any_head = self.head | self.nameless_head
+        self.first_head = self.calls_open + self.any_head
         self.separator = piece(*calls.separator)
         self.calls_close = piece(*calls.close)
-        self.first_head = self.calls_open + self.any_head
-        # Either a marker announces calls, anywhere in free text, or they can only start the turn.
-        self.call_trigger: Piece = NEVER if calls.only_at_start else self.first_head.triggers
-        self.call_lookalike = piece(*calls.only_at_start or ())
-        self.call_markers = [
-            marker for marker in format.markers if marker in "".join(calls.open + calls.head)
-        ]
-        self.encoding = make_encoding(format.arguments, self.markers)
+        self.tail = piece(*calls.tail)
+        self.encoding = make_encoding(format.arguments, self.markers, self.tail)
+        if not isinstance(self.encoding, JsonEncoding):
+            self.tail = self.encoding.tail
 
-        # What the parser looks out for.
-        self.reasoning_cue = BLANK + self.reasoning_open
-        self.call_cue = BLANK + (self.call_trigger | self.call_lookalike)
-        self.whole_call_cue = BLANK + self.first_head
-        self.reasoning_stop = self.reasoning_close.triggers
-        self.reasoning_or_call_stop = self.reasoning_stop | self.call_trigger
+        # A marker can announce a call anywhere in free text. Without one, a call can only start the turn.
+        self.call_trigger = self.first_head.marked.triggers
+        self.call_cue = self._cue_in_text()
+        unmarked = (self.calls_open + self.head).where(lambda atoms: not begins_with_marker(atoms))
+        self.start_cue = Cue(NEVER, BLANK + unmarked)
+        # A separator that closes one group and opens the next is read as just that.
+        self.plain_separator = self.separator.where(
+            lambda atoms: not any(isinstance(a, Marker) for a in atoms)
+        )
+        self.next_cue = Cue(self.plain_separator + self.any_head.cue, NEVER)
+        self.next_head = (self.separator | self.calls_close + BLANK + self.calls_open) + self.any_head
+        self.spaced_first_head = BLANK + self.first_head
+        self.spaced_next_head = BLANK + self.next_head
+
+    def _cue_in_text(self) -> Cue:
+        """The usual opener commits the model to a call. A slip in plain text must name a tool too."""
+        heads = self.first_head.marked
+        usual = heads.alternatives[0][0] if heads else None
+
+        def is_sure(atoms: tuple[Atom, ...]) -> bool:
+            return atoms[0] == usual or is_token(atoms[0]) or _NAME not in atoms
+
+        # Where a call needs no marker at all, the one that it may have is not a word that text would use.
+        sure = heads.triggers if self.format.calls.only_at_start else heads.where(is_sure).cue
+        named = heads.where(lambda atoms: _NAME in atoms).each(lambda atoms: atoms[: atoms.index(_NAME) + 1])
+        return Cue(sure, named)
 
     def start_after(self, prompt_tail: str) -> Start:
         if self.format.reasoning and self.format.reasoning.prefilled:

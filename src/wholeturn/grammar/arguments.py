@@ -1,27 +1,49 @@
-"""A tool's schema as a grammar, for the encodings that are not JSON.
+"""A tool's schema as a grammar, in each encoding.
 
 These grammars may be wider than the schema: `Turn` has the validator judge each value as it ends.
 """
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from wholeturn.constraints import raw_string_terminal
+from wholeturn.constraints import JsonChecker
+from wholeturn.formats.encodings import Encoding, JsonEncoding
 from wholeturn.formats.encodings.json import PYTHON_WORDS, quote
 from wholeturn.formats.encodings.literal import BARE_KEY, LiteralEncoding
-from wholeturn.formats.encodings.tagged import TaggedEncoding
-from wholeturn.formats.pieces import Marker, Piece, literal, slot
+from wholeturn.formats.encodings.tagged import KeyMarkup, TaggedEncoding
+from wholeturn.formats.pieces import BLANK, BLANK_PATTERN, Piece, is_token, slot
 from wholeturn.formats.value_schema import Node, ValueSchema, constant_object, other_members
-from wholeturn.grammar.lark import ANYTHING, Lark, either, text, without
+from wholeturn.grammar.lark import Lark, class_of, either, not_starting, pattern, text
+from wholeturn.grammar.raw_text import raw_text_rule
+from wholeturn.regex import writer
+from wholeturn.schema.compile.any_order import Once, any_order
+from wholeturn.schema.compile.grammar import ANY_BLANK, Style, write_grammar
+from wholeturn.schema.compile.numbers import listed_number_regex, number_regex
+from wholeturn.schema.compile.strings import literal_terminal, raw_string_terminal, string_terminal
 
-_TRACKED_KEYS = 64  # the bits of a rule's parameter in llguidance
+_ANY_OBJECT = {"type": "object"}
 _BRACKETS = {"array": "[", "object": "{"}
-_SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
-_PLAIN_QUOTED = r'/"[^"\\\x00-\x1f]*"/'
-_NEEDS_NO_ESCAPE = r"/[^'\\\x00-\x1f]*/"
+_HEX = "[0-9a-fA-F]"
+# Python keeps an unknown escape as it stands, as in a regex. Masks would be slow if any letter could be one.
+_ESCAPE = rf"\\(?:[\n!-@\[-`{{-~bdfnrstwDSW]|x{_HEX}{{2}}|u{_HEX}{{4}}|U00(?:0{_HEX}|10){_HEX}{{4}})"
+_BARE_STRING = r"/[a-zA-Z][^,()\[\]{}<\n]*/"
+
+
+def arguments_rule(lark: Lark, encoding: Encoding, tool: JsonChecker, loose: bool = False) -> str:
+    """A `loose` tool may write any arguments."""
+    schema, style = ValueSchema.of(_ANY_OBJECT if loose else tool.normal), replace(tool.style, tracked=False)
+    match encoding:
+        case JsonEncoding():
+            return lark.embed(
+                {"lark_grammar": write_grammar(_ANY_OBJECT, style).lark} if loose else tool.grammar
+            )
+        case TaggedEncoding():
+            return _TaggedValues(lark, style, encoding).arguments(schema)
+        case LiteralEncoding():
+            return _LiteralValues(lark, encoding).arguments(schema)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,105 +52,119 @@ class _Unlisted:
 
     listed: list[str]
 
-    def terminal(self, pattern: str, spell: Callable[[str], str] = str) -> str:
+    def terminal(self, regex: str, spell: Callable[[str], str] = str) -> str:
         taken = [text(spell(key)) for key in self.listed]
-        return f"({pattern} & ~{either(taken)})" if taken else pattern
+        return f"({pattern(regex)} & ~{either(taken)})" if taken else pattern(regex)
 
 
-class _Values:
-    def __init__(self, lark: Lark, json_options: Mapping[str, Any]) -> None:
+_Pair = Callable[[str | _Unlisted, ValueSchema], str]
+
+
+def _members(lark: Lark, schema: ValueSchema, node: Node, pair: _Pair, comma: str = "") -> str | None:
+    """The members of an object in any order, each at most once. None: no object fits."""
+    required = dict.fromkeys(node.get("required", ()))
+    listed = {key: other_members(node) for key in required} | dict(node.get("properties", {}))
+    values = {key: schema.child(value) for key, value in listed.items() if schema.child(value).branches}
+    if not values.keys() >= required.keys():
+        return None
+    members = [Once(pair(key, value), key in required) for key, value in values.items()]
+    others = schema.child(other_members(node))
+    other = pair(_Unlisted(list(listed)), others) if others.branches else ""
+    if not members and not other:
+        return lark.rule('""')
+    name = lark.new_name("m")
+    lark.lines += any_order(name, members, comma, other)
+    some = f"{name} {comma}?" if comma else name  # Python allows a comma after the last
+    return lark.rule(some) if required else lark.rule(some, '""')
+
+
+class _TaggedValues:
+    def __init__(self, lark: Lark, style: Style, encoding: TaggedEncoding) -> None:
         self._lark = lark
-        self._json_options = json_options
-
-    def _json(self, schema: ValueSchema, branches: list[Node]) -> str:
-        return self._lark.embed(
-            {"json_schema": {**schema.standalone(branches), "x-guidance": self._json_options}}
-        )
-
-    def _raw(self, strings: list[str], end: Piece) -> str:
-        """Raw text and its `end`. With no escapes, it cannot hold a delimiter that is text too."""
-        markers = (atom for atoms in end.triggers.alternatives for atom in atoms if isinstance(atom, Marker))
-        raw = without(either(strings), [marker.text for marker in markers if marker.token is None])
-        return self._lark.piece(slot("value") + end, value=raw)
-
-    def _members(
-        self,
-        schema: ValueSchema,
-        node: Node,
-        pair: Callable[[str | _Unlisted, ValueSchema], str],
-        comma: str = "",
-    ) -> str | None:
-        """The members of an object in any order, each at most once."""
-        required = list(node.get("required", ()))
-        listed = {key: other_members(node) for key in required} | dict(node.get("properties", {}))
-        values = {key: schema.child(value) for key, value in listed.items() if schema.child(value).branches}
-        if not values.keys() >= set(required):
-            return None
-        pairs = [pair(key, value) for key, value in values.items()]
-        tracked, untracked = pairs[:_TRACKED_KEYS], pairs[_TRACKED_KEYS:]
-        if (others := schema.child(other_members(node))).branches:
-            untracked.append(pair(_Unlisted(list(node.get("properties", {})) + required), others))
-        if not tracked and not untracked:
-            return self._lark.rule('""')
-
-        first, member, rest = (self._lark.new_name() for _ in range(3))
-        enough = f" %if is_ones([0:{min(len(required), _TRACKED_KEYS)}])" if required else ""
-        room = "" if untracked else f" %if not(is_ones([0:{len(tracked)}]))"
-        choices = [f"{p} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, p in enumerate(tracked)]
-        self._lark.define(f"{member}::_", "\n | ".join(choices + [f"{p} {rest}::_" for p in untracked]))
-        self._lark.define(f"{rest}::_", f'""{enough}\n | {text(comma) if comma else ""} {member}::_{room}')
-        return self._lark.define(first, f"{member}::0x0" if required else f'{member}::0x0 | ""')
-
-
-class TaggedValues(_Values):
-    def __init__(self, lark: Lark, json_options: Mapping[str, Any], encoding: TaggedEncoding) -> None:
-        super().__init__(lark, json_options)
+        self._style = style
         self._encoding = encoding
+        self._python = _LiteralValues(lark, encoding.python_values) if encoding.python_values else None
 
     def arguments(self, schema: ValueSchema) -> str:
-        objects = (self._members(schema, node, self._pair) for node in schema.objects)
+        objects = (_members(self._lark, schema, node, self._pair) for node in schema.objects)
         return self._lark.rule(*filter(None, objects))
 
     def _pair(self, key: str | _Unlisted, value: ValueSchema) -> str:
         lark, encoding = self._lark, self._encoding
+        strings, others = "string" in value.kinds, value.kinds - {"string"}
+        openers: dict[str, list[KeyMarkup]] = {}
+        for markup in encoding.keys:
+            if markup.holds == "json":
+                rules = [self._json(value)] if others else []
+            elif markup.holds == "string" and strings:
+                rules = [self._raw(value, beside_json=False)]
+            else:
+                rules = [self._raw(value, beside_json=bool(others))] if strings else []
+                rules += [self._json(value)] if others else []
+            if rules:
+                openers.setdefault(lark.rule(*rules), []).append(markup)
+        end = lark.piece(encoding.after_closer + encoding.after_value)
+        return lark.rule(*(f"{self._opener(key, markups)} {rule} {end}" for rule, markups in openers.items()))
 
-        def opener(close: Piece) -> str:
-            name = text(key) if isinstance(key, str) else key.terminal(f"/{BARE_KEY}/")
-            return lark.piece(encoding.key_open + slot("key") + close, key=name)
+    def _opener(self, key: str | _Unlisted, markups: list[KeyMarkup]) -> str:
+        spellings = Piece(tuple(a for m in markups for a in (m.open + slot("key") + m.close).alternatives))
+        if isinstance(key, _Unlisted):
+            closes = (markup.close for markup in self._encoding.keys)
+            stops = {close.spell()[0] for close in closes if not is_token(close.alternatives[0][0])}
+            name = key.terminal(f"[^{class_of({*stops, *'<>', chr(10)})}]+")
+        else:
+            name = text(key)
+        return self._lark.piece(self._encoding.before_markup + spellings, key=name)
 
-        strings, others = _raw_strings(value.branches), _without_strings(value.branches)
-        words = [
+    def _words(self, value: ValueSchema) -> list[str]:
+        return [
             text(spelling)
             for python, word in PYTHON_WORDS.items()
             if value.accepts(json.loads(word))
-            for spelling in ([word, python] if encoding.python_words else [word])
+            for spelling in ([word, python] if self._encoding.python_words else [word])
         ]
-        if strings and others and not encoding.json_key_close and {"type": "string"} not in value.branches:
-            # The lexer follows raw text as far as it goes and never backs up, so a string with limits
-            # must not hide the other readings: it leaves brackets to them, and takes in their words.
-            if brackets := [text(start) for kind, start in _BRACKETS.items() if kind in value.kinds]:
-                strings = [f"({either(strings)} & ~({either(brackets)} {ANYTHING}))"]
-            strings += words
-        options = (
-            [f"{opener(encoding.key_close)} {self._raw(strings, encoding.value_end)}"] if strings else []
+
+    def _raw(self, value: ValueSchema, beside_json: bool) -> str:
+        # The lexer follows raw text as far as it goes and never backs up, so a string with limits
+        # must not hide the other readings: it leaves brackets to them, and takes in their words.
+        brackets = [text(start) for kind, start in _BRACKETS.items() if beside_json and kind in value.kinds]
+        words = self._words(value) if beside_json else []
+        return raw_text_rule(self._lark, self._encoding.raw, value.branches, brackets, words)
+
+    def _json(self, value: ValueSchema) -> str:
+        lark, others = self._lark, _without_strings(value.branches)
+        if self._python:
+            spellings = self._python.value(value.child({"anyOf": others}))
+        else:
+            spellings = lark.embed(
+                {"lark_grammar": write_grammar(value.standalone(others), self._style).lark}
+            )
+        return lark.rule(
+            f"{either([spellings, *self._words(value)])} {lark.piece(BLANK + self._encoding.closer)}"
         )
-        if others:
-            close, spellings = encoding.json_key_close or encoding.key_close, self._json(value, others)
-            options.append(f"{opener(close)} {either([spellings, *words])} {lark.piece(encoding.value_end)}")
-        return lark.rule(*options)
 
 
-class LiteralValues(_Values):
-    def __init__(self, lark: Lark, json_options: Mapping[str, Any], encoding: LiteralEncoding) -> None:
-        super().__init__(lark, json_options)
+class _LiteralValues:
+    """As in JSON's grammar, whitespace is part of the brackets and separators."""
+
+    def __init__(self, lark: Lark, encoding: LiteralEncoding) -> None:
+        self._lark = lark
         self._encoding = encoding
-        self._rules: dict[str, str] = {}
+        self._rules: dict[str, str] = {}  # a reference means something else in each tool
+        self._comma = self._sign(",")
+
+    def _sign(self, sign: str) -> str:
+        # The parser looks no further than a `Blank` past a raw string.
+        before = "" if sign in "[{" else ANY_BLANK if self._encoding.python else BLANK_PATTERN
+        return self._lark.terminal(pattern(before + re.escape(sign) + ("" if sign in "]}" else ANY_BLANK)))
 
     def arguments(self, schema: ValueSchema) -> str:
-        self._rules = {}  # a reference means something else in each tool
-        return self._lark.rule(*filter(None, (self._object(schema, node, True) for node in schema.objects)))
+        objects = self._lark.rule(
+            *filter(None, (self._object(schema, node, True) for node in schema.objects))
+        )
+        return f"{self._lark.piece(BLANK)} {objects}"
 
-    def _value(self, schema: ValueSchema) -> str:
+    def value(self, schema: ValueSchema) -> str:
         key = json.dumps(schema.node)
         if key not in self._rules:
             name = self._rules[key] = self._lark.new_name()
@@ -140,47 +176,57 @@ class LiteralValues(_Values):
         if "enum" in node:
             strings = [value for value in node["enum"] if isinstance(value, str)]
             others = [self._constant(schema, value) for value in node["enum"] if not isinstance(value, str)]
-            return others + (self._string(schema, {"enum": strings}) if strings else [])
+            return others + (self._string({"enum": strings}) if strings else [])
         match node["type"]:
             case "string":
-                return self._string(schema, node)
-            case "boolean" | "null":
-                return [
-                    self._constant(schema, v) for v in ([None] if node["type"] == "null" else [True, False])
-                ]
+                return self._string(node)
+            case "boolean":
+                return [self._constant(schema, True), self._constant(schema, False)]
+            case "null":
+                return [self._constant(schema, None)]
             case "array":
-                return [f'"[" {self._items(schema, node)} "]"']
+                return [self._bracketed("[", self._items(schema, node), "]")]
             case "object":
                 members = self._object(schema, node, False)
-                return [f'"{{" {members} "}}"'] if members else []
-        return [self._json(schema, [node])]
+                return [self._bracketed("{", members, "}")] if members else []
+        return [self._lark.terminal(f"/{number_regex(node)}/")]
+
+    def _bracketed(self, opener: str, inside: str, closer: str) -> str:
+        return f"{self._sign(opener)} {inside} {self._sign(closer)}"
 
     def _constant(self, schema: ValueSchema, value: Any) -> str:
         if isinstance(value, dict):
-            return self._value(schema.child(constant_object(value)))
+            return self.value(schema.child(constant_object(value)))
         if isinstance(value, list):
-            items = f" {text(self._encoding.comma)} ".join(
-                self._value(schema.child({"enum": [v]})) for v in value
-            )
-            return f'"[" {items} "]"'
-        word = json.dumps(value)
-        python = [py for py, same in PYTHON_WORDS.items() if same == word and self._encoding.python]
-        return either(map(text, [*python, word]))
+            items = (self.value(schema.child({"enum": [item]})) for item in value)
+            return self._bracketed("[", f" {self._comma} ".join(items), "]")
+        if value is not None and not isinstance(value, bool):
+            return self._lark.terminal(f"/{listed_number_regex(value)}/")
+        return self._lark.terminal(either([text(repr(value)), text(json.dumps(value))]))
 
-    def _string(self, schema: ValueSchema, node: Node) -> list[str]:
-        if not self._encoding.python:
-            delimiter = self._encoding.raw_quote
-            return [f"{self._lark.piece(delimiter)} {self._raw(_raw_strings([node]), delimiter)}"]
-        raw = either(_raw_strings([node]))
-        single = (
-            _SINGLE_QUOTED
-            if len(node) == 1 and "type" in node
-            else f'"\'" (({raw}) & {_NEEDS_NO_ESCAPE}) "\'"'
-        )
-        return [self._json(schema, [node]), self._lark.terminal(single)]
+    def _string(self, node: Node) -> list[str]:
+        """Gemma's own strings are raw, but it slips into quoted and bare ones."""
+        lark, encoding = self._lark, self._encoding
+        if "enum" in node:
+            raw = either(map(text, node["enum"]))
+            spellings = [literal_terminal(value, every_escape=False) for value in node["enum"]]
+            quoted = [
+                either([*spellings, *(text(spell(v)) for v in node["enum"] for spell in (repr, ascii))])
+            ]
+        elif {"pattern", "format"} & node.keys():
+            raw = f"({raw_string_terminal(node)})"
+            quoted = [string_terminal(node, every_escape=True), rf""""'" ({raw} & /[^'\\\n]*/) "'" """]
+        else:
+            raw, quoted = f"({raw_string_terminal(node)})", _python_strings(node)
+        options = list(map(lark.terminal, quoted))
+        if not encoding.python:
+            words = [text(word) for pair in PYTHON_WORDS.items() for word in pair]
+            options.append(lark.terminal(not_starting(f"{raw} & {_BARE_STRING}", words)))
+            options.append(f"{lark.piece(encoding.raw_quote)} {raw_text_rule(lark, encoding.raw, [node])}")
+        return options
 
     def _items(self, schema: ValueSchema, node: Node) -> str:
-        comma, least, most = text(self._encoding.comma), node.get("minItems", 0), node.get("maxItems")
+        comma, least, most = self._comma, node.get("minItems", 0), node.get("maxItems")
         prefix = [schema.child(item) for item in node.get("prefixItems", ())][:most]
         item = schema.child(node.get("items", True))
         if impossible := [n for n, value in enumerate([*prefix, item]) if not value.branches]:
@@ -190,36 +236,49 @@ class LiteralValues(_Values):
         rest = '""'
         if most is None or most > len(prefix):
             bounds = f"{max(least - len(prefix), 0)},{'' if most is None else most - len(prefix)}"
-            rest = self._lark.rule(f"({comma} {self._value(item)}){{{bounds}}}")
+            rest = self._lark.rule(f"({comma} {self.value(item)}){{{bounds}}}")
         for n in reversed(range(len(prefix))):
-            present = f"{comma if n else ''} {self._value(prefix[n])} {rest}"
+            present = f"{comma if n else ''} {self.value(prefix[n])} {rest} {'' if n else comma + '?'}"
             rest = self._lark.rule(present) if n < least else self._lark.rule(present, '""')
         return rest
 
     def _object(self, schema: ValueSchema, node: Node, top_level: bool) -> str | None:
-        encoding = self._encoding
-        bare, colon = encoding.has_bare_keys(top_level), text(encoding.colon(top_level))
+        lark, encoding = self._lark, self._encoding
+        bare, colon = encoding.has_bare_keys(top_level), self._sign(encoding.colon(top_level).strip())
 
         def pair(key: str | _Unlisted, value: ValueSchema) -> str:
             if isinstance(key, _Unlisted):
-                unlisted = key.terminal(f"/{BARE_KEY}/") if bare else key.terminal(_PLAIN_QUOTED, quote)
-                name = self._lark.terminal(unlisted)
-            elif bare and re.fullmatch(BARE_KEY, key):
-                name = text(key)
-            elif encoding.python:
-                name = either(
-                    [text(quote(key)), text(f"'{key}'")] if key.isidentifier() else [text(quote(key))]
-                )
+                plain = [key.terminal(BARE_KEY)] if bare else []
+                plain += [key.terminal(_quoted('"'), quote), key.terminal(_quoted("'"), repr)]
+                raw = key.terminal(r"[^<\n]*")
             else:
-                name = self._lark.piece(encoding.raw_quote + literal(key) + encoding.raw_quote)
-            return f"{name} {colon} {self._value(value)}"
+                plain = [text(key)] if bare and re.fullmatch(BARE_KEY, key) else []
+                if not (plain and encoding.python):
+                    plain += [literal_terminal(key, every_escape=False), text(repr(key))]
+                raw = text(key)
+            # A bare key may hold spaces, so those before the colon must be in the same lexeme.
+            names = [lark.terminal(f"{either(plain)} {colon}")]
+            if not encoding.python:
+                quoted = encoding.raw_quote + slot("key") + encoding.raw_quote
+                names.append(f"{lark.piece(quoted, key=raw)} {colon}")
+            return f"{either(names)} {self.value(value)}"
 
-        return self._members(schema, node, pair, encoding.comma)
+        return _members(lark, schema, node, pair, self._comma)
 
 
-def _raw_strings(branches: list[Node]) -> list[str]:
-    listed = [text(value) for b in branches for value in b.get("enum", ()) if isinstance(value, str)]
-    return listed + [f"({raw_string_terminal(b)})" for b in branches if b.get("type") == "string"]
+def _quoted(sign: str) -> str:
+    plain = rf"[^{sign}\\\n]*"
+    return f"{sign}{plain}(?:{_ESCAPE}{plain})*{sign}"
+
+
+def _python_strings(node: Node) -> list[str]:
+    if {"minLength", "maxLength"} & node.keys():
+        counts = writer.counts(node.get("minLength", 0), node.get("maxLength"))
+        return [string_terminal(node, every_escape=True), pattern(rf"'(?:[^'\\\n]|{_ESCAPE}){counts}'")]
+    long = (
+        rf"{s * 3}[^{s}\\]*(?:(?:{s}{{0,2}}{_ESCAPE}|{s}{{1,2}}[^{s}\\])[^{s}\\]*)*{s * 3}" for s in "\"'"
+    )
+    return list(map(pattern, [_quoted('"'), _quoted("'"), *long]))
 
 
 def _without_strings(branches: list[Node]) -> list[Node]:

@@ -3,6 +3,10 @@
 llguidance never sees a real end token: it is given one id past the vocabulary instead, and the
 family's end tokens are allowed here wherever the grammar could end. (1.7 to 1.9 refuse an end token
 in `try_consume_tokens`, and allow it alone once a matcher has failed, which looks like a clean stop.)
+
+A marker such as `<tool_call>`, or an added token such as `<table>`, is markup where the grammar names
+it, and text wherever else its spelling is allowed. So llguidance gets a *twin* of each control token:
+an ordinary token, past the vocabulary, with the same spelling.
 """
 
 import copy
@@ -27,6 +31,8 @@ _CONTROL_PREFIX = b"\xff"  # how llguidance tells a control token from text
 _GUIDES_A_COMPILE = 1000
 # For each mask llguidance tokenises all the text that is forced, and `a{300000}` forces a lot.
 _FORCED_CHARS = 2048
+# Sets of tokens that llguidance can allow at one stroke: its own, and one for text around tags and quotes.
+_SLICES = [*llguidance.LLTokenizer.general_slices(), r"""[^<>='"\\\x00-\x1F\x7F]+"""]
 
 
 @dataclass(slots=True)
@@ -50,6 +56,23 @@ class _MatcherTokens:
         ]
         self.tokens += [b""] * (vocabulary.size - len(self.tokens)) + [_CONTROL_PREFIX + b"<end of turn>"]
         self.eos_token_id = vocabulary.size
+        # Twins keep their place within a word of the mask, so that whole words can be laid over it.
+        self.twinned_words = np.unique(np.fromiter(vocabulary.control_ids, dtype=np.intp) >> 5)
+        self.first_twin_word = -(-len(self.tokens) // 32)
+        self.tokens += [b""] * (32 * (self.first_twin_word + len(self.twinned_words)) - len(self.tokens))
+        self.twins: dict[int, int] = {}
+        for token in vocabulary.control_ids:
+            word = self.first_twin_word + int(self.twinned_words.searchsorted(token >> 5))
+            self.twins[token] = 32 * word + token % 32
+            self.tokens[self.twins[token]] = vocabulary.token_bytes[token]
+        self._added = _pack(vocabulary.control_ids - vocabulary.special, vocabulary.size)
+
+    def quotable(self, rules: MaskRules) -> Mask:
+        """The control tokens that may stand for their spelling."""
+        mask = self._added.copy()
+        _put(mask, rules.marker_ids, True)
+        _put(mask, rules.end_ids, False)
+        return mask
 
     def __call__(self, text: str) -> list[int]:
         return self._vocabulary.encode(text[:_FORCED_CHARS])
@@ -60,14 +83,15 @@ class Compiler:
 
     def __init__(self, vocabulary: Vocabulary, cache_entries: int = 1) -> None:
         self.vocabulary = vocabulary
-        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_MatcherTokens(vocabulary)))
+        self._tokens = _MatcherTokens(vocabulary)
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self._tokens), slices=_SLICES)
         self._real_tokens = _pack(range(len(vocabulary.token_bytes)), vocabulary.size)
         self._compiled: LRUCache[str, _Compiled] = LRUCache(max(cache_entries, 1))
         self._lock = threading.Lock()
 
     def guide(self, rules: MaskRules, generated: Sequence[int] = ()) -> "Guide":
         compiled = self._compile(rules.grammar) if rules.grammar else None
-        guide = Guide(self.vocabulary, self._real_tokens, rules, compiled, ban_position=len(generated))
+        guide = Guide(self.vocabulary, self._tokens, self._real_tokens, rules, compiled, len(generated))
         for position, token in enumerate(generated):
             if not guide.advance(token):
                 raise GenerationFault(f"cannot resume: the grammar refuses token {token} at {position}")
@@ -99,6 +123,7 @@ class Guide:
     def __init__(
         self,
         vocabulary: Vocabulary,
+        matcher_tokens: _MatcherTokens,
         real_tokens: Mask,
         rules: MaskRules,
         compiled: _Compiled | None,
@@ -106,6 +131,8 @@ class Guide:
     ) -> None:
         self.tokens: list[int] = []
         self._vocabulary = vocabulary
+        self._matcher_tokens = matcher_tokens
+        self._quotable = matcher_tokens.quotable(rules)
         self._real_tokens = real_tokens
         self._rules = rules
         self._compiled = compiled
@@ -114,6 +141,7 @@ class Guide:
         self._last_mask_position = 0
         self._ban_position = ban_position
         self._allowed = None if rules.allowed_ids is None else _pack(rules.allowed_ids, vocabulary.size)
+        self._not_excluded = ~_pack(rules.excluded, vocabulary.size) if rules.excluded else None
 
     @property
     def ended(self) -> bool:
@@ -136,11 +164,17 @@ class Guide:
         elif self._matcher is None:
             legal = True
         else:
-            legal = not self._matcher.is_stopped() and self._matcher.try_consume_tokens([token]) == 1
+            legal = not self._matcher.is_stopped() and self._consume(self._matcher, token)
         if legal:
             self.tokens.append(token)
             self._legal = None
         return legal
+
+    def _consume(self, matcher: llguidance.LLMatcher, token: int) -> bool:
+        if matcher.try_consume_tokens([token]):
+            return True
+        twins = self._matcher_tokens.twins
+        return _has(self._quotable, token) and matcher.try_consume_tokens([twins[token]]) == 1
 
     def rollback(self, count: int) -> None:
         if count <= 0:
@@ -173,6 +207,8 @@ class Guide:
         else:
             bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.int32)
             mask = bits[: len(self._real_tokens)] & self._real_tokens
+            words, first = self._matcher_tokens.twinned_words, self._matcher_tokens.first_twin_word
+            mask[words] |= bits[first : first + len(words)] & self._quotable[words]
             self._last_mask_position = len(self.tokens)
         if self._matcher.is_error():
             self._compiled.guides_left = 0  # others may have filled its lexer, so a resume gets a new one
@@ -186,8 +222,9 @@ class Guide:
             _put(mask, self._rules.banned, False)
         if not mask.any():
             raise GenerationFault("the grammar allows no token here")
-        if self._allowed is not None and (narrowed := mask & self._allowed).any():
-            mask = narrowed
+        for wanted in (self._allowed, self._not_excluded):
+            if wanted is not None and (narrowed := mask & wanted).any():
+                mask = narrowed
         early_ends = self._rules.end_ids if len(self.tokens) < self._rules.min_tokens else ()
         for unwanted in (self._bad_word_endings(), early_ends):
             if unwanted:
@@ -195,6 +232,30 @@ class Guide:
                 _put(narrowed, unwanted, False)
                 mask = narrowed if narrowed.any() else mask
         return mask
+
+    def allows(self, token: int) -> bool:
+        """Whether `mask` would allow `token`. It makes no mask unless a wish or a ban is against it."""
+        rules = self._rules
+        if not 0 <= token < len(self._vocabulary.token_bytes):
+            return False
+        unwanted = (
+            (len(self.tokens) == self._ban_position and token in rules.banned)
+            or (len(self.tokens) < rules.min_tokens and token in rules.end_ids)
+            or any(
+                wanted is not None and not _has(wanted, token)
+                for wanted in (self._allowed, self._not_excluded)
+            )
+            or token in self._bad_word_endings()
+        )
+        if unwanted or self.ended:
+            return _has(self.mask(), token)
+        if token in rules.end_ids or self._matcher is None:
+            return self.may_end
+        if not self._matcher.is_stopped() and self._matcher.compute_ff_bytes():
+            return _has(
+                self.mask(), token
+            )  # of the ways to spell forced text, a mask allows only the usual one
+        return not self._matcher.is_stopped() and self._consume(self._matcher.deep_copy(), token)
 
     def forced(self) -> list[int]:
         """Tokens that must come next. They are not taken."""
@@ -233,7 +294,8 @@ class Guide:
             self._matcher.compute_bitmask()
         else:
             self._matcher = self._compiled.matcher.deep_copy()
-        self._matcher.try_consume_tokens(self.tokens[position:])
+        for token in self.tokens[position:]:
+            self._consume(self._matcher, token)
         self._last_mask_position = position
 
     def _bad_word_endings(self) -> list[int]:
@@ -252,6 +314,10 @@ def _pack(tokens: Iterable[int], size: int) -> Mask:
     flags = np.zeros(-(-size // 32) * 32, dtype=np.uint8)
     flags[np.fromiter(tokens, dtype=np.intp)] = 1
     return np.packbits(flags, bitorder="little").view(np.int32)
+
+
+def _has(mask: Mask, token: int) -> bool:
+    return bool(mask[token >> 5] >> (token & 31) & 1)
 
 
 def _put(mask: Mask, tokens: Iterable[int], allowed: bool) -> None:

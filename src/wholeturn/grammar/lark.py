@@ -7,19 +7,26 @@ terminal: a free string and the text that ends it are then a single regex, with 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from itertools import groupby
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby, takewhile
 from typing import Any
 
-from wholeturn.formats.pieces import SLOT_PATTERNS, Atom, Blank, Marker, Piece, Slot
+from wholeturn.formats.pieces import BLANK_PATTERN, SLOT_PATTERNS, Atom, Blank, Marker, Piece, Slot, is_token
+from wholeturn.schema.compile.grammar import ANY_BLANK, Style
+from wholeturn.schema.compile.strings import lark_string
 
 ANYTHING = "/(?s:.*)/"
-_BLANK = r"/[ \t\r\n]{0,8}/"  # bounded, or a model could write blanks up to its limit
-_JSON_TOKEN = re.compile(r'"[^"]*"|[:,] ?|[{\[]|[^"{\[:,]+|"')
+_JSON_TOKEN = re.compile(r'"[^"]*"|[:,{\[]|[^"{\[:,\s][^"{\[:,]*|"')
+text = lark_string
 
 
-def text(value: str) -> str:
-    return json.dumps(value)
+def pattern(regex: str) -> str:
+    return "/" + regex.replace("/", r"\/") + "/"
+
+
+def class_of(chars: Iterable[str]) -> str:
+    """The inside of a character class."""
+    return "".join(rf"\x{{{ord(char):x}}}" for char in sorted(set(chars)))
 
 
 def either(options: Iterable[str]) -> str:
@@ -30,6 +37,35 @@ def without(terminal: str, texts: Iterable[str]) -> str:
     """What `terminal` matches, unless it holds one of `texts`."""
     quoted = [text(value) for value in texts]
     return f"(({terminal}) & ~({ANYTHING} {either(quoted)} {ANYTHING}))" if quoted else f"({terminal})"
+
+
+def not_starting(terminal: str, starts: Sequence[str]) -> str:
+    """What `terminal` matches, unless it begins with a match of one of the expressions `starts`."""
+    return f"(({terminal}) & ~({either(starts)} {ANYTHING}))" if starts else terminal
+
+
+def avoiding(texts: Sequence[str], times: str = "*") -> str:
+    """Text that holds none of `texts`, and holds their first characters so many `times`.
+
+    llguidance allows most of the vocabulary at one stroke while a lexeme goes on with a starred class,
+    as this does and `without` does not. It also refuses the start of a text up to where a first
+    character recurs in it.
+    """
+    firsts = {value[0] for value in texts}
+    plain = f"/[^{class_of(firsts)}]*/"
+    rests = defaultdict[str, list[str]](list)
+    for value in texts:
+        rests[value[0]].append(text("".join(takewhile(lambda char: char not in firsts, value[1:]))))
+    stretches = (f"{text(first)} {not_starting(plain, rest)}" for first, rest in rests.items())
+    return f"{plain} {either(stretches)}{times}"
+
+
+def before_tag_ends(texts: Iterable[str]) -> list[str]:
+    """Text that stops before its first tag is whole, so it holds none of `texts`, if those are all tags.
+
+    As a second lexeme, it keeps masks cheap while a tag is being written.
+    """
+    return ['/[^<]*/ "<" /[^<>=]*/'] if all(re.match("<[^<]*[>=]", value) for value in texts) else []
 
 
 class Lark:
@@ -51,7 +87,7 @@ class Lark:
         return self._shared("T", body)
 
     def rule(self, *alternatives: str) -> str:
-        return self._shared("r", " | ".join(alternatives))
+        return self._shared("r", " | ".join(dict.fromkeys(alternatives)))
 
     def embed(self, grammar: Mapping[str, Any]) -> str:
         key = ("@", json.dumps(grammar))
@@ -66,9 +102,9 @@ class Lark:
         others = []
         for atoms in piece.alternatives:
             parts: list[str] = []
-            for is_token, run in groupby(atoms, key=_is_token):
+            for are_tokens, run in groupby(atoms, key=is_token):
                 spelled = [self._atom(atom, slots) for atom in run]
-                parts += spelled if is_token else [" ".join(spelled)]
+                parts += spelled if are_tokens else [" ".join(spelled)]
             texts = [n for n, part in enumerate(parts) if not part.startswith("<[")]
             if len(texts) == 1:  # alternatives that differ only in their text share a terminal
                 runs[tuple(parts[: texts[0]]), tuple(parts[texts[0] + 1 :])].append(parts[texts[0]])
@@ -77,23 +113,26 @@ class Lark:
         shared = (" ".join([*a, self.terminal(either(texts)), *b]) for (a, b), texts in runs.items())
         return self.rule(*shared, *(other or '""' for other in others))
 
-    def json_lexed(self, piece: Piece) -> str:
-        """`piece`, cut where JSON's lexemes end, so that it can be read in step with JSON content."""
+    def json_lexed(self, piece: Piece, style: Style) -> str:
+        """`piece`, cut where the lexemes of JSON in `style` end, so that the two can be read in step."""
+        blank = ANY_BLANK if style.separator_blank is None else ""
+        lexemes = {sign: pattern(rf"\{sign}{blank}") for sign in "{["}
+        lexemes |= {sign: pattern(blank + sign + (blank or style.separator_blank or "")) for sign in ",:"}
         alternatives = []
-        for atoms in piece.alternatives:
+        for atoms in piece.usually_spaced.alternatives:
             parts: list[str] = []
             for is_text, run in groupby(atoms, key=lambda atom: isinstance(atom, str)):
                 if is_text:
-                    parts += map(text, _JSON_TOKEN.findall("".join(map(str, run))))
+                    parts += (lexemes.get(t) or text(t) for t in _JSON_TOKEN.findall("".join(map(str, run))))
                 else:
                     parts += (self._atom(atom, {}) for atom in run)
             alternatives.append(" ".join(parts))
         return self.rule(*alternatives)
 
-    def as_text(self, piece: Piece) -> list[str]:
+    def as_text(self, piece: Piece, **slots: str) -> list[str]:
         """Terminal expressions for the alternatives of `piece` that hold no marker token."""
-        spelled = (atoms for atoms in piece.alternatives if not any(map(_is_token, atoms)))
-        return [" ".join(self._atom(atom, {}) for atom in atoms) for atoms in spelled]
+        spelled = (atoms for atoms in piece.alternatives if not any(map(is_token, atoms)))
+        return [" ".join(self._atom(atom, slots) for atom in atoms) or '""' for atoms in spelled]
 
     def _atom(self, atom: Atom, slots: Mapping[str, str]) -> str:
         match atom:
@@ -102,15 +141,11 @@ class Lark:
             case str(value) | Marker(value):
                 return text(value)
             case Blank():
-                return _BLANK
+                return pattern(BLANK_PATTERN)
             case Slot(name):
-                return slots.get(name) or "/" + SLOT_PATTERNS[name].replace("/", r"\/") + "/"
+                return slots.get(name) or pattern(SLOT_PATTERNS[name])
 
     def _shared(self, prefix: str, body: str) -> str:
         if (prefix, body) not in self._names:
             self._names[prefix, body] = self.define(self.new_name(prefix), body)
         return self._names[prefix, body]
-
-
-def _is_token(atom: Atom) -> bool:
-    return isinstance(atom, Marker) and atom.token is not None

@@ -1,26 +1,24 @@
-"""One grammar for the whole turn: reasoning, then text or calls.
+"""One grammar for the whole turn: reasoning, then text and calls.
 
 There is no gate that decides when a constraint begins, so nothing can disagree with the grammar
 about where the reasoning ended, wherever that falls in a window of drafts.
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
 
-from wholeturn.formats.encodings import JsonEncoding, LiteralEncoding, TaggedEncoding
-from wholeturn.formats.layout import Layout, Start
-from wholeturn.formats.pieces import BLANK, EMPTY, Marker, Piece
-from wholeturn.formats.value_schema import Node, ValueSchema
+from wholeturn.constraints import JsonChecker
+from wholeturn.formats.layout import Closing, Cue, Layout, Start
+from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Piece, begins_with_marker, names_tool
+from wholeturn.formats.quoting import OUTSIDE_CODE
 from wholeturn.grammar.answer import Answer
-from wholeturn.grammar.arguments import LiteralValues, TaggedValues
-from wholeturn.grammar.lark import ANYTHING, Lark, either, text, without
+from wholeturn.grammar.arguments import arguments_rule
+from wholeturn.grammar.free_text import FreeText
+from wholeturn.grammar.lark import ANYTHING, Lark, either, pattern, text
 
-_FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_INDENTED = {"whitespace_pattern": r"\n {0,32}", "item_separator": ", ?", "key_separator": ": "}
-_MAX_INDENTED_TOOLS = 32  # a second grammar for each tool is too dear for more
-_ANY_OBJECT = {"type": "object"}
+# Arguments that come before the name are read for every tool at once, which is too dear for more.
+_MAX_TOOLS_NAMED_LAST = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,116 +47,133 @@ class _Builder:
         self._layout = layout
         self._answer = answer
         self._lark = Lark()
-        self._free = without(ANYTHING, layout.markers.spelled)
         self._padding = BLANK if answer.skips_blanks else EMPTY
-        self._bodies = self._all_bodies(loose)
-        self._more_calls = self._after_first_call() if answer.tools else ""
+        self._arguments = {
+            name: arguments_rule(self._lark, layout.encoding, tool, loose=name in loose)
+            for name, tool in answer.tools.items()
+        }
+        # Then text may stand before, between and after calls, with no markup of its own.
+        self._in_prose = answer.free_text and not layout.text_closing
+        fixed = any(tool.style.separator_blank is not None for tool in answer.tools.values())
+        self._usual_spacing = fixed and not answer.free_text
+        self._first_calls = self._define_calls() if answer.tools else []
 
     def build(self) -> Lark:
-        lark, layout = self._lark, self._layout
-        calls = self._calls_in_answer()
-        lark.define("from_closed", " | ".join(self._text(layout.text_open) + calls))
-        lark.define("from_text", " | ".join(self._text(EMPTY) + calls))
-        if not layout.reasoning_open:
-            lark.define("from_undecided", "from_closed")
+        lark, layout, answer = self._lark, self._layout, self._answer
+        lark.define("answer", self._answer_rule(layout.message_open))
+        lark.define("from_text", self._answer_rule(EMPTY))
+        if layout.reasoning_closing is None:
+            lark.define("from_undecided", "answer")
+            lark.define("from_closed", "answer")
             return lark
-        # The model may try to end here. If it still owes an answer, `Turn` moves it on to one.
-        endings = [lark.terminal(self._free), f"{self._free_text_then(layout.reasoning_close)} from_closed"]
-        lark.define("from_open", " | ".join(endings + self._calls_after_free_text()))
-        lark.define("from_undecided", f"{lark.piece(BLANK + layout.reasoning_open)} from_open | from_closed")
+        # The model may try to end here, and `Turn` then moves it on to an answer.
+        again = bool(answer.free_text and layout.text_closing)
+        lark.define("from_open", self._block(layout.reasoning_closing, "from_closed" if again else "answer"))
+        at_once = self._answer_rule(layout.message_open, layout.reasoning_cue)
+        lark.define("from_undecided", f"{lark.piece(layout.reasoning_cue)} from_open | {at_once}")
+        lark.define("from_closed", "from_undecided" if answer.free_text else "answer")
         return lark
 
-    def _text(self, opener: Piece) -> list[str]:
-        lark, answer = self._lark, self._answer
-        if answer.must_call:
-            return []
-        if answer.content:
-            return [f"{lark.piece(opener + self._padding)} {lark.embed(answer.content.grammar)}"]
-        # Where no tool may be called, a model that is denied a marker's token may try to spell it out.
-        body = self._free if answer.tools else without(self._free, self._layout.call_markers)
-        if not opener and (lookalikes := lark.as_text(BLANK + self._layout.call_lookalike)):
-            body = f"{body} & ~({either(lookalikes)} {ANYTHING})"
-        return [f"{lark.piece(opener)} {lark.terminal(body)}"]
+    # Text
 
-    def _calls_in_answer(self) -> list[str]:
+    def _answer_rule(self, opener: Piece, not_first: Piece = NEVER) -> str:
         lark, layout, answer = self._lark, self._layout, self._answer
-        if not answer.tools:
-            return []
-        if layout.call_trigger and answer.free_text:
-            return self._calls_after_free_text()
-        opener = (BLANK if answer.free_text else self._padding) + layout.calls_open
-        beside_json = answer.content is not None and not layout.call_trigger and not layout.text_open
-        first = self._call(opener + layout.head, opener + layout.indented_head, beside_json)
-        calls = f"{first} {self._more_calls}"
-        if layout.preamble_open and answer.free_text:
-            preamble = f"{lark.piece(layout.preamble_open)} {self._free_text_then(layout.preamble_close)}"
-            return [calls, f"{preamble} {calls}"]
-        return [calls]
+        options = list(self._first_calls)
+        if answer.content:
+            options.append(f"{lark.piece(opener + self._padding)} {lark.embed(answer.content.grammar)}")
+        elif answer.free_text and layout.text_closing:
+            options.append(f"{lark.piece(opener)} {self._block(layout.text_closing, 'from_closed?')}")
+        elif answer.free_text:
+            not_first = NEVER if opener else not_first | layout.start_cue.spellings
+            options.append(f"{lark.piece(opener)} {self._prose(not_first)}")
+        return lark.rule(*options)
 
-    def _calls_after_free_text(self) -> list[str]:
-        layout = self._layout
-        if not (self._answer.tools and layout.call_trigger):
-            return []
-        indented = (layout.calls_open + layout.indented_head).by_trigger()
-        return [
-            f"{self._free_text_until(trigger)} {self._call(rest, indented.get(trigger))} {self._more_calls}"
-            for trigger, rest in (layout.calls_open + layout.head).by_trigger().items()
-        ]
+    def _block(self, closing: Closing, then: str) -> str:
+        """Free text, which may end the turn, or else its closing markup and `then`."""
+        lark, rests = self._lark, closing.piece.by_trigger()
+        place = lark.terminal(f"{ANYTHING} & ~({ANYTHING} {pattern(closing.quoted_after.pattern)})")
+        found = FreeText(lark, place).until(rests)
+        closed = (f"{found.through[marker]} {lark.piece(rest)} {then}" for marker, rest in rests.items())
+        return lark.rule(found.to_end, *closed)
 
-    def _after_first_call(self) -> str:
+    def _prose(self, not_first: Piece = NEVER) -> str:
+        """The rest of a turn whose text has no markup of its own."""
         lark, layout = self._lark, self._layout
-        close = lark.piece(layout.calls_close)
+        outside_code = lark.terminal(pattern(OUTSIDE_CODE.pattern))
+        if not self._answer.tools:
+            # No call may be made, so its markup can only be quoted, or stand within a sentence.
+            place = lark.terminal(rf"{outside_code} & ~({ANYTHING} /[a-zA-Z,] /)")
+            thinking = (layout.reasoning_open | layout.reasoning_close).as_text.alternatives
+            markers = [m for m in layout.format.markers if not any(m in atoms for atoms in thinking)]
+            return FreeText(lark, place, not_first).without(markers)
+        triggers = list(layout.call_trigger.by_trigger())
+        names = lark.terminal(either(map(text, self._arguments)))
+        found = FreeText(lark, outside_code, not_first, names).until(triggers)
+        return lark.rule(found.to_end, *(f"{found.through[m]} after_{n}" for n, m in enumerate(triggers)))
+
+    # Calls
+
+    def _define_calls(self) -> list[str]:
+        """Returns the rule, if there is one, for calls that open the answer and that no text could hold."""
+        lark, layout, answer = self._lark, self._layout, self._answer
+        lark.define("more_calls", self._after_call())
+        heads = layout.first_head
+        if self._in_prose:
+            marked = heads.marked.by_trigger()
+            sure, if_offered = layout.call_cue.sure.by_trigger(), layout.call_cue.if_offered.by_trigger()
+            for number, marker in enumerate(layout.call_trigger.by_trigger()):
+                cue = Cue(sure.get(marker, NEVER), if_offered.get(marker, NEVER))
+                mention = "" if cue.sure.optional else f" | {self._prose(cue.spellings)}"
+                lark.define(f"after_{number}", f"{self._call(marked[marker])} more_calls{mention}")
+            if not layout.message_open:
+                heads = heads.where(lambda atoms: not begins_with_marker(atoms))
+        if isinstance(answer.content, JsonChecker) and not layout.message_open:
+            first = f"{lark.piece(self._padding)} {self._call(heads, answer.content)}"
+        elif heads:
+            first = self._call((BLANK if answer.free_text else self._padding) + heads)
+        else:
+            return []
+        return [f"{first} more_calls"]
+
+    def _after_call(self) -> str:
+        lark, layout = self._lark, self._layout
+        close = self._spaced(layout.calls_close)
         if not (self._answer.parallel and layout.format.calls.parallel):
-            return close
-        separator = lark.piece(layout.separator)
-        if not layout.calls_close and layout.separator.spell().isspace():
-            close = f"{separator}?"  # a line break after the last call must not commit the model to another
-        return f"({separator} {self._call(layout.head, layout.indented_head)})* {close}"
+            return lark.piece(close)
+        if not self._in_prose or layout.message_open:
+            # A line break after the last call must not commit the model to another.
+            end = close + BLANK if close.optional and not self._usual_spacing else close
+            return f"{self._call(layout.next_head)}* {lark.piece(end)}"
+        heads = layout.plain_separator + layout.any_head
+        endings = [f"{lark.piece(close)} {self._prose()}"]
+        if close.optional:
+            # Text takes in a closing marker that has no token, and finds the usual heads by itself.
+            announced = layout.call_cue.sure.by_trigger()
+            heads = heads.where(lambda atoms: Piece((atoms,)).trimmed.alternatives[0][0] not in announced)
+            endings = [self._prose(layout.next_cue.spellings)]
+            if written := close.where(lambda atoms: not Piece((atoms,)).optional):
+                endings.append(f"{lark.piece(written)} {self._prose()}")
+        return f"{self._call(heads) + '*' if heads else ''} {either(endings)}"
 
-    def _call(self, head: Piece, indented_head: Piece | None, beside_json: bool = False) -> str:
-        spell = self._lark.json_lexed if beside_json else self._lark.piece
-        return self._lark.rule(
-            *(
-                f"{spell(piece.fill('name', name))} {body}"
-                for name, bodies in self._bodies.items()
-                for piece, body in zip((head, indented_head), bodies, strict=False)
-                if piece
-            )
-        )
-
-    def _all_bodies(self, loose: Collection[str]) -> dict[str, list[str]]:
-        any_object = {"json_schema": _ANY_OBJECT | {"x-guidance": _FIXED_SPACING}}
-        any_arguments = self._body(any_object, _ANY_OBJECT) if loose else []
-        return {
-            name: any_arguments if name in loose else self._body(tool.grammar, tool.normal)
-            for name, tool in self._answer.tools.items()
-        }
-
-    def _body(self, grammar: Mapping[str, Any], normal: Node) -> list[str]:
-        """A call's arguments and tail: after the usual head, then after the indented one if there is one."""
+    def _call(self, heads: Piece, beside: JsonChecker | None = None) -> str:
+        """`beside` is JSON content that could stand in the same place, and must not be shut out."""
         lark, layout = self._lark, self._layout
-        match layout.encoding:
-            case JsonEncoding():
-                arguments = lark.embed(grammar)
-            case TaggedEncoding() as encoding:
-                arguments = TaggedValues(lark, _FIXED_SPACING, encoding).arguments(ValueSchema.of(normal))
-            case LiteralEncoding() as encoding:
-                arguments = LiteralValues(lark, _FIXED_SPACING, encoding).arguments(ValueSchema.of(normal))
-        bodies = [f"{arguments} {lark.piece(layout.tail)}"]
-        if layout.indented_head:
-            if len(self._answer.tools) <= _MAX_INDENTED_TOOLS and isinstance(layout.encoding, JsonEncoding):
-                arguments = lark.embed({"json_schema": {**normal, "x-guidance": _INDENTED}})
-            bodies.append(f"{arguments} {lark.piece(BLANK + layout.tail)}")
-        return bodies
+        named = heads.where(names_tool)
+        nameless = heads.where(lambda atoms: not names_tool(atoms))
+        in_step = named.where(lambda atoms: beside and not begins_with_marker(atoms))
+        named = self._spaced(named.where(lambda atoms: atoms not in in_step.alternatives))
+        options = []
+        for name, arguments in self._arguments.items():
+            if named.alternatives:
+                options.append(f"{lark.piece(named.fill('name', name))} {arguments}")
+            if beside and in_step:
+                options.append(f"{lark.json_lexed(in_step.fill('name', name), beside.style)} {arguments}")
+            if nameless and self._answer.free_text and len(self._arguments) <= _MAX_TOOLS_NAMED_LAST:
+                options.append(
+                    f"{lark.piece(nameless)} {arguments} {lark.piece(layout.late_name.fill('name', name))}"
+                )
+        return lark.rule(f"{lark.rule(*options)} {lark.piece(self._spaced(layout.tail))}")
 
-    def _free_text_then(self, piece: Piece) -> str:
-        return either(
-            f"{self._free_text_until(trigger)} {self._lark.piece(rest)}"
-            for trigger, rest in piece.by_trigger().items()
-        )
-
-    def _free_text_until(self, marker: Marker) -> str:
-        if marker.token is not None:
-            return f"{self._lark.terminal(self._free)} <[{marker.token}]>"
-        any_marker = either(map(text, self._layout.markers.spelled))
-        return self._lark.terminal(f"({ANYTHING} {text(marker.text)}) & ~({ANYTHING} {any_marker} /(?s:.+)/)")
+    def _spaced(self, piece: Piece) -> Piece:
+        json_arguments = self._layout.format.arguments.encoding == "json"
+        return piece.usually_spaced if self._usual_spacing and json_arguments else piece

@@ -1,19 +1,23 @@
 """The one parser: it splits a turn into reasoning, text and calls, however the text is grouped.
 
-The grammar has judged each token already, so the parser only looks for where parts begin and end.
-What it has written into a part it never takes back.
+It follows the rules that `grammar/turn.py` writes down. The grammar has judged each token already, so
+the parser only looks for where parts begin and end. What it has written into a part it never takes back.
 """
 
-import io
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
 from enum import Enum, auto
 
-from wholeturn.formats.cursor import Cursor, Reading
-from wholeturn.formats.layout import Layout, Start
-from wholeturn.formats.pieces import NEVER, Piece
-from wholeturn.formats.value_schema import ValueSchema
+from wholeturn.constraints import JsonChecker
+from wholeturn.formats.calls import CallReader, ParsedCall, Part
+from wholeturn.formats.cursor import END, Cursor, Reading, Sink
+from wholeturn.formats.layout import Closing, Layout, Start
+from wholeturn.formats.pieces import NEVER, Markers
+from wholeturn.formats.quoting import OUTSIDE_CODE, QUOTE_CHARS
 from wholeturn.grammar.answer import Answer
+from wholeturn.turn.held_calls import HeldCalls
+
+__all__ = ["ParsedCall", "Parser", "Part", "Phase"]
+_NAME_ENDS = re.compile(r"""[\s"'\[(]""")
 
 
 class Phase(Enum):
@@ -24,124 +28,246 @@ class Phase(Enum):
     ARGUMENTS = auto()
 
 
-class Part:
-    """Text that only grows. Adding and slicing cost no more when it is long."""
+class _Writer:
+    """Fills a part. Whitespace waits for more text, because next to a marker it is markup."""
 
-    def __init__(self) -> None:
-        self._text = io.StringIO(newline="")
-        self.length = 0
+    def __init__(self, markers: Markers, trims_start: bool, trims_end: bool) -> None:
+        self.part = Part()
+        self.trims_start = trims_start
+        self._markers = markers
+        self._trims_end = trims_end
+        self._blanks = ""
+        self._blanks_before_break: str | None = None  # None: there has been text since the last break
 
-    def add(self, text: str) -> None:
-        self._text.seek(self.length)
-        self.length += self._text.write(text)
+    def write(self, text: str) -> None:
+        if not text.isascii():
+            text = self._markers.spell_out(text.removesuffix(END))
+        if self.trims_start and not self.part.length:
+            text = text.lstrip()
+        body = text.rstrip() if self._trims_end else text
+        if body:
+            self.part.add(self._blanks + body)
+            self._blanks, self._blanks_before_break = "", None
+        self._blanks += text[len(body) :]
 
-    def slice(self, start: int = 0, end: int | None = None) -> str:
-        self._text.seek(start)
-        return self._text.read(-1 if end is None else max(end - start, 0))
+    def break_off(self, joint: str = "") -> None:
+        """Markup comes. Whitespace that stands between it and earlier markup is dropped."""
+        if self._blanks_before_break is None:
+            self._blanks_before_break = self._blanks or joint * bool(self.part.length)
+        self._blanks = self._blanks_before_break
 
-
-@dataclass(slots=True)
-class ParsedCall:
-    name: str
-    arguments: Part = field(default_factory=Part)  # as JSON, whatever the encoding
+    def end(self) -> None:
+        if self._blanks_before_break is None:
+            self.part.add(self._blanks)
+        self._blanks = ""
 
 
 class Parser:
-    def __init__(self, layout: Layout, answer: Answer, start: Start, strays: Mapping[int, str]) -> None:
-        """`strays` says how to show a marker that turns up in free text, which happens only without masks."""
-        self.phase = Phase.UNDECIDED
-        self.reasoning = Part()
-        self.text = Part()
-        self.calls: list[ParsedCall] = []
-        self.whole_calls = 0
+    def __init__(self, layout: Layout, answer: Answer, start: Start) -> None:
         self._layout = layout
         self._answer = answer
-        self._strays = strays
+        self._call_reader = CallReader(layout, {name: tool.normal for name, tool in answer.tools.items()})
+        self._reasoning = _Writer(layout.markers, trims_start=True, trims_end=True)
+        trims_start = answer.skips_blanks and (start != "text" or not answer.free_text)
+        markup_may_follow = answer.free_text and bool(answer.tools or layout.text_closing)
+        self._text = _Writer(layout.markers, trims_start, trims_end=markup_may_follow)
+        self._held: HeldCalls | None = None
+        self._in_head = False
         self._cursor = Cursor()
-        self._blanks = ""  # held, because whitespace before a marker is markup
+
+        self.phase = Phase.UNDECIDED
+        self.reasoning = self._reasoning.part
+        self.text = self._text.part
+        self.calls: list[ParsedCall] = []
+        self.whole_calls = 0
         self._reader = self._read_turn(start)
         next(self._reader)
 
     @property
     def in_call(self) -> bool:
         """Whether a call has begun and its arguments have not ended."""
-        awaits_head = self.phase is Phase.MARKUP and (not self.calls or bool(self._cursor.unread))
-        return self.phase is Phase.ARGUMENTS or awaits_head
+        begun = self._in_head or (not self.calls and self.phase is Phase.MARKUP)
+        return begun or self.phase is Phase.ARGUMENTS
 
     def feed(self, text: str) -> None:
         self._cursor.unread += text
         next(self._reader)
 
-    def finish(self) -> None:
-        """No more comes, so what might have begun a marker is text after all."""
-        unread = self._cursor.unread.translate(self._strays)
-        if self.phase is Phase.REASONING:
-            self.reasoning.add((self._blanks + unread).rstrip())
-        elif self.phase is Phase.TEXT:
-            self.text.add(self._blanks + unread)
-        elif self.phase is Phase.UNDECIDED and not (self._answer.must_call or self._layout.text_open):
-            self.text.add(unread.lstrip() if self._answer.skips_blanks else unread)
-            self.phase = Phase.TEXT
-        else:
+    def finish(self, ended: bool = False) -> None:
+        """No more comes. `ended` says that the model chose to stop, which can make held calls real.
+
+        A turn that the model ended inside reasoning is left as it is, so that it can be moved on.
+        """
+        if ended and self._adopt_held_calls():
             return
-        self._blanks = self._cursor.unread = ""
+        if self.phase is Phase.ARGUMENTS or (self.phase is Phase.REASONING and ended):
+            return
+        if not ended and self.phase is Phase.UNDECIDED and self._names_a_tool(self._cursor.unread):
+            self.phase = Phase.MARKUP
+        in_header = self.phase is Phase.UNDECIDED and (self._layout.message_open or self._answer.must_call)
+        in_markup = self.phase is Phase.MARKUP and not (ended and self._answer.free_text)
+        if not (in_header or in_markup):
+            self.feed(END)  # what might have begun a marker is text after all
+        self._release_held_calls()
+        self._text.end()
+
+    def _adopt_held_calls(self) -> bool:
+        calls = self._held.calls() if self._held and not self._cursor.unread.strip() else []
+        tools = self._answer.tools
+        if not calls or not all(
+            c.name in tools and tools[c.name].accepts(c.arguments.slice()) for c in calls
+        ):
+            return False
+        self.calls += calls if self._answer.parallel else calls[:1]
+        self.whole_calls, self.phase, self._held = len(self.calls), Phase.MARKUP, None
+        self._text.break_off()
+        return True
+
+    def _release_held_calls(self) -> None:
+        if self._held:
+            self._held.release()
+
+    def _names_a_tool(self, head: str) -> bool:
+        """A call that no marker announces has begun once its tool is named."""
+        return self._answer.free_text and any(word in self._answer.tools for word in _NAME_ENDS.split(head))
+
+    # The turn
 
     def _read_turn(self, start: Start) -> Reading[None]:
         cursor, layout, answer = self._cursor, self._layout, self._answer
-        if start == "open" or (start == "undecided" and (yield from cursor.take(layout.reasoning_cue))):
-            self.phase = Phase.REASONING
-            stop = layout.reasoning_or_call_stop if answer.tools else layout.reasoning_stop
-            yield from self._read_text(self.reasoning, stop, trim_start=True)
-            self.phase = Phase.UNDECIDED
-            yield from cursor.take(layout.reasoning_close)
-        if (yield from cursor.take(layout.preamble_open)):
-            self.phase = Phase.TEXT
-            yield from self._read_text(self.text, layout.preamble_close.triggers, trim_start=True)
-            self.phase = Phase.UNDECIDED
-            yield from cursor.take(layout.preamble_close)
-        if not (yield from self._call_comes_next()):
-            yield from cursor.take(layout.text_open)
-            self.phase = Phase.TEXT
-            stop = layout.call_trigger if answer.tools and answer.free_text else NEVER
-            trim_start = answer.skips_blanks and (start != "text" or not answer.free_text)
-            yield from self._read_text(self.text, stop, trim_start)
+        may_reason = start == "undecided" or (start == "closed" and answer.free_text)
+        if start == "open" or (may_reason and (yield from cursor.take(layout.reasoning_cue))):
+            yield from self._read_reasoning()
+        if answer.free_text and start != "text":
+            yield from cursor.take(layout.stray_reasoning_close)
+        in_message = start == "text"
+        while not (yield from self._calls_begin()):
+            if layout.text_closing and answer.free_text and (yield from cursor.take(layout.reasoning_cue)):
+                yield from self._read_reasoning()
+                continue
+            if not in_message:
+                yield from cursor.take(layout.message_open)
+            in_message = False
+            yield from self._read_text()
+            if not layout.text_closing:
+                break
         while True:
-            yield from self._read_call()
+            yield from self._read_calls()
+            yield from self._read_text()
 
-    def _call_comes_next(self) -> Reading[bool]:
+    def _calls_begin(self) -> Reading[bool]:
         layout, answer = self._layout, self._answer
         if answer.must_call or not answer.tools:
             return answer.must_call
-        if answer.content and not (layout.call_trigger or layout.text_open):
-            # JSON content may look like a call up to the end of its head.
-            head = yield from self._cursor.peek(layout.whole_call_cue)
-            return head is not None and head["name"] in answer.tools
-        return bool((yield from self._cursor.peek(layout.call_cue)))
+        if answer.free_text and not layout.message_open:
+            return (yield from self._call_reader.comes_next(self._cursor, layout.start_cue))
+        head = yield from self._cursor.peek(layout.spaced_first_head)
+        return head is not None and head.groupdict().get("name") in (None, *answer.tools)
 
-    def _read_text(self, part: Part, stop: Piece, trim_start: bool) -> Reading[None]:
+    # Reasoning and text
+
+    def _read_reasoning(self) -> Reading[None]:
+        assert self._layout.reasoning_closing
+        self.phase = Phase.REASONING
+        if not self.reasoning.length:
+            yield from self._cursor.take(self._layout.reasoning_cue)  # the prompt may have opened it too
+        yield from self._read_block(self._reasoning, self._layout.reasoning_closing)
+
+    def _read_text(self) -> Reading[None]:
+        """Returns when its message ends or a call begins."""
+        layout, answer = self._layout, self._answer
+        self.phase = Phase.TEXT
+        if layout.text_closing and not isinstance(answer.content, JsonChecker):
+            yield from self._read_block(self._text, layout.text_closing)
+        elif answer.tools and answer.free_text:
+            yield from self._read_prose()
+        else:
+            self._release_held_calls()
+            yield from self._cursor.until(NEVER, self._text.write)
+
+    def _sink_for(self, writer: _Writer) -> Sink:
+        self._release_held_calls()
+        if not (self._answer.tools and self._layout.call_trigger):
+            return writer.write
+        self._held = HeldCalls(self._call_reader, writer.write)
+        return self._held.feed
+
+    def _read_block(self, writer: _Writer, closing: Closing) -> Reading[None]:
+        cursor, sink, latest = self._cursor, self._sink_for(writer), ""
+
         def receive(text: str) -> None:
-            if not text.isascii():
-                text = text.translate(self._strays)
-            if trim_start and not part.length:
-                text = text.lstrip()
-            body = text.rstrip() if stop else text
-            if body:
-                part.add(self._blanks + body)
-                self._blanks = ""
-            self._blanks += text[len(body) :]
+            nonlocal latest
+            latest = latest[-QUOTE_CHARS:] + text
+            sink(text)
 
-        yield from self._cursor.until(stop, receive)
-        self._blanks = ""
+        while True:
+            yield from cursor.until(closing.piece.triggers, receive)
+            before = self._layout.markers.spell_out(latest[-QUOTE_CHARS:])
+            if not any(closing.quoted_after.fullmatch(before, start) for start in range(len(before))):
+                break
+            receive(cursor.skip(1))
+        self.phase = Phase.UNDECIDED
+        writer.break_off("\n")
+        if not (yield from cursor.take(closing.piece)):
+            yield from cursor.take(closing.piece.triggers)
+
+    def _read_prose(self) -> Reading[None]:
+        """Text in which a marker announces a call, unless it stands in code or no call follows it."""
+        cursor, layout, sink = self._cursor, self._layout, self._sink_for(self._text)
+        stretch: list[str] = []  # since the last marker that stood outside code
+
+        def receive(text: str) -> None:
+            stretch.append(text)
+            sink(text)
+
+        while True:
+            yield from cursor.until(layout.call_trigger, receive)
+            marker = layout.call_trigger.pattern.match(cursor.unread)
+            assert marker
+            if not OUTSIDE_CODE.fullmatch("".join(stretch)):
+                receive(cursor.skip(marker.end()))
+                continue
+            self.phase, self._in_head = Phase.MARKUP, True
+            if (yield from self._call_reader.comes_next(cursor, layout.call_cue)):
+                return
+            self.phase, self._in_head = Phase.TEXT, False
+            sink(cursor.skip(marker.end()))
+            stretch.clear()
+
+    # Calls
+
+    def _read_calls(self) -> Reading[None]:
+        """Returns when text may follow them."""
+        cursor, layout = self._cursor, self._layout
+        self._release_held_calls()
+        self._text.break_off()
+        self._text.trims_start = True
+        self.phase = Phase.MARKUP
+        text_may_follow = self._answer.free_text and not layout.message_open
+        while True:
+            yield from self._read_call()
+            yield from cursor.take(layout.tail)
+            if text_may_follow and not (yield from self._call_reader.comes_next(cursor, layout.next_cue)):
+                yield from cursor.take(layout.calls_close)
+                return
+            if not text_may_follow:
+                yield from self._await_next_head()
+
+    def _await_next_head(self) -> Reading[None]:
+        heads = self._layout.any_head
+        while not heads.cue.pattern.search(self._cursor.unread):
+            yield
 
     def _read_call(self) -> Reading[None]:
         cursor, layout = self._cursor, self._layout
-        self.phase = Phase.MARKUP
+        self._in_head = True
         yield from cursor.until(layout.any_head, lambda markup: None)
         head = yield from cursor.take(layout.any_head)
         assert head
-        self.calls.append(call := ParsedCall(head["name"]))
-        self.phase = Phase.ARGUMENTS
-        tool = self._answer.tools.get(call.name)
-        schema = ValueSchema.of(tool.normal) if tool else ValueSchema(True, {})
-        yield from layout.encoding.read(cursor, schema, call.arguments.add)
+        yield from self._call_reader.read(cursor, head, self._begin_call)
         self.whole_calls += 1
+        self.phase = Phase.MARKUP
+
+    def _begin_call(self, call: ParsedCall) -> None:
+        self.calls.append(call)
+        self.phase, self._in_head = Phase.ARGUMENTS, False

@@ -33,17 +33,6 @@ class Transcript:
         self._control = vocabulary.control_ids
         self._symbols = markers.symbols
         self._hidden = vocabulary.special if plan.request.skip_special_tokens else frozenset()
-        thinking = (
-            plan.layout.reasoning_open.spell() + plan.layout.reasoning_close.spell()
-            if plan.reasoning_close
-            else ""
-        )
-        self._strays = {
-            ord(symbol): ""
-            if token in self._hidden or symbol in thinking
-            else self._token_bytes[token].decode()
-            for token, symbol in markers.symbols.items()
-        }
         self._parse_again()
 
     def __len__(self) -> int:
@@ -71,8 +60,7 @@ class Transcript:
         self._parse_again()
 
     def finish(self, ended: bool = False) -> None:
-        if not (ended and self.parser.phase is Phase.REASONING):
-            self.parser.finish()
+        self.parser.finish(ended)
         self.marks[-1] = self._mark(self.marks[-1].reasoning_tokens)
 
     def value_start(self) -> int:
@@ -92,7 +80,7 @@ class Transcript:
 
     def _parse_again(self) -> None:
         plan = self._plan
-        self.parser = Parser(plan.layout, plan.contract.answer, plan.prompt.start, self._strays)
+        self.parser = Parser(plan.layout, plan.contract.answer, plan.prompt.start)
         # Bytes that form no character are dropped: a replacement character helps no reader.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
         self.marks = [self._mark(0)]

@@ -9,7 +9,7 @@ from wholeturn.formats.description import JsonArguments, LiteralArguments, Tagge
 from wholeturn.formats.encodings.json import JsonEncoding
 from wholeturn.formats.encodings.literal import LiteralEncoding
 from wholeturn.formats.encodings.tagged import TaggedEncoding
-from wholeturn.formats.pieces import Markers
+from wholeturn.formats.pieces import Markers, Piece
 
 __all__ = ["Encoding", "JsonEncoding", "LiteralEncoding", "TaggedEncoding", "make_encoding"]
 
@@ -17,12 +17,13 @@ Encoding = JsonEncoding | TaggedEncoding | LiteralEncoding
 
 
 def make_encoding(
-    arguments: JsonArguments | TaggedArguments | LiteralArguments, markers: Markers
+    arguments: JsonArguments | TaggedArguments | LiteralArguments, markers: Markers, tail: Piece
 ) -> Encoding:
+    """`tail` is the markup that follows the arguments."""
     match arguments:
         case JsonArguments():
             return JsonEncoding()
         case TaggedArguments():
-            return TaggedEncoding(arguments, markers)
+            return TaggedEncoding(arguments, markers, tail)
         case LiteralArguments():
-            return LiteralEncoding(arguments, markers)
+            return LiteralEncoding(arguments, markers, tail)

@@ -18,8 +18,8 @@ _TOKEN = re.compile(r'"(?:[^"\\]|\\.?)*+(?P<closed>")?|[{}\[\],:]|[^\s{}\[\],:"]
 class JsonEncoding:
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
         """The arguments end where the object does: a closing tag inside a string is data."""
-        while (yield from cursor.peek_char()).isspace():
-            cursor.skip(1)
+        if (yield from cursor.skip_blanks()) != "{":
+            return
         depth, in_string, position = 0, False, 0
         while True:
             while found := _STRUCTURE.search(cursor.unread, position):

@@ -1,0 +1,40 @@
+"""Where a marker is only quoted, judged by the text before it.
+
+The grammar and the parser must agree, so each rule is one regex that both llguidance and Python read.
+"""
+
+import re
+
+
+def _fence(sign: str) -> str:
+    """A run of three or more opens it, and one as long closes it. Runs beyond four count as four."""
+    text = f"[^{sign}]+"
+    short, long = (f"{text}(?:{sign}{{1,{n - 1}}}{text})*{sign}{{{n},}}" for n in (3, 4))
+    return f"{sign}{{3}}{short}|{sign}{{4,}}{long}"
+
+
+def _outside_code() -> str:
+    # Each part begins and ends with a whole run of its sign, so two of one kind never touch.
+    ticks = rf"(?:`{{1,2}}[^`\n]+`+|{_fence('`')})"
+    tildes = f"(?:~{{1,2}}|{_fence('~')})"
+    parts = f"(?:{ticks}(?:{tildes}{ticks})*{tildes}?|{tildes}(?:{ticks}{tildes})*{ticks}?)"
+    span_left_open = rf"(?:{ticks}?(?:{tildes}{ticks})*{tildes})?`{{1,2}}[^`\n]*\n"
+    return f"[^`~]*(?:(?:{parts}[^`~]|{span_left_open})[^`~]*)*{parts}?"
+
+
+# Text that does not end inside a Markdown code span or fence. A span ends with its line at the latest.
+OUTSIDE_CODE = re.compile(_outside_code())
+QUOTE_CHARS = 128  # how far back `opening_quote` can reach
+
+
+def opening_quote(block_open: str, block_close: str) -> re.Pattern[str]:
+    """Text after which the marker that closes a block is quoted, as in "`</think>`" or "`<think>…</think>`".
+
+    This is narrower than `OUTSIDE_CODE`: a stray backtick must not keep reasoning from ending.
+    """
+    opener, stop = ("".join(map(_escaped, text)) for text in (block_open.strip(), block_close.strip()[:1]))
+    return re.compile(rf"""[ \n(][`"'](?:{opener}[^`"'\n{stop}]{{0,40}})?""")
+
+
+def _escaped(char: str) -> str:
+    return rf"\x{ord(char):02x}" if char.isascii() and not char.isalnum() else char

@@ -1,0 +1,65 @@
+"""Calls in reasoning, or in a code fence, have two readings until the next tokens decide.
+
+If the model goes on, they were a draft or an example, and stay in the text. If it ends its turn right
+after them, it only forgot to close the block, and they were meant. No grammar holds them meanwhile,
+since a draft need not be valid.
+"""
+
+from wholeturn.formats.calls import CallReader, ParsedCall
+from wholeturn.formats.cursor import END, Cursor, Reading, Sink
+
+
+class HeldCalls:
+    """Passes text on to `sink`, but holds back calls for as long as nothing else has followed them."""
+
+    def __init__(self, reader: CallReader, sink: Sink) -> None:
+        self._reader = reader
+        self._sink = sink
+        self._cursor = Cursor()
+        self._reading = self._filter()
+
+    def feed(self, text: str) -> None:
+        self._cursor.unread += text
+        next(self._reading)
+
+    def release(self) -> None:
+        """What is held was text."""
+        if held := self._held():
+            self.discard()
+            self._sink(held)
+
+    def discard(self) -> None:
+        self._cursor = Cursor()
+        self._reading = self._filter()
+
+    def calls(self) -> list[ParsedCall]:
+        """The calls that are held, if they are whole."""
+        cursor, calls = Cursor(), list[ParsedCall]()
+        cursor.unread = self._held() + END
+        returned = next(self._read_calls(cursor, calls), True)  # it yields if the arguments never end
+        return calls if returned and cursor.unread == END else []
+
+    def _held(self) -> str:
+        return "".join(self._cursor.recorded or ()) + self._cursor.unread
+
+    def _filter(self) -> Reading[None]:
+        cursor, trigger = self._cursor, self._reader.layout.call_trigger
+        while True:
+            yield from cursor.until(trigger, self._sink)
+            cursor.recorded = recorded = list[str]()
+            yield from self._read_calls(cursor, [])
+            cursor.recorded = None
+            self._sink("".join(recorded) or cursor.skip(1))
+
+    def _read_calls(self, cursor: Cursor, calls: list[ParsedCall]) -> Reading[None]:
+        """Read up to the first character that belongs to no call."""
+        layout = self._reader.layout
+        head = yield from cursor.take(layout.first_head)
+        while head and head.groupdict().get("name") in (None, *self._reader.schemas):
+            yield from self._reader.read(cursor, head, calls.append)
+            yield from cursor.take(layout.tail)
+            if not (head := (yield from cursor.take(layout.spaced_next_head))):
+                yield from cursor.take(layout.calls_close)
+                yield from cursor.skip_blanks()
+        if head:
+            calls.clear()  # one of them names no tool

@@ -1,8 +1,32 @@
-"""Shows the model the schema that its answer is held to."""
+"""Shows the model the schema that its answer is held to. A mask alone tells it nothing of the descriptions."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
 
 from wholeturn.core.policy import Policy
-from wholeturn.core.request import Request
+from wholeturn.core.request import Chat, Message, Request
+
+_INSTRUCTION = "Answer with JSON that follows this JSON Schema:\n"
+_MAX_SHOWN_CHARS = 16_000  # a longer one would crowd out the conversation
+_SAYS_NOTHING = ({}, {"type": "object"})
 
 
 def brief(request: Request, policy: Policy) -> Request:
-    return request
+    chat, constraint = request.prompt, request.constraint
+    if not (policy.show_schema and isinstance(chat, Chat) and constraint and constraint.kind == "json"):
+        return request
+    schema = constraint.source
+    if not isinstance(schema, Mapping) or schema in _SAYS_NOTHING or chat.tool_choice not in ("auto", "none"):
+        return request
+    shown = json.dumps(schema, ensure_ascii=False, default=dict)
+    if len(shown) > _MAX_SHOWN_CHARS:
+        return request
+    return replace(request, prompt=replace(chat, messages=_with_note(chat.messages, _INSTRUCTION + shown)))
+
+
+def _with_note(messages: tuple[Message, ...], note: str) -> tuple[Message, ...]:
+    """In the system message, so that requests with one schema share their prefix."""
+    if messages and messages[0].role == "system":
+        return (replace(messages[0], content=f"{messages[0].content}\n\n{note}".lstrip()), *messages[1:])
+    return (Message("system", note), *messages)

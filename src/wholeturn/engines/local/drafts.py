@@ -3,24 +3,27 @@
 A guess only decides what is fed to the model early. A wrong one costs time and changes nothing.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from wholeturn.engines.local.key_drafts import TAIL_BYTES, KeyDrafter
 from wholeturn.engines.local.network import TokenIds
 from wholeturn.model.vocabulary import Vocabulary
 
 _WINDOW_BYTES = 1 << 16  # how far back a match is looked for
 _TOKEN_BYTES = 20  # enough text to tell its first token
 _NOT_TEXT = b"\xff"
-_FEW_TOKENS = 256  # a mask this small may be the ways to spell one text
-_FROM_GRAMMAR = 0
+_FEW_TOKENS = 1024  # a mask this small may be the ways to spell one text
+_FROM_GRAMMAR, _FROM_KEYS = 0, -1
 # How often a guess is right before a job has a record of its own, by kind: from the grammar, then
-# from a match of one token, of two, and so on.
-_PRIOR_RATES = (0.9, 0.3, 0.45, 0.6, 0.7, 0.8)
+# from a match of one token, of two, and so on, and last from the keys of the schema.
+_PRIOR_RATES = (0.9, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
+_UNUSUAL = re.compile(rb"[\\\t\r\n]|  ")
 _PRIOR_WEIGHT = 4.0
-_LONGEST_MATCH = len(_PRIOR_RATES) - 1
+_LONGEST_MATCH = len(_PRIOR_RATES) - 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +39,10 @@ class Drafter:
     It matches bytes, not tokens: ` Lisbon` is one token in a prompt, and three after a JSON quote.
     """
 
-    def __init__(self, vocabulary: Vocabulary, context: Sequence[int]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, context: Sequence[int], key_lists: Sequence[Sequence[str]] = ()
+    ) -> None:
+        self._keys = KeyDrafter(key_lists) if key_lists else None
         self._vocabulary = vocabulary
         self._spellings = vocabulary.token_bytes
         self._recent: list[int] = []
@@ -56,7 +62,23 @@ class Drafter:
 
     def guess(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:
         """The likeliest token to follow the context and `ahead`."""
-        return self._from_grammar(allowed) or self._from_text(ahead, allowed)
+        return (
+            self._from_keys(ahead, allowed)
+            or self._from_grammar(ahead, allowed)
+            or self._from_text(ahead, allowed)
+        )
+
+    def _from_keys(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:
+        if self._keys is None or allowed is None:
+            return None
+        written = self._text[self._text.rfind(_NOT_TEXT) + 1 :][-TAIL_BYTES:] + b"".join(
+            map(self._spell, ahead)
+        )
+        for text in self._keys.continuations(bytes(written)):
+            tokens = self._vocabulary.encode(text.decode(errors="ignore"))
+            if tokens and self._is_allowed(tokens[0], allowed):
+                return self._rated(tokens[0], _FROM_KEYS)
+        return None
 
     def _from_text(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:
         """What followed the last time that the text of the last few tokens appeared."""
@@ -79,7 +101,7 @@ class Drafter:
         following = self._text[start : start + _TOKEN_BYTES].partition(_NOT_TEXT)[0]
         return next(iter(self._vocabulary.encode(following.decode(errors="ignore"))), None)
 
-    def _from_grammar(self, allowed: TokenIds | None) -> Guess | None:
+    def _from_grammar(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:
         """The longest token that every choice agrees with.
 
         The last token of a forced text is left to the model, which might merge it with what follows:
@@ -87,13 +109,20 @@ class Drafter:
         """
         if allowed is None or len(allowed) > _FEW_TOKENS:
             return None
-        choices = sorted((self._spellings[token], token) for token in allowed.tolist())
+        spelled = [(self._spellings[token], token) for token in allowed.tolist()]
+        # Odd spacing and needless escapes are allowed, but are no rivals. One space before a value is usual.
+        plain = [pair for pair in spelled if not _UNUSUAL.search(pair[0])]
+        spaced = [pair for pair in plain if pair[0].startswith(b" ")]
+        choices = sorted((spaced if self._last_byte(ahead) == b":" else []) or plain or spelled)
         guess = None
         for spelling, token in choices[:-1] or choices:  # the last agrees with itself, which says nothing
             if not choices[-1][0].startswith(spelling):
                 break
             guess = self._rated(token, _FROM_GRAMMAR)
         return guess
+
+    def _last_byte(self, ahead: Sequence[int]) -> bytes:
+        return self._spell(ahead[-1])[-1:] if ahead else bytes(self._text[-1:])
 
     def _is_allowed(self, token: int, allowed: TokenIds | None) -> bool:
         if allowed is None:

@@ -85,17 +85,23 @@ class _Mailbox:
         self.error: WholeturnError | None = None
         self._tokens: list[int] = []
         self._scores: list[TokenScore] = []
+        self._overruled: list[tuple[int, int]] = []
+        self._cached_tokens = 0
 
     def put(self, update: Update) -> None:
         if update.step:
             self._tokens += update.step.tokens
             self._scores += update.step.scores or ()
+            self._overruled += update.step.overruled
+            self._cached_tokens = update.step.cached_tokens
         self.done, self.error = update.done, update.error
         self.arrived.set()
 
     def take(self) -> Step:
-        step = Step(tuple(self._tokens), tuple(self._scores) or None)
-        self._tokens, self._scores = [], []
+        step = Step(
+            tuple(self._tokens), tuple(self._scores) or None, self._cached_tokens, tuple(self._overruled)
+        )
+        self._tokens, self._scores, self._overruled = [], [], []
         self.arrived.clear()
         return step
 

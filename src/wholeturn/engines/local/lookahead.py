@@ -6,7 +6,7 @@ output is the same with them and without.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from wholeturn.core.errors import GenerationFault
 from wholeturn.core.job import Job
@@ -14,6 +14,7 @@ from wholeturn.engines.local.drafts import Drafter, Guess
 from wholeturn.engines.local.network import TokenIds
 from wholeturn.grammar.guide import Compiler, Guide, allowed_tokens
 
+_FEW_IDS = 1024  # up to here, scoring only the allowed tokens beats the whole output layer
 _MAX_GUESSES = 12
 _MAX_FORCED_TOKENS = 1024  # then the chain stops, so that the time for one stays bounded
 
@@ -26,6 +27,7 @@ class Link:
     allowed: TokenIds | None = None  # None: any token
     guess: Guess | None = None
     fed: bool = False  # the guess was good enough to build on; otherwise it is kept only to learn from
+    decisive: bool = True  # many tokens are allowed, or they begin different words or numbers
 
     @property
     def expected(self) -> int | None:
@@ -62,7 +64,7 @@ class Lookahead:
                     continue
                 allowed = allowed_tokens(guide.mask()) if guide else None
                 guess = self._drafter.guess(ahead, allowed) if self._drafter else None
-                links.append(Link(allowed=allowed, guess=guess))
+                links.append(Link(allowed=allowed, guess=guess, decisive=self._is_decisive(allowed)))
                 if guess is None or guesses == _MAX_GUESSES:
                     break
                 chance *= guess.chance
@@ -76,12 +78,19 @@ class Lookahead:
                 forced = _forced(guide)
                 if affordable < 1 + len(forced):
                     break
-                links[-1] = Link(allowed=allowed, guess=guess, fed=True)
+                links[-1] = replace(links[-1], fed=True)
                 guesses += 1
         except GenerationFault:
             if not links:  # a fault further on counts only if the job gets there
                 raise
         return links
+
+    def _is_decisive(self, allowed: TokenIds | None) -> bool:
+        if allowed is None or len(allowed) > _FEW_IDS:
+            return True
+        spellings = self._compiler.vocabulary.token_bytes
+        initials = {spellings[token].lstrip(b' "')[:1] for token in allowed.tolist()}
+        return sum(map(bytes.isalnum, initials)) > 1
 
     def _has_ended(self, ahead: list[int]) -> bool:
         return bool(ahead) and ahead[-1] in self._job.rules.end_ids

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholeturn.core.errors import GenerationFault
-from wholeturn.core.job import Job, TokenScore
+from wholeturn.core.job import OVERRULED_CHOSEN, OVERRULED_PREFERRED, Job, TokenScore
 from wholeturn.engines.local.network import Logits, TokenIds
 
 _GREEDY_BELOW = 1e-5
@@ -105,6 +105,16 @@ def score(logits: Logits, token: int, alternatives: int) -> TokenScore:
     best = np.argpartition(logprobs, -count)[-count:] if count > 0 else np.arange(0)
     ranked = sorted(((int(other), float(logprobs[other])) for other in best), key=lambda pair: -pair[1])
     return TokenScore(float(logprobs[token]), tuple(ranked))
+
+
+def overruled(logits: Logits, token: int, allowed: TokenIds) -> int | None:
+    """The token that the model strongly preferred to `token`, if the mask forbade it."""
+    wanted = int(logits.argmax())
+    if wanted == token or allowed[min(int(np.searchsorted(allowed, wanted)), len(allowed) - 1)] == wanted:
+        return None
+    weights = np.exp(logits - logits[wanted])
+    total = weights.sum()
+    return wanted if 1 / total >= OVERRULED_PREFERRED and weights[token] / total <= OVERRULED_CHOSEN else None
 
 
 def _nucleus_floor(weights: Logits, top_p: float) -> float:

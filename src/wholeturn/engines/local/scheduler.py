@@ -114,7 +114,7 @@ class Scheduler:
         seed = self._seeds.getrandbits(64) if job.sampling.seed is None else job.sampling.seed
         drafter = None
         if self._options.drafts and self._network.paged:
-            drafter = Drafter(vocabulary, job.prompt + job.generated)
+            drafter = Drafter(vocabulary, job.prompt + job.generated, job.key_hints)
         sampler, lookahead = Sampler(job, token_count, seed), Lookahead(job, self._compiler, drafter)
         return Sequence(key, job, self._max_model_len, token_count, sampler, drafter, lookahead)
 
@@ -137,6 +137,7 @@ class Scheduler:
             if self._shares_prefixes:
                 self.counters.prefix_cache_queries += len(sequence.tokens)
                 self.counters.prefix_cache_hits += sequence.computed
+                sequence.cached_tokens = sequence.computed
             with self._isolating(sequence):
                 self._continue(sequence)
 
@@ -190,6 +191,7 @@ class Scheduler:
             self._reuse_prefix(sequence)
             if not sequence.was_preempted:
                 self.counters.prefix_cache_hits += sequence.computed - before
+                sequence.cached_tokens += sequence.computed - before
         ready = {sequence: count for sequence in self._running if (count := sequence.feedable)}
         if not ready:
             return []

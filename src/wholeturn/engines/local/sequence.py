@@ -3,16 +3,14 @@
 import hashlib
 from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from wholeturn.core.job import Job, Step, TokenScore
 from wholeturn.engines.local.blocks import chain_digest
 from wholeturn.engines.local.drafts import Drafter
 from wholeturn.engines.local.lookahead import Link, Lookahead
 from wholeturn.engines.local.network import Logits, Readout, Span, TokenIds
-from wholeturn.engines.local.sampling import Sampler, score
-
-_FEW_IDS = 256  # up to here, scoring only the allowed tokens beats the whole output layer
+from wholeturn.engines.local.sampling import Sampler, overruled, score
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +41,7 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values are in the cache
         self.blocks: list[int] = []
         self.was_preempted = False
+        self.cached_tokens = 0  # that others had computed
         self.lookahead = lookahead
         self.chain: list[Link] = []
         self.pending: PendingChain | None = None
@@ -54,6 +53,7 @@ class Sequence:
         self._digests = [hashlib.sha256(ascii(job.engine_fields.get("cache_salt")).encode()).digest()]
         self._reported = len(self.tokens)
         self._scores: list[TokenScore] = []
+        self._overruled: list[tuple[int, int]] = []
 
     @property
     def finished(self) -> bool:
@@ -118,8 +118,9 @@ class Sequence:
         """The tokens taken since the last call."""
         if self._reported == len(self.tokens):
             return None
-        step = Step(tuple(self.tokens[self._reported :]), tuple(self._scores) if self._scored else None)
-        self._reported, self._scores = len(self.tokens), []
+        scores = tuple(self._scores) if self._scored else None
+        step = Step(tuple(self.tokens[self._reported :]), scores, self.cached_tokens, tuple(self._overruled))
+        self._reported, self._scores, self._overruled = len(self.tokens), [], []
         return step
 
     def _links_reached(self, count: int) -> list[Link]:
@@ -129,8 +130,8 @@ class Sequence:
         return link.forced is None or self._scored
 
     def _ids_to_read(self, link: Link) -> TokenIds | None:
-        few = link.allowed is not None and len(link.allowed) <= _FEW_IDS
-        return link.allowed if few and not self._scored else None
+        """Where the model has a real choice, all the logits show whether a mask took it away."""
+        return None if self._scored or link.decisive else link.allowed
 
     def _resolve(self, link: Link, logits: Logits | None) -> int:
         if logits is None:
@@ -145,7 +146,10 @@ class Sequence:
                 logits if link.allowed is None else logits[link.allowed], link.allowed
             )
         if self.job.sampling.logprobs is not None:
-            self._scores.append(score(logits, token, self.job.sampling.logprobs))
+            drafted = link.fed and link.expected == token
+            self._scores.append(replace(score(logits, token, self.job.sampling.logprobs), drafted=drafted))
+        if link.allowed is not None and (wanted := overruled(logits, token, link.allowed)) is not None:
+            self._overruled.append((len(self.tokens) - len(self.job.prompt), wanted))
         return token
 
     def _take(self, token: int) -> None:

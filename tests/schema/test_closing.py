@@ -6,6 +6,7 @@ import pickle
 import pytest
 
 from wholeturn.constraints import Witness, admit
+from wholeturn.core.errors import TooSlow
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Constraint
 
@@ -160,6 +161,27 @@ def test_leaving_a_loop_ends_only_the_value_that_holds_it(before, loop, text, cu
 
 def test_a_loop_in_the_outermost_value_cannot_be_left():
     assert checker_for({"type": "array"}).leave_loop("[1, 1, 1, 1", 1) is None
+
+
+@pytest.mark.parametrize("length", [115_000, 1_200_000])
+def test_a_long_string_is_not_refused_for_the_backtracking_that_it_needs(length):
+    free_of_foo = {"type": "string", "pattern": "^(?:(?!foo).)*$"}
+    text = json.dumps("ab c" * (length // 4))
+    assert checker_for(free_of_foo).accepts(text) and not checker_for(free_of_foo).accepts(f'{text[:-1]}foo"')
+    assert not checker_for({"not": free_of_foo}).accepts(text)
+
+
+@pytest.mark.parametrize("negated", [False, True])
+def test_a_pattern_that_backtracks_without_end_gives_an_error_and_no_verdict(negated):
+    pattern = {"pattern": r"^(a+)+\1b$"}
+    with pytest.raises(TooSlow, match="backtracking"):
+        checker_for({"type": "string", **({"not": pattern} if negated else pattern)}).accepts(f'"{"a" * 60}"')
+
+
+def test_a_forbidden_back_reference_is_a_fault_as_soon_as_it_matches():
+    checker = checker_for({"type": "string", "not": {"pattern": r"(.+)\1"}, "minLength": 40})
+    assert checker.violation('"abc bc bd').offset == len('"abc bc')
+    assert checker.witness('"abc bc bd') is None
 
 
 def test_repetition_that_the_schema_demands_is_declared():

@@ -18,10 +18,11 @@ from wholeturn.api import chat
 from wholeturn.constraints import Checker, JsonChecker, admit, admit_tool
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
-from wholeturn.core.request import Chat, NamedTool, Request
+from wholeturn.core.request import Chat, NamedTool, Request, Tool
 from wholeturn.core.source import ModelSource
 from wholeturn.formats.pieces import TOOL_NAME
 from wholeturn.schema.compile.report import Enforcement
+from wholeturn.turn.offer import Terms, admit_offered
 
 _GRAMMAR_SUFFIXES = (".lark", ".gbnf", ".ebnf")
 _GRAMMAR_START = re.compile(r"^[ \t]*(?:[\w-]+\s*::=|[?!]?start\s*:)", re.MULTILINE)
@@ -201,10 +202,19 @@ def _examine(request: Request, budget: Budget | None, report: Report) -> None:
     for tool in prompt.tools:
         only_this = replace(prompt, tools=(tool,), tool_choice="required")
         alone = replace(unlimited, constraint=None, prompt=only_this)
-        add(f"tool {tool.name}", partial(admit_tool, tool, "tools", limits), alone)
+        add(f"tool {tool.name}", partial(_admit_strictly, tool, limits), alone)
     _check_names(prompt)
     if budget and not any(part.error for part in report.parts):
         report.tokens = budget(request)
+
+
+def _admit_strictly(tool: Tool, limits: Limits) -> Checker:
+    """The server makes do with a `$ref` that leads nowhere, but its author would want to know."""
+    return (
+        admit_offered(tool, "tools", Terms(chat=True), limits)
+        if tool.grammar
+        else admit_tool(tool, "tools", limits)
+    )
 
 
 def _check_names(prompt: Chat) -> None:
@@ -223,7 +233,6 @@ def _budget_for(name: str) -> Budget:
     from wholeturn.grammar.guide import Compiler
     from wholeturn.model.loading import load_model
     from wholeturn.turn.contract import draw_up
-    from wholeturn.turn.offer import Terms
     from wholeturn.turn.plan import Plan
     from wholeturn.turn.prompt import render_prompt
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -26,6 +27,7 @@ from wholeturn.schema.track.atlas import Atlas
 from wholeturn.schema.track.tracker import Tracker
 from wholeturn.schema.validate.faults import Fault, Inspector
 from wholeturn.schema.validate.judge import Judge
+from wholeturn.schema.validate.patterns import Undecided, backtracks
 
 FIRST_SEARCH_STEPS = 100_000  # at admission, in a worker
 LATER_SEARCH_STEPS = 8_000  # on the event loop, beyond twice what the first search took
@@ -58,7 +60,9 @@ class JsonChecker:
         self._choose_grammar(max_depth)
         self._steps = FIRST_SEARCH_STEPS
         fuel = Fuel(FIRST_SEARCH_STEPS)
-        self._first = self._search("", None, fuel, shortest=True)
+        self._first: Witness | None = None
+        with suppress(Undecided):  # on a guess of ours, which is no reason to refuse
+            self._first = self._search("", None, fuel, shortest=True)
         self._steps = LATER_SEARCH_STEPS + (2 * (FIRST_SEARCH_STEPS - fuel.left) if self._first else 0)
         if self._first is None:
             self._refuse_if_exhausted()
@@ -252,7 +256,9 @@ class JsonChecker:
 
 def _is_guessed_at(shape: Shape) -> bool:
     if isinstance(shape, Strings):
-        return bool(shape.formats) or not automaton_of(shape).exact
+        return (
+            bool(shape.formats) or any(map(backtracks, shape.not_patterns)) or not automaton_of(shape).exact
+        )
     return isinstance(shape, Objects | Arrays) and bool(shape.judged or shape.pending)
 
 

@@ -18,11 +18,12 @@ from wholeturn.regex.automaton import Automaton, TooManyThreads
 from wholeturn.regex.parser import RegexError, parse
 from wholeturn.regex.tree import Regex, likeliest
 from wholeturn.schema.compile.strings import lark_string
+from wholeturn.schema.validate.patterns import Undecided
 
 FIRST_SEARCH_STEPS = 50_000
 LATER_SEARCH_STEPS = 3_000
 _CANDIDATES = 200
-_BACKTRACKING_TIMEOUT_S = 0.05
+_BACKTRACKING_TIMEOUT_S, _TIMEOUT_S_A_CHAR = 0.25, 2e-6
 _TOO_HARD = (OutOfFuel, RecursionError)
 
 
@@ -41,7 +42,7 @@ class RegexChecker:
             self._first = self._search("", FIRST_SEARCH_STEPS)
             if self._first is None and self._automaton.exact:
                 raise RegexError("no text matches it")
-        except _TOO_HARD:
+        except (*_TOO_HARD, Undecided):
             pass
         self.repeats_demanded = max(self._automaton.longest_forced_repeat, len(self._first or ""))
         self.may_start_blank = any(self.violation(blank) is None for blank in " \t\r\n")
@@ -60,9 +61,10 @@ class RegexChecker:
     def accepts(self, text: str) -> bool:
         if self._backtracking is not None:
             try:
-                return self._backtracking.fullmatch(text, timeout=_BACKTRACKING_TIMEOUT_S) is not None
+                timeout_s = _BACKTRACKING_TIMEOUT_S + _TIMEOUT_S_A_CHAR * len(text)
+                return self._backtracking.fullmatch(text, timeout=timeout_s) is not None
             except TimeoutError:
-                return False
+                raise Undecided("The regex needs too much backtracking on this output: simplify it") from None
         try:
             return self._automaton.matches(text)
         except _TOO_HARD:

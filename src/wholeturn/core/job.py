@@ -51,7 +51,7 @@ class Job:
 class TokenScore:
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()  # (token, logprob), best first
-    drafted: bool = False  # the engine guessed it, and the model agreed
+    drafted: bool = field(default=False, compare=False)  # the engine guessed it, and the model agreed
 
 
 @dataclass(frozen=True, slots=True)

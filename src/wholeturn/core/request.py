@@ -133,7 +133,6 @@ class Request:
     on_limit: OnLimit | None = None  # None: the server's default
     policy: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Policy` that it sets
     extras: Extras = Extras()  # noqa: RUF009
-    streamed: bool = True  # False: nobody reads the events before the end
     skip_special_tokens: bool = True
     streamed: bool = True  # False: nobody reads the answer before its end
     # Fields that only some engines honour, such as `priority`. The service refuses the others by name.

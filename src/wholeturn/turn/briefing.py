@@ -1,4 +1,4 @@
-"""Shows the model the schema that its answer is held to. A mask alone tells it nothing of the descriptions."""
+"""Shows the model the schema that its answer is held to: a mask tells it nothing of the descriptions."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from wholeturn.core.request import Chat, Message, Request
 
 _INSTRUCTION = "Answer with JSON that follows this JSON Schema:\n"
 _MAX_SHOWN_CHARS = 16_000  # a longer one would crowd out the conversation
-_SAYS_NOTHING = ({}, {"type": "object"})
+_SAYS_NOTHING: tuple[dict[str, str], ...] = ({}, {"type": "object"})
 
 
 def brief(request: Request, policy: Policy) -> Request:

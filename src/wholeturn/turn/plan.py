@@ -98,9 +98,10 @@ class Plan:
         checkers = (
             each for each in (answer.content, *answer.tools.values()) if isinstance(each, JsonChecker)
         )
-        return tuple(
+        lists = tuple(
             islice((keys for checker in checkers for keys in checker.key_lists), _MAX_HINTED_OBJECTS)
         )
+        return (("name", "arguments"), *lists) if answer.tools else lists
 
     @cached_property
     def rules(self) -> MaskRules:

@@ -317,6 +317,8 @@ class Turn:
         self._outbox.send_through(len(self))
         if not (fits and self._steer(Steer("reasoning", why, len(self), plan.reasoning_close))):
             self._cut(plan.limit)
+        elif not self.done and self._transcript.parser.phase is Phase.REASONING:
+            self._end_reasoning(why)  # it came after a quote, and was read as a mention of the marker
         return False
 
     @property

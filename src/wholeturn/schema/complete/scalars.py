@@ -20,6 +20,7 @@ from wholeturn.schema.complete.partial import Scalar, finished
 from wholeturn.schema.read.graph import Graph
 from wholeturn.schema.read.shapes import Numbers, Strings, Values, contradiction, exactly, meet_numbers
 from wholeturn.schema.read.string_formats import FORMATS
+from wholeturn.schema.validate.patterns import backtracks, matches, stays_matched
 
 MAX_ENDING_CHARS = 1 << 20
 MAX_MISSES = 64  # candidates in a row that the validator may turn down
@@ -97,6 +98,9 @@ def string_endings(shape: Strings, begun: Scalar | None, fuel: Fuel, *, shortest
     if shape.least > MAX_ENDING_CHARS:
         raise OutOfFuel
     written = begun.text if begun else ""
+    if is_spoiled(shape, written):
+        return
+    costly = any(map(backtracks, shape.patterns + shape.not_patterns))
     guesses = [] if shortest else [FORMATS[name].sample for name in shape.formats if not written]
     if not any(FORMATS[name].usual for name in shape.formats):
         guesses.append(written.ljust(shape.least, "a"))
@@ -107,12 +111,19 @@ def string_endings(shape: Strings, begun: Scalar | None, fuel: Fuel, *, shortest
     searched = (start + rest for start in starts for rest in _searched(shape, start, fuel))
     misses = 0
     for value in chain(guesses, searched):
+        if costly:  # the first try is always paid for, however long the text
+            fuel.burn(len(value) * bool(misses))
         text = spell(value) if begun is None else rest_of_string(begun, value)
         if text is not None and shape.admits(value):
             misses = 0
             yield Ending(value, text)
         elif (misses := misses + 1) > MAX_MISSES + len(shape.not_values):
             return
+
+
+def is_spoiled(shape: Strings, written: str) -> bool:
+    """Whether the text holds for good a match that the shape forbids, and that no automaton can follow."""
+    return any(backtracks(p) and stays_matched(p) and matches(p, written) for p in shape.not_patterns)
 
 
 def _searched(shape: Strings, start: str, fuel: Fuel) -> Iterator[str]:

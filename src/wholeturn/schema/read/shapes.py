@@ -16,7 +16,8 @@ from itertools import pairwise
 from typing import Any, ClassVar
 
 from wholeturn.schema.read.graph import FALSE, TRUE, Node
-from wholeturn.schema.validate.judge import has_format, matches
+from wholeturn.schema.validate.judge import has_format
+from wholeturn.schema.validate.patterns import matches
 
 Goal = tuple[int, ...]  # terms that must all hold; () is anything
 NOTHING: Goal = (FALSE,)

@@ -260,6 +260,9 @@ def _reach(shape: Shape, written: str) -> int:
     if not (shape.patterns or shape.formats or shape.not_patterns):
         return len(written)
     try:
+        if scalars.is_spoiled(shape, written):
+            ends = range(1, len(written) + 1)
+            return bisect_left(ends, True, key=lambda end: scalars.is_spoiled(shape, written[:end]))
         return scalars.automaton_of(shape).follow(written)[1]
     except OutOfFuel:
         return len(written)

@@ -1,23 +1,21 @@
 """Verdicts from jsonschema-rs: on a whole instance by the caller's own schema, and on parts by ours."""
 
+import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jsonschema_rs
 
-from wholeturn.regex import writer
-from wholeturn.regex.parser import parse
 from wholeturn.schema.read.document import SchemaError, refuse_to_fetch
-from wholeturn.schema.read.graph import DOT_ALL, FALSE, TRUE, Graph, Node
+from wholeturn.schema.read.graph import FALSE, TRUE, Graph, Node
 from wholeturn.schema.read.string_formats import FORMATS
+from wholeturn.schema.validate.patterns import Undecided, backtracks, matches, readable, regex_options
 
-MAX_BACKTRACKS = 100_000
 _OPTIONS: dict[str, Any] = {
     "validate_formats": True,
     "retriever": refuse_to_fetch,
-    "pattern_options": jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACKS, size_limit=64 << 20),
+    "pattern_options": regex_options(),
 }
 _VALIDATORS: dict[int, Callable[..., jsonschema_rs.Validator]] = {
     4: jsonschema_rs.Draft4Validator,
@@ -45,29 +43,36 @@ def _leaf(keyword: str, value: str) -> jsonschema_rs.Validator:
     return jsonschema_rs.Draft202012Validator({keyword: value}, **_OPTIONS)
 
 
-@lru_cache(maxsize=512)
-def _readable(pattern: str) -> str:
-    """The pattern, spelled anew if the validator cannot read it as written."""
-    with suppress(ValueError):
-        if not DOT_ALL.search(pattern):
-            _leaf("pattern", pattern)
-            return pattern
-    whole = writer.anywhere(parse(pattern))
-    return f"^{writer.write(whole)}$".replace("(?s:.)", r"[\s\S]") if writer.is_plain(whole) else pattern
-
-
-def matches(pattern: str, text: str) -> bool:
-    return _leaf("pattern", _readable(pattern)).is_valid(text)
-
-
 def has_format(name: str, text: str) -> bool:
     return _leaf("format", name).is_valid(text)
 
 
+class _Pattern:
+    """Stands in for the `pattern` keyword. The validator would swallow `Undecided`, so that is kept aside."""
+
+    aside = threading.local()
+
+    def __init__(self, parent: Any, pattern: str, path: Any) -> None:
+        self._pattern = pattern
+
+    def validate(self, instance: Any) -> None:
+        try:
+            if isinstance(instance, str) and not matches(self._pattern, instance):
+                raise ValueError(f"the string does not match {self._pattern!r}")
+        except Undecided as error:
+            self.aside.error = error
+
+
 class Judge:
+    """Its verdicts raise `Undecided` for a pattern that backtracks without end."""
+
     def __init__(self, original: Any, graph: Graph) -> None:
         self._original = original
         self._graph = graph
+        self._backtracks = any(backtracks(node["pattern"]) for node in graph.nodes if "pattern" in node)
+        self._options: dict[str, Any] = _OPTIONS | (
+            {"keywords": {"pattern": _Pattern}} if self._backtracks else {}
+        )
 
     def fault(self, instance: Any) -> str | None:
         """Why a whole instance is invalid, or None."""
@@ -78,6 +83,8 @@ class Judge:
                 self._whole.validate(instance)
         except ValueError as error:  # also raised for an instance that nests too deep to read
             return str(error).partition("\n")[0][:200]
+        finally:
+            self._raise_if_undecided()
         return None
 
     def accepts(self, instance: Any) -> bool:
@@ -87,6 +94,8 @@ class Judge:
             return self._whole.is_valid(instance)
         except ValueError:
             return False
+        finally:
+            self._raise_if_undecided()
 
     def holds(self, terms: Iterable[int], value: Any) -> bool:
         parts = self._parts
@@ -96,10 +105,21 @@ class Judge:
                     return False
         except ValueError:
             return False
+        finally:
+            self._raise_if_undecided()
         return True
+
+    def _raise_if_undecided(self) -> None:
+        if self._backtracks and (error := vars(_Pattern.aside).pop("error", None)):
+            raise error
 
     def prepare(self) -> None:
         """Raise SchemaError now if no validator can be built."""
+        for node, place in zip(self._graph.nodes, self._graph.places, strict=True):
+            try:
+                matches(node.get("pattern", "") if self._backtracks else "", "")
+            except jsonschema_rs.ValidationError as error:
+                raise SchemaError(place, error.message[:200]) from None
         _ = self._whole or self._parts
 
     @cached_property
@@ -109,7 +129,7 @@ class Judge:
         later = {name: partial(has_format, name) for name, since in _FORMAT_SINCE.items() if since > draft}
         try:
             return (
-                _VALIDATORS[draft](self._original, formats=later, **_OPTIONS)
+                _VALIDATORS[draft](self._original, formats=later, **self._options)
                 if self._graph.standard
                 else None
             )
@@ -122,7 +142,7 @@ class Judge:
         nodes = {str(index): _written(node) for index, node in enumerate(self._graph.nodes)}
         schema = {"properties": {**nodes, str(FALSE): False}}
         try:
-            return jsonschema_rs.Draft202012Validator(schema, **_OPTIONS)
+            return jsonschema_rs.Draft202012Validator(schema, **self._options)
         except jsonschema_rs.ValidationError as error:
             index = str(error.instance_path[1]) if len(error.instance_path) > 1 else "0"
             raise SchemaError(self._graph.place(int(index)), error.message[:200]) from None
@@ -147,8 +167,8 @@ def _written(node: Node) -> Any:
         elif keyword == "properties":
             value = {key: _reference(term) for key, term in value.items()}
         elif keyword == "patternProperties":
-            value = {_readable(key): _reference(term) for key, term in value.items()}
+            value = {readable(key): _reference(term) for key, term in value.items()}
         elif keyword == "pattern":
-            value = _readable(value)
+            value = readable(value)
         schema[keyword] = value
     return schema

@@ -13,21 +13,24 @@ import pytest
 
 from tests.support.commands import serve, status_of, wait_for
 from tests.support.models import SMOLLM2
-from wholeturn.assembly import build_service, settings
+from wholeturn.assembly import build_service, choosing
 from wholeturn.assembly.flags import from_command_line, from_keywords
-from wholeturn.assembly.settings import ListenFlags, read_settings, take, take_app_flags
+from wholeturn.assembly.groups import ListenFlags
+from wholeturn.assembly.settings import read_settings, take_app_flags
+from wholeturn.assembly.values import take
 from wholeturn.cli import main
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.local import LocalOptions
-from wholeturn.engines.vllm import Launch, Upstream
+from wholeturn.engines.remote import Upstream
+from wholeturn.engines.vllm import VllmLaunch
 
 
 @pytest.fixture(autouse=True)
 def vllm_is_installed_but_has_no_gpu(monkeypatch):
-    monkeypatch.setattr(settings, "find_spec", lambda _: object())
-    monkeypatch.setattr(settings, "_vllm_can_run", lambda: False)
+    monkeypatch.setattr(choosing, "find_spec", lambda _: object())
+    monkeypatch.setattr(choosing, "_vllm_can_run", lambda: False)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
 
 
@@ -132,7 +135,12 @@ def test_http_flags_never_reach_vllm(monkeypatch):
         ("M --speculative-config {} --kv-cache-dtype fp8", "--speculative-config, --kv-cache-dtype"),
         ("M --max-num-seqs 0", "--max-num-seqs must be at least 1"),
         ("M --config missing.yaml", "cannot read --config"),
-        ("M --upstream localhost:1 -tp 2", "give --tensor-parallel-size to that vLLM"),
+        ("M --upstream localhost:1 -tp 2", "give --tensor-parallel-size to that server"),
+        ("M --upstream localhost:1/?key=secret", "--upstream takes"),
+        ("M --upstream localhost:1 --upstream-api-key 'sec\nret'", "cannot stand in a header"),
+        ("m.gguf --engine local", "does not read GGUF"),
+        ("M --engine llama", "needs a GGUF file"),
+        ("M -asc 0", "--api-server-count"),
         ("M --upstream ftp://localhost", "--upstream takes"),
         ("M --upstream localhost:port", "--upstream takes"),
         ("M --upstream localhost:1 --engine local", "cannot go with"),
@@ -159,8 +167,8 @@ def test_the_embedded_engine_takes_vllms_spellings():
 
 
 def test_vllm_is_the_default_where_it_can_run(monkeypatch):
-    monkeypatch.setattr(settings, "_vllm_can_run", lambda: True)
-    assert read("M --max-num-seqs 8 -dp 2")[0].engine == Launch(
+    monkeypatch.setattr(choosing, "_vllm_can_run", lambda: True)
+    assert read("M --max-num-seqs 8 -dp 2")[0].engine == VllmLaunch(
         ("M", "--max-num-seqs", "8", "--data-parallel-size", "2"), 16
     )
     assert read("M --engine local")[0].engine == LocalOptions()
@@ -183,6 +191,57 @@ def test_a_config_file_serves_both_sides_and_the_command_line_outranks_it(tmp_pa
     )
     chosen, app, listen = read(f"N --engine vllm {line}")
     assert (chosen.source.model, chosen.limits.max_queue, app.api_key, listen.port) == ("N", 3, ("12345",), 9)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "api-key:",
+        "api_key: ~",
+        "api-key: ''",
+        "api-key: []",
+        "api-key: [a, null]",
+        "api-key:\n- ",
+        "ssl-certfile:",
+    ],
+)
+def test_a_guard_left_blank_in_a_config_file_stops_the_start(tmp_path, monkeypatch, line):
+    monkeypatch.setenv("VLLM_API_KEY", "another")
+    (file := tmp_path / "serve.yaml").write_text(f"model: M\n{line}\n")
+    with pytest.raises(SetupError, match=r"api-key|ssl-certfile"):
+        read(f"--config {file}")
+
+
+@pytest.mark.parametrize(
+    "typed", ["012345", "3.10", "1_000", "0x1F", "1e3", "12:30", "2024-01-01", "no", "On"]
+)
+def test_values_in_a_config_file_stay_as_typed(tmp_path, typed):
+    (file := tmp_path / "serve.yaml").write_text(
+        f"model: M\napi-key: {typed}\nserved-model-name: [{typed}]\nrevision: {typed}\nenforce-eager: yes\n"
+        "speculative-config: {num_speculative_tokens: 3}\nseed: 010\nmax-queue: 1_000\n"
+    )
+    chosen, app, _ = read(f"--engine vllm --config {file}")
+    assert (app.api_key, chosen.names, chosen.source.revision) == ((typed,), (typed,), typed)
+    assert chosen.limits.max_queue == 1000 and shlex.join(chosen.engine.arguments).endswith(
+        """--enforce-eager --speculative-config '{"num_speculative_tokens": 3}' --seed 010"""
+    )
+
+
+def test_the_stall_limit_is_longer_than_vllm_allows_a_step(monkeypatch):
+    assert read("M")[0].limits.stall_timeout_s > 300
+    monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "900")
+    assert read("M")[0].limits.stall_timeout_s > 900
+    assert read("M --stall-timeout-s 5")[0].limits.stall_timeout_s == 5
+
+
+@pytest.mark.parametrize("model", ["m.gguf", "owner/repo-GGUF", "owner/repo:Q8_0", "owner/repo/m.gguf"])
+def test_a_gguf_model_runs_on_llama_server_or_the_message_says_how_to_get_it(tmp_path, monkeypatch, model):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SetupError, match=r"brew install llama\.cpp"):
+        read(model)
+    (tmp_path / "llama-server").touch(0o700)
+    launch = read(f"{model} --max-model-len 2K --max-num-seqs 2 -ngl 99 --keep 1 --api-key k")[0].engine
+    assert shlex.join(launch.arguments) == "--ctx-size 2049 --parallel 2 --kv-unified -ngl 99 --keep 1"
 
 
 def test_keywords_are_flags_but_cannot_smuggle_one():

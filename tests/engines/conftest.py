@@ -1,15 +1,19 @@
 """vLLM takes half a minute to start, so its tests share one, on the session's event loop."""
 
 import shlex
+from dataclasses import replace
 
 import pytest
 import pytest_asyncio
 
 from tests.support import vllm
+from tests.support.models import compiler_for
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
-from wholeturn.engines.vllm import Launch
+from wholeturn.engines.remote.supervisor import RemoteEngine
+from wholeturn.engines.vllm import VllmLaunch
 from wholeturn.model.loading import load_model
+from wholeturn.service import Service
 
 
 @pytest.fixture(scope="session")
@@ -33,14 +37,21 @@ def glm_launch(glm_folder, tmp_path_factory):
     lora = "--enable-lora", "--lora-modules", f"pirate={glm_folder}"
     flags = *vllm.SCRIPTED_FLAGS, *lora, "--scheduling-policy", "priority"
     capped = "--override-generation-config", '{"max_new_tokens": 600}'
-    return Launch((str(glm_folder), *flags, *capped), python=str(python))
+    return VllmLaunch((str(glm_folder), *flags, *capped), python=str(python))
 
 
 @pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def glm_service(glm, glm_launch):
     """The GLM stand-in on the official vLLM: the scripted model, three drafts a step, async scheduling."""
-    from wholeturn.engines.vllm.engine import VllmEngine
-    from wholeturn.service import Service
-
-    async with Service(glm, VllmEngine(glm_launch, glm.tokenizer, Limits()), ["glm"]) as service:
+    async with _service(glm, glm_launch) as service:
         yield service
+
+
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def glm_service_without_hook(glm, glm_launch):
+    async with _service(glm, replace(glm_launch, hook=False)) as service:
+        yield service
+
+
+def _service(model, launch):
+    return Service(model, RemoteEngine(launch, model.tokenizer, compiler_for(model), Limits()), ["glm"])

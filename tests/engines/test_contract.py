@@ -11,14 +11,17 @@ import psutil
 import pytest
 import pytest_asyncio
 
-from tests.support.models import SMOLLM2, smollm2
+from tests.support import llama
+from tests.support.models import SMOLLM2, compiler_for, smollm2
 from tests.support.scripted import Script
 from tests.support.vllm import xargs
 from wholeturn.core.errors import EngineUnavailable, GenerationFault, RequestError
 from wholeturn.core.job import Job, MaskRules
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
+from wholeturn.engines.llama import LlamaLaunch
 from wholeturn.engines.local import LocalEngine, LocalOptions
+from wholeturn.engines.remote.supervisor import RemoteEngine
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -31,6 +34,7 @@ class Bench:
     model: object
     fields: dict
     process: object  # finds the process that runs the model
+    metric: str = "vllm:kv_cache_usage_perc{"
 
     def job(self, lark=None, tokens=24, generated=(), logprobs=None, **rules):
         grammar = lark and llguidance.LLMatcher.grammar_from_lark(lark)
@@ -75,17 +79,37 @@ async def local():
     await engine.stop()
 
 
+def server_of(engine):
+    return lambda: psutil.Process(engine._server.process.group).children()[0].pid
+
+
+def scripted(service):
+    engine, model = service.engine, service.model
+    return Bench(engine, model, {"vllm_xargs": xargs(model, TALK, step_s=0.002)}, server_of(engine))
+
+
 @pytest.fixture(scope="module")
 def vllm(glm_service):
-    engine, model = glm_service.engine, glm_service.model
-
-    def api_server():
-        return psutil.Process(engine._server.process.group).children()[0].pid
-
-    return Bench(engine, model, {"vllm_xargs": xargs(model, TALK, step_s=0.002)}, api_server)
+    return scripted(glm_service)
 
 
-@pytest.fixture(params=["local", "vllm"])
+@pytest.fixture(scope="module")
+def vllm_without_hook(glm_service_without_hook):
+    return scripted(glm_service_without_hook)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="session")
+async def llama_server():
+    launch = LlamaLaunch(llama.PROGRAM, ("--threads", "1"), str(llama.smollm2_gguf()))
+    engine = RemoteEngine(launch, smollm2().tokenizer, compiler_for(smollm2()), Limits())
+    await engine.start()
+    yield Bench(engine, smollm2(), {}, server_of(engine), "llamacpp:requests_processing ")
+    await engine.stop()
+
+
+@pytest.fixture(
+    params=["local", "vllm", "vllm_without_hook", pytest.param("llama_server", marks=llama.needs_llama)]
+)
 def bench(request):
     return request.getfixturevalue(request.param)
 
@@ -172,11 +196,25 @@ async def test_closing_a_job_frees_it(bench):
     assert bench.engine.status().kv_usage == 0
 
 
-async def test_it_has_vllms_metrics(bench):
-    assert "\nvllm:kv_cache_usage_perc{" in await bench.engine.metrics()
+async def test_it_has_metrics_of_its_own(bench):
+    assert f"\n{bench.metric}" in await bench.engine.metrics()
 
 
-async def test_its_death_ends_every_job_and_it_comes_back(bench):
+async def test_thousands_of_tokens_can_be_banned(bench):
+    free = await bench.tokens(job := bench.job(tokens=6, min_tokens=7))
+    banned = dict.fromkeys([*range(100, 5000), *free], -100.0)
+    job = replace(job, id="banning", sampling=replace(job.sampling, logit_bias=banned))
+    assert len(tokens := await bench.tokens(job)) == 6 and banned.keys().isdisjoint(tokens)
+
+
+async def test_a_draw_among_many_tokens_that_the_model_does_not_want(bench):
+    tokens = await bench.tokens(bench.job("start: /[A-Z]+/", tokens=3, min_tokens=4))
+    assert len(tokens) == 3 and bench.model.vocabulary.spell(tokens).isupper()
+
+
+async def test_its_death_ends_every_job_and_it_comes_back(bench, request):
+    if request.node.callspec.id == "vllm_without_hook":
+        pytest.skip("it is supervised as the one with the hook is, and takes half a minute to come back")
     restarts = bench.engine.status().restarts
     streams = [bench.engine.generate(bench.endless_job()) for _ in range(3)]
     await asyncio.gather(*map(anext, streams))

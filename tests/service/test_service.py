@@ -11,6 +11,7 @@ from tests.support.models import smollm2
 from tests.support.scripted import Script, ScriptedEngine, scripted_service
 from tests.support.turns import Outcome, tool
 from wholeturn.core import errors
+from wholeturn.core.events import CallMade
 from wholeturn.core.request import (
     Chat,
     Constraint,
@@ -122,16 +123,90 @@ async def test_a_stalled_engine_ends_its_requests_and_is_restarted():
         assert await metric(service, "wholeturn:engine_restarts_total") == 1
 
 
-async def test_a_constraint_in_flight_at_repeated_crashes_is_refused():
+async def crashes(service, request):
+    return isinstance(getattr((await answer(service, request)).end, "error", None), errors.EngineUnavailable)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"constraint": NOTE}, "response_format"),
+        ({"sampling": Sampling(logit_bias={7: 1.0})}, "logit_bias"),
+        ({"sampling": Sampling(temperature=0.0)}, "temperature"),
+        ({"stopping": Stopping(min_tokens=1)}, "min_tokens"),
+    ],
+)
+async def test_a_field_in_flight_at_repeated_crashes_is_refused_whatever_the_prompt(fields, param):
     async with scripted_service(by_prompt(poison=Script(fault="die"))) as service:
-        for text in ["poison", "poison", "fine", "poison", "poison", "poison"]:
-            outcome = await answer(service, ask(text, constraint=NOTE, max_tokens=20))
-            assert isinstance(getattr(outcome.end, "error", None), errors.EngineUnavailable) == (
-                text == "poison"
-            )
-        with pytest.raises(errors.RequestError, match="crashed"):
-            await service.submit(ask(constraint=NOTE))
-        assert (await answer(service, ask())).text == "Hello"
+        assert not await crashes(service, ask(max_tokens=20))
+        for number in range(3):
+            assert await crashes(service, ask(f"poison {number}", max_tokens=20, **fields))
+        with pytest.raises(errors.RequestError, match="crashed") as refusal:
+            await service.submit(ask(**fields))
+        assert refusal.value.param == param
+        assert (await answer(service, ask(max_tokens=20))).text == "Hello"
+
+
+async def test_a_request_that_crashes_the_engine_is_refused_though_each_of_its_parts_has_been_served():
+    async with scripted_service() as service:
+        await answer(service, request := ask(max_tokens=20))
+        service.engine.script = Script(fault="die")
+        assert [await crashes(service, request) for _ in range(3)] == [True] * 3
+        service.engine.script = Script()
+        with pytest.raises(errors.RequestError, match="This request is refused"):
+            await service.submit(request)
+        assert (await answer(service, ask(max_tokens=21))).text == "Hello"
+
+
+async def test_a_success_clears_a_constraint_and_so_does_time():
+    async with scripted_service(by_prompt(poison=Script(fault="die"))) as service:
+        for number, text in enumerate(["poison", "poison", "fine", "poison", "poison", "fine"]):
+            request = ask(f"{text} {number}", constraint=NOTE, max_tokens=20)
+            assert await crashes(service, request) == (text == "poison")
+    async with scripted_service(Script(fault="die"), crash_life_s=1e-9) as service:
+        assert [await crashes(service, ask()) for _ in range(5)] == [True] * 5
+
+
+def numbered_tools(count, start=0):
+    return tuple(tool(f"t{n}", **{f"key{n}": {"type": "string"}}) for n in range(start, start + count))
+
+
+async def test_a_changed_tool_is_prepared_alone_and_a_changed_description_not_at_all():
+    async with scripted_service() as service:
+        tools, counts = numbered_tools(40), []
+        renamed = (replace(tools[0], name="other", description="New"), *tools[:0:-1])
+        for offered in (tools, (*tools[1:], *numbered_tools(1, 40)), renamed):
+            await service.tokenize(ask(tools=offered))
+            counts.append(await metric(service, "wholeturn:tools_prepared_total"))
+        service.engine.script = Script('{"name": "other", "arguments": {"key0": "a"}}')
+        outcome = await answer(
+            service, ask(tools=renamed, tool_choice=NamedTool("other"), max_tokens=40, on_limit="accept")
+        )
+    assert counts == [40, 41, 41] and [e.call.name for e in outcome.events if isinstance(e, CallMade)] == [
+        "other"
+    ]
+
+
+async def test_preparation_is_counted_while_anyone_waits_for_it_and_stops_when_nobody_does():
+    async with scripted_service() as service:
+        do, batches = service._workers.do, asyncio.Semaphore(2)
+
+        async def rationed(task):
+            await batches.acquire()
+            return await do(task)
+
+        service._workers.do = rationed
+        first, second = (
+            asyncio.create_task(service.submit(ask(tools=numbered_tools(100)))) for _ in range(2)
+        )
+        for leaving, left in ((None, 2), (first, 1), (second, 0)):
+            if leaving:
+                leaving.cancel()
+            await asyncio.sleep(0.01)
+            assert await metric(service, "vllm:num_requests_waiting") == left
+        batches.release()
+        await asyncio.sleep(0.01)
+        assert await metric(service, "wholeturn:tools_prepared_total") == 32 and not batches.locked()
 
 
 async def test_a_full_queue_is_refused_and_a_long_wait_ends():
@@ -178,7 +253,7 @@ async def test_a_fault_of_ours_ends_one_request_with_a_typed_error():
 async def test_one_slow_step_is_forgotten_after_enough_quick_ones():
     async with scripted_service(Script(COUNTING)) as service:
         entry = await service._contracts.get(Terms(True, NOTE))
-    entry.contract = replace(entry.contract, heavy=False)
+    entry.heavy = False
     entry.charge(cpu_s=0.2, tokens=1)
     assert entry.slow
     entry.charge(cpu_s=0.05, tokens=1000)

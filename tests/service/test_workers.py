@@ -5,12 +5,13 @@ import ctypes
 import os
 import signal
 
+import psutil
 import pytest
 
 from tests.support.scripted import scripted_service
 from wholeturn.core.limits import MIB
 from wholeturn.core.request import Chat, Constraint, Message, Request, Tool
-from wholeturn.service.planning import WorkerLost
+from wholeturn.service.planning import PreparationFailed, WorkerLost
 
 
 class Trap:
@@ -29,7 +30,7 @@ def ask(source=None):
 
 @pytest.fixture
 async def service():
-    options = {"prepare_timeout_s": 3.0, "prepare_memory_bytes": 256 * MIB, "prepare_workers": 1}
+    options = {"prepare_timeout_s": 1.5, "prepare_memory_bytes": 256 * MIB, "prepare_workers": 1}
     async with scripted_service(isolated=True, **options) as started:
         yield started
 
@@ -73,7 +74,49 @@ async def test_small_requests_pass_a_large_one(service):
 
 async def test_workers_come_back_after_the_process_that_forks_them_is_killed(service):
     assert await service.tokenize(ask())
-    process, _ = service._workers._parent
-    os.killpg(process.pid, signal.SIGKILL)
-    await process.wait()
+    os.killpg(forker(service).pid, signal.SIGKILL)
     assert await service.tokenize(ask())
+
+
+def forker(service):
+    return psutil.Process(service._workers._forker._parent.process.pid)
+
+
+def suffering(marks, times, number):
+    """A good schema, whose worker is sent a signal the first few times."""
+    code = (
+        "{'type': 'null'} if len(os.listdir(marks)) >= times else "
+        "(os.mkdir(f'{marks}/{os.getpid()}'), os.kill(os.getpid(), number))"
+    )
+    return ask(
+        Trap(eval, code, {"os": Trap(__import__, "os"), "marks": marks, "times": times, "number": number})
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGSEGV])
+async def test_a_worker_that_is_killed_or_paused_once_is_replaced_and_logged(
+    service, tmp_path, caplog, number
+):
+    assert await service.tokenize(suffering(tmp_path, 1, number))
+    assert "A worker was lost" in caplog.text
+
+
+async def test_workers_that_keep_being_killed_are_our_fault_and_are_not_remembered(service, tmp_path):
+    request = suffering(tmp_path, 3, signal.SIGKILL)
+    with pytest.raises(PreparationFailed) as failure:
+        await service.tokenize(request)
+    assert failure.value.status == 503
+    assert await service.tokenize(request)
+
+
+async def test_abandoned_work_stops_and_a_long_prompt_never_waits_for_it():
+    async with scripted_service(isolated=True, prepare_timeout_s=600, prepare_workers=1) as service:
+        endless = Trap(sum, range(10**14))
+        heavy = [asyncio.create_task(service.submit(ask([endless, "x" * 10**n]))) for n in (1, 5, 6)]
+        assert await service.tokenize(Request("test", Chat((Message("user", "word " * 45_000),))))
+        assert not any(task.done() for task in heavy)
+        for task in heavy:
+            task.cancel()
+        async with asyncio.timeout(60):
+            while len(forker(service).children()) > 1:  # noqa: ASYNC110
+                await asyncio.sleep(0.02)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.simulation import engine, world
+from tests.simulation import engine, workers, world
 from tests.simulation.world import FAMILIES, SimulationFailure, simulate
 from wholeturn.engines.local.scheduler import Scheduler
 from wholeturn.turn.outbox import Outbox
@@ -20,6 +20,7 @@ def give_up_sooner(monkeypatch):
 def test_the_promise_holds_through_every_kind_of_fault():
     counts = sum((simulate(seed).counts for seed in range(len(FAMILIES))), Counter())
     faults = {*engine.FAULTS, "NaN rows", "wrong drafts", "pre-emptions", "stalls", "engine deaths"}
+    faults |= {*workers.FAULTS, "abandoned preparations", "workers stopped in mid-task"}
     closures = {f"closed for {cause}" for cause in ("max_tokens", "loop", "reasoning")}
     endings = {
         f"ended as {code}" for code in ("cancelled", "too_complex", "generation_fault", "engine_stalled")

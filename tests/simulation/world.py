@@ -15,21 +15,21 @@ from dataclasses import dataclass
 from tests.simulation import engine, model
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.requests import BROKEN, KILLS_ITS_WORKER, draw_request, judge
+from tests.simulation.workers import SimulatedForker
 from tests.support.models import compiler_for
-from tests.support.scripted import InlineWorkers
 from tests.support.turns import Outcome
 from wholeturn.core import errors
 from wholeturn.core.events import Failed, Finished
 from wholeturn.core.limits import Limits
+from wholeturn.core.policy import Policy
 from wholeturn.service import Service
 from wholeturn.service.planning import WorkerLost
-from wholeturn.turn.offer import Terms
+from wholeturn.service.workers import WorkerPool
 
 FAMILIES = ["glm47", "mistral_v13", "llama3_json", "hermes", "qwen3_xml", "gemma4", "harmony", "pythonic"]
 STORMY_REQUESTS, CALM_REQUESTS, REPLAYED_REQUESTS = 480, 10, 10
 LIMITS = Limits(stall_timeout_s=3, queue_timeout_s=20, request_timeout_s=600, max_queue=40)
 ENDS_WITHIN_S = 120  # well inside the deadline, which would otherwise hide a hang
-_workers = {}
 
 
 class SimulationFailure(AssertionError):
@@ -40,26 +40,6 @@ class SimulationFailure(AssertionError):
 class Report:
     counts: Counter
     history: list  # every answer, for comparing two runs
-
-
-class _Workers(InlineWorkers):
-    """Contracts are pure, so worlds share them to save time."""
-
-    def __init__(self, tiny):
-        super().__init__(tiny, LIMITS)
-        self._contracts = {}
-
-    async def do(self, task):
-        await asyncio.sleep(0.002)
-        if not isinstance(task, Terms):
-            return await super().do(task)
-        if task.constraint is KILLS_ITS_WORKER:
-            await asyncio.sleep(LIMITS.prepare_timeout_s)
-            raise WorkerLost("it crashed its worker")
-        key = id(task.constraint), bool(task.tools), task.tool_choice, task.parallel_calls
-        if key not in self._contracts:
-            self._contracts[key] = await super().do(task)
-        return self._contracts[key]
 
 
 async def _at_once(work):
@@ -76,13 +56,14 @@ class _World:
         capacity, blocks = self.chance.choice([4, 32, 32]), self.chance.choice([40, 40, 400])
         self.engine = engine.SimulatedEngine(tiny, LIMITS, capacity, blocks, self.counts)
         nonces = itertools.count()
-        workers = _workers.get(tiny) or _workers.setdefault(tiny, _Workers(tiny))
+        self.forker = SimulatedForker(tiny, self.chance, self.counts)
         self.service = Service(
             tiny,
             self.engine,
             ["tiny"],
             LIMITS,
-            workers=workers,
+            policy=Policy(loop_tokens=256),
+            workers=WorkerPool(tiny, LIMITS, self.forker),
             compiler=compiler_for(tiny),
             offload=_at_once,
             new_nonce=lambda: f"n{next(nonces)}",
@@ -91,6 +72,7 @@ class _World:
     async def run(self):
         async with self.service:
             await self._storm()
+            self.forker.stormy = False
             # A stalled engine is only noticed when it has work, so give it some until it is back.
             storm_ended = self.now()
             while any(until > self.now() for _, until in self.engine.outages):
@@ -109,8 +91,10 @@ class _World:
             await asyncio.sleep(1)
             status = self.engine.status()
             assert (status.jobs, status.kv_usage, self.service.open_choices) == (0, 0, 0), "work was leaked"
+            assert not any(worker.busy for worker in self.forker.living), "abandoned preparation went on"
         await asyncio.sleep(1)
         assert len(asyncio.all_tasks()) == 1, "a task was leaked"
+        assert not self.forker.living, "a worker was leaked"
         return Report(self.counts, self.history)
 
     async def _storm(self):
@@ -130,7 +114,12 @@ class _World:
         began, choices = self.now(), defaultdict(list)
         try:
             async with asyncio.timeout(ENDS_WITHIN_S):
-                reply = await self.service.submit(request)
+                try:
+                    async with asyncio.timeout(patience_s):
+                        reply = await self.service.submit(request)
+                except TimeoutError:
+                    self.counts["abandoned preparations"] += 1
+                    return None
                 if patience_s is not None:
                     asyncio.get_running_loop().call_later(patience_s, reply.close)
                 while events := await reply.read():

@@ -2,19 +2,28 @@
 
 flags.py       a command line, a config file or keywords -> one mapping of options
 vllm_flags.py  what becomes of each of `vllm serve`'s flags
+groups.py      our own flags; values.py takes them out of that mapping
 settings.py    that mapping -> checked values
+choosing.py    the engine that they ask for, and its own flags
 """
 
+from dataclasses import replace
 from typing import Any
 
 from wholeturn.assembly.flags import from_keywords
 from wholeturn.assembly.settings import Settings, read_settings
 from wholeturn.engines import Engine
+from wholeturn.engines.llama import LlamaLaunch
 from wholeturn.engines.local import LocalEngine, LocalOptions
-from wholeturn.model.loading import load_model
+from wholeturn.grammar.guide import Compiler
+from wholeturn.model.gguf import gguf_file
+from wholeturn.model.loading import Model, load_model
 from wholeturn.service import Service
+from wholeturn.service.link import Caller
+from wholeturn.service.metrics import Metrics
+from wholeturn.service.sharing import SharedEngine, SharedLedger, SharedServer
 
-__all__ = ["assemble", "build_service"]
+__all__ = ["assemble", "build_service", "engine_for", "service_for"]
 
 
 def build_service(model: str, **options: Any) -> Service:
@@ -27,12 +36,41 @@ def build_service(model: str, **options: Any) -> Service:
 
 def assemble(settings: Settings) -> Service:
     """Reads the model's small files, and may download them. Weights load when the service starts."""
-    model = load_model(settings.source)
-    engine: Engine
-    if isinstance(settings.engine, LocalOptions):
-        engine = LocalEngine(settings.source, model.vocabulary, settings.engine, settings.limits)
-    else:
-        from wholeturn.engines.vllm.engine import VllmEngine  # only this engine needs aiohttp
+    return service_for(settings, load_model(settings.source))
 
-        engine = VllmEngine(settings.engine, model.tokenizer, settings.limits)
-    return Service(model, engine, settings.names, settings.limits, settings.on_limit, policy=settings.policy)
+
+def service_for(
+    settings: Settings, model: Model, supervisor: Caller | None = None, metrics: Metrics | None = None
+) -> Service:
+    """With a supervisor, it is one of several front ends, and the engine is the supervisor's."""
+    engine, compiler = engine_for(settings, model, supervisor)
+    return Service(
+        model,
+        engine,
+        settings.names,
+        settings.limits,
+        settings.on_limit,
+        policy=settings.policy,
+        ledger=SharedLedger(supervisor) if supervisor else None,
+        metrics=metrics,
+        compiler=compiler,
+    )
+
+
+def engine_for(
+    settings: Settings, model: Model, supervisor: Caller | None = None
+) -> tuple[Engine, Compiler | None]:
+    """And the compiler, if the engine checks tokens in this process: a grammar is then compiled once."""
+    target, source, limits = settings.engine, settings.source, settings.limits
+    if isinstance(target, LocalOptions):
+        return SharedEngine(supervisor) if supervisor else LocalEngine(
+            source, model.vocabulary, target, limits
+        ), None
+    from wholeturn.engines.remote.supervisor import RemoteEngine  # only these engines need aiohttp
+
+    compiler = Compiler(model.vocabulary, limits.grammar_cache_entries)
+    if supervisor:
+        return RemoteEngine(SharedServer(supervisor), model.tokenizer, compiler, limits), compiler
+    if isinstance(target, LlamaLaunch):
+        target = replace(target, file=str(gguf_file(source.model, source.revision, source.download_dir)))
+    return RemoteEngine(target, model.tokenizer, compiler, limits), compiler

@@ -21,6 +21,8 @@ Options = dict[str, Any]
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _OUR_SWITCHES = frozenset({"drafts", "help", "show-schema", "stream-arguments"})
+_GUARDS = ("api-key", "ssl-certfile", "ssl-cert-reqs")
+_ALWAYS_TEXT = vllm_flags.LISTS | {"model", "revision", "tokenizer", "tokenizer-revision", "upstream-api-key"}
 
 
 def from_command_line(words: Sequence[str]) -> Options:
@@ -121,15 +123,44 @@ def _named(keywords: Mapping[str, Any]) -> Options:
     return options
 
 
+def refuse_blank_guards(written: Mapping[str, Any]) -> None:
+    """In YAML, a variable that is not set leaves a key with no value. That must not open the server."""
+    for key, value in written.items():
+        if value is None and (name := _name(str(key))) in _GUARDS:
+            raise SetupError(f"{name} is empty: if it comes from a variable, that variable is not set")
+
+
+class _AsTyped(yaml.SafeLoader):
+    """Reads a flag's value as the command line would: `012345`, `3.10` and a key of `no` stay as they are.
+
+    Inside a mapping, which becomes JSON, YAML's types hold.
+    """
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            self.flatten_mapping(node)
+            node.value = [(key, _as_typed(_name(str(key.value)), value)) for key, value in node.value]
+        return super().construct_document(node)
+
+
+def _as_typed(name: str, node: yaml.Node) -> yaml.Node:
+    if isinstance(node, yaml.SequenceNode) and name in vllm_flags.LISTS:
+        return yaml.SequenceNode(node.tag, [_as_typed(name, item) for item in node.value])
+    kind = node.tag.rpartition(":")[2]
+    is_text = kind in ("int", "float", "timestamp") or (kind == "bool" and name in _ALWAYS_TEXT)
+    return yaml.ScalarNode("tag:yaml.org,2002:str", node.value) if is_text and not _is_switch(name) else node
+
+
 def _over_config(options: Options) -> Options:
     if (file := options.pop("config", None)) is None:
         return options
     try:
-        content = yaml.safe_load(Path(str(file)).expanduser().read_bytes()) or {}
+        content = yaml.load(Path(str(file)).expanduser().read_bytes(), _AsTyped) or {}
     except (OSError, yaml.YAMLError) as error:
         raise SetupError(f"cannot read --config {file}: {error}") from error
     if not isinstance(content, dict) or "config" in (filed := _named(content)):
         raise SetupError(f"--config {file} must map flags to values, and cannot name another file")
+    refuse_blank_guards({key: value for key, value in content.items() if _name(str(key)) not in options})
     return {name: value for name, value in filed.items() if name not in options} | options
 
 

@@ -4,6 +4,7 @@ A flag that is neither here nor in `settings` is an engine flag, and goes to vLL
 """
 
 SHORT = {
+    "-asc": "api-server-count",
     "-q": "quantization",
     "-tp": "tensor-parallel-size",
     "-pp": "pipeline-parallel-size",
@@ -44,7 +45,7 @@ LISTS = _names("""
 """)
 
 # These ask for what we always do.
-ALWAYS_ON = _names("enable-auto-tool-choice enable-request-id-headers")
+ALWAYS_ON = _names("enable-auto-tool-choice enable-prompt-tokens-details enable-request-id-headers")
 
 
 def _because(reasons: dict[str, str]) -> dict[str, str]:
@@ -58,7 +59,7 @@ NO_EFFECT = _because(
         "chat-template-content-format": "the template shows which form of content it takes",
         "reasoning-config": "the model's family says how its reasoning ends",
         "swap-space": "vLLM no longer has it",
-        "enable-prompt-tokens-details enable-per-request-metrics": "responses do not carry these figures",
+        "enable-per-request-metrics": "responses do not carry these figures",
         "enable-force-include-usage": "a stream carries usage when the request asks for it",
         "fingerprint-mode fingerprint-value": "responses carry no fingerprint",
         "enable-log-outputs enable-log-deltas": "output is never logged",

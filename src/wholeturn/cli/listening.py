@@ -13,11 +13,12 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from wholeturn.assembly.settings import ListenFlags
+from wholeturn.assembly.groups import ListenFlags
 from wholeturn.core.errors import SetupError
+from wholeturn.core.limits import Limits
 
 _OPEN_FILES = 65536  # a request takes two: the client's connection and the engine's
-_IDLE_CONNECTION_S = 75  # longer than clients and load balancers keep theirs, so they are first to close
+_LAST_WORDS_S = 0.5  # after the drain time, for the streams that it ended to say so
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +45,7 @@ def listening(flags: ListenFlags) -> Iterator[Listener]:
             Path(flags.uds).unlink(missing_ok=True)
 
 
-def server_config(app: ASGIApp, flags: ListenFlags, shutdown_timeout_s: float) -> uvicorn.Config:
+def server_config(app: ASGIApp, flags: ListenFlags, limits: Limits) -> uvicorn.Config:
     names = ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")
     tls: dict[str, Any] = {name: value for name in names if (value := getattr(flags, name))}
     if tls and not flags.ssl_certfile:  # uvicorn would serve plain HTTP
@@ -59,8 +60,8 @@ def server_config(app: ASGIApp, flags: ListenFlags, shutdown_timeout_s: float) -
         log_config=None,
         log_level=flags.uvicorn_log_level,
         access_log=not flags.disable_uvicorn_access_log,
-        timeout_keep_alive=_IDLE_CONNECTION_S,
-        timeout_graceful_shutdown=shutdown_timeout_s,  # type: ignore[arg-type]  # a float serves too
+        timeout_keep_alive=limits.idle_connection_s,  # type: ignore[arg-type]  # a float serves too
+        timeout_graceful_shutdown=limits.drain_timeout_s + _LAST_WORDS_S,  # type: ignore[arg-type]
         **tls,
     )
     if flags.uvicorn_log_level == "info":  # its own start-up lines would say "running" while we load

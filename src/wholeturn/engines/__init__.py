@@ -1,10 +1,13 @@
 """Engines produce tokens. Nothing trusts them: `Turn` checks each token again."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from wholeturn.core.job import Job, Step
+from wholeturn.core.request import Request
+
+BAN = -100  # the logit bias that means "never"
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +16,7 @@ class EngineInfo:
     capacity: int  # jobs worth handing over at once; the service queues the rest
     adapters: tuple[str, ...] = ()  # LoRA names that `Job.adapter` may hold
     fields: frozenset[str] = frozenset()  # keys of `Job.engine_fields` that it honours
+    vet: Callable[[Request], None] | None = None  # raises `RequestError` for what would harm it
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +25,12 @@ class EngineStatus:
     jobs: int = 0  # jobs that it still holds anything for
     kv_usage: float = 0.0  # the share of the KV cache that those jobs hold
     restarts: int = 0
+    working_at: float = float("-inf")  # on the loop's clock: when it last showed that silent jobs only wait
+
+
+@dataclass(frozen=True, slots=True)
+class Repair(Step):
+    """Tokens that stand in for an illegal one, from an engine without masks."""
 
 
 class Engine(Protocol):

@@ -37,6 +37,14 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def _fetch(name: str, revision: str | None, cache: str | None) -> Path:
+    from wholeturn.model.gguf import (  # it builds on modules that import this one
+        gguf_file,
+        gguf_folder,
+        is_gguf,
+    )
+
+    if is_gguf(name):
+        return gguf_folder(gguf_file(name, revision, cache))
     if (folder := Path(name).expanduser()).is_dir():
         return folder
     from huggingface_hub import snapshot_download

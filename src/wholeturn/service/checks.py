@@ -5,9 +5,6 @@ from wholeturn.core.limits import Limits
 from wholeturn.core.request import RawPrompt, Request
 from wholeturn.engines import EngineInfo
 
-_MAX_STOP_CHARS = 4096
-_MAX_BAD_WORDS = 1024
-
 
 def check_request(request: Request, vocabulary_size: int, engine: EngineInfo, limits: Limits) -> None:
     stopping = request.stopping
@@ -15,10 +12,15 @@ def check_request(request: Request, vocabulary_size: int, engine: EngineInfo, li
         raise RequestError(f"n is {request.n}, over the limit of {limits.max_choices} (--max-choices)", "n")
     if len(stopping.strings) > limits.max_stop_strings:
         raise RequestError(f"stop has over {limits.max_stop_strings} strings (--max-stop-strings)", "stop")
-    if any(len(string) > _MAX_STOP_CHARS for string in stopping.strings):
-        raise RequestError(f"A string in stop is over the limit of {_MAX_STOP_CHARS} characters", "stop")
-    if len(stopping.bad_words) > _MAX_BAD_WORDS:
-        raise RequestError(f"bad_words is over the limit of {_MAX_BAD_WORDS} words", "bad_words")
+    if any(len(string) > limits.max_stop_chars for string in stopping.strings):
+        raise RequestError(
+            f"A string in stop is over the limit of {limits.max_stop_chars} characters (--max-stop-chars)",
+            "stop",
+        )
+    if len(stopping.bad_words) > limits.max_bad_words:
+        raise RequestError(
+            f"bad_words is over the limit of {limits.max_bad_words} words (--max-bad-words)", "bad_words"
+        )
     for name in request.engine_fields:
         if name not in engine.fields:
             raise RequestError(f"{name} is not supported by this server's engine: leave it out", name)
@@ -27,6 +29,8 @@ def check_request(request: Request, vocabulary_size: int, engine: EngineInfo, li
     check_token_ids("logit_bias", tuple(request.sampling.logit_bias), vocabulary_size)
     check_token_ids("stop_token_ids", tuple(stopping.token_ids), vocabulary_size)
     check_token_ids("allowed_token_ids", stopping.allowed_token_ids or (), vocabulary_size)
+    if engine.vet:
+        engine.vet(request)
 
 
 def check_token_ids(param: str, tokens: tuple[int, ...], vocabulary_size: int) -> None:

@@ -1,12 +1,17 @@
 """Prometheus metrics: vLLM's main names, so that its dashboards work, and ours beside them."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from wholeturn.core.events import Failed, Finished
 from wholeturn.engines import EngineStatus
+from wholeturn.service.ledger import Load
 from wholeturn.turn.turn import Turn
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
@@ -15,13 +20,17 @@ _SAMPLE_NAME = re.compile(r"(?:# \w+ )?([\w:]+?)(?:_total|_created|_bucket|_coun
 
 
 class Metrics:
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, shared_folder: str | None = None) -> None:
+        """Several front ends add up their counts in `shared_folder`, which is $PROMETHEUS_MULTIPROC_DIR."""
         self._registry = CollectorRegistry()
         self._labels = {"model_name": model_name, "engine": "0"}
-        ProcessCollector(registry=self._registry)
+        self._shown = self._registry
+        if shared_folder:
+            self._shown = CollectorRegistry()
+            MultiProcessCollector(self._shown, shared_folder)  # type: ignore[no-untyped-call]
+        else:
+            ProcessCollector(registry=self._registry)
 
-        self.running = self._add(Gauge, "vllm:num_requests_running", "Choices in the engine.")
-        self.waiting = self._add(Gauge, "vllm:num_requests_waiting", "Choices being prepared or queued.")
         self.prompt_tokens = self._add(Counter, "vllm:prompt_tokens", "Prompt tokens.")
         self.generation_tokens = self._add(
             Counter, "vllm:generation_tokens", "Tokens that the engine produced."
@@ -30,7 +39,7 @@ class Metrics:
             "vllm:time_to_first_token_seconds", "From arrival to the first token."
         )
         self.between_tokens = self._seconds(
-            "vllm:inter_token_latency_seconds", "Between two steps of a choice."
+            "vllm:inter_token_latency_seconds", "Between two steps of a choice, for each token."
         )
         self.queue_time = self._seconds(
             "vllm:request_queue_time_seconds", "Waiting for a place in the engine."
@@ -45,6 +54,18 @@ class Metrics:
         self.preparation_kills = self._add(
             Counter, "wholeturn:preparation_kills", "Workers lost to a request."
         )
+        self.tools_prepared = self._add(
+            Counter, "wholeturn:tools_prepared", "Tools that were not found ready."
+        )
+        self.repairs = self._add(
+            Counter, "wholeturn:repairs", "Illegal tokens replaced, on an engine without masks."
+        )
+        self._overruled_answers = self._add(
+            Counter, "wholeturn:overruled_answers", "Choices with a value that a mask changed."
+        )
+        self._overruled_values = self._add(
+            Counter, "wholeturn:overruled_values", "Values that a mask changed."
+        )
         self._prompt_sizes = self._add(
             Histogram, "vllm:request_prompt_tokens", "Prompt sizes.", buckets=_TOKENS
         )
@@ -52,8 +73,6 @@ class Metrics:
         self._illegal_tokens = self._add(
             Counter, "wholeturn:illegal_tokens", "Tokens that the grammar refused."
         )
-        self._restarts = self._add(Counter, "wholeturn:engine_restarts", "Restarts of the engine.")
-        self._healthy = self._add(Gauge, "wholeturn:engine_healthy", "1 while the engine can generate.")
         self._success = self._by("finished_reason", "vllm:request_success", "Choices ended.")
         self._endings = self._by(
             "cause", "wholeturn:endings", "Choices ended, by finish reason or error code."
@@ -64,7 +83,6 @@ class Metrics:
         self.http = Counter(
             "http_requests", "HTTP requests.", ["handler", "method", "status"], registry=self._registry
         )
-        self._restarts_seen = 0
 
     def count_ending(self, ending: Finished | Failed, prompt_tokens: int, turn: Turn | None) -> None:
         self._prompt_sizes.observe(prompt_tokens)
@@ -75,6 +93,9 @@ class Metrics:
         else:
             self._count(self._success, "length" if ending.reason == "length" else "stop")
             self._count(self._endings, ending.reason)
+            if ending.overruled:
+                self._overruled_answers.inc()
+                self._overruled_values.inc(len(ending.overruled))
             if ending.closure:
                 self._count(self._closures, ending.closure.cause)
                 for call in ending.closure.withheld:
@@ -84,12 +105,10 @@ class Metrics:
             for reason, count in list(turn.resumes.items()):
                 self._count(self._resumes, reason, count)
 
-    def render(self, engine: EngineStatus, engine_metrics: str) -> str:
+    def render(self, load: Load, engine: EngineStatus, engine_metrics: str) -> str:
         """Ours, then those of the engine's that we do not measure ourselves: it sees jobs, not requests."""
-        self._healthy.set(engine.healthy)
-        self._restarts.inc(max(engine.restarts - self._restarts_seen, 0))
-        self._restarts_seen = engine.restarts
-        ours = generate_latest(self._registry).decode()
+        present = _Present(self._labels, load, engine)
+        ours = (generate_latest(present) + generate_latest(self._shown)).decode()
         taken = {_family(line) for line in ours.splitlines()}
         return ours + "".join(
             f"{line}\n" for line in engine_metrics.splitlines() if _family(line) not in taken
@@ -108,6 +127,29 @@ class Metrics:
 
     def _count(self, counter: Counter, label: str, amount: int = 1) -> None:
         counter.labels(*self._labels.values(), label).inc(amount)
+
+
+@dataclass(frozen=True, slots=True)
+class _Present:
+    """What is read at the moment of asking, and so is not added up."""
+
+    labels: dict[str, str]
+    load: Load
+    engine: EngineStatus
+
+    def collect(self) -> Iterator[Metric]:
+        load, engine = self.load, self.engine
+        for name, value, meaning in (
+            ("vllm:num_requests_running", load.running, "Choices in the engine."),
+            ("vllm:num_requests_waiting", load.preparing + load.queued, "Choices being prepared or queued."),
+            ("wholeturn:requests_preparing", load.preparing, "Choices that wait for a worker, or have one."),
+            ("wholeturn:engine_healthy", engine.healthy, "1 while the engine can generate."),
+            ("wholeturn:engine_restarts_total", engine.restarts, "Restarts of the engine."),
+        ):
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(name, meaning, labels=list(self.labels))
+            family.add_metric(list(self.labels.values()), value)
+            yield family
 
 
 def _family(line: str) -> str | None:

@@ -1,25 +1,98 @@
 """The work on a caller's input that may hang or crash, and so runs in worker processes."""
 
+import hashlib
+import io
+import pickle
 import time
-from dataclasses import replace
-from typing import Protocol, overload
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, overload
 
-from wholeturn.core.errors import RequestError
+from cachetools import LRUCache
+
+from wholeturn.constraints import JsonChecker
+from wholeturn.core.errors import EngineUnavailable, RequestError
 from wholeturn.core.limits import Limits
-from wholeturn.core.request import Request
+from wholeturn.core.request import Request, Tool
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.loading import Model
 from wholeturn.turn.contract import Contract, draw_up
-from wholeturn.turn.offer import Terms
+from wholeturn.turn.offer import Terms, admit_offered, admit_tools
 from wholeturn.turn.prompt import Prompt, render_prompt
 
-_HEAVY_CPU_S, _TOOL_CPU_S = 0.1, 0.02  # many light tools do not make a heavy contract
+_TOOLS_A_TIMEOUT = 128  # each tool is a schema of its own, so a long list honestly needs longer
+_WORKERS_TOOL_BYTES = 4 << 20  # as pickles; they are ten times that in memory
 
 
 class WorkerLost(RequestError):
-    """The worker ran out of time or memory on this request, or crashed."""
+    """The request itself took its worker's time or memory, or crashed it twice. It would do so again."""
 
     code = "too_complex"
+
+
+class PreparationFailed(EngineUnavailable):
+    """Workers were killed or held up from outside. That says nothing about the request."""
+
+    code = "preparation_failed"
+
+
+@dataclass(frozen=True, slots=True)
+class PackedTool:
+    """One tool's checker, as it travels between processes."""
+
+    pickled: bytes
+    cpu_s: float  # what admitting it took
+
+
+@dataclass(frozen=True, slots=True)
+class ToolBatch:
+    """Admit some of a long list's tools. Those that are refused are left out of the answer."""
+
+    terms: Terms
+    limit_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Commission:
+    """Draw up a contract, and admit only those of its tools that are not `known`."""
+
+    terms: Terms
+    known: Mapping[bytes, PackedTool]
+    new_tools: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """A contract without its tools' checkers, which the front end shares between contracts."""
+
+    contract: Contract
+    tool_keys: Mapping[str, bytes]
+    admitted: Mapping[bytes, PackedTool]
+    cpu_s: float
+
+
+Task = Request | ToolBatch | Commission
+
+
+def digest(value: object) -> bytes:
+    """Equal for equal plain values, in any process."""
+    pickler = pickle.Pickler(written := io.BytesIO())
+    pickler.fast = True  # or the bytes would depend on which equal strings are the same object
+    try:
+        pickler.dump(value)
+    except ValueError:  # how it reports a value that contains itself
+        raise RecursionError from None
+    return hashlib.sha256(written.getbuffer()).digest()
+
+
+def tool_key(tool: Tool, terms: Terms) -> bytes:
+    """All that a tool's checker depends on."""
+    spacing = terms.constraint.whitespace_pattern if terms.constraint else None
+    return digest((tool.parameters, tool.grammar, terms.json_layout, spacing))
+
+
+def time_limit_s(tools: int, limits: Limits) -> float:
+    return limits.prepare_timeout_s * max(-(-min(tools, limits.max_tools) // _TOOLS_A_TIMEOUT), 1)
 
 
 class Workshop:
@@ -29,24 +102,52 @@ class Workshop:
         self._model = model
         self._limits = limits
         self._compiler = Compiler(model.vocabulary)
+        self._unpacked: LRUCache[bytes, tuple[JsonChecker, int]] = LRUCache(
+            _WORKERS_TOOL_BYTES, lambda kept: min(kept[1], _WORKERS_TOOL_BYTES)
+        )
 
-    @overload
-    def do(self, task: Terms) -> Contract: ...
-    @overload
-    def do(self, task: Request) -> Prompt: ...
-    def do(self, task: Terms | Request) -> Contract | Prompt:
-        if isinstance(task, Terms):
-            started = time.thread_time()
-            contract = draw_up(task, self._model, self._compiler, self._limits)
-            allowed_s = _HEAVY_CPU_S + _TOOL_CPU_S * len(task.tools)
-            return replace(contract, heavy=time.thread_time() - started > allowed_s)
-        return render_prompt(task, self._model)
+    def do(self, task: Task) -> Any:
+        if isinstance(task, Request):
+            return render_prompt(task, self._model)
+        started = time.thread_time()
+        known = task.known if isinstance(task, Commission) else {}
+        admitted: dict[bytes, PackedTool] = {}
+        keys: dict[str, bytes] = {}
+
+        def admit(tool: Tool, param: str, terms: Terms, limits: Limits) -> JsonChecker:
+            key = keys[tool.name] = tool_key(tool, terms)
+            if packed := known.get(key) or admitted.get(key):
+                kept = self._unpacked.get(key)
+                checker: JsonChecker = kept[0] if kept else pickle.loads(packed.pickled)
+            else:
+                began = time.thread_time()
+                checker = admit_offered(tool, param, terms, limits)
+                packed = admitted[key] = PackedTool(pickle.dumps(checker), time.thread_time() - began)
+            self._unpacked[key] = checker, len(packed.pickled)
+            return checker
+
+        if isinstance(task, ToolBatch):
+            admit_tools(task.terms, self._limits, admit)
+            return admitted
+        contract = draw_up(task.terms, self._model, self._compiler, self._limits, admit)
+        return Draft(
+            replace(contract, answer=replace(contract.answer, tools={})),
+            {name: keys[name] for name in contract.answer.tools},
+            admitted,
+            time.thread_time() - started,
+        )
 
 
 class Workers(Protocol):
+    """Runs `Workshop.do` elsewhere. Cancelling `do` stops the work."""
+
     async def start(self) -> None: ...
 
     async def stop(self) -> None: ...
 
-    async def do(self, task: Terms | Request) -> Contract | Prompt:
-        """As `Workshop.do`, or raises `WorkerLost`."""
+    @overload
+    async def do(self, task: Request) -> Prompt: ...
+    @overload
+    async def do(self, task: ToolBatch) -> Mapping[bytes, PackedTool]: ...
+    @overload
+    async def do(self, task: Commission) -> Draft: ...

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,11 +19,15 @@ from wholeturn.core.errors import (
     WholeturnError,
 )
 from wholeturn.core.events import Event, Failed, Finished
+from wholeturn.core.job import Step
 from wholeturn.core.limits import Limits
-from wholeturn.engines import Engine
+from wholeturn.engines import Engine, Repair
 from wholeturn.grammar.guide import Compiler
-from wholeturn.service.contracts import Contracts, Entry
+from wholeturn.service.blame import Trait
+from wholeturn.service.contracts import Entry
+from wholeturn.service.ledger import Ledger
 from wholeturn.service.metrics import Metrics
+from wholeturn.service.planning import time_limit_s
 from wholeturn.service.reply import Reply
 from wholeturn.turn.plan import Plan
 from wholeturn.turn.turn import Turn
@@ -32,11 +36,16 @@ logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 Offload = Callable[[Callable[[], Any]], Awaitable[Any]]
 
+# Each step costs the engine's server and ours far more than a token does, so they are made fewer where
+# nobody would notice: a constrained answer is sent on in pieces anyway, and a busy server lags anyway.
+_WHOLE_STRIDE, _ANSWER_STRIDE, _BUSY_STRIDE, _BUSY_CHOICES = 16, 8, 4, 128
+
 
 @dataclass(eq=False, slots=True)
 class Choice:
     plan: Plan
     entry: Entry
+    traits: tuple[Trait, ...]
     reply: Reply
     index: int
     nonce: str
@@ -46,7 +55,8 @@ class Choice:
     first_token: float | None = None
     heard: float = 0.0  # when its job began, or last gave a step
     job_started: bool = False
-    alarm: asyncio.Timeout | None = None  # set while it waits for the engine
+    waiting: bool = False  # for the engine
+    repairs: int = 0
     error: WholeturnError | None = None  # why it was interrupted
 
 
@@ -56,17 +66,19 @@ class Runner:
         engine: Engine,
         capacity: int,
         compiler: Compiler,
-        contracts: Contracts,
+        ledger: Ledger,
         limits: Limits,
         metrics: Metrics,
         offload: Offload,
+        load_changed: Callable[[], None],
     ) -> None:
         self.choices: dict[Choice, asyncio.Task[None]] = {}
         self.running = 0
         self._engine = engine
         self._places = asyncio.Semaphore(capacity)
         self._compiler = compiler
-        self._contracts = contracts
+        self._ledger = ledger
+        self._load_changed = load_changed
         self._limits = limits
         self._metrics = metrics
         self._offload = offload
@@ -84,14 +96,16 @@ class Runner:
         limits = self._limits
         while True:
             await asyncio.sleep(min(limits.stall_timeout_s / 4, 1.0))
-            now = self._now()
-            all_silent = now - self._engine_heard > limits.stall_timeout_s
+            all_silent = (
+                await self._ledger.silence_s(self._now() - self._engine_heard) > limits.stall_timeout_s
+            )
+            now, status = self._now(), self._engine.status()
             stalled = [
                 choice
                 for choice in self.choices
                 # Until its first step, a job may be waiting its turn inside a busy engine.
-                if choice.alarm
-                and now - choice.heard
+                if choice.waiting
+                and now - max(choice.heard, status.working_at)
                 > limits.stall_timeout_s + (0 if choice.job_started or all_silent else limits.queue_timeout_s)
             ]
             for choice in stalled:
@@ -99,6 +113,8 @@ class Runner:
                 self.interrupt(choice, EngineStalled(silence))
             if stalled and all_silent:
                 logger.error("The engine has stalled: restarting it")
+                for choice in stalled:
+                    self._ledger.blame(choice.traits, status.restarts)
                 self._engine_heard = now
                 self._engine.restart()
 
@@ -116,13 +132,14 @@ class Runner:
                 f"No place came free in {self._limits.queue_timeout_s:g} s (--queue-timeout-s)"
             ) from None
         self.running += 1
+        self._load_changed()
         try:
             self._metrics.queue_time.observe(self._now() - queued)
             turn = choice.turn = await self._new_turn(choice)
             self._emit(choice, await self._work(choice, turn.begin))
             while not turn.done:
                 await self._run_job(choice, turn)
-            self._contracts.clear_of_blame(choice.entry)
+            self._ledger.acquit(choice.traits)
             if turn.illegal_tokens > self._limits.max_faults and choice.plan.rules.grammar:
                 self._compiler.forget(choice.plan.rules.grammar)  # a worn-out lexer refuses good tokens too
         finally:
@@ -136,28 +153,23 @@ class Runner:
             own_seed = None if seed is None else seed + choice.index
             return Turn(plan, self._compiler, self._limits, own_seed, choice.nonce)
 
-        if plan.rules.grammar is None or self._compiler.is_compiled(plan.rules.grammar):
-            return build()
-        return await self._off_loop(build, 2 * self._limits.prepare_timeout_s)
+        if (grammar := plan.rules.grammar) and not self._compiler.is_compiled(grammar):
+            async with choice.entry.compiling:  # once, however many choices come together
+                if not self._compiler.is_compiled(grammar):
+                    limit_s = 2 * time_limit_s(len(plan.contract.answer.tools), self._limits)
+                    return await self._off_loop(build, limit_s)
+        return build()
 
     async def _run_job(self, choice: Choice, turn: Turn) -> None:
         status = self._engine.status()
-        deadline = choice.arrived + self._limits.request_timeout_s
-        choice.heard, choice.job_started = self._now(), False
+        job = replace(turn.next_job(), stride=self._stride(choice.plan))
         try:
-            async with aclosing(self._engine.generate(turn.next_job())) as steps:
-                while turn.listening:
-                    try:
-                        async with asyncio.timeout_at(deadline) as choice.alarm:
-                            step = await anext(steps, None)
-                    finally:
-                        choice.alarm = None
-                    if step is None:
-                        raise GenerationFault("the engine ended the job before the turn had ended")
-                    self._heard_from(choice, len(step.tokens))
-                    self._emit(choice, await self._work(choice, partial(turn.feed, step), len(step.tokens)))
-                    if turn.listening and choice.heard >= deadline:
-                        raise TimeoutError
+            async with aclosing(self._engine.generate(job)) as steps:
+                await self._listen(choice, turn, steps)
+            if turn.listening and choice.repairs > self._limits.max_repairs:
+                self._emit(choice, await self._work(choice, partial(turn.expire, "invalid_output")))
+            elif turn.listening:
+                raise GenerationFault("the engine ended the job before the turn had ended")
         except TimeoutError:
             self._emit(choice, await self._work(choice, turn.expire))
         except GenerationFault as fault:
@@ -165,8 +177,43 @@ class Runner:
             self._emit(choice, turn.recover(fault))
         except EngineUnavailable:
             if status.healthy:
-                self._contracts.blame(choice.entry, status.restarts)
+                self._ledger.blame(choice.traits, status.restarts)
             raise
+
+    async def _listen(self, choice: Choice, turn: Turn, steps: AsyncIterator[Step]) -> None:
+        """Every token passes through this loop, so it sets no timer of its own for a step."""
+        deadline = choice.arrived + self._limits.request_timeout_s
+        choice.heard, choice.job_started, choice.waiting = self._now(), False, True
+        try:
+            async with asyncio.timeout_at(deadline) as alarm:
+                async for step in steps:
+                    self._heard_from(choice, len(step.tokens))
+                    if isinstance(step, Repair):
+                        choice.repairs += 1
+                        self._metrics.repairs.inc()
+                    feed = partial(turn.feed, step)
+                    if choice.entry.slow:  # a thread cannot be interrupted, so the deadline waits for it
+                        alarm.reschedule(None)
+                        choice.waiting = False
+                        self._emit(choice, await self._work(choice, feed, len(step.tokens)))
+                        choice.waiting = True
+                        alarm.reschedule(deadline)
+                    elif events := _charged(choice.entry, feed, len(step.tokens)):
+                        self._emit(choice, events)
+                    if not turn.listening or choice.repairs > self._limits.max_repairs:
+                        return
+                    if choice.heard >= deadline:
+                        raise TimeoutError
+        finally:
+            choice.waiting = False
+
+    def _stride(self, plan: Plan) -> int:
+        if not plan.request.streamed:
+            return _WHOLE_STRIDE
+        may_reason = plan.layout.reasoning_open and plan.prompt.start in ("open", "undecided")
+        if not (plan.contract.answer.free_text or may_reason):
+            return _ANSWER_STRIDE
+        return _BUSY_STRIDE if self.running > _BUSY_CHOICES else 1
 
     def _heard_from(self, choice: Choice, tokens: int) -> None:
         now = self._engine_heard = self._now()
@@ -174,21 +221,13 @@ class Runner:
             choice.first_token = now
             self._metrics.first_token.observe(now - choice.arrived)
         elif tokens:
-            self._metrics.between_tokens.observe(now - choice.heard)
+            self._metrics.between_tokens.observe((now - choice.heard) / tokens)
         self._metrics.generation_tokens.inc(tokens)
         choice.heard, choice.job_started = now, True
 
     async def _work(self, choice: Choice, work: Callable[[], list[Event]], tokens: int = 0) -> list[Event]:
         """Most of a turn's work takes microseconds. A constraint that has been slow gets a thread."""
-
-        def charged() -> list[Event]:
-            started = time.thread_time()
-            events = work()
-            choice.entry.charge(time.thread_time() - started, tokens)
-            return events
-
-        if choice.entry.contract.grammar is None:
-            return work()
+        charged = partial(_charged, choice.entry, work, tokens)
         return await self._off_loop(charged, self._limits.step_timeout_s) if choice.entry.slow else charged()
 
     async def _off_loop(self, work: Callable[[], _Result], timeout_s: float) -> _Result:
@@ -209,6 +248,7 @@ class Runner:
     def _settle(self, choice: Choice) -> None:
         """However the task ended, the choice has its one terminal event after this."""
         task = self.choices.pop(choice)
+        self._load_changed()
         error = choice.error or Cancelled("The caller left") if task.cancelled() else task.exception()
         if not isinstance(error, WholeturnError | None):
             logger.error("A fault of ours ended this request", exc_info=error)
@@ -222,7 +262,7 @@ class Runner:
 
     def _account(self, choice: Choice, ending: Finished | Failed) -> None:
         now, tokens = self._now(), ending.completion_tokens
-        self._metrics.count_ending(ending, len(choice.plan.prompt.tokens), choice.turn)
+        self._metrics.count_ending(ending, choice.plan.prompt.length, choice.turn)
         self._metrics.latency.observe(now - choice.arrived)
         if choice.first_token is not None and tokens > 1:
             self._metrics.token_time.observe((now - choice.first_token) / (tokens - 1))
@@ -234,3 +274,12 @@ class Runner:
             logger.debug(
                 "Ended as %s%s: %d tokens in %.2f s", ending.reason, cause, tokens, now - choice.arrived
             )
+
+
+def _charged(entry: Entry, work: Callable[[], list[Event]], tokens: int) -> list[Event]:
+    if entry.contract.grammar is None:
+        return work()
+    started = time.thread_time()
+    events = work()
+    entry.charge(time.thread_time() - started, tokens)
+    return events

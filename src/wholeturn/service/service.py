@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -15,8 +15,10 @@ from wholeturn.core.request import Chat, OnLimit, Request
 from wholeturn.engines import Engine, EngineInfo
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.loading import Model
+from wholeturn.service.blame import Trait, traits_of
 from wholeturn.service.checks import check_request, check_token_ids
 from wholeturn.service.contracts import Contracts, Entry
+from wholeturn.service.ledger import Books, Ledger, Load, LocalLedger
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.planning import WorkerLost, Workers
 from wholeturn.service.reply import Reply
@@ -43,6 +45,8 @@ class Service:
         on_limit: OnLimit = "report",
         *,
         policy: Policy = Policy(),  # noqa: B008
+        ledger: Ledger | None = None,
+        metrics: Metrics | None = None,
         workers: Workers | None = None,
         compiler: Compiler | None = None,
         offload: Offload = asyncio.to_thread,
@@ -58,7 +62,8 @@ class Service:
         self._compiler = compiler
         self._offload = offload
         self._new_nonce = new_nonce
-        self._metrics = Metrics(self._names[0])
+        self._ledger = ledger or LocalLedger(Books(limits))
+        self._metrics = metrics or Metrics(self._names[0])
         self._contracts = Contracts(self._workers, limits, self._metrics)
         self._info = EngineInfo(0, 0)
         self._runner: Runner | None = None
@@ -84,7 +89,7 @@ class Service:
 
     @property
     def open_choices(self) -> int:
-        return self._preparing + (len(self._runner.choices) if self._runner else 0)
+        return sum(self._load())
 
     async def start(self) -> None:
         starting = [
@@ -105,10 +110,11 @@ class Service:
             self.engine,
             self._info.capacity,
             compiler.result(),
-            self._contracts,
+            self._ledger,
             self.limits,
             self._metrics,
             self._offload,
+            self._report_load,
         )
         self._watchdog = asyncio.create_task(self._runner.watch())
 
@@ -145,29 +151,37 @@ class Service:
                 "The server is shutting down" if self._draining else "The engine is restarting"
             )
         policy = replace(self._policy, **request.policy)
-        entry, prompt = await self._prepare(request, policy)
-        adapter = request.model if request.model in self._info.adapters else None
-        on_limit = request.on_limit or self._on_limit
-        plan = Plan(
-            request, self.model, entry.contract, prompt, self.max_model_len, on_limit, adapter, policy
-        )
-        plan.check_budget()
+        async with self._admitted(request.n):
+            entry, prompt = await self._prepare(request, policy)
+            adapter = request.model if request.model in self._info.adapters else None
+            on_limit = request.on_limit or self._on_limit
+            plan = Plan(
+                request, self.model, entry.contract, prompt, self.max_model_len, on_limit, adapter, policy
+            )
+            plan.check_budget()
+            traits = traits_of(plan, entry.param, entry.key)
+            await self._refuse_suspects(traits)
+            return self._launch(plan, entry, traits, arrived)
+
+    def _launch(self, plan: Plan, entry: Entry, traits: tuple[Trait, ...], arrived: float) -> Reply:
         if self._runner is None:
             raise EngineUnavailable("The server is shutting down")
+        request, prompt = plan.request, plan.prompt
         self._metrics.preparation.observe(asyncio.get_running_loop().time() - arrived)
-        self._metrics.prompt_tokens.inc(len(prompt.tokens))
+        self._metrics.prompt_tokens.inc(prompt.length)
 
-        warnings = tuple(
+        warnings = prompt.warnings + tuple(
             f"The tool {name!r} was left out: {reason}" for name, reason in entry.contract.left_out
         )
-        reply = Reply(request.model or self._names[0], len(prompt.tokens), request.n, warnings)
+        reply = Reply(request.model or self._names[0], prompt.length, request.n, warnings)
         for index in range(request.n):
-            self._runner.launch(Choice(plan, entry, reply, index, self._new_nonce(), arrived))
+            self._runner.launch(Choice(plan, entry, traits, reply, index, self._new_nonce(), arrived))
         return reply
 
     async def tokenize(self, request: Request) -> tuple[int, ...]:
         self._check(request)
-        return (await self._prepare(request, replace(self._policy, **request.policy)))[1].tokens
+        async with self._admitted(1):
+            return (await self._prepare(request, replace(self._policy, **request.policy)))[1].tokens
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         vocabulary = self.model.vocabulary
@@ -181,10 +195,9 @@ class Service:
         ]
 
     async def metrics(self) -> str:
-        running = self._runner.running if self._runner else 0
-        self._metrics.running.set(running)
-        self._metrics.waiting.set(self.open_choices - running)
-        return self._metrics.render(self.engine.status(), await self.engine.metrics())
+        of_engine = await self.engine.metrics()
+        self._report_load()
+        return self._metrics.render(await self._ledger.total(), self.engine.status(), of_engine)
 
     def count_http(self, route: str, method: str, status: int) -> None:
         self._metrics.http.labels(route, method, f"{status // 100}xx").inc()
@@ -199,21 +212,44 @@ class Service:
                 f"The model {request.model[:200]!r} does not exist. This server has: {served}", "model"
             )
         check_request(request, len(self.model.vocabulary.token_bytes), self._info, self.limits)
-        if self.open_choices + request.n > self._info.capacity + self.limits.max_queue:
-            raise Overloaded(
-                f"The queue is full, at {self.limits.max_queue} (--max-queue): try again shortly"
-            )
 
-    async def _prepare(self, request: Request, policy: Policy) -> tuple[Entry, Prompt]:
-        self._preparing += request.n
+    @contextlib.asynccontextmanager
+    async def _admitted(self, choices: int) -> AsyncIterator[None]:
+        """Hold places in the queue while a request is prepared."""
+        self._preparing += choices
         try:
-            entry = await self._contracts.get(Terms.of(request, policy.json_layout))
-            left_out = {name for name, _ in entry.contract.left_out}
-            return entry, await self._render(brief(request, policy), left_out)
+            if not await self._ledger.admit(self._load(), self._info.capacity + self.limits.max_queue):
+                raise Overloaded(
+                    f"The queue is full, at {self.limits.max_queue} (--max-queue): try again shortly"
+                )
+            yield
         except RecursionError:
             raise RequestError("The request is nested too deeply to be prepared") from None
         finally:
-            self._preparing -= request.n
+            self._preparing -= choices
+            self._report_load()
+
+    def _load(self) -> Load:
+        if self._runner is None:
+            return Load(self._preparing)
+        return Load(self._preparing, len(self._runner.choices) - self._runner.running, self._runner.running)
+
+    def _report_load(self) -> None:
+        self._ledger.report(self._load())
+
+    async def _refuse_suspects(self, traits: tuple[Trait, ...]) -> None:
+        if trait := await self._ledger.accuse(traits):
+            subject = f"This {trait.param}" if trait.param else "This request"
+            raise RequestError(
+                f"{subject} is refused: it was in use each of the last {self.limits.max_crashes} times "
+                "that the engine crashed (--max-crashes)",
+                trait.param,
+            )
+
+    async def _prepare(self, request: Request, policy: Policy) -> tuple[Entry, Prompt]:
+        entry = await self._contracts.get(Terms.of(request, policy.json_layout))
+        left_out = {name for name, _ in entry.contract.left_out}
+        return entry, await self._render(brief(request, policy), left_out)
 
     async def _render(self, request: Request, left_out: set[str]) -> Prompt:
         source, param = request.prompt, "prompt"
@@ -223,12 +259,10 @@ class Service:
                 "messages",
             )
         try:
-            prompt = await self._workers.do(Request(request.id, source, stopping=request.stopping))
+            return await self._workers.do(Request(request.id, source, stopping=request.stopping))
         except WorkerLost as error:
             self._metrics.preparation_kills.inc()
             raise WorkerLost(f"The prompt could not be made: {error}. Shorten it", param) from None
-        assert isinstance(prompt, Prompt)
-        return prompt
 
     async def _end_open_choices(self) -> None:
         if self._runner and (open_choices := dict(self._runner.choices)):

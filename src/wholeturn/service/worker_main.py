@@ -1,7 +1,7 @@
 """The process that workers are forked from, and a worker's loop.
 
 It holds the model and the matcher's vocabulary, so a new worker is ready in milliseconds and shares
-their memory. A worker sets timers that kill it, which works even while it is stuck in native code.
+their memory. A worker sets a timer that kills it, which works even while it is stuck in native code.
 """
 
 import gc
@@ -18,39 +18,45 @@ from typing import BinaryIO
 from wholeturn.core.errors import RequestError, WholeturnError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, Constraint, Message, Request
-from wholeturn.service.planning import Workshop
+from wholeturn.service.planning import Commission, Workshop
 from wholeturn.turn.offer import Terms
 
-HEADER = struct.Struct("!Qdd")  # the size of what follows, then the seconds and CPU seconds that it may take
+HEADER = struct.Struct("!Qd")  # the size of what follows, then the CPU seconds that it may take
+# To the forking process: 0 and a socket to make a worker, or a worker's id to end it.
+# From it: the new worker's id, or the exit code of the one that ended.
+NUMBER = struct.Struct("!q")
+OUT_OF_MEMORY = 12  # an exit code
 
 
-def frame(payload: bytes, timeout_s: float = 0, cpu_s: float = 0) -> bytes:
-    """A time of 0 is no limit."""
-    return HEADER.pack(len(payload), timeout_s, cpu_s) + payload
+def frame(payload: bytes, cpu_s: float = 0) -> bytes:
+    return HEADER.pack(len(payload), cpu_s) + payload
 
 
-def _receive(stream: BinaryIO) -> tuple[bytes, float, float] | None:
+def _receive(stream: BinaryIO) -> tuple[bytes, float] | None:
     if len(header := stream.read(HEADER.size)) < HEADER.size:
         return None
-    size, timeout_s, cpu_s = HEADER.unpack(header)
-    return stream.read(size), timeout_s, cpu_s
+    size, cpu_s = HEADER.unpack(header)
+    return stream.read(size), cpu_s
 
 
 def _serve(connection: socket.socket, workshop: Workshop, limits: Limits) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if (statm := Path("/proc/self/statm")).exists():  # only Linux enforces the cap
-        cap = int(statm.read_text().split()[0]) * resource.getpagesize() + limits.prepare_memory_bytes
-        _, inherited = resource.getrlimit(resource.RLIMIT_AS)
-        resource.setrlimit(resource.RLIMIT_AS, (cap if inherited < 0 else min(cap, inherited), inherited))
     stream = connection.makefile("rb")
     while message := _receive(stream):
-        task, timeout_s, cpu_s = message
+        task, cpu_s = message
+        _allow_memory(limits.prepare_memory_bytes)
         signal.setitimer(signal.ITIMER_PROF, cpu_s)
-        signal.setitimer(signal.ITIMER_REAL, timeout_s)
         answer = _answer(workshop, task)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        signal.setitimer(signal.ITIMER_REAL, 0)
         connection.sendall(frame(answer))
+
+
+def _allow_memory(more_bytes: int) -> None:
+    """Counted from now, so that what an earlier task left behind is not held against this one."""
+    if (statm := Path("/proc/self/statm")).exists():  # only Linux enforces the cap
+        cap = int(statm.read_bytes().split()[0]) * resource.getpagesize() + more_bytes
+        _, inherited = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (cap if inherited < 0 else min(cap, inherited), inherited))
 
 
 def _answer(workshop: Workshop, task: bytes) -> bytes:
@@ -61,29 +67,46 @@ def _answer(workshop: Workshop, task: bytes) -> bytes:
     except RecursionError:
         return pickle.dumps(RequestError("The request is nested too deeply to be prepared"))
     except MemoryError:
-        raise
+        os._exit(OUT_OF_MEMORY)
     except Exception as error:  # a fault of ours ends this request, loudly
         traceback.print_exc()
         return pickle.dumps(WholeturnError(f"Preparing the request failed: {type(error).__name__}"))
 
 
+def _fork(descriptor: int, control: socket.socket, workshop: Workshop, limits: Limits) -> int:
+    with socket.socket(fileno=descriptor) as connection:
+        if pid := os.fork():
+            return pid
+        try:
+            control.close()
+            _serve(connection, workshop, limits)
+        finally:
+            os._exit(1)
+
+
+def _bury(pid: int) -> int:
+    """A worker is reaped only here, so until then its id cannot be another process's."""
+    os.kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
 def main(descriptor: int) -> None:
+    # A service manager may signal every process at once, and the front end needs us while it drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     control = socket.socket(fileno=descriptor)
     if (message := _receive(control.makefile("rb"))) is None:
         return
     model, limits = pickle.loads(message[0])
     workshop = Workshop(model, limits)
-    # Whatever loads on first use should load once, here.
-    _answer(workshop, pickle.dumps(Terms(True, Constraint("json", {"type": "object"}))))
+    # Whatever loads on first use should load once, here. The first prompt also makes their shared cache.
+    _answer(workshop, pickle.dumps(Commission(Terms(True, Constraint("json", {"type": "object"})), {})))
     _answer(workshop, pickle.dumps(Request("", Chat((Message("user", "Hello"),)))))
     gc.freeze()  # a collection would write to every shared page
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    control.sendall(b"!")
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as connection:
-            if os.fork() == 0:
-                try:
-                    control.close()
-                    _serve(connection, workshop, limits)
-                finally:
-                    os._exit(0)
+    try:
+        control.sendall(NUMBER.pack(0))
+        while (order := socket.recv_fds(control, NUMBER.size, 1))[0]:
+            (pid,), descriptors = NUMBER.unpack(order[0]), order[1]
+            result = _bury(pid) if pid else _fork(descriptors[0], control, workshop, limits)
+            control.sendall(NUMBER.pack(result))
+    finally:
+        os.killpg(os.getpid(), signal.SIGKILL)  # the front end is gone, so its workers go too

@@ -1,166 +1,171 @@
-"""Worker processes in two lanes, so that a small request never waits behind a large one.
+"""Worker processes in lanes, so that a task waits only behind others of its own kind and size.
 
-Size does not tell cost (`a{300000}|b` is short). So a task that outruns a short allowance in the
-quick lane loses its worker and starts again in the slow lane, where it gets the whole time limit.
+Size does not tell cost (`a{300000}|b` is short). So a task that outruns what its size suggests loses its
+worker and starts again in the last lane, where it gets the whole time limit. That limit is in CPU time:
+a worker that is killed or held up from outside is our fault, and its task is tried again.
 """
 
 import asyncio
 import contextlib
-import math
-import os
+import logging
 import pickle
 import signal
-import socket
-import sys
-import time
-from dataclasses import dataclass
+from bisect import bisect
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from wholeturn.core.errors import EngineUnavailable, Overloaded, SetupError, WholeturnError
+from wholeturn.core.errors import Overloaded, WholeturnError
 from wholeturn.core.limits import MIB, Limits
 from wholeturn.core.request import Request
 from wholeturn.model.loading import Model
-from wholeturn.service.planning import WorkerLost
-from wholeturn.service.worker_main import HEADER, frame
-from wholeturn.turn.contract import Contract
-from wholeturn.turn.offer import Terms
-from wholeturn.turn.prompt import Prompt
+from wholeturn.service.forker import Forker, Worker
+from wholeturn.service.planning import (
+    Commission,
+    PreparationFailed,
+    Task,
+    WorkerLost,
+    time_limit_s,
+)
+from wholeturn.service.worker_main import OUT_OF_MEMORY
 
-_QUICK_CPU_S = 0.2
-_QUICK_BYTES = 256 * 1024
-_TOOLS_A_TIMEOUT = 128  # each tool is a schema of its own, so a long list honestly needs longer
+logger = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+
+# Generous guesses at a task's CPU time, and the guesses at which the next lane begins.
+_TASK_S, _MIB_S, _NEW_TOOL_S = 0.2, 2.0, 0.025
+_LANE_BOUNDS_S = (0.3, 1.0, 4.0)
 _TASKS_A_WORKER = 2000  # then it is replaced, so that nothing it leaks can add up
-_ENTRY = "import sys; from wholeturn.service.worker_main import main; main(int(sys.argv[1]))"
-_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_TRIES = 3
+_GRACE_S = 0.05  # for an abandoned task to end by itself, which saves its worker
+_CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL)
 
 
 @dataclass(slots=True)
-class _Worker:
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-    tasks: int = 0
-
-    async def ask(self, task: bytes, timeout_s: float, cpu_s: float) -> bytes | None:
-        """The answer, or None if the worker died."""
-        self.tasks += 1
-        try:
-            self.writer.write(frame(task, timeout_s, cpu_s))
-            size, *_ = HEADER.unpack(await self.reader.readexactly(HEADER.size))
-            return await self.reader.readexactly(size)
-        except (asyncio.IncompleteReadError, ConnectionError):
-            return None
+class _Lane:
+    places: asyncio.Semaphore
+    keeps_workers: bool  # a slow task leaves its worker large
+    idle: list[Worker] = field(default_factory=list)
 
 
 class WorkerPool:
-    def __init__(self, model: Model, limits: Limits) -> None:
-        self._model = model
+    def __init__(self, model: Model, limits: Limits, forker: Forker | None = None) -> None:
         self._limits = limits
-        self._quick = asyncio.Semaphore(limits.prepare_workers)
-        self._slow = asyncio.Semaphore(limits.prepare_workers)
-        self._idle: list[_Worker] = []
-        self._parent: tuple[asyncio.subprocess.Process, socket.socket] | None = None
-        self._forking = asyncio.Lock()
-        self._stopped = False
+        self._forker = forker or Forker(model, limits)
+        self._for_prompts, self._for_schemas = (
+            [
+                _Lane(asyncio.Semaphore(limits.prepare_workers), keeps_workers=size < len(_LANE_BOUNDS_S))
+                for size in range(len(_LANE_BOUNDS_S) + 1)
+            ]
+            for _ in range(2)
+        )
+        self._chores: set[asyncio.Task[Any]] = set()
 
     async def start(self) -> None:
-        loop = asyncio.get_running_loop()
-        ours, theirs = socket.socketpair()
-        ours.setblocking(False)
-        with theirs:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-c", _ENTRY, str(theirs.fileno())),
-                pass_fds=[theirs.fileno()],
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.DEVNULL,
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,
-            )
-        self._parent = process, ours
-        setup = pickle.dumps((self._model, self._limits))
-        with contextlib.suppress(ConnectionError):
-            await loop.sock_sendall(ours, frame(setup))
-            if await loop.sock_recv(ours, 1):
-                return
-        raise SetupError("the process that prepares requests did not start: its error is above")
+        await self._forker.start()
 
     async def stop(self) -> None:
-        self._stopped = True
-        await self._end_processes()
+        await self._forker.stop()
+        for lane in (*self._for_prompts, *self._for_schemas):
+            self._dismiss_idle(lane)
+        while self._chores:
+            await asyncio.wait(self._chores)
 
-    async def do(self, task: Terms | Request) -> Contract | Prompt:
-        payload, limits = pickle.dumps(task), self._limits
-        tools = min(len(task.tools), limits.max_tools) if isinstance(task, Terms) else 0
-        timeout_s = limits.prepare_timeout_s * max(math.ceil(tools / _TOOLS_A_TIMEOUT), 1)
+    async def do(self, task: Task) -> Any:
+        payload = pickle.dumps(task)
+        guess_s = _TASK_S + _MIB_S * len(payload) / MIB
+        if isinstance(task, Request):
+            lanes, limit_s = self._for_prompts, self._limits.prepare_timeout_s + guess_s - _TASK_S
+        elif isinstance(task, Commission):
+            lanes, limit_s = self._for_schemas, time_limit_s(len(task.terms.tools), self._limits)
+            guess_s += _NEW_TOOL_S * task.new_tools
+        else:
+            lanes, limit_s = self._for_schemas, task.limit_s
+            guess_s += _NEW_TOOL_S * len(task.terms.tools)
         answer = None
-        if len(payload) <= _QUICK_BYTES:
-            answer, elapsed_s = await self._in_lane(self._quick, payload, timeout_s, _QUICK_CPU_S)
-        if answer is None:
-            answer, elapsed_s = await self._in_lane(self._slow, payload, timeout_s, 0)
-        if answer is None:
-            raise WorkerLost(
-                f"it was not ready within {timeout_s:g} s (--prepare-timeout-s)"
-                if elapsed_s >= timeout_s * 0.95
-                else f"it crashed its worker, or needed over {limits.prepare_memory_bytes // MIB} MiB "
-                "(--prepare-memory-bytes)"
-            )
-        result: Contract | Prompt | WholeturnError = pickle.loads(answer)
-        if isinstance(result, WholeturnError):
+        if guess_s < min(_LANE_BOUNDS_S[-1], limit_s):
+            answer = await self._within(guess_s, lanes[bisect(_LANE_BOUNDS_S, guess_s)], payload)
+        if (answer := answer or await self._within(limit_s, lanes[-1], payload)) is None:
+            raise WorkerLost(f"it was not ready within {limit_s:.3g} s (--prepare-timeout-s)")
+        if isinstance(result := pickle.loads(answer), WholeturnError):
             raise result
         return result
 
-    async def _in_lane(
-        self, lane: asyncio.Semaphore, task: bytes, timeout_s: float, cpu_s: float
-    ) -> tuple[bytes | None, float]:
+    async def _within(self, cpu_s: float, lane: _Lane, task: bytes) -> bytes | None:
+        """The answer, or None if the task needs more CPU time."""
+        crashed = False
+        for tries in range(1, _TRIES + 1):
+            answer = await self._in_lane(lane, task, cpu_s, wall_s=(2 * cpu_s + 1) * tries**2)
+            if isinstance(answer, bytes):
+                return answer
+            if answer == -signal.SIGPROF:
+                return None
+            if answer == OUT_OF_MEMORY or (crashed and answer in _CRASHES):
+                memory = (
+                    f"needed over {self._limits.prepare_memory_bytes // MIB} MiB (--prepare-memory-bytes)"
+                )
+                raise WorkerLost(
+                    f"it {memory}" if answer > 0 else f"it crashed its worker twice, or {memory}"
+                )
+            crashed = answer in _CRASHES
+            logger.warning("A worker was lost (%s), at try %d of %d", _describe(answer), tries, _TRIES)
+            self._dismiss_idle(lane)  # whatever took that one may have taken them too
+        raise PreparationFailed(
+            "The server lost its workers while it prepared the request: try again shortly"
+        )
+
+    async def _in_lane(self, lane: _Lane, task: bytes, cpu_s: float, wall_s: float) -> bytes | int | None:
+        """The answer, or the worker's exit code, or None if it was held up."""
         try:
             async with asyncio.timeout(self._limits.queue_timeout_s):
-                await lane.acquire()
+                await lane.places.acquire()
         except TimeoutError:
             raise Overloaded(
                 "No worker was free to prepare the request in time (--queue-timeout-s)"
             ) from None
-        # A caller who leaves must not free the lane while the worker is still busy.
-        asking = asyncio.ensure_future(self._ask(task, timeout_s, cpu_s))
-        asking.add_done_callback(lambda _: lane.release())
-        return await asyncio.shield(asking)
-
-    async def _ask(self, task: bytes, timeout_s: float, cpu_s: float) -> tuple[bytes | None, float]:
-        worker = self._idle.pop() if self._idle and cpu_s else await self._fork()
-        started, answer = time.monotonic(), None
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s + 1):  # in case its own timer cannot fire
-                answer = await worker.ask(task, timeout_s, cpu_s)
-        # A slow task leaves its worker large, so that one is not kept.
-        if answer is not None and cpu_s and worker.tasks < _TASKS_A_WORKER and not self._stopped:
-            self._idle.append(worker)
-        else:
-            worker.writer.close()
-        return answer, time.monotonic() - started
-
-    async def _fork(self) -> _Worker:
-        async with self._forking:
-            if self._stopped:
-                raise EngineUnavailable("The server is shutting down")
-            ours, theirs = socket.socketpair()
-            with theirs:
-                if not self._hand_over(theirs):
-                    await self._end_processes()
-                    await self.start()
-                    self._hand_over(theirs)
-            return _Worker(*await asyncio.open_connection(sock=ours))
-
-    def _hand_over(self, connection: socket.socket) -> bool:
+        abandoned = asyncio.get_running_loop().create_future()
+        asking = self._chore(self._ask(lane, task, cpu_s, wall_s, abandoned))
+        asking.add_done_callback(lambda _: lane.places.release())  # only once the worker is free or gone
         try:
-            return self._parent is not None and bool(
-                socket.send_fds(self._parent[1], [b"+"], [connection.fileno()])
-            )
-        except ConnectionError:
-            return False
+            return await asyncio.shield(asking)
+        finally:
+            abandoned.set_result(None)
 
-    async def _end_processes(self) -> None:
-        while self._idle:
-            self._idle.pop().writer.close()
-        if self._parent:
-            (process, control), self._parent = self._parent, None
-            control.close()
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
+    async def _ask(
+        self, lane: _Lane, task: bytes, cpu_s: float, wall_s: float, abandoned: asyncio.Future[None]
+    ) -> bytes | int | None:
+        worker = lane.idle.pop() if lane.idle else await self._forker.fork()
+        answering = self._chore(worker.ask(task, cpu_s))
+        either: list[asyncio.Future[Any]] = [answering, abandoned]
+        await asyncio.wait(either, timeout=wall_s, return_when=asyncio.FIRST_COMPLETED)
+        if not answering.done():
+            await asyncio.wait([answering], timeout=_GRACE_S)
+        if not answering.done():
+            await self._forker.bury(worker)
+            return None
+        if (answer := answering.result()) is None:
+            return await self._forker.bury(worker)
+        if lane.keeps_workers and worker.tasks < _TASKS_A_WORKER:
+            lane.idle.append(worker)
+        else:
+            self._chore(self._forker.bury(worker))
+        return answer
+
+    def _dismiss_idle(self, lane: _Lane) -> None:
+        while lane.idle:
+            self._chore(self._forker.bury(lane.idle.pop()))
+
+    def _chore(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+        """A task that runs to its end, whether or not anyone still waits for it."""
+        self._chores.add(chore := asyncio.create_task(work))
+        chore.add_done_callback(self._chores.remove)
+        chore.add_done_callback(lambda _: chore.cancelled() or chore.exception())
+        return chore
+
+
+def _describe(code: int | None) -> str:
+    if code is None:
+        return "it was held up, and got little CPU time"
+    with contextlib.suppress(ValueError):
+        return signal.Signals(-code).name
+    return f"exit status {code}"

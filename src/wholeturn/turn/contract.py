@@ -4,20 +4,21 @@ Drawing one up runs llguidance and validators on the caller's input, so it belon
 that can be killed. It does not depend on the prompt, so it is made once and cached.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from wholeturn.constraints import admit
+from wholeturn.constraints import JsonChecker, admit
 from wholeturn.constraints.checker import Witness
 from wholeturn.core.errors import GenerationFault, RequestError
 from wholeturn.core.job import MaskRules
 from wholeturn.core.limits import Limits
-from wholeturn.core.request import NamedTool, ToolCall
+from wholeturn.core.request import NamedTool, Tool, ToolCall
 from wholeturn.formats.layout import Layout
 from wholeturn.grammar.answer import Answer
 from wholeturn.grammar.guide import Compiler, Guide
 from wholeturn.grammar.turn import TurnGrammar, build_grammar
 from wholeturn.model.loading import Model
-from wholeturn.turn.offer import Terms, admit_tools
+from wholeturn.turn.offer import Terms, admit_offered, admit_tools
 
 _TRIAL_MASKS = 4  # llguidance builds its lexer lazily, and some grammars fail only at their second token
 
@@ -36,13 +37,19 @@ class Contract:
     shortest: Shortest | None = None  # None: nothing is owed, or no valid answer was found
     left_out: tuple[tuple[str, str], ...] = ()  # tools that cannot be served, and why
     may_be_cut: bool = False  # a caller's own grammar: a fragment is delivered if it cannot be closed
-    heavy: bool = False  # it was slow to draw up, so its turns may be slow too
 
 
-def draw_up(terms: Terms, model: Model, compiler: Compiler, limits: Limits) -> Contract:
+def draw_up(
+    terms: Terms,
+    model: Model,
+    compiler: Compiler,
+    limits: Limits,
+    admit_tool: Callable[[Tool, str, Terms, Limits], JsonChecker] = admit_offered,
+) -> Contract:
+    """Most of the cost of a list of tools is in `admit_tool`, so a caller may put a cache there."""
     layout = model.layout_for(terms.chat)
     padded = terms.chat and (bool(layout.reasoning_open) or model.vocabulary.adds_leading_space)
-    tools, left_out = admit_tools(terms, limits)
+    tools, left_out = admit_tools(terms, limits, admit_tool)
     must_call = terms.tool_choice not in ("auto", "none")
     content = admit(terms.constraint, limits, terms.json_layout) if terms.constraint else None
     parallel = terms.parallel_calls and not isinstance(terms.tool_choice, NamedTool)

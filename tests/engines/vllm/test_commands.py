@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 
 import httpx
 import pytest
@@ -146,6 +147,63 @@ class TestMistral:
         assert server.process.wait(60) == 0 and not server.family()
 
 
+EXTREMES = {
+    "temperature": [1e-300, 1e-5, 2],
+    "top_p": [0, 1e-300, 1 - 1e-16],
+    "top_k": [-1, 1, 2**31 - 1],
+    "min_p": [1e-300, 1],
+    "repetition_penalty": [5e-324, 1e-39, 1e39, 1.7e308],
+    "presence_penalty": [-2, 2],
+    "frequency_penalty": [-2, 2],
+    "seed": [-(2**63), -2, 2**63 - 1],
+    "priority": [-(2**63), 2**63 - 1],
+    "top_logprobs": [0, 20],
+    "cache_salt": ["\x00", "é" * 128, "x" * 100_000],
+    "watermarking": [True, False],
+    "vllm_xargs": [{"a": 2**64}, {"kv_cache_report_mode": [1]}, {"ec_transfer_params": 1}, {"": ""}],
+    "logit_bias": [
+        dict.fromkeys(range(count), bias) for count in (1024, 1025, 49152) for bias in (-100, -1, 100)
+    ],
+    "allowed_token_ids": [[49151], list(range(1025)), list(range(49152))],
+    "stop_token_ids": [list(range(49152))],
+    "bad_words": [[f"word number {n} " * 8 for n in range(1024)]],
+    "min_tokens": [2],
+    "max_tokens": [1],
+}
+
+
+async def sweep(http):
+    """Each field that could reach vLLM's sampler, at its extremes. The engine must outlive them all."""
+
+    async def attempt(name, value):
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "temperature": 1}
+        body |= {name: value, "logprobs": name == "top_logprobs", "n": 1 + (name == "seed")}
+        response = await http.post("/v1/chat/completions", json=body, timeout=120)
+        may_refuse = name in ("cache_salt", "vllm_xargs", "priority", "watermarking")
+        if name == "logit_bias" and len(value) > 1024 and value[0] != -100:
+            assert response.status_code == 400 and "at most 1024" in response.text
+        else:
+            assert response.status_code in (200, 400 if may_refuse else 200), (name, response.text)
+
+    await asyncio.gather(*(attempt(name, value) for name, values in EXTREMES.items() for value in values))
+    assert re.search(
+        r"^wholeturn:engine_restarts_total\S+ 0\.0$", (await http.get("/metrics")).text, re.MULTILINE
+    )
+
+
+def test_a_vllm_that_lacks_the_hooks_interface_is_started_without_it(tmp_path):
+    (package := tmp_path / "vllm/entrypoints/cli").mkdir(parents=True)
+    (package / "main.py").write_text("import sys\ndef main(): print(*sys.argv[1:])")
+    started = subprocess.run(
+        [sys.executable, "-m", "wholeturn.engines.vllm.launcher", "serve", "M"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert started.stdout == "serve M\n" and "cannot take wholeturn's hook" in started.stderr
+
+
 async def test_smollm2_through_an_upstream_with_a_key(tmp_path, glm_folder):
     path = tmp_path / "socket"
     words = SMOLLM2, *vllm.CPU_FLAGS, "--max-model-len", 1024, "--uds", path, "--api-key", "secret"
@@ -163,6 +221,7 @@ async def test_smollm2_through_an_upstream_with_a_key(tmp_path, glm_folder):
                         temperature=0,
                     ),
                 )
+                await sweep(http)
             assert wrong_tokenizer.process.wait(60) == 2 and "is not the front end's" in wrong_tokenizer.log
     called, constrained, plain = answers
     assert called.calls[0][0] == "say" and isinstance(called.calls[0][1]["text"], str)
@@ -193,12 +252,18 @@ def test_our_tables_agree_with_vllms_parser():
 
 
 @pytest.mark.slow
-def test_an_upstream_without_the_hook_is_refused(tmp_path, glm_folder):
+async def test_smollm2_through_a_stock_upstream(tmp_path, glm_folder):
     path = tmp_path / "socket"
-    with stock_vllm(glm_folder, *vllm.SCRIPTED_FLAGS, "--uds", path, environment=vllm.SCRIPTED) as upstream:
+    words = SMOLLM2, *vllm.CPU_FLAGS, "--max-model-len", 1024, "--uds", path
+    with stock_vllm(*words, environment=vllm.REAL_WEIGHTS) as upstream:
         upstream.wait_for(lambda: is_up(path))
-        with serve(glm_folder, "--upstream", f"unix:{path}") as server:
-            assert server.process.wait(60) == 2 and f"--scheduler-cls {SCHEDULER_CLASS}" in server.log
+        attach = "--upstream", f"unix:{path}"
+        with serve(SMOLLM2, *attach) as server, serve(glm_folder, *attach) as wrong_tokenizer:
+            async with httpx.AsyncClient(base_url=server.url) as http:
+                answer = await chat(http, response_format=json_format(text=STRING), max_tokens=16, seed=1)
+                await sweep(http)
+            assert isinstance(json.loads(answer.content)["text"], str) and "without the hook" in server.log
+            assert wrong_tokenizer.process.wait(60) == 2 and "is not the front end's" in wrong_tokenizer.log
 
 
 @pytest.mark.slow
@@ -215,7 +280,7 @@ async def test_a_stalled_vllm_is_replaced_and_does_not_outlive_us(glm_folder, gl
         async with httpx.AsyncClient(base_url=server.url) as http:
             stalled = await chat(http, vllm_xargs=xargs(glm, Script("Hm", fault="stall")))
             assert (stalled.status, stalled.error) == (504, "engine_stalled")
-            server.wait_for(lambda: "vLLM is back" in server.log)
+            server.wait_for(lambda: "The engine is back" in server.log)
             assert (await chat(http, vllm_xargs=xargs(glm, Script("</think>Hi")))).content == "Hi"
         assert len(server.family()) >= 4
         server.process.kill()

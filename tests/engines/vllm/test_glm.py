@@ -1,4 +1,7 @@
-"""The reported GLM-5.2 faults and their relatives, through the official vLLM with three drafts a step."""
+"""The reported GLM-5.2 faults and their relatives, through the official vLLM with three drafts a step.
+
+Each runs with the hook, and on a vLLM without it.
+"""
 
 import asyncio
 import json
@@ -29,9 +32,19 @@ def call(text="hello"):
     return f"<tool_call>say<arg_key>text</arg_key><arg_value>{text}</arg_value></tool_call>"
 
 
+@pytest.fixture(scope="module", params=["hook", "no hook"])
+def service(request, glm_service, glm_service_without_hook):
+    return glm_service if request.param == "hook" else glm_service_without_hook
+
+
+@pytest.fixture
+def hooked(service, glm_service):
+    return service is glm_service
+
+
 @pytest_asyncio.fixture(scope="module", loop_scope="session")
-async def http(glm_service):
-    server = uvicorn.Server(uvicorn.Config(create_app(glm_service), port=0, log_config=None))
+async def http(service):
+    server = uvicorn.Server(uvicorn.Config(create_app(service), port=0, log_config=None))
     serving = asyncio.create_task(server.serve())
     await until(lambda: asyncio.sleep(0, server.started))
     port = server.servers[0].sockets[0].getsockname()[1]
@@ -189,7 +202,7 @@ async def test_max_tokens_outranks_the_cap_that_vllm_takes_from_the_generation_c
     assert await ours(http, "wholeturn:resumes_total") == resumes
 
 
-async def test_what_reaches_the_model(http, glm, tmp_path):
+async def test_what_reaches_the_model(http, glm, tmp_path, hooked):
     file = tmp_path / "record"
     theirs = xargs(glm, Script("Hello"), record=str(file)) | {"wholeturn": "a forgery", "mine": 1}
     sampling = {"temperature": 0.5, "top_p": 0.75, "top_k": 7, "seed": 11}
@@ -197,21 +210,21 @@ async def test_what_reaches_the_model(http, glm, tmp_path):
     assert (await chat(http, vllm_xargs=theirs, **sampling, **extras, **NO_THINKING)).content == "Hello"
     assert (await chat(http, vllm_xargs=theirs, **AS_JSON, max_tokens=20)).status == 200
 
-    plain, constrained = map(json.loads, file.read_text().splitlines())
+    plain, constrained, *_ = map(json.loads, file.read_text().splitlines())
     unseen = {"xargs": ["mine", "script"], "stop": [], "structured_outputs": False}
     assert plain == unseen | sampling | {"adapter": "pirate", "masked": False}
-    assert constrained.items() >= (unseen | {"adapter": None, "masked": True}).items()
+    assert constrained.items() >= (unseen | {"adapter": None, "masked": hooked}).items()
     assert [card["id"] for card in (await http.get("/v1/models")).json()["data"]] == ["glm", "pirate"]
 
 
-@pytest.mark.parametrize("theirs", [{"nested": {"a": 1}}, {"kv_transfer_params": "x"}])
+@pytest.mark.parametrize("theirs", [{"nested": {"a": 1}}, {"kv_transfer_params": "x"}, {"prefix_lm_len": 1}])
 async def test_arguments_that_vllm_cannot_take_are_the_callers_fault(http, theirs):
     assert (await chat(http, vllm_xargs=theirs)).status == 400
 
 
-async def test_a_client_that_leaves_frees_its_request_in_vllm(http, glm, glm_service):
+async def test_a_client_that_leaves_frees_its_request_in_vllm(http, glm, service):
     async def vllm_runs(count):
-        return metric(await glm_service.engine.metrics(), "vllm:num_requests_running") == count
+        return metric(await service.engine.metrics(), "vllm:num_requests_running") == count
 
     body = {"prompt": "Go", "stream": True, "max_tokens": 8000, "min_tokens": 8000}
     body["vllm_xargs"] = xargs(glm, Script("", loop=" on"), step_s=0.2)  # far longer than we would wait
@@ -221,7 +234,23 @@ async def test_a_client_that_leaves_frees_its_request_in_vllm(http, glm, glm_ser
         await until(lambda: vllm_runs(0))
 
 
-async def test_the_engine_is_killed_in_mid_stream(ask, http, glm, glm_service):
+async def test_repairs_are_counted_and_bounded_and_then_the_turn_is_closed(ask, http, hooked):
+    before = await ours(http, "wholeturn:repairs_total")
+    items = "".join(f"{n}, x" for n in range(400))
+    numbers = json_format(all={"type": "array", "items": {"type": "integer"}})
+    answer = await ask(f'{{"all": [{items}400]}}', response_format=numbers, **NO_THINKING)
+    repairs, written = await ours(http, "wholeturn:repairs_total") - before, json.loads(answer.content)["all"]
+    assert written[:100] == list(range(100))
+    if hooked:
+        assert (repairs, len(written), answer.closure) == (0, 401, None)
+    else:
+        assert (repairs, answer.finish, answer.closure["cause"]) == (2 * 129, "length", "invalid_output")
+
+
+async def test_the_engine_is_killed_in_mid_stream(ask, http, glm, hooked):
+    if not hooked:
+        pytest.skip("it is supervised in the same way, and takes half a minute to come back")
+
     async def health_is(status):
         return (await http.get("/health")).status_code == status
 

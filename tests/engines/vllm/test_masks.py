@@ -1,14 +1,16 @@
 """The hook's logic, driven as vLLM drives it."""
 
+import random
 from dataclasses import replace
 from importlib.metadata import version
+from itertools import takewhile
 from types import SimpleNamespace
 
 import llguidance
 import numpy as np
 import pytest
 
-from tests.support.models import SMOLLM2, smollm2
+from tests.support.models import SMOLLM2, compiler_for, smollm2
 from wholeturn.core.job import MaskRules
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.vllm import wire
@@ -53,6 +55,25 @@ def test_drafts_leave_no_trace_even_past_the_end(workshop):
     assert allowed(masker) == ids("123") and not masker.is_terminated()
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_staying_ahead_of_vllm_never_changes_a_mask(workshop, seed):
+    chance, lark = random.Random(seed), 'start: ("1" /[12]/ | "2" /[34]/ "5" | "3")+'
+    masker = workshop.submit(message := order(lark), [5]).result()
+    guide = compiler_for(smollm2()).guide(wire.ORDER.validate_json(message).rules)
+    for _ in range(30):
+        drafts, ahead = ids("".join(chance.choices("12345", k=chance.randrange(4)))), guide.fork()
+        valid = list(takewhile(guide.fork().advance, drafts))
+        if chance.random() < 0.8:
+            assert masker.validate_tokens(drafts) == valid
+        for token in [*valid, -1]:
+            assert allowed(masker) == allowed_tokens(ahead.mask()).tolist()
+            assert masker.accept_tokens("r", [token]) == ahead.advance(token)
+        masker.rollback(len(valid))
+        assert all(map(guide.advance, taken := valid[: chance.randrange(4)]))
+        guide.advance(last := chance.choice([t for t in ids("12345") if guide.allows(t)]))
+        assert masker.accept_tokens("r", [*taken, last])
+
+
 @pytest.mark.parametrize("method", ["mask", "advance", "rollback"])
 def test_a_panic_ends_the_request_and_never_reaches_vllms_loop(workshop, monkeypatch, method):
     def panic(*_):
@@ -63,6 +84,7 @@ def test_a_panic_ends_the_request_and_never_reaches_vllms_loop(workshop, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(Guide, method, panic)
         masker.validate_tokens(ids("1"))
+        masker.validate_tokens(ids("2"))
         assert allowed(masker)
         if method == "mask":
             assert wire.FAULT in str(workshop.submit(order(), [5]).exception())

@@ -9,9 +9,11 @@ The script is a JSON object, and all its keys are optional:
     step_s  how long each step takes
     record  a file, to which a line is added with what the worker was asked
 
+It obeys `allowed_token_ids` and bans in `logit_bias` as it does a mask.
 Its drafts are the tokens that it wants next, allowed or not. It cannot read a prompt in chunks.
 """
 
+import itertools
 import json
 import os
 import re
@@ -20,12 +22,15 @@ import time
 
 import numpy as np
 import vllm
+from cachetools import LRUCache
 from vllm.v1.outputs import DraftTokenIds, LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
 _SINCE_0_35 = vllm.__version_tuple__ >= (0, 35)  # each request has 1 + k mask rows, drafted or not
 _JOB_NUMBER = re.compile(r"cmpl-[0-9a-f]{32}-(\d+)-0")
+_JOB = re.compile(r"cmpl-(.+)-0(-[0-9a-f]{8})?")
 _ALTERNATIVES = 20
+_beginnings = LRUCache(4096)  # of jobs, which may come again with more tokens: prompt length and position
 
 
 class _Speaker:
@@ -37,14 +42,39 @@ class _Speaker:
         self.script, self.masked = script, False
         self._tokens, self._loop = script.get("tokens", []), script.get("loop", [])
         self._ends = sorted(self.sampling.all_stop_token_ids) or [0]
-        prompt, tokens = list(request.prompt_token_ids), self._tokens
-        self._at = next(n for n in range(len(tokens), -1, -1) if not n or prompt[-n:] == tokens[:n])
+        self._allowed = set(self.sampling.allowed_token_ids or ())
+        self._banned = {token for token, bias in (self.sampling.logit_bias or {}).items() if bias <= -100}
+        self._at = 0
+        if self._tokens or self._loop:
+            self._find_place(request)
         self._record = {
             "adapter": request.lora_request and request.lora_request.lora_name,
             "xargs": sorted(self.sampling.extra_args or ()),
             "stop": self.sampling.stop,
             "structured_outputs": self.sampling.structured_outputs is not None,
         } | {name: getattr(self.sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
+
+    def _find_place(self, request):
+        prompt, tokens, job = request.prompt_token_ids, self._tokens, _JOB.fullmatch(request.req_id)[1]
+        if job not in _beginnings:
+            tail = list(prompt[-len(tokens) :])
+            said = (
+                n for n in range(len(tokens), 0, -1) if tail[-1] == tokens[n - 1] and tail[-n:] == tokens[:n]
+            )
+            _beginnings[job] = len(prompt), next(said, 0)
+        length, self._at = _beginnings[job]
+        for token in prompt[length:]:
+            self._at += next((ahead + 1 for ahead in self._horizon() if self.wanted(ahead) == token), 0)
+
+    def _horizon(self):
+        return range(max(len(self._tokens) - self._at, 0) + len(self._loop) + 1)
+
+    def _may_say(self, mask, token):
+        return (
+            _allows(mask, token)
+            and token not in self._banned
+            and (not self._allowed or token in self._allowed)
+        )
 
     def wanted(self, ahead=0):
         past = self._at + ahead - len(self._tokens)
@@ -65,12 +95,15 @@ class _Speaker:
                 os.kill(os.getpid(), signal.SIGKILL)
             case "stall":
                 time.sleep(3600)
-        for ahead in range(max(len(self._tokens) - self._at, 0) + len(self._loop) + 1):
-            if _allows(mask, token := self.wanted(ahead)):
+        for ahead in self._horizon():
+            if self._may_say(mask, token := self.wanted(ahead)):
                 self._at += ahead + 1
                 return token, ahead == 0
-        first_allowed = int(np.unpackbits(mask.view(np.uint8), bitorder="little").argmax())
-        return next((end for end in self._ends if _allows(mask, end)), first_allowed), False
+        if mask is None:
+            others = sorted(self._allowed) or itertools.count()
+        else:
+            others = [int(np.unpackbits(mask.view(np.uint8), bitorder="little").argmax())]
+        return next((t for t in itertools.chain(self._ends, others) if self._may_say(mask, t)), 0), False
 
 
 class Worker:

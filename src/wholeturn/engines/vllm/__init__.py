@@ -1,29 +1,29 @@
-"""vLLM as an engine: `vllm serve` with our scheduler class, reached through /v1/completions with token ids.
+"""vLLM as an engine, reached through /v1/completions with token ids.
 
-engine.py   supervises a server, and turns its failures into typed errors
-client.py   one server's HTTP interface
-process.py  starts a server on a private socket; keeper.py sees that it does not outlive us
-wire.py     what the two sides send each other
-hook.py     runs inside vLLM, and is the only code that imports it; masks.py is its logic
+client.py    one server's interface; bounds.py keeps from it what would kill it
+launcher.py  `vllm serve`, with our scheduler class if that vLLM can take it
+hook.py      that class: the only code that imports vLLM's internals; masks.py is its logic
+wire.py      what the client and the hook send each other
 """
 
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, slots=True)
-class Launch:
-    """Start a vLLM of our own."""
-
+class VllmLaunch:
     arguments: tuple[str, ...]  # for `vllm serve`: the model, then engine flags
     max_num_seqs: int | None = None
     python: str = sys.executable  # an interpreter that has both vLLM and wholeturn
+    hook: bool = True
+    name = "vLLM"
 
+    def command(self, socket_path: str) -> list[str]:
+        module = "wholeturn.engines.vllm.launcher" if self.hook else "vllm.entrypoints.cli.main"
+        return [
+            *(self.python, "-P", "-m", module, "serve", *self.arguments),
+            *("--uds", socket_path, "--disable-uvicorn-access-log", "--enable-prompt-tokens-details"),
+        ]
 
-@dataclass(frozen=True, slots=True)
-class Upstream:
-    """Attach to a vLLM that someone else runs."""
-
-    url: str  # or unix:PATH
-    api_key: str | None = field(default=None, repr=False)
-    max_num_seqs: int | None = None
+    def plainer(self) -> "VllmLaunch | None":
+        return replace(self, hook=False) if self.hook else None

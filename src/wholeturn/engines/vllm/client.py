@@ -1,184 +1,205 @@
-"""One vLLM server's HTTP interface, in our terms."""
+"""One vLLM server's interface, in our terms, with the hook or without it.
 
-import asyncio
-import errno
-from collections.abc import AsyncGenerator
-from typing import Any
+vLLM's own structured output is never used. It cannot resume inside a grammar, it waits for a reasoning gate
+of its own, and some releases die, for everyone, on a grammar in a dialect that they did not expect.
+"""
 
-import aiohttp
-from pydantic_core import from_json, to_json
+import re
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from importlib.metadata import version
+from itertools import islice
+from typing import Any, Self
 
-from wholeturn.core.errors import RequestError
-from wholeturn.core.job import Job, Step, TokenScore
-from wholeturn.engines.vllm import wire
+import msgspec
 
-FIELDS = frozenset({"priority", "cache_salt", "vllm_xargs", "watermarking"})
+from wholeturn.core.errors import GenerationFault, TooSlow
+from wholeturn.core.job import Job, MaskRules, Step, TokenScore
+from wholeturn.core.request import Sampling
+from wholeturn.engines import BAN, EngineInfo
+from wholeturn.engines.remote.client import Visit, check_vocabulary
+from wholeturn.engines.remote.connection import UNREADABLE, Mismatch, ServerError
+from wholeturn.engines.vllm import bounds, wire
+from wholeturn.model.mistral import MistralTokenizer
 
-# vLLM's scheduler reads these from `vllm_xargs` too, and trusts their shape.
-_INTERNAL_XARGS = ("kv_transfer_params", "ec_transfer_params")
-_IDLE_CONNECTION_S = 2.0  # vLLM drops one after 5 s
-_CONNECT_TIMEOUT_S = 10.0
-_MESSAGE_CHARS = 500
-_LOST = (aiohttp.ClientError, OSError)
-
-
-class VllmError(Exception):
-    """vLLM's answer to a request that failed. The status is None when there was no whole answer."""
-
-    def __init__(self, message: str, status: int | None = None, param: str | None = None) -> None:
-        super().__init__(message[:_MESSAGE_CHARS])
-        self.status = status
-        self.param = param
+_FIELDS = frozenset({"priority", "cache_salt", "vllm_xargs", "watermarking"})
+_DEFAULT_SEQUENCES = 1024  # the largest of vLLM's defaults, which depend on the GPU
+_ECHOED_PROMPT = re.compile(rb'"prompt_token_ids": ?\[')
+_LONG_EVENT_BYTES = 4096
+# The rest of its metrics describe its own process and its private socket.
+_ENGINE_METRIC = re.compile(r"^(?:# \w+ )?vllm:.*\n", re.MULTILINE)
 
 
-class Client:
-    def __init__(self, url: str, api_key: str | None, setup: wire.Setup) -> None:
-        pool: dict[str, Any] = {"limit": 0, "keepalive_timeout": _IDLE_CONNECTION_S}
-        connector: aiohttp.BaseConnector
-        if url.startswith("unix:"):
-            connector, url = aiohttp.UnixConnector(url.removeprefix("unix:"), **pool), "http://localhost"
-        else:
-            connector = aiohttp.TCPConnector(**pool)
-        self._url = url
-        self._setup = setup
-        self._streams: set[aiohttp.ClientResponse] = set()
-        self._session = aiohttp.ClientSession(
-            connector=connector,
-            headers={"content-type": "application/json"}
-            | ({"authorization": f"Bearer {api_key}"} if api_key else {}),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
-            cookie_jar=aiohttp.DummyCookieJar(),
+class VllmClient:
+    max_listed = bounds.MAX_LISTED
+
+    def __init__(self, visit: Visit, cards: list[dict[str, Any]]) -> None:
+        self.name = "vLLM with the hook"
+        self.masks = True
+        self.max_alternatives = 20
+        # Twice what it runs at once, so that it has the next job at hand and can rank jobs by priority.
+        self.info = EngineInfo(
+            int(cards[0]["max_model_len"]),
+            2 * (visit.max_num_seqs or _DEFAULT_SEQUENCES),
+            tuple(card["id"] for card in cards if card.get("parent")),
+            _FIELDS,
+            bounds.vet,
+        )
+        self._http = visit.http
+        self._vocabulary = visit.tokenizer.vocabulary
+        self._setup = wire.Setup(
+            version("wholeturn"),
+            "mistral" if isinstance(visit.tokenizer, MistralTokenizer) else "hf",
+            wire.fingerprint(self._vocabulary),
+            visit.limits.grammar_cache_entries,
+            visit.limits.step_timeout_s,
         )
 
-    async def close(self) -> None:
-        """Open streams raise `VllmError`."""
-        for stream in list(self._streams):
-            stream.close()
-        await self._session.close()
+    @staticmethod
+    def recognises(card: dict[str, Any]) -> bool:
+        return "max_model_len" in card and card.get("owned_by") != "wholeturn"
 
-    async def get(self, path: str, timeout_s: float) -> bytes:
-        """Raises `TimeoutError` when the server is there but slow."""
-        async with asyncio.timeout(timeout_s):
+    @classmethod
+    async def greet(cls, visit: Visit, cards: list[dict[str, Any]]) -> Self:
+        client = cls(visit, cards)
+        # Left to itself, a greedy model could not give two different answers to one prompt.
+        if not (await client._says("q") and await client._says("z")):
+            client.name, client.masks = "vLLM without the hook", False
+            await check_vocabulary(client._vocabulary, client._decode)
             try:
-                async with await self._send("GET", path) as response:
-                    return await response.read()
-            except _LOST as error:
-                raise _lost(error) from error
+                await client._says("q", client.max_alternatives)
+            except ServerError as error:
+                if error.status != 400:
+                    raise
+                client.max_alternatives = 0  # its --max-logprobs is lower
+        return client
 
-    async def complete(self, job: Job, silence_s: float | None = None) -> AsyncGenerator[Step, None]:
-        """Yield all tokens that have arrived as one step, and an empty step after each silence.
-
-        Leaving early drops the connection, and vLLM then frees the request.
-        """
+    async def complete(self, job: Job) -> AsyncGenerator[Step, None]:
+        """All tokens that have arrived are one step. The last waits for the usage, which follows at once."""
+        reader = _Reader(job)
         try:
-            async with await self._send("POST", "/v1/completions", to_json(self._body(job))) as response:
-                self._streams.add(response)
-                try:
-                    events = _Events(job.sampling.logprobs)
-                    while not events.done:
-                        try:
-                            async with asyncio.timeout(silence_s):
-                                data = await response.content.readany()
-                        except TimeoutError:
-                            yield Step()
-                            continue
-                        if (step := events.feed(data)).tokens:
-                            yield step
-                    if events.error:
-                        raise events.error
-                finally:
-                    self._streams.discard(response)
-        except _LOST as error:
-            raise _lost(error) from error
+            async with aclosing(self._http.events("/v1/completions", self._body(job))) as arrivals:
+                async for events in arrivals:
+                    reader.read(events)
+                    if reader.error:
+                        break
+                    if reader.tokens and not reader.finished:
+                        yield reader.take()
+            if reader.tokens:
+                yield reader.take()
+            if reader.error:
+                raise self._http.error(reader.error, 500)
+            if not reader.done:
+                raise ServerError("the stream broke off")
+        except ServerError as error:
+            raise _in_our_terms(error) from None
 
-    async def _send(self, method: str, path: str, body: bytes | None = None) -> aiohttp.ClientResponse:
-        if self._session.closed:
-            raise VllmError("the connection is closed")
-        response = await self._session.request(method, self._url + path, data=body, allow_redirects=False)
-        if response.status == 200:
-            return response
-        async with response:
-            text = await response.text(errors="replace")
-        try:
-            raise _error(from_json(text)["error"], response.status)
-        except (ValueError, KeyError, TypeError):
-            raise VllmError(text or f"HTTP {response.status}", response.status) from None
+    async def check_working(self, timeout_s: float) -> None:
+        await self._http.fetch(f"/health_generate?timeout_s={timeout_s}", timeout_s=timeout_s + 1)
+
+    async def metrics(self, timeout_s: float) -> str:
+        page = await self._http.fetch("/metrics", timeout_s=timeout_s)
+        return "".join(_ENGINE_METRIC.findall(page.decode(errors="replace")))
+
+    async def _says(self, letter: str, logprobs: int | None = None) -> bool:
+        wanted, prompt = self._vocabulary.encode(letter)[0], tuple(self._vocabulary.encode("a"))
+        rules = MaskRules(end_ids=(), allowed_ids=(wanted,))
+        job = Job(f"handshake-{letter}", prompt, (), 1, rules, Sampling(0.0, logprobs=logprobs))
+        return [step.tokens async for step in self.complete(job)] == [(wanted,)]
+
+    async def _decode(self, tokens: Sequence[int]) -> str:
+        return str((await self._http.json("/detokenize", {"tokens": tokens}))["prompt"])
 
     def _body(self, job: Job) -> dict[str, Any]:
-        """vLLM's stop rules and word filters ignore the grammar, so the caller's are in our masks instead."""
-        sampling, theirs = job.sampling, job.engine_fields.get("vllm_xargs", {})
-        if internal := next((name for name in _INTERNAL_XARGS if name in theirs), None):
-            raise RequestError(f"vllm_xargs.{internal} is not supported: remove it", "vllm_xargs")
-        xargs = {name: value for name, value in theirs.items() if name != wire.KEY}
-        if job.rules.needs_masks:
-            order = wire.Order(self._setup, job.rules, len(job.generated))
-            xargs[wire.KEY] = wire.ORDER.dump_json(order).decode()
         body = {
             **job.engine_fields,
-            "vllm_xargs": xargs or None,
+            **self._sampling(job),
+            "vllm_xargs": self._extra_args(job) or None,
             "model": job.adapter,
             "request_id": job.id,
             "prompt": job.prompt + job.generated,
             "stream": True,
+            "stream_options": None if job.generated else {"include_usage": True},
             "return_token_ids": True,
-            "max_tokens": job.max_new_tokens,
-            "ignore_eos": True,  # the end tokens are ours to name
-            "stop_token_ids": job.rules.end_ids,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": max(sampling.top_k or 0, 0),
-            "min_p": sampling.min_p,
-            "repetition_penalty": sampling.repetition_penalty,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
-            "seed": None if sampling.seed is None else (sampling.seed + 2**63) % 2**64 - 2**63,
-            "logit_bias": dict(sampling.logit_bias) or None,
-            "logprobs": sampling.logprobs,
             "return_tokens_as_token_ids": True,
         }
         return {name: value for name, value in body.items() if value is not None}
 
+    def _sampling(self, job: Job) -> dict[str, Any]:
+        """vLLM's stop rules and word filters ignore the grammar, so the caller's are in our rules instead."""
+        sampling, biases = job.sampling, dict(job.sampling.logit_bias)
+        if not self.masks:
+            biases |= dict.fromkeys(islice(job.rules.excluded, self.max_listed - len(biases)), BAN)
+        fields = {
+            "max_tokens": job.max_new_tokens,
+            "ignore_eos": True,  # the end tokens are ours to name
+            "stop_token_ids": job.rules.end_ids,
+            "temperature": sampling.temperature,
+            "top_p": bounds.positive_float(sampling.top_p),
+            "top_k": bounds.top_k(sampling.top_k),
+            "min_p": sampling.min_p,
+            "repetition_penalty": bounds.positive_float(sampling.repetition_penalty),
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "seed": bounds.seed(sampling.seed),
+            "logit_bias": biases or None,
+            "allowed_token_ids": None if self.masks else job.rules.allowed_ids,
+            "logprobs": sampling.logprobs,
+            "stream_interval": job.stride if job.stride > 1 else None,
+        }
+        assert max(len(biases), len(fields["allowed_token_ids"] or ())) <= self.max_listed  # type: ignore[arg-type]
+        return {name: value for name, value in fields.items() if value is not None}
 
-class _Events:
-    """Reads vLLM's server-sent events, however they are split."""
+    def _extra_args(self, job: Job) -> dict[str, Any]:
+        theirs = job.engine_fields.get("vllm_xargs", {})
+        extra = {name: value for name, value in theirs.items() if name != wire.KEY}
+        if self.masks and job.rules.needs_masks:
+            order = wire.Order(self._setup, job.rules, len(job.generated))
+            extra[wire.KEY] = wire.ORDER.dump_json(order).decode()
+        return extra
 
-    def __init__(self, alternatives: int | None) -> None:
-        self.done = False
-        self.error: VllmError | None = None
-        self._alternatives = alternatives
-        self._partial: list[bytes] = []
 
-    def feed(self, data: bytes) -> Step:
-        if not data:
-            self.done, self.error = True, VllmError("the stream broke off")
-        self._partial.append(data)
-        if b"\n" not in data:
-            return Step()
-        *lines, rest = b"".join(self._partial).split(b"\n")
-        self._partial = [rest] if rest else []
-        tokens: list[int] = []
-        scores: list[TokenScore] = []
-        for line in lines:
-            if line.startswith(b"data: [DONE]"):
-                self.done = True
-            elif line.startswith(b"data:") and not self.done:
-                self._read(line[5:], tokens, scores)
-        return Step(tuple(tokens), None if self._alternatives is None else tuple(scores))
+class _Reader:
+    """Gathers the events of one stream."""
 
-    def _read(self, payload: bytes, tokens: list[int], scores: list[TokenScore]) -> None:
+    def __init__(self, job: Job) -> None:
+        self.tokens: list[int] = []
+        self.finished = self.done = False
+        self.error: object = None
+        self._alternatives = job.sampling.logprobs
+        self._scores: list[TokenScore] = []
+        self._cached_tokens = 0
+
+    def take(self) -> Step:
+        scores = None if self._alternatives is None else tuple(self._scores)
+        step = Step(tuple(self.tokens), scores, self._cached_tokens)
+        self.tokens, self._scores = [], []
+        return step
+
+    def read(self, events: list[bytes]) -> None:
         try:
-            event = from_json(payload)
-            if "error" in event:
-                self.done, self.error = True, _error(event["error"], 500)
-            for choice in event.get("choices", ()):
-                if new := choice["token_ids"]:
-                    if self._alternatives is not None:
-                        scores += self._scores(choice["logprobs"])
-                    tokens += new
-        except (ValueError, LookupError, TypeError) as error:
-            self.done, self.error = True, VllmError(f"an event could not be read ({error!r})", 500)
+            for data in events:
+                if data.lstrip().startswith(b"[DONE]"):
+                    self.done = self.finished = True
+                elif not self.error:
+                    self._read(
+                        msgspec.json.decode(_without_prompt(data) if len(data) > _LONG_EVENT_BYTES else data)
+                    )
+        except UNREADABLE as error:
+            self.error = f"an event could not be read ({type(error).__name__})"
 
-    def _scores(self, logprobs: dict[str, Any]) -> list[TokenScore]:
+    def _read(self, event: dict[str, Any]) -> None:
+        self.error = event.get("error")
+        for choice in event.get("choices", ()):
+            if new := choice["token_ids"]:
+                if self._alternatives is not None:
+                    self._scores += self._scored(choice["logprobs"])
+                self.tokens += new
+            self.finished = bool(choice.get("finish_reason"))
+        if usage := event.get("usage"):
+            self._cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+
+    def _scored(self, logprobs: dict[str, Any]) -> list[TokenScore]:
         scores = []
         for own, others in zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True):
             ranked = sorted(others.items(), key=lambda item: -item[1])[: self._alternatives]
@@ -188,13 +209,20 @@ class _Events:
         return scores
 
 
-def _lost(error: Exception) -> VllmError:
-    crowded = isinstance(error, OSError) and error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
-    return VllmError(str(error) or type(error).__name__, 429 if crowded else None)
+def _without_prompt(data: bytes) -> bytes:
+    """The first event repeats the whole prompt, which is not worth decoding."""
+    found = _ECHOED_PROMPT.search(data)
+    return data[: found.end()] + data[data.index(b"]", found.end()) :] if found else data
 
 
-def _error(error: Any, status: int) -> VllmError:
-    if not isinstance(error, dict):
-        return VllmError(str(error), status)
-    code = error.get("code")
-    return VllmError(str(error.get("message")), code if isinstance(code, int) else status, error.get("param"))
+def _in_our_terms(error: ServerError) -> Exception:
+    """vLLM passes on only the text of the hook's refusals."""
+
+    def after(mark: str) -> str:
+        return str(error).partition(mark)[2].strip()
+
+    if reason := after(wire.TOO_SLOW):
+        return TooSlow(f"{reason} (--step-timeout-s): simplify the constraint")
+    if reason := after(wire.FAULT):
+        return GenerationFault(reason)
+    return Mismatch(reason) if (reason := after(wire.MISMATCH)) else error

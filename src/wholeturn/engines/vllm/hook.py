@@ -5,6 +5,7 @@ our rules is given a grammar object as it is added. vLLM's own manager then asks
 drafts included, and never compiles anything for it. Other requests are left alone.
 """
 
+import logging
 from typing import Any
 
 import torch
@@ -19,7 +20,22 @@ from wholeturn.core.source import ModelSource
 from wholeturn.engines.vllm import wire
 from wholeturn.engines.vllm.masks import Masker, MaskWorkshop
 
+logger = logging.getLogger("vllm.wholeturn")
 StructuredOutputGrammar.register(Masker)
+
+
+def check_interface() -> None:
+    """Raise if this vLLM lacks something that is used below."""
+    if missing := [name for name in StructuredOutputGrammar.__abstractmethods__ if not hasattr(Masker, name)]:
+        raise AttributeError(f"its grammars need {', '.join(missing)}")
+    _ = SyncScheduler.add_request, SyncScheduler.shutdown, RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+    _ = _structured_request().grammar
+
+
+def _structured_request() -> Any:
+    structured = StructuredOutputRequest(params=StructuredOutputsParams(grammar=wire.KEY))
+    structured.reasoning_ended = True  # no reasoning gate: our grammar covers the whole turn
+    return structured
 
 
 class Scheduler(SyncScheduler):  # type: ignore[misc]
@@ -30,9 +46,16 @@ class Scheduler(SyncScheduler):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._workshop: MaskWorkshop | None = None
+        try:
+            self._workshop = self._open_workshop()
+        except (AttributeError, TypeError):  # the front end sees that masks are not applied, and does without
+            logger.exception("This vLLM cannot take wholeturn's hook")
+
+    def _open_workshop(self) -> MaskWorkshop:
         config, model = self.vllm_config, self.vllm_config.model_config
         own_tokenizer = model.tokenizer != model.model or model.tokenizer_revision != model.revision
-        self._workshop = MaskWorkshop(
+        workshop = MaskWorkshop(
             ModelSource(
                 model.model,
                 model.revision,
@@ -46,12 +69,12 @@ class Scheduler(SyncScheduler):  # type: ignore[misc]
         rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
         shape = rows, -(-model.get_vocab_size() // 32)
         self.structured_output_manager._grammar_bitmask = torch.full(shape, -1, dtype=torch.int32)
+        return workshop
 
     def add_request(self, request: Any) -> None:
         extra = getattr(request.sampling_params, "extra_args", None) or {}
-        if wire.KEY in extra:
-            structured = StructuredOutputRequest(params=StructuredOutputsParams(grammar=wire.KEY))
-            structured.reasoning_ended = True  # no reasoning gate: our grammar covers the whole turn
+        if self._workshop and wire.KEY in extra:
+            structured = _structured_request()
             # Popped, or a grammar of megabytes would be copied to every worker.
             structured.grammar = self._workshop.submit(extra.pop(wire.KEY), request.prompt_token_ids or ())
             request.structured_output_request = structured
@@ -59,7 +82,8 @@ class Scheduler(SyncScheduler):  # type: ignore[misc]
         super().add_request(request)
 
     def shutdown(self) -> None:
-        self._workshop.close()
+        if self._workshop:
+            self._workshop.close()
         super().shutdown()
 
 

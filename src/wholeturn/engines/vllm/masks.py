@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
+from weakref import WeakValueDictionary
 
 from cachetools import TTLCache
 
@@ -26,6 +27,9 @@ _SLOW_GRAMMARS_KEPT, _SLOW_GRAMMARS_KEPT_S = 1024, 60.0
 class Masker:
     """One request's guide, with the methods that vLLM expects of a grammar.
 
+    At each step vLLM walks over the drafts three times: to validate them, to mask them and to accept them.
+    Rolling a guide back is dear, so it stays ahead with its masks kept, and only `_position` moves back.
+
     vLLM ends a request whose sampled token is refused. So after a fault, we refuse every token.
     """
 
@@ -33,65 +37,81 @@ class Masker:
         self._guide = guide
         self._order = order
         self._workshop = workshop
-        self._start = len(guide.tokens)
-        self._first_mask = guide.mask()  # often the dearest, so it is made here, off vLLM's loop
+        self._start = self._position = len(guide.tokens)
+        # By position. The first is often the dearest, so it is made here, off vLLM's loop.
+        self._masks: dict[int, Mask | None] = {self._start: guide.mask()}
+        self._window = 1  # the most masks that one step has needed
         self._broken = False
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        taken = self._advance(tokens)
-        if taken < len(tokens):
-            self.rollback(taken)
-        return taken == len(tokens)
+        position = self._position
+        if all(map(self._advance, tokens)):
+            return True
+        self._position = position
+        return False
 
     def validate_tokens(self, tokens: list[int]) -> list[int]:
-        taken = self._advance(tokens)
-        self.rollback(taken)
+        position, self._window = self._position, max(self._window, len(tokens) + 1)
+        for token in tokens:
+            self._mask()  # it is asked for next, when the guide would have to come back for it
+            if not self._advance(token):
+                break
+        taken, self._position = self._position - position, position
         return tokens[:taken]
 
     def rollback(self, num_tokens: int) -> None:
-        try:
-            self._guide.rollback(min(num_tokens, self._position))
-        except BaseException:  # a panic in llguidance is not an Exception
-            self._break()
+        self._position = max(self._position - num_tokens, self._start)
 
     def fill_bitmask(self, bitmask: Any, batch_index: int) -> None:
         row = bitmask.numpy()[batch_index]
         if (mask := self._mask()) is None:
             row[:] = -1  # an empty row would put NaN into the sampler
+        elif len(row) == len(mask):
+            row[:] = mask
         else:
             shared = min(len(row), len(mask))
             row[:shared], row[shared:] = mask[:shared], 0
 
     def is_terminated(self) -> bool:
-        return self._guide.ended
+        return self._position == len(self._guide.tokens) and self._guide.ended
 
     def reset(self) -> None:
-        self.rollback(self._position)
+        self._position = self._start
 
-    @property
-    def _position(self) -> int:
-        return len(self._guide.tokens) - self._start
+    def _advance(self, token: int) -> bool:
+        position, ahead = self._position, self._guide.tokens
+        if self._broken or (position == self._start and token in self._order.rules.banned):
+            return False
+        if position == len(ahead) or ahead[position] != token:
+            try:
+                self._bring_guide_back()
+                if not self._guide.advance(token):
+                    return False
+            except BaseException:  # a panic in llguidance is not an Exception
+                self._break()
+                return False
+        self._position += 1
+        return True
 
-    def _advance(self, tokens: Sequence[int]) -> int:
-        taken = 0
-        try:
-            for token in () if self._broken else tokens:
-                if (not self._position and token in self._order.rules.banned) or not self._guide.advance(
-                    token
-                ):
-                    break
-                taken += 1
-        except BaseException:
-            self._break()
-        return taken
+    def _bring_guide_back(self) -> None:
+        if excess := len(self._guide.tokens) - self._position:
+            self._guide.rollback(excess)
+            self._masks = {at: mask for at, mask in self._masks.items() if at <= self._position}
 
     def _mask(self) -> Mask | None:
         if self._broken:
             return None
-        if not self._position:
-            return self._first_mask
+        if self._position not in self._masks:
+            mask = self._new_mask()
+            self._masks[self._position] = mask
+            if len(self._masks) > self._window:
+                del self._masks[min(self._masks.keys() - {self._position})]
+        return self._masks[self._position]
+
+    def _new_mask(self) -> Mask | None:
         started = time.thread_time()
         try:
+            self._bring_guide_back()
             return self._guide.mask()
         except GenerationFault as fault:  # perhaps only after a draft; the guide refuses all that follows it
             logger.warning("No mask: %s", fault)
@@ -118,6 +138,7 @@ class MaskWorkshop:
         self._loading = threading.Lock()
         self._too_slow: TTLCache[int, bool] = TTLCache(_SLOW_GRAMMARS_KEPT, _SLOW_GRAMMARS_KEPT_S)
         self._blaming = threading.Lock()
+        self._compiling: WeakValueDictionary[str | None, threading.Lock] = WeakValueDictionary()
         self._quick = ThreadPoolExecutor(_THREADS_A_LANE, "wholeturn-masks")
         self._slow = ThreadPoolExecutor(_THREADS_A_LANE, "wholeturn-compile")
 
@@ -147,8 +168,11 @@ class MaskWorkshop:
         with self._blaming:
             if hash(order.rules.grammar) in self._too_slow:
                 raise RuntimeError(f"{wire.TOO_SLOW} One mask took over {order.setup.step_timeout_s:g} s")
+            compiling = self._compiling.setdefault(order.rules.grammar, threading.Lock())
         try:
-            return Masker(compiler.guide(order.rules, resumed), order, self)
+            with compiling:  # once, however many requests come together
+                guide = compiler.guide(order.rules, resumed)
+            return Masker(guide, order, self)
         except BaseException as error:  # vLLM would let a panic through to its loop
             raise RuntimeError(f"{wire.FAULT} {error}") from error
 

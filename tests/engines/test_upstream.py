@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
-from tests.support.models import smollm2
+from tests.support.models import compiler_for, smollm2
 from wholeturn.core.errors import (
     EngineUnavailable,
     GenerationFault,
@@ -19,9 +19,11 @@ from wholeturn.core.errors import (
 from wholeturn.core.job import Job, MaskRules, Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines import EngineStatus
-from wholeturn.engines.vllm import Upstream, wire
-from wholeturn.engines.vllm.engine import VllmEngine
+from wholeturn.engines.remote import Upstream
+from wholeturn.engines.remote.supervisor import RemoteEngine
+from wholeturn.engines.vllm import wire
 
+KEY = "s3cret"
 DONE = b"data: [DONE]\n\n"
 
 
@@ -39,11 +41,15 @@ class Imitation:
     def __init__(self, path):
         self.url = f"unix:{path}"
         self.hooked = self.alive = self.working = True
+        self.shift = 0  # of its vocabulary against ours
         self.pieces, self.bodies, self.probes, self.hiccups = [], [], 0, 0
 
     async def handle(self, request):
-        if request.headers.get("authorization") != "Bearer key":
-            return web.json_response({"error": "Unauthorized"}, status=401)
+        if (given := request.headers.get("authorization")) != f"Bearer {KEY}":
+            return web.json_response({"error": f"{given} is not a key"}, status=401)
+        if request.path == "/detokenize":
+            ids = [token - self.shift * (token > 30_000) for token in (await request.json())["tokens"]]
+            return web.json_response({"prompt": smollm2().vocabulary.spell(ids).decode(errors="replace")})
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": "m", "max_model_len": 99}]})
         if request.path == "/health_generate":
@@ -57,8 +63,10 @@ class Imitation:
         self.bodies.append(body := await request.json())
         pieces = self.pieces
         if body["request_id"].startswith("handshake"):
-            allowed = json.loads(body["vllm_xargs"][wire.KEY])["rules"]["allowed_ids"]
-            pieces = [tokens(*allowed if self.hooked else smollm2().vocabulary.encode("q")), DONE]
+            said = smollm2().vocabulary.encode("q")
+            if self.hooked:
+                said = json.loads(body["vllm_xargs"][wire.KEY])["rules"]["allowed_ids"]
+            pieces = [error(400) if "logprobs" in body else tokens(*said), DONE]  # as with --max-logprobs 0
         await (response := web.StreamResponse()).prepare(request)
         for piece in pieces:
             await (piece.wait() if isinstance(piece, asyncio.Event) else response.write(piece))
@@ -75,8 +83,10 @@ async def vllm(tmp_path):
     await runner.cleanup()
 
 
-def attach(url, key="key"):
-    return VllmEngine(Upstream(url, key), smollm2().tokenizer, Limits(stall_timeout_s=2))
+def attach(url, key=KEY):
+    return RemoteEngine(
+        Upstream(url, key), smollm2().tokenizer, compiler_for(smollm2()), Limits(stall_timeout_s=2)
+    )
 
 
 @pytest.fixture
@@ -104,11 +114,38 @@ async def until(condition):
 async def test_start_up_says_what_to_change(vllm):
     with pytest.raises(SetupError, match="--upstream-api-key"):
         await attach(vllm.url, "wrong").start()
-    with pytest.raises(SetupError, match="cannot use the vLLM at"):
+    with pytest.raises(SetupError, match="cannot use the server at"):
         await attach(f"{vllm.url}-missing").start()
-    vllm.hooked = False  # and by chance its model says the first token that we ask for
-    with pytest.raises(SetupError, match=f"--scheduler-cls {wire.SCHEDULER_CLASS}"):
+    vllm.hooked, vllm.shift = False, 1
+    with pytest.raises(SetupError, match="vocabulary is not the front end's: token 30001 is"):
         await attach(vllm.url).start()
+
+
+@pytest.mark.parametrize(
+    ("hooked", "found"), [(True, "vLLM with the hook"), (False, "vLLM without the hook")]
+)
+async def test_it_says_what_it_found(vllm, caplog, hooked, found):
+    vllm.hooked = hooked  # without it, the model by chance says the first token that we ask for
+    with caplog.at_level("INFO", "wholeturn"):
+        await (engine := attach(vllm.url)).start()
+    await engine.stop()
+    assert found in caplog.text
+
+
+@pytest.mark.parametrize("status", [400, 429, 500])
+async def test_the_key_stays_out_of_errors(vllm, engine, status):
+    vllm.pieces = [error(status, f"{'x' * 495}{KEY} and again {KEY}"), DONE]
+    with pytest.raises((RequestError, Overloaded, GenerationFault)) as raised:
+        await run(engine)
+    assert "xxx" in str(raised.value) and KEY[:3] not in f"{raised.value} {raised.value.__cause__}"
+
+
+async def test_vllm_is_never_sent_more_biases_than_its_worker_has_room_for(vllm, engine):
+    vllm.pieces = [tokens(2), DONE]
+    biases = dict.fromkeys(range(10, 3000), -100.0) | {5: 1.5}
+    await run(engine, sampling=replace(smollm2().sampling, logit_bias=biases))
+    rules = json.loads(vllm.bodies[-1]["vllm_xargs"][wire.KEY])["rules"]
+    assert (vllm.bodies[-1]["logit_bias"], rules["excluded"]) == ({"5": 1.5}, list(range(10, 3000)))
 
 
 @pytest.mark.parametrize("size", [1, 7, 1000])
@@ -137,6 +174,7 @@ async def test_fields_are_passed_on_but_not_a_callers_copy_of_ours(vllm, engine)
         (error(400, f"Invalid: {wire.FAULT} why"), GenerationFault),
         (error(400, f"Invalid: {wire.TOO_SLOW} why"), TooSlow),
         (error(503), Overloaded),
+        (error(429), Overloaded),
     ],
 )
 async def test_a_live_servers_error_is_typed_and_follows_the_tokens_before_it(vllm, engine, ending, kind):
@@ -158,25 +196,26 @@ async def test_one_failed_health_check_is_not_death(vllm, engine):
 async def test_a_server_that_returns_must_prove_itself_again(vllm, engine):
     vllm.pieces = [tokens(7), asyncio.Event()]
     await anext(steps := engine.generate(job()))
-    vllm.alive = vllm.hooked = False
+    vllm.alive, vllm.hooked, vllm.shift = False, False, 1
     with pytest.raises(EngineUnavailable):
         async for _ in steps:
             pass
     vllm.alive, tries = True, len(vllm.bodies)
     await until(lambda: len(vllm.bodies) >= tries + 3)
     assert not engine.status().healthy
-    vllm.hooked = True
+    vllm.shift = 0  # it has lost the hook, which is no reason to stay away
     await until(lambda: engine.status().healthy)
 
 
 async def test_a_silent_job_is_vouched_for_only_while_the_model_runs(vllm, engine):
     vllm.pieces, vllm.working = [asyncio.Event()], False
-    step = asyncio.ensure_future(anext(steps := engine.generate(job())))
+    step = asyncio.ensure_future(anext(engine.generate(job())))
     await until(lambda: vllm.probes >= 2)
-    assert not step.done()
+    assert engine.status().working_at < 0
     vllm.working = True
-    assert await step == Step()
-    await steps.aclose()
+    await until(lambda: engine.status().working_at > 0)
+    step.cancel()
+    await asyncio.wait([step])
 
 
 async def test_stopping_ends_open_jobs(vllm, engine):

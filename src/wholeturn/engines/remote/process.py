@@ -1,4 +1,4 @@
-"""One run of `vllm serve`, on a socket that only our user can reach."""
+"""One run of an engine's server, on a socket that only our user can reach."""
 
 import asyncio
 import contextlib
@@ -9,15 +9,16 @@ import sys
 import tempfile
 from asyncio.subprocess import PIPE
 
-from wholeturn.engines.vllm import Launch, keeper, wire
+from wholeturn.engines.remote import Launch, keeper
 
-_OUR_SECRETS = ("VLLM_API_KEY", "WHOLETURN_UPSTREAM_API_KEY")
+_OUR_SECRETS = ("VLLM_API_KEY", "LLAMA_API_KEY", "WHOLETURN_UPSTREAM_API_KEY")
+_SOCKET = "engine.sock"  # llama-server knows a socket by this ending
 _LAST_EXIT_S = 10.0
 
 
 class Process:
     def __init__(self, keeper_process: asyncio.subprocess.Process, folder: str) -> None:
-        self.url = f"unix:{folder}/socket"
+        self.url = f"unix:{folder}/{_SOCKET}"
         self.group = keeper_process.pid
         self._keeper = keeper_process
         self._folder = folder
@@ -27,13 +28,11 @@ class Process:
     async def spawn(cls, launch: Launch) -> "Process":
         folder = tempfile.mkdtemp(prefix="wholeturn-")  # new each time: vLLM never unlinks its socket
         environment = {name: value for name, value in os.environ.items() if name not in _OUR_SECRETS}
-        if launch.python == sys.executable:  # Ray, for one, extends the path after start-up
+        command = launch.command(f"{folder}/{_SOCKET}")
+        if command[0] == sys.executable:  # Ray, for one, extends the path after start-up
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", keeper.__file__, folder),
-            *(launch.python, "-P", "-m", "vllm.entrypoints.cli.main", "serve", *launch.arguments),
-            *("--uds", f"{folder}/socket", "--scheduler-cls", wire.SCHEDULER_CLASS),
-            "--disable-uvicorn-access-log",
+            *(sys.executable, "-I", keeper.__file__, folder, *command),
             stdin=PIPE,
             stdout=PIPE,
             env=environment,

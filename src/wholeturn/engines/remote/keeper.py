@@ -1,6 +1,6 @@
 """Runs a command until it ends or our standard input closes, then kills our whole process group.
 
-The front end holds the other end of that pipe, so vLLM goes even when the front end is killed
+The front end holds the other end of that pipe, so the engine goes even when the front end is killed
 outright. Arguments: a folder to remove at the end, then the command. Prints the command's status.
 """
 

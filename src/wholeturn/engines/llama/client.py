@@ -1,0 +1,240 @@
+"""One llama-server's interface, in our terms.
+
+Its own grammars are never used. GBNF has no complement or intersection, with which ours say "any text but a
+marker"; it cannot resume inside a grammar; and a caller's grammar could crash the server.
+"""
+
+import contextlib
+import logging
+import math
+import random
+import zlib
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any, Self
+
+import msgspec
+
+from wholeturn.core.job import Job, MaskRules, Step, TokenScore
+from wholeturn.core.request import Sampling
+from wholeturn.engines import BAN, EngineInfo
+from wholeturn.engines.llama.characters import Characters
+from wholeturn.engines.llama.room import Room
+from wholeturn.engines.remote.client import Visit, check_vocabulary
+from wholeturn.engines.remote.connection import UNREADABLE, Mismatch, ServerError
+
+logger = logging.getLogger(__name__)
+
+_ONLY_THESE = 1000.0  # a bias that leaves other tokens no chance, and these their odds among themselves
+_NOT_TEXT = "Failed to parse input"
+_OVERFLOW = "Context size has been exceeded"
+_SHARED_RUN_TOKENS = 512  # how far ahead a request holds room in a shared context
+_CANDIDATES = 256
+_MAX_INT32 = 2**31 - 1
+_LEAST_LOGPROB = -9999.0
+_SAMPLE = "We've 12345 cafés, DON'T we?\n\n    def f(x_1):\treturn  {\"東京\": [0.5]}\n"
+
+
+class LlamaClient:
+    name = "llama-server"
+    masks = False
+    max_listed = _MAX_INT32
+    max_alternatives = 20
+
+    def __init__(self, visit: Visit, properties: dict[str, Any]) -> None:
+        context, slots = properties["default_generation_settings"]["n_ctx"], properties["total_slots"]
+        self.info = EngineInfo(int(context) - 1, int(slots))  # it never fills the last place
+        self._http = visit.http
+        self._vocabulary = visit.tokenizer.vocabulary
+        self._characters = Characters(self._vocabulary)
+        self._room = Room(self.info.max_model_len)
+
+    @staticmethod
+    def recognises(card: dict[str, Any]) -> bool:
+        return card.get("owned_by") == "llamacpp"
+
+    @classmethod
+    async def greet(cls, visit: Visit, cards: list[dict[str, Any]]) -> Self:
+        client = cls(visit, await visit.http.json("/props"))
+        words = client._vocabulary
+        if (size := cards[0]["meta"]["n_vocab"]) < len(words.token_bytes):
+            raise Mismatch(
+                f"its vocabulary is not the front end's: it has {size} tokens, and the front end "
+                f"{len(words.token_bytes)}. Give both the same model"
+            )
+        await check_vocabulary(words, client._decode)
+        if (await visit.http.json("/tokenize", {"content": _SAMPLE}))["tokens"] != words.encoder(_SAMPLE):
+            logger.warning(
+                "llama-server splits text into other tokens than the front end does. If the front end read "
+                "a GGUF file, give --tokenizer the model that the file was made from"
+            )
+        job = Job("handshake", tuple(words.encode("a")), (), 1, MaskRules(()), Sampling(0.0))
+        if not [step async for step in client.complete(job)]:
+            raise Mismatch("it does not send token ids: update llama.cpp")
+        return client
+
+    async def complete(self, job: Job) -> AsyncGenerator[Step, None]:
+        shared, sent = self._room.shared, False
+        if shared:
+            job = replace(job, max_new_tokens=min(job.max_new_tokens, _SHARED_RUN_TOKENS))
+        try:
+            tokens = len(job.prompt) + len(job.generated) + job.max_new_tokens
+            async with self._room.holding(tokens), aclosing(self._run(job)) as steps:
+                async for step in steps:
+                    sent = True
+                    yield step
+        except ServerError as error:
+            if shared or _OVERFLOW not in str(error):
+                raise
+            self._room.shared = True
+            if not sent:  # otherwise the job goes on from where it stands
+                async with aclosing(self.complete(job)) as steps:
+                    async for step in steps:
+                        yield step
+
+    async def _run(self, job: Job) -> AsyncGenerator[Step, None]:
+        body = await self._body(job)
+        received = 0
+        if not self._characters.unfinished(job.generated):
+            try:
+                async with aclosing(self._steps(job, body)) as steps:
+                    async for step in steps:
+                        received += len(step.tokens)
+                        yield step
+                        if step.tokens[-1] in job.rules.end_ids:  # it may not take that one for an end
+                            return
+            except ServerError as error:
+                if _NOT_TEXT not in str(error):
+                    raise
+        if not received:
+            yield await self._choose_here(job, body)
+
+    async def check_working(self, timeout_s: float) -> None:
+        await self._http.fetch("/slots", timeout_s=timeout_s)  # answered between two steps of the model
+
+    async def metrics(self, timeout_s: float) -> str:
+        return (await self._http.fetch("/metrics", timeout_s=timeout_s)).decode(errors="replace")
+
+    async def _decode(self, tokens: Sequence[int]) -> str:
+        return str((await self._http.json("/detokenize", {"tokens": tokens}))["content"])
+
+    async def _steps(self, job: Job, body: dict[str, Any]) -> AsyncGenerator[Step, None]:
+        """Ends early if tokens were kept back that cannot be worked out."""
+        if job.max_new_tokens == 1:  # a whole response has every id
+            yield _step(await self._http.json("/completion", body), job)
+            return
+        count, ended = 0, False
+        async with aclosing(self._http.events("/completion", body | {"stream": True})) as arrivals:
+            async for events in arrivals:
+                for event in map(self._read, events):
+                    ended = event["stop"]
+                    if ended or not event["tokens"]:
+                        continue
+                    if missing := event["tokens_predicted"] - count - len(event["tokens"]):
+                        kept = self._characters.kept_back(event["content"], event["tokens"][0], missing)
+                        if kept is None:
+                            return
+                        yield Step(tuple(kept))
+                    count = event["tokens_predicted"]
+                    yield _step(event, job)
+        if not ended:
+            raise ServerError("the stream broke off")
+
+    def _read(self, data: bytes) -> dict[str, Any]:
+        try:
+            event: dict[str, Any] = msgspec.json.decode(data)
+            if "error" in event:
+                raise self._http.error(event["error"], 500)
+            return {"stop": False, "tokens": [], "content": ""} | event
+        except UNREADABLE:
+            raise ServerError("an event could not be read", 500) from None
+
+    async def _choose_here(self, job: Job, body: dict[str, Any]) -> Step:
+        """Where the next token may not be text, have the model write another, and choose from its scores."""
+        plain = self._vocabulary.encode("a")[0]
+        asked = {"n_predict": 1, "n_probs": _CANDIDATES, "logit_bias": [[plain, _ONLY_THESE]]}
+        answer = await self._http.json("/completion", body | asked)
+        scored = _step(answer, replace(job, sampling=Sampling(logprobs=_CANDIDATES))).scores
+        ranked = scored[0].alternatives if scored else ()
+        allowed, excluded = job.rules.allowed_ids, set(job.rules.excluded)
+        unfinished = self._characters.unfinished(job.generated)
+
+        def fits(token: int) -> bool:
+            wanted = token not in excluded and (allowed is None or token in allowed)
+            return wanted and self._characters.may_follow(unfinished, token)
+
+        choices = [(token, logprob) for token, logprob in ranked if fits(token)]
+        if not choices:
+            tokens = range(len(self._vocabulary.token_bytes)) if allowed is None else allowed
+            choices = [(next(filter(fits, tokens), tokens[0]), _LEAST_LOGPROB)]
+        token, logprob = choices[0]
+        if temperature := job.sampling.temperature:
+            weights = [math.exp((each - logprob) / temperature) for _, each in choices]
+            ((token, logprob),) = random.Random(body.get("seed")).choices(choices, weights)
+        shown = job.sampling.logprobs
+        return Step((token,), None if shown is None else (TokenScore(logprob, ranked[:shown]),))
+
+    async def _body(self, job: Job) -> dict[str, Any]:
+        sampling, rules = job.sampling, job.rules
+        biases: dict[int, float] = {
+            token: -_ONLY_THESE if bias <= BAN else bias for token, bias in sampling.logit_bias.items()
+        }
+        biases |= dict.fromkeys(rules.excluded, -2 * _ONLY_THESE)
+        biases |= {token: biases.get(token, 0) + 4 * _ONLY_THESE for token in rules.allowed_ids or ()}
+        # A label for the turn, which /slots shows. The field itself matters only when a context is shifted.
+        label = zlib.crc32((job.id.rpartition("-")[0] or job.id).encode()) >> 1
+        is_resumed = bool(job.generated or rules.needs_masks)
+        seed = sampling.seed
+        body = {
+            "prompt": job.prompt + job.generated,
+            "n_predict": job.max_new_tokens,
+            "n_discard": label,
+            "id_slot": await self._busy_slot(label) if is_resumed else None,
+            "cache_prompt": True,
+            "return_tokens": True,
+            "response_fields": ["tokens", "stop", "completion_probabilities", "timings"],
+            "samplers": ["penalties", "temperature", "min_p", "top_k", "top_p"],  # vLLM's order
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": 1 if sampling.temperature == 0 else min(max(sampling.top_k or 0, 0), _MAX_INT32),
+            "min_p": sampling.min_p,
+            "repeat_penalty": sampling.repetition_penalty
+            and min(max(sampling.repetition_penalty, 1e-6), 1e6),
+            "repeat_last_n": self.info.max_model_len,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            # Its random numbers begin anew with each request, so each gets a seed of its own.
+            "seed": seed if seed is None else hash((seed, len(job.generated), len(biases))) % _MAX_INT32,
+            "logit_bias": list(biases.items()),
+            "n_probs": None if sampling.logprobs is None else max(sampling.logprobs, 1),
+            "timings_per_token": not job.generated,
+        }
+        return {name: value for name, value in body.items() if value is not None}
+
+    async def _busy_slot(self, label: int) -> int | None:
+        """The slot that has not yet noticed that we left this turn. Any other would read the prompt again."""
+        with contextlib.suppress(ServerError, *UNREADABLE):  # the route can be turned off
+            for slot in await self._http.json("/slots"):
+                if slot["is_processing"] and slot["params"]["n_discard"] == label:
+                    return int(slot["id"])
+        return None
+
+
+def _step(event: dict[str, Any], job: Job) -> Step:
+    try:
+        scores = tuple(
+            TokenScore(
+                max(own["logprob"], _LEAST_LOGPROB),
+                tuple(
+                    (other["id"], max(other["logprob"], _LEAST_LOGPROB))
+                    for other in own["top_logprobs"][: job.sampling.logprobs]
+                ),
+            )
+            for own in event.get("completion_probabilities", ())
+        )
+        cached_tokens = 0 if job.generated else event.get("timings", {}).get("cache_n", 0)
+        first, *rest = event["tokens"]
+        return Step((first, *rest), scores or None, cached_tokens)
+    except UNREADABLE:
+        raise ServerError("its answer could not be read", 500) from None

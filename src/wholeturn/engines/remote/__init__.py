@@ -1,0 +1,47 @@
+"""Engines that are HTTP servers: one that we start and restart, or one that someone else runs.
+
+supervisor.py  keeps a server behind the `Engine` protocol, and turns its failures into typed errors
+discovery.py   finds out which kind of server is there
+client.py      what each kind must supply: `engines/vllm/client.py` and `engines/llama/client.py` do
+unmasked.py    keeps to a grammar on a server that applies no masks
+connection.py  HTTP and event streams
+process.py     starts a server on a private socket; keeper.py sees that it does not outlive us
+"""
+
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+
+@dataclass(frozen=True, slots=True)
+class Upstream:
+    """A server that someone else runs."""
+
+    url: str  # or unix:PATH
+    api_key: str | None = field(default=None, repr=False)
+    max_num_seqs: int | None = None
+
+
+@runtime_checkable
+class Launch(Protocol):
+    """How to start a server of our own."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def max_num_seqs(self) -> int | None: ...
+
+    def command(self, socket_path: str) -> list[str]: ...
+
+    def plainer(self) -> "Launch | None":
+        """What to start instead if this one listens but cannot serve us."""
+
+
+class Borrowed(Protocol):
+    """A server that another process of ours supervises."""
+
+    async def locate(self) -> tuple[Upstream, int]:
+        """Wait until it runs. Returns where, and how often it has been restarted."""
+
+    def restart(self, restarts: int) -> None:
+        """Ask for a restart, unless there has been one since that count."""

@@ -1,0 +1,79 @@
+"""What one kind of server must supply. Supervision, and checking where it has no masks, are shared."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from wholeturn.core.job import Job, Step
+from wholeturn.core.limits import Limits
+from wholeturn.engines import EngineInfo
+from wholeturn.engines.remote.connection import Connection, Mismatch
+from wholeturn.model.tokenizer import Tokenizer
+from wholeturn.model.vocabulary import Vocabulary
+
+_TOKENS_A_CHECK = 1 << 15
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    """What a client needs in order to greet a server."""
+
+    http: Connection
+    tokenizer: Tokenizer
+    limits: Limits
+    max_num_seqs: int | None
+
+
+class Client(Protocol):
+    name: str  # as the log says it
+    info: EngineInfo
+    masks: bool  # it obeys all of a job's rules
+    max_listed: int  # tokens that one request may list as allowed, or as biased and excluded
+    max_alternatives: int  # logprobs beside each token
+
+    def complete(self, job: Job) -> AsyncGenerator[Step, None]:
+        """Stream one request's tokens, which may end early. Raises `ServerError`, or a typed error.
+
+        Without masks it ignores all rules but `allowed_ids` and as many of `excluded` as it has room for.
+        """
+
+    async def check_working(self, timeout_s: float) -> None:
+        """Return if the model is taking steps. A job in a long prefill or a queue is silent too."""
+
+    async def metrics(self, timeout_s: float) -> str: ...
+
+
+async def check_vocabulary(ours: Vocabulary, decode: Callable[[Sequence[int]], Awaitable[str]]) -> None:
+    """Have the server spell every token that is whole text. Decoders differ in spaces, which are ignored."""
+
+    async def agrees(tokens: Sequence[int]) -> bool:
+        return (await decode(tokens)).replace(" ", "") == ours.spell(tokens).decode().replace(" ", "")
+
+    whole = [
+        t for t, spelling in enumerate(ours.token_bytes) if _is_text(spelling) and t not in ours.control_ids
+    ]
+    for start in range(0, len(whole), _TOKENS_A_CHECK):
+        tokens = whole[start : start + _TOKENS_A_CHECK]
+        if not await agrees(tokens):
+            while half := len(tokens) // 2:
+                tokens = tokens[half:] if await agrees(tokens[:half]) else tokens[:half]
+            raise _differs(ours, tokens[0], await decode(tokens))
+
+    # A server may spell a control token as nothing, so these are told apart by a separator.
+    controls = [token for spelling, token in ours.control.items() if "\n" not in spelling]
+    separator = ours.encode("\n")
+    lines = (await decode([each for token in controls for each in (token, *separator)])).split("\n")
+    for token, theirs in zip(controls, lines, strict=False):
+        if theirs.replace(" ", "") not in ("", ours.token_bytes[token].decode().replace(" ", "")):
+            raise _differs(ours, token, theirs)
+
+
+def _differs(ours: Vocabulary, token: int, theirs: str) -> Mismatch:
+    return Mismatch(
+        f"its vocabulary is not the front end's: token {token} is {theirs[:80]!r} there and "
+        f"{ours.token_bytes[token].decode()!r} here. Give both the same model, --revision and --tokenizer"
+    )
+
+
+def _is_text(spelling: bytes) -> bool:
+    return bool(spelling) and "\ufffd" not in spelling.decode(errors="replace")

@@ -1,0 +1,128 @@
+"""HTTP to one server. Whatever it says passes through here, where its key is kept out of errors."""
+
+import asyncio
+import errno
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import aiohttp
+import msgspec
+
+_IDLE_CONNECTION_S = 2.0  # vLLM and llama-server drop one after 5 s
+_CONNECT_TIMEOUT_S = 10.0
+_MESSAGE_CHARS = 500
+_LOST = (aiohttp.ClientError, OSError)
+UNREADABLE = (
+    msgspec.DecodeError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+)  # what an answer of another shape raises
+
+
+class ServerError(Exception):
+    """A server's answer to a request that failed. The status is None when there was no whole answer."""
+
+    def __init__(self, message: str, status: int | None = None, param: str | None = None) -> None:
+        super().__init__(message[:_MESSAGE_CHARS])
+        self.status = status
+        self.param = param
+
+
+class Mismatch(ServerError):
+    """The server is not one that can serve this model for us."""
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        pool: dict[str, Any] = {"limit": 0, "keepalive_timeout": _IDLE_CONNECTION_S}
+        connector: aiohttp.BaseConnector
+        if url.startswith("unix:"):
+            connector, url = aiohttp.UnixConnector(url.removeprefix("unix:"), **pool), "http://localhost"
+        else:
+            connector = aiohttp.TCPConnector(**pool)
+        self._url = url
+        self._api_key = api_key
+        self._streams: set[aiohttp.ClientResponse] = set()
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            headers={"content-type": "application/json"}
+            | ({"authorization": f"Bearer {api_key}"} if api_key else {}),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def close(self) -> None:
+        """Open streams raise `ServerError`."""
+        for stream in list(self._streams):
+            stream.close()
+        await self._session.close()
+
+    async def fetch(self, path: str, body: object = None, timeout_s: float | None = None) -> bytes:
+        """GET, or POST if there is a body. Raises `TimeoutError` when the server is there but slow."""
+        async with asyncio.timeout(timeout_s):
+            try:
+                async with await self._send(path, body) as response:
+                    return await response.read()
+            except _LOST as error:
+                raise self._lost(error) from None
+
+    async def json(self, path: str, body: object = None, timeout_s: float | None = None) -> Any:
+        try:
+            return msgspec.json.decode(await self.fetch(path, body, timeout_s))
+        except UNREADABLE:
+            raise ServerError(f"its answer to {path} is not JSON", 500) from None
+
+    async def events(self, path: str, body: object) -> AsyncGenerator[list[bytes], None]:
+        """The data of all server-sent events that have arrived, however they were split.
+
+        Leaving early drops the connection, and the server then frees the request.
+        """
+        try:
+            async with await self._send(path, body) as response:
+                self._streams.add(response)
+                try:
+                    begun: list[bytes] = []
+                    while data := await response.content.readany():
+                        begun.append(data)
+                        if b"\n" in data:
+                            *lines, rest = b"".join(begun).split(b"\n")
+                            begun = [rest] if rest else []
+                            yield [line[5:] for line in lines if line.startswith(b"data:")]
+                finally:
+                    self._streams.discard(response)
+        except _LOST as error:
+            raise self._lost(error) from None
+
+    def error(self, reported: Any, status: int) -> ServerError:
+        """From what a server puts under "error"."""
+        if not isinstance(reported, dict):
+            return ServerError(self._hide_key(reported), status)
+        code, param = reported.get("code"), reported.get("param")
+        return ServerError(
+            self._hide_key(reported.get("message")),
+            code if isinstance(code, int) else status,
+            param and self._hide_key(param),
+        )
+
+    async def _send(self, path: str, body: object) -> aiohttp.ClientResponse:
+        if self._session.closed:
+            raise ServerError("the connection is closed")
+        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        response = await self._session.request(method, self._url + path, data=data, allow_redirects=False)
+        if response.status == 200:
+            return response
+        async with response:
+            text = await response.text(errors="replace")
+        try:
+            raise self.error(msgspec.json.decode(text)["error"], response.status)
+        except UNREADABLE:
+            raise self.error(text or f"HTTP {response.status}", response.status) from None
+
+    def _lost(self, error: Exception) -> ServerError:
+        crowded = isinstance(error, OSError) and error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENFILE)
+        return ServerError(self._hide_key(str(error) or type(error).__name__), 429 if crowded else None)
+
+    def _hide_key(self, said: object) -> str:
+        return str(said).replace(self._api_key, "[key]") if self._api_key else str(said)

@@ -1,0 +1,136 @@
+"""Keeps to a job's rules on a server that applies no masks.
+
+The server streams freely, and each token is checked. At an illegal one the stream is dropped, the token is
+replaced, and a new stream begins, which the server's prefix cache makes cheap. The replacement is what the
+grammar forces there, or else one token that the model draws among those allowed.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import replace
+from itertools import takewhile
+from typing import TypeVar
+
+import numpy as np
+
+from wholeturn.core.errors import GenerationFault, TooSlow
+from wholeturn.core.job import Job, MaskRules, Step
+from wholeturn.core.limits import Limits
+from wholeturn.engines import Repair
+from wholeturn.engines.remote.client import Client
+from wholeturn.grammar.guide import Compiler, Guide, allowed_tokens
+
+_Result = TypeVar("_Result")
+_DRAWS = 4  # where neither the allowed tokens nor the others are few enough to list
+
+
+class CheckedJob:
+    def __init__(self, job: Job, client: Client, compiler: Compiler, limits: Limits) -> None:
+        self._job = job
+        self._client = client
+        self._compiler = compiler
+        self._limits = limits
+        self._last_position = len(job.generated) + job.max_new_tokens
+        rules = job.rules
+        self._has_wishes = replace(rules, grammar=None).needs_masks
+        few = rules.allowed_ids is not None and len(rules.allowed_ids) <= client.max_listed
+        # What the server can see to by itself. Where that is too strict, a repair follows the true mask.
+        self._hints = MaskRules(
+            rules.end_ids, allowed_ids=rules.allowed_ids if few else None, excluded=rules.excluded
+        )
+
+    async def steps(self) -> AsyncGenerator[Step, None]:
+        job = self._job
+        guide = await self._in_thread(lambda: self._compiler.guide(job.rules, job.generated))
+        if job.rules.banned:
+            yield await self._draw(guide, [])
+        while self._room(guide):
+            position, refused = len(guide.tokens), None
+            async with aclosing(self._client.complete(self._free_job(guide))) as steps:
+                async for step in steps:
+                    taken = self._take(guide, step.tokens)
+                    if len(taken) < len(step.tokens):
+                        refused = step.tokens[len(taken)]
+                        break  # before anything is yielded, so that the server stops at once
+                    yield step
+            if refused is None:
+                if len(guide.tokens) == position:
+                    return
+                continue
+            if taken:
+                yield replace(step, tokens=taken, scores=step.scores and step.scores[: len(taken)])
+            if self._room(guide):
+                yield await self._repair(guide, refused)
+
+    def _room(self, guide: Guide) -> int:
+        return 0 if guide.ended else self._last_position - len(guide.tokens)
+
+    def _take(self, guide: Guide, tokens: tuple[int, ...] | list[int]) -> tuple[int, ...]:
+        def legal(token: int) -> bool:
+            return (not self._has_wishes or guide.allows(token)) and guide.advance(token)
+
+        return tuple(takewhile(legal, tokens[: self._room(guide)]))
+
+    def _from_here(self, guide: Guide, rules: MaskRules, tokens: int) -> Job:
+        return replace(self._job, generated=tuple(guide.tokens), max_new_tokens=tokens, rules=rules, stride=1)
+
+    def _free_job(self, guide: Guide) -> Job:
+        hints, room = self._hints, self._room(guide)
+        if (early := self._job.rules.min_tokens - len(guide.tokens)) > 0:
+            hints, room = replace(hints, excluded=hints.end_ids + hints.excluded), min(room, early)
+        return self._from_here(guide, hints, room)
+
+    async def _repair(self, guide: Guide, refused: int) -> Repair:
+        overruled = ((len(guide.tokens), refused),)
+        if self._job.sampling.logprobs is not None:  # only the model's own tokens have scores
+            drawn = await self._draw(guide, [refused])
+            return Repair(drawn.tokens, drawn.scores, overruled=overruled)
+        if forced := await self._take_forced(guide):
+            return Repair(forced, overruled=overruled)
+        drawn = await self._draw(guide, [refused])
+        return Repair(drawn.tokens + await self._take_forced(guide), overruled=overruled)
+
+    async def _take_forced(self, guide: Guide) -> tuple[int, ...]:
+        return self._take(guide, await self._in_thread(guide.forced))
+
+    async def _draw(self, guide: Guide, refused: list[int]) -> Step:
+        """Drawing again until a legal token comes gives the masked distribution."""
+        allowed = allowed_tokens(await self._in_thread(guide.mask))
+        is_allowed = np.zeros(self._compiler.vocabulary.size, dtype=bool)
+        is_allowed[allowed] = True
+        others, most = np.flatnonzero(~is_allowed), self._client.max_listed
+        asked, likely = self._job.sampling.logprobs, list[int]()
+        for draws_left in reversed(range(_DRAWS)):
+            # Low ids come next after those that the model has shown a liking for: they are the common tokens.
+            if len(allowed) <= min(most, len(others)) or not draws_left:
+                rules = replace(self._hints, allowed_ids=_first(most, likely, allowed[:most].tolist()))
+            else:
+                rules = MaskRules(self._hints.end_ids, excluded=_first(most, refused, others[:most].tolist()))
+            job = self._from_here(guide, rules, 1)
+            if min(len(allowed), len(others)) > most:
+                alternatives = max(asked or 0, self._client.max_alternatives)
+                job = replace(job, sampling=replace(job.sampling, logprobs=alternatives))
+            for step in [step async for step in self._client.complete(job) if step.tokens]:
+                if self._take(guide, step.tokens[:1]):
+                    scores = () if asked is None else step.scores or ()
+                    cut = tuple(replace(score, alternatives=score.alternatives[:asked]) for score in scores)
+                    return Step(step.tokens[:1], cut or None)
+                seen = [token for score in step.scores or () for token, _ in score.alternatives]
+                for token in (step.tokens[0], *seen):
+                    if token < len(is_allowed):
+                        (likely if is_allowed[token] else refused).append(token)
+        raise GenerationFault("the engine wrote tokens that it had been told not to")
+
+    async def _in_thread(self, work: Callable[[], _Result]) -> _Result:
+        try:
+            return await asyncio.wait_for(asyncio.to_thread(work), self._limits.step_timeout_s)
+        except TimeoutError:
+            raise TooSlow(
+                f"One mask took over {self._limits.step_timeout_s:g} s (--step-timeout-s): "
+                "simplify the constraint"
+            ) from None
+
+
+def _first(most: int, preferred: list[int], rest: list[int]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(preferred + rest))[:most]

@@ -1,0 +1,86 @@
+"""Worker processes on the virtual clock, under the real pool. They are killed, paused and crashed."""
+
+import asyncio
+import pickle
+import signal
+from functools import cache
+
+from tests.simulation.requests import KILLS_ITS_WORKER
+from wholeturn.core.errors import WholeturnError
+from wholeturn.core.limits import Limits
+from wholeturn.core.request import Request
+from wholeturn.service.planning import Workshop
+
+FAULTS = {"workers killed": -signal.SIGKILL, "workers paused": None}
+_PROMPT_S, _SCHEMA_S = 0.002, 0.05
+
+
+@cache
+def _workshop(model):
+    return Workshop(model, Limits())
+
+
+def _work(model, task):
+    try:
+        return pickle.dumps(_workshop(model).do(task))
+    except WholeturnError as error:
+        return pickle.dumps(error)
+
+
+@cache
+def _schema_work(model, payload):
+    """It is pure, so worlds share it to save time."""
+    return _work(model, pickle.loads(payload))
+
+
+class SimulatedForker:
+    def __init__(self, model, chance, fired):
+        self.stormy = True
+        self.living = set()
+        self.model, self.chance, self.fired = model, chance, fired
+
+    async def start(self):
+        pass
+
+    async def stop(self):
+        pass
+
+    async def fork(self):
+        self.living.add(worker := _Worker(self))
+        return worker
+
+    async def bury(self, worker):
+        self.living.remove(worker)
+        self.fired["workers stopped in mid-task"] += worker.busy
+        worker.buried.set()
+        return worker.code
+
+
+class _Worker:
+    def __init__(self, forker):
+        self.tasks, self.code, self.busy = 0, -signal.SIGKILL, False
+        self.buried = asyncio.Event()
+        self._forker = forker
+
+    async def ask(self, payload, cpu_s):
+        forker, task = self._forker, pickle.loads(payload)
+        self.tasks += 1
+        self.busy = True
+        try:
+            is_prompt = isinstance(task, Request)
+            if not is_prompt and task.terms.constraint == KILLS_ITS_WORKER:
+                self.code = -signal.SIGPROF
+                return await self._take(cpu_s)
+            # A task meets at most one such fault, so none may fail for it.
+            if forker.stormy and self.tasks > 1 and forker.chance.random() < (0.005 if is_prompt else 0.1):
+                forker.fired[fault := forker.chance.choice(list(FAULTS))] += 1
+                return await self._take(3600 if FAULTS[fault] is None else _PROMPT_S)
+            await asyncio.sleep(_PROMPT_S if is_prompt else _SCHEMA_S)
+            return _work(forker.model, task) if is_prompt else _schema_work(forker.model, payload)
+        finally:
+            self.busy = False
+
+    async def _take(self, seconds):
+        ending = asyncio.get_running_loop().call_later(seconds, self.buried.set)
+        await self.buried.wait()
+        ending.cancel()

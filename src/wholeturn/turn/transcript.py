@@ -5,9 +5,12 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 from wholeturn.core.job import TokenScore
+from wholeturn.formats.calls import Part
 from wholeturn.grammar.guide import Guide
 from wholeturn.turn.parser import Parser, Phase
 from wholeturn.turn.plan import Plan
+
+_REASONING = Phase.REASONING
 
 
 class Mark(NamedTuple):
@@ -61,7 +64,7 @@ class Transcript:
 
     def finish(self, ended: bool = False) -> None:
         self.parser.finish(ended)
-        self.marks[-1] = self._mark(self.marks[-1].reasoning_tokens)
+        self.marks[-1] = self._mark(self.marks[-1].reasoning_tokens, self.marks[-1].whole_character)
 
     def value_start(self) -> int:
         """How many tokens precede the content, or the arguments of the latest call."""
@@ -74,42 +77,42 @@ class Transcript:
         mark, calls = self.marks[count], self.marks[-1].calls
         return mark.text if not calls else mark.arguments if mark.calls == calls else 0
 
+    @property
+    def value_part(self) -> Part:
+        return self.parser.calls[-1].arguments if self.parser.calls else self.parser.text
+
     def value(self, count: int | None = None) -> str:
-        part = self.parser.calls[-1].arguments if self.parser.calls else self.parser.text
-        return part.slice(0, self.value_length(len(self) if count is None else count))
+        return self.value_part.slice(0, self.value_length(len(self.tokens) if count is None else count))
 
     def _parse_again(self) -> None:
         plan = self._plan
         self.parser = Parser(plan.layout, plan.contract.answer, plan.prompt.start)
         # Bytes that form no character are dropped: a replacement character helps no reader.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
-        self.marks = [self._mark(0)]
+        self.marks = [self._mark(0, True)]
         for token in self.tokens:
             self._parse(token)
 
     def _parse(self, token: int) -> None:
-        if token not in self._control:
-            text = self._decoder.decode(self._token_bytes[token])
-        else:
+        parser, last, spelling, whole = self.parser, self.marks[-1], self._token_bytes[token], True
+        if token in self._control:
             self._decoder.reset()
-            text = self._symbols.get(token) or (
-                "" if token in self._hidden else self._token_bytes[token].decode()
-            )
+            text = self._symbols.get(token) or ("" if token in self._hidden else spelling.decode())
+        elif last.whole_character and spelling.isascii():  # nearly all tokens, and the decoder is slow
+            text = spelling.decode()
+        else:
+            text = self._decoder.decode(spelling)
+            whole = not self._decoder.getstate()[0]
         if text:
-            self.parser.feed(text)
-        last = self.marks[-1]
+            parser.feed(text)
         self.marks.append(
-            self._mark(last.reasoning_tokens + (last.phase is self.parser.phase is Phase.REASONING))
+            self._mark(last.reasoning_tokens + (last.phase is parser.phase is _REASONING), whole)
         )
 
-    def _mark(self, reasoning_tokens: int) -> Mark:
-        parser = self.parser
-        return Mark(
-            parser.phase,
-            reasoning_tokens,
-            parser.reasoning.length,
-            parser.text.length,
-            len(parser.calls),
-            parser.calls[-1].arguments.length if parser.calls else 0,
-            not self._decoder.getstate()[0],
-        )
+    def _mark(self, reasoning_tokens: int, whole_character: bool) -> Mark:
+        parser, calls = self.parser, self.parser.calls
+        arguments = calls[-1].arguments.length if calls else 0
+        lengths = parser.reasoning.length, parser.text.length, len(calls), arguments
+        return tuple.__new__(
+            Mark, (parser.phase, reasoning_tokens, *lengths, whole_character)
+        )  # twice as quick

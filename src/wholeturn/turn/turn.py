@@ -66,6 +66,7 @@ class Turn:
         self._observer = Observer(plan, transcript)
         self._verdict = Verdict(plan, transcript, helm, self._outbox, self._closer)
         self._patience = Patience.of(plan.policy.loop_tokens, plan.room_tokens)
+        self._watches_stops = bool(self._outbox.stops and self._outbox.stops.watching)
         self._cached_tokens = 0
         self._next_check = 1  # so that a stream begins with the first token
         self._next_loop_check = self._first_loop_check
@@ -155,7 +156,9 @@ class Turn:
         count = len(transcript.tokens)
         if transcript.parser.whole_calls != self._outbox.valid_calls and not self._judge_calls():
             return
-        if not self._tend_phase(count):
+        if (
+            count >= self._next_check or transcript.parser.phase is Phase.REASONING or self._watches_stops
+        ) and not self._tend_phase(count):
             return
         if transcript.guide.must_end:
             self._model_ended()
@@ -191,7 +194,8 @@ class Turn:
         if phase is Phase.REASONING:
             return not self._reasoning_is_spent() or self._end_reasoning("its budget is spent")
         if phase is Phase.TEXT and outbox.stops:
-            if outbox.stops.watching:
+            self._next_check = count + _CHECK_EVERY_TOKENS
+            if self._watches_stops:
                 outbox.send_through(count)
             if outbox.stops.found:
                 self._end(self._verdict.whole())
@@ -202,10 +206,8 @@ class Turn:
 
     def _check_value(self) -> bool:
         plan, value, in_call = self._plan, self._value, bool(self._transcript.parser.calls)
-        begun = self._outbox.sent is not None and self._outbox.sent.tokens > 0
-        self._next_check = len(self) + (
-            _CHECK_EVERY_TOKENS if begun or len(self) > _CHECK_EVERY_TOKENS else 1
-        )
+        count, begun = len(self._transcript.tokens), value.checkpoint and value.checkpoint.tokens > 1
+        self._next_check = count + (_CHECK_EVERY_TOKENS if begun or count > _CHECK_EVERY_TOKENS else 1)
         if value.checker is None:
             return True
         if not in_call and plan.contract.shortest is None and plan.contract.may_be_cut:

@@ -5,8 +5,7 @@ witness fits the budget with room for the model to write what is owed. Only text
 sent, so whatever comes after it can still be taken back.
 """
 
-from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from wholeturn.constraints import Checker, JsonChecker, Violation
 from wholeturn.schema.track.atlas import Debt
@@ -21,8 +20,7 @@ _LEAST_SHARE_TOKENS, _MOST_SHARE_TOKENS = 12, 256
 _MARKUP_BYTES_A_BYTE = 16  # the most that a call's tags add to its JSON
 
 
-@dataclass(frozen=True, slots=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     tokens: int
     onward: str = ""  # the rest of the prefix, which ends inside the next token
 
@@ -68,7 +66,7 @@ class Value:
 
     def advance(self, *, must_fit: bool) -> Violation | None:
         """Move the checkpoint as far as is safe. That may bring a fault to light."""
-        transcript, count = self._transcript, len(self._transcript)
+        transcript, count = self._transcript, len(self._transcript.tokens)
         foothold = self._tracker.foothold() if self._tracker else None
         if self._tracker and foothold is None:
             return None
@@ -120,18 +118,18 @@ class Value:
             if not isinstance(checker := self.checker, JsonChecker):
                 return None
             self._tracker = checker.track(steered=self._helm.is_verbatim, insist=self._insist)
-        part = calls[-1].arguments if calls else transcript.parser.text
-        self._tracker.feed(part.slice(self._tracker.length))
+        self._tracker.feed(transcript.value_part.slice(self._tracker.length))
         return self._tracker
 
     def _set_checkpoint(self, offset: int) -> None:
-        transcript = self._transcript
+        length, count = self._transcript.value_length, len(self._transcript.tokens)
         floor = self.checkpoint.tokens if self.checkpoint else self._start
-        counts = range(floor, len(transcript) + 1)
-        count = floor + bisect_right(counts, offset, key=transcript.value_length) - 1
-        if count >= floor:
-            # Tokens that have added nothing yet may hold a key or a value that is still to be judged.
-            count = floor + bisect_left(counts, transcript.value_length(count), key=transcript.value_length)
-            calls = transcript.parser.calls
-            part = calls[-1].arguments if calls else transcript.parser.text
-            self.checkpoint = Checkpoint(count, part.slice(transcript.value_length(count), offset))
+        while count > floor and length(count) > offset:
+            count -= 1
+        reached = length(count)
+        # Tokens that have added nothing yet may hold a key or a value that is still to be judged.
+        while count > floor and length(count - 1) == reached:
+            count -= 1
+        if reached <= offset:
+            onward = self._transcript.value_part.slice(reached, offset) if reached < offset else ""
+            self.checkpoint = Checkpoint(count, onward)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 from wholeturn.schema.compile.key_order import keys_in_order
@@ -83,17 +84,30 @@ class Atlas:
         self.algebra = algebra
         self.filler = filler
         self._places: dict[Goal, Place] = {}
+        self._last_keys_owed: dict[Objects, list[Debt]] = {}
 
     def place(self, goal: Goal) -> Place:
         return self._places.get(goal) or self._places.setdefault(goal, Place(self, goal))
 
     def owed_keys(self, shape: Objects, keys: list[str], debt: Debt) -> Debt | None:
+        # The owed keys are nearly always the last few, so their sums are kept.
+        if (sums := self._last_keys_owed.get(shape)) is None:
+            debts = (self._key_debt(shape, key) for key in reversed(shape.needed))
+            sums = self._last_keys_owed[shape] = list(
+                accumulate(filter(None, takewhile(bool, debts)), Debt.plus)
+            )
+        if len(keys) <= len(sums) and keys[0] == shape.needed[-len(keys)]:
+            return debt.plus(sums[len(keys) - 1])
         for key in keys:
-            if (more := self.place(shape.goal(key)).debt) is None:
+            if (more := self._key_debt(shape, key)) is None:
                 return None
-            key_bytes = len(key) if key.isascii() and key.isidentifier() else _ESCAPED_BYTES * len(key)
-            debt = debt.plus(more, lead_bytes=key_bytes + _MEMBER_BYTES)
+            debt = debt.plus(more)
         return debt
+
+    def _key_debt(self, shape: Objects, key: str) -> Debt | None:
+        key_bytes = len(key) if key.isascii() and key.isidentifier() else _ESCAPED_BYTES * len(key)
+        debt = self.place(shape.goal(key)).debt
+        return debt and Debt().plus(debt, lead_bytes=key_bytes + _MEMBER_BYTES)
 
     def owed_items(self, shape: Arrays, written: int, debt: Debt) -> Debt | None:
         for position in range(written, min(shape.least, max(len(shape.prefix), written) + 1)):

@@ -64,6 +64,7 @@ class Tracker(Reader):
         self._mends, self._ordered, self._insist = mends, ordered, insist
         self._levels: list[_Level] = []
         self._malformed = False
+        self._last_string: tuple[Scalar, Debt] | None = None  # an open one, which owes the same as it grows
 
     def feed(self, more: str) -> None:
         if self._malformed:
@@ -83,13 +84,16 @@ class Tracker(Reader):
             return None
         frame = self.frames[-1] if self.frames else None
         scalar = frame.child if frame else self.root
-        plain = self._levels[-1].plain if frame else True
+        if self._last_string and self._last_string[0] is scalar:
+            return Foothold(self.length - len(scalar.escape), self._last_string[1], True, True)
+        plain, steady = self._levels[-1].plain if frame else True, False
         debt: Debt | None = Debt(len(self.frames))
         offset, in_text, in_hand = 0, False, False
         if isinstance(scalar, Scalar) and scalar.kind == "string":
             places = self._places()
             text = places[0].text if places and places.count(places[0]) == len(places) else None
             in_text = text is not None and (text.most is None or len(scalar.text) <= text.most)
+            steady = text is not None and text.most is None and len(scalar.text) >= text.least
             if in_hand := in_text or len(scalar.text) > _SHORT_STRING_CHARS:
                 offset, plain = self.length - len(scalar.escape), plain and in_text
                 debt = Debt(len(self.frames) + 1 + max((text.least if text else 0) - len(scalar.text), 0))
@@ -112,6 +116,8 @@ class Tracker(Reader):
                     debt = self._atlas.owed_keys(shape, owed, debt)
                     if not busy and not begun and each.after in ("comma", "part of key"):
                         offset = each.key.start + 1 if each.key else self.length  # a key is owed anyway
+        if steady and plain and debt and isinstance(scalar, Scalar):
+            self._last_string = scalar, debt
         return Foothold(offset, debt or Debt(), plain and debt is not None, in_text)
 
     def free_strings(self) -> list[tuple[int, int]]:

@@ -9,6 +9,7 @@ from wholeturn.constraints import Witness, admit
 from wholeturn.core.errors import TooSlow
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Constraint
+from wholeturn.schema.complete.partial import members_of
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 UNIQUE_WORDS = {"type": "array", "items": STRING, "uniqueItems": True}
@@ -188,3 +189,8 @@ def test_repetition_that_the_schema_demands_is_declared():
     assert checker_for({"type": "array", "items": {"const": 0}, "minItems": 300}).repeats_demanded >= 900
     assert checker_for({"type": "object", "properties": {"a": {"minLength": 500}}}).repeats_demanded >= 500
     assert checker_for(record(a=STRING)).repeats_demanded < 20
+
+
+def test_members_are_listed_while_an_escape_is_open():
+    assert [place for place, _ in members_of('{"a": 1, "b": "x\\u00')] == ["/a"]
+    assert [place for place, _ in members_of("12")] == [""]

@@ -301,7 +301,7 @@ def pointer_into(frames: list[Container]) -> str:
 
 def members_of(text: str) -> Iterator[tuple[str, Member]]:
     """Every finished value with its JSON Pointer, each before the values inside it."""
-    root = read(text + " " if text[-1:].isdigit() else text)
+    root = read(text + " " if is_open_number(text.strip()) else text)
     pending = [("", root)]
     while pending:
         place, value = pending.pop()

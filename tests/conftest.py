@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(items):
         group = item.path.stem
         if "real_service" in item.fixturenames:
             group = "smollm2"
-        elif {"glm_service", "bench"} & set(item.fixturenames):
+        elif {"glm_service", "glm_service_without_hook", "bench"} & set(item.fixturenames):
             group = "glm"
         item.add_marker(pytest.mark.xdist_group(group))
 

@@ -1,4 +1,9 @@
+import itertools
+import json
+import pickle
 import re
+import signal
+import threading
 from dataclasses import dataclass
 from datetime import date
 from typing import Literal
@@ -121,3 +126,95 @@ def test_a_closed_model_says_so():
 def test_a_wrong_option_is_refused_before_anything_loads():
     with pytest.raises(wholeturn.SetupError, match=r"max.modle.len"):
         wholeturn.load(SMOLLM2, max_modle_len=10)
+
+
+def test_a_bad_input_costs_only_its_own_row(llm, tmp_path):
+    class Picky(pydantic.RootModel[int]):
+        @pydantic.model_validator(mode="after")
+        def _divides(self):
+            return self if 1 / self.root else None
+
+    bad = [
+        None,
+        float("nan"),
+        ["a", "b"],
+        {"role": "user"},
+        [{"role": "nobody"}],
+        tmp_path / "gone.png",
+        "||0||",
+    ]
+    for run in (llm.batch, llm.map):
+        first, *failed, last = run(["||1||", *bad, "||2||"], output=Picky)
+        assert (first.value.root, last.value.root) == (1, 2)
+        assert [result.error.code for result in failed] == ["invalid_request"] * 6 + ["internal_error"]
+    assert "not None" in failed[0].error.message and "ZeroDivisionError" in failed[-1].error.message
+
+
+def test_map_reads_prompts_as_it_needs_them(llm):
+    numbers = itertools.count()
+    results = llm.map((f"||{n}||" for n in numbers), output=int)
+    assert [result.value for result in itertools.islice(results, 100)] == list(range(100))
+    results.close()
+    assert next(numbers) <= 200
+
+
+async def test_the_async_forms_give_the_same(llm):
+    async def prompts():
+        for n in range(80):
+            yield f"||{n}||"
+
+    assert (await llm.ask_async(f"||{LEEK}||", output=Plant)).value.name == "leek"
+    assert [result.value async for result in llm.map_async(prompts(), output=int)] == list(range(80))
+    assert [result.error is None async for result in llm.map_async([None, "||a||"])] == [False, True]
+
+
+def test_ctrl_c_keeps_the_answers_that_had_come():
+    def script(prompt):
+        if "halt" not in prompt:
+            return Script("7")
+        threading.Timer(0.5, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+        return Script(fault="stall")
+
+    with wholeturn.LLM(scripted_service(script)) as llm, pytest.raises(KeyboardInterrupt) as caught:
+        llm.batch(["go"] * 30 + ["halt"], output=int)
+    *answered, interrupted = caught.value.results
+    assert (answered[0].value, interrupted.error.code) == (7, "cancelled")
+
+
+def test_a_batch_waits_for_an_engine_that_restarts():
+    service = scripted_service(Script("7"))
+    with wholeturn.LLM(service) as llm:
+        service.engine.healthy = False
+        threading.Timer(0.3, setattr, [service.engine, "healthy", True]).start()
+        assert [result.value for result in llm.batch(["a", "b"], output=int)] == [7, 7]
+
+
+def test_a_validator_s_complaint_goes_back_to_the_model():
+    prompts = []
+
+    def script(prompt):
+        prompts.append(prompt)
+        return Script(LEEK if "name: Assertion failed" in prompt else LEEK.replace("leek", "weed"))
+
+    with wholeturn.LLM(scripted_service(script)) as llm:
+        once = llm.batch(["Name a plant."], output=Plant)[0]
+        result = llm.ask("Name a plant.", output=Plant, retries=3, system="You keep a garden.")
+    assert (once.error.code, result.value.name, result.attempts) == ("no_valid_output", "leek", 2)
+    assert re.search(r"system\nYou keep a garden.*Name a plant.*weed.*rejected", prompts[-1], re.DOTALL)
+
+
+def test_results_can_be_pickled_and_dumped(llm):
+    call = f'<tool_call>[{{"name": "water", "arguments": {{"plant": {LEEK}}}}}]</tool_call>'
+    prompts = [f"||{LEEK}||", f"||{call}||", None]
+    results = llm.batch(prompts, output=Plant, tools=[water], confidence=True, trace=True)
+    value, called, failed = json.loads(json.dumps([result.dump() for result in results]))
+    assert value["value"] == called["calls"][0]["arguments"]["plant"] == json.loads(LEEK)
+    assert 0 < value["confidence"]["/name"]["probability"] < 1
+    assert "".join(token["text"] for token in value["trace"]["tokens"]).startswith(LEEK)
+    assert (failed["value"], failed["error"]["code"]) == (None, "invalid_request")
+
+    errors = pickle.loads(pickle.dumps(results[2]))
+    assert errors.dump() == results[2].dump()
+    plain = llm.ask(f"||{list(range(50))}||", output=list[int], max_tokens=10, confidence=True, trace=True)
+    copy = pickle.loads(pickle.dumps(plain))
+    assert (copy, copy.value) == (plain, plain.value)

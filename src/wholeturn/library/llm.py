@@ -4,20 +4,28 @@ import asyncio
 import re
 import threading
 import weakref
-from collections.abc import Coroutine, Generator, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Generator, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from tqdm.auto import tqdm
 
 from wholeturn.assembly import build_service
-from wholeturn.core.errors import EngineUnavailable, WholeturnError
+from wholeturn.core.errors import Cancelled, EngineUnavailable, WholeturnError
 from wholeturn.core.events import Event, TextDelta
-from wholeturn.library.question import Function, Options, Prompt, Question
-from wholeturn.library.result import Result, Value_co, collect
+from wholeturn.library.asking import Bulk, ask
+from wholeturn.library.backend import Backend, InProcess
+from wholeturn.library.prompts import Prompt
+from wholeturn.library.question import Options, Question
+from wholeturn.library.result import Rejected, Result, Value_co, collect
 from wholeturn.service import Service
 
 _Value = TypeVar("_Value")
 _Text = re.Pattern[str] | None
+_Prompts = Iterable[Prompt] | AsyncIterable[Prompt]
+# Results come in order, so later prompts go on behind a long answer: this many times the engine's capacity.
+_READ_AHEAD = 8
 
 
 def load(model: str, **options: Any) -> "LLM":
@@ -54,13 +62,13 @@ class Stream(Generic[Value_co]):
 class LLM:
     """Made by `load`. Safe to share between threads, whose requests are batched together."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service | Backend) -> None:
+        self._backend = backend = InProcess(service) if isinstance(service, Service) else service
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run_until_stopped, args=[self._loop], name="wholeturn", daemon=True).start()
-        self._close = weakref.finalize(self, _shut_down, service, self._loop)
+        self._close = weakref.finalize(self, _shut_down, backend, self._loop)
         try:
-            self._run(service.start())
+            self._run(backend.start())
         except BaseException:
             self.close()
             raise
@@ -76,66 +84,40 @@ class LLM:
         self.close()
 
     @overload
-    def ask(
-        self,
-        prompt: Prompt,
-        *,
-        output: type[_Value],
-        tools: Sequence[Function] = (),
-        **options: Unpack[Options],
+    def ask(self, prompt: Prompt, *, output: type[_Value], **options: Unpack[Options]) -> Result[_Value]: ...
+    @overload
+    def ask(self, prompt: Prompt, *, output: _Text = None, **options: Unpack[Options]) -> Result[str]: ...
+    @overload
+    def ask(self, prompt: Prompt, *, output: object, **options: Unpack[Options]) -> Result[Any]: ...
+    def ask(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> Result[Any]:
+        """One turn. `output` is a type that Pydantic knows, a JSON Schema or a compiled regex."""
+        return self._run(ask(self._backend, Question(output, options), prompt))
+
+    @overload
+    async def ask_async(
+        self, prompt: Prompt, *, output: type[_Value], **options: Unpack[Options]
     ) -> Result[_Value]: ...
     @overload
-    def ask(
-        self,
-        prompt: Prompt,
-        *,
-        output: _Text = None,
-        tools: Sequence[Function] = (),
-        **options: Unpack[Options],
-    ) -> Result[str]: ...
-    @overload
-    def ask(
-        self, prompt: Prompt, *, output: object, tools: Sequence[Function] = (), **options: Unpack[Options]
+    async def ask_async(
+        self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
     ) -> Result[Any]: ...
-    def ask(
-        self,
-        prompt: Prompt,
-        *,
-        output: object = None,
-        tools: Sequence[Function] = (),
-        **options: Unpack[Options],
+    async def ask_async(
+        self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]
     ) -> Result[Any]:
-        """One turn. `output` is a type that Pydantic knows, a JSON Schema or a compiled regex."""
-        return self._run(self._answer(Question(output, tools, options), prompt))
+        """As `ask`, from any event loop. Cancelling it ends the generation."""
+        return await asyncio.wrap_future(self._start(ask(self._backend, Question(output, options), prompt)))
 
     @overload
     def stream(
-        self,
-        prompt: Prompt,
-        *,
-        output: type[_Value],
-        tools: Sequence[Function] = (),
-        **options: Unpack[Options],
+        self, prompt: Prompt, *, output: type[_Value], **options: Unpack[Options]
     ) -> Stream[_Value]: ...
     @overload
-    def stream(
-        self,
-        prompt: Prompt,
-        *,
-        output: object = None,
-        tools: Sequence[Function] = (),
-        **options: Unpack[Options],
-    ) -> Stream[Any]: ...
-    def stream(
-        self,
-        prompt: Prompt,
-        *,
-        output: object = None,
-        tools: Sequence[Function] = (),
-        **options: Unpack[Options],
-    ) -> Stream[Any]:
+    def stream(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> Stream[Any]: ...
+    def stream(self, prompt: Prompt, *, output: object = None, **options: Unpack[Options]) -> Stream[Any]:
         """As `ask`, with the text as it comes. Generation starts when the stream is first read."""
-        return Stream(self._pieces(Question(output, tools, options), prompt))
+        if options.get("retries"):
+            raise TypeError("a stream takes nothing back, so it cannot have retries: use ask")
+        return Stream(self._pieces(Question(output, options), prompt))
 
     @overload
     def batch(
@@ -143,7 +125,6 @@ class LLM:
         prompts: Iterable[Prompt],
         *,
         output: type[_Value],
-        tools: Sequence[Function] = (),
         progress: bool = True,
         **options: Unpack[Options],
     ) -> list[Result[_Value]]: ...
@@ -153,7 +134,6 @@ class LLM:
         prompts: Iterable[Prompt],
         *,
         output: object = None,
-        tools: Sequence[Function] = (),
         progress: bool = True,
         **options: Unpack[Options],
     ) -> list[Result[Any]]: ...
@@ -162,57 +142,120 @@ class LLM:
         prompts: Iterable[Prompt],
         *,
         output: object = None,
-        tools: Sequence[Function] = (),
         progress: bool = True,
         **options: Unpack[Options],
     ) -> list[Result[Any]]:
-        """`ask` for each prompt, in order. One that fails has its `error` set, and costs no other."""
-        if isinstance(prompts, str):
-            raise TypeError("batch takes a list of prompts: use ask for one")
-        question, waiting = Question(output, tools, options), list(prompts)
-        with tqdm(total=len(waiting), unit="prompt", disable=not progress) as bar:
-            return self._run(self._answer_all(question, waiting, bar.update))
+        """`ask` for each prompt, in order. One that fails has its `error` set, and costs no other.
 
-    def _run(self, work: Coroutine[Any, Any, _Value]) -> _Value:
+        After Ctrl-C, the `results` of the `KeyboardInterrupt` hold the answers that had come.
+        """
+        bulk, waiting = self._bulk(prompts, output, options), list(prompts)
+        results: list[Result[Any]] = [Result(error=Cancelled("The batch was interrupted"))] * len(waiting)
+        numbered = enumerate(waiting)
+
+        async def work() -> None:
+            for number, prompt in numbered:
+                results[number] = await bulk.ask(prompt)
+                bar.update()
+
+        async def share_out() -> None:
+            await asyncio.gather(*(work() for _ in range(min(self._backend.capacity, len(waiting)))))
+
+        with tqdm(total=len(waiting), unit="prompt", disable=not progress) as bar:
+            try:
+                self._run(share_out())
+            except KeyboardInterrupt as interrupt:
+                interrupt.results = results  # type: ignore[attr-defined]
+                interrupt.add_note("The answers so far are in this exception's `results`.")
+                raise
+        return results
+
+    @overload
+    def map(
+        self, prompts: Iterable[Prompt], *, output: type[_Value], **options: Unpack[Options]
+    ) -> Iterator[Result[_Value]]: ...
+    @overload
+    def map(
+        self, prompts: Iterable[Prompt], *, output: object = None, **options: Unpack[Options]
+    ) -> Iterator[Result[Any]]: ...
+    def map(
+        self, prompts: Iterable[Prompt], *, output: object = None, **options: Unpack[Options]
+    ) -> Iterator[Result[Any]]:
+        """As `batch`, but it reads prompts as it needs them, and yields each result when its turn comes."""
+        return self._in_order(self._bulk(prompts, output, options), prompts)
+
+    @overload
+    def map_async(
+        self, prompts: _Prompts, *, output: type[_Value], **options: Unpack[Options]
+    ) -> AsyncIterator[Result[_Value]]: ...
+    @overload
+    def map_async(
+        self, prompts: _Prompts, *, output: object = None, **options: Unpack[Options]
+    ) -> AsyncIterator[Result[Any]]: ...
+    def map_async(
+        self, prompts: _Prompts, *, output: object = None, **options: Unpack[Options]
+    ) -> AsyncIterator[Result[Any]]:
+        """As `map`, for `async for`."""
+        return self._in_order_async(self._bulk(prompts, output, options), prompts)
+
+    def _start(self, work: Coroutine[Any, Any, _Value]) -> Future[_Value]:
         if not self._close.alive:
             work.close()
             raise EngineUnavailable("This model has been closed")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _run(self, work: Coroutine[Any, Any, _Value]) -> _Value:
+        future = self._start(work)
         try:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C
 
-    async def _answer(self, question: Question, prompt: Prompt) -> Result[Any]:
-        events: list[Event] = []
-        async with await self._service.submit(question.request(prompt)) as reply:
-            while arrived := await reply.read():
-                events += (event for _, event in arrived)
-        return collect(question, events, reply.prompt_tokens, reply.warnings)
+    def _bulk(self, prompts: _Prompts, output: object, options: Options) -> Bulk:
+        if isinstance(prompts, str | bytes):
+            raise TypeError("this takes a list of prompts: use ask for one")
+        return Bulk(self._backend, Question(output, options))
 
-    async def _answer_all(
-        self, question: Question, prompts: list[Prompt], count_one: Function
-    ) -> list[Result[Any]]:
-        results: dict[int, Result[Any]] = {}
-        waiting = enumerate(prompts)
+    def _is_due(self, started: deque[Future[Result[Any]]]) -> bool:
+        return bool(started) and (started[0].done() or len(started) >= self._backend.capacity * _READ_AHEAD)
 
-        async def work() -> None:
-            for number, prompt in waiting:
-                try:
-                    results[number] = await self._answer(question, prompt)
-                except WholeturnError as error:
-                    results[number] = Result(error=error)
-                count_one()
+    def _in_order(self, bulk: Bulk, prompts: Iterable[Prompt]) -> Iterator[Result[Any]]:
+        started: deque[Future[Result[Any]]] = deque()
 
-        # No more at once than the engine takes, so that none runs out of time in the queue.
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(self._service.capacity, len(prompts))):
-                group.create_task(work())
-        return [results[number] for number in range(len(prompts))]
+        def oldest() -> Result[Any]:
+            started[0].result()  # it stays in the queue until then, so that Ctrl-C cancels it too
+            return started.popleft().result()
+
+        try:
+            for prompt in prompts:
+                started.append(self._start(bulk.ask(prompt)))
+                while self._is_due(started):
+                    yield oldest()
+            while started:
+                yield oldest()
+        finally:
+            self._cancel(started)
+
+    async def _in_order_async(self, bulk: Bulk, prompts: _Prompts) -> AsyncIterator[Result[Any]]:
+        started: deque[Future[Result[Any]]] = deque()
+        try:
+            async for prompt in prompts if isinstance(prompts, AsyncIterable) else _each(prompts):
+                started.append(self._start(bulk.ask(prompt)))
+                while self._is_due(started):
+                    yield await asyncio.wrap_future(started.popleft())
+            while started:
+                yield await asyncio.wrap_future(started.popleft())
+        finally:
+            self._cancel(started)
+
+    def _cancel(self, started: Iterable[Future[Result[Any]]]) -> None:
+        if self._close.alive:
+            for future in started:
+                future.cancel()
 
     def _pieces(self, question: Question, prompt: Prompt) -> Generator[str, None, Result[Any]]:
         events: list[Event] = []
-        reply = self._run(self._service.submit(question.request(prompt)))
+        reply = self._run(self._backend.submit(question.body(self._run(question.messages(prompt)))))
         try:
             while arrived := self._run(reply.read()):
                 events += (event for _, event in arrived)
@@ -220,7 +263,15 @@ class LLM:
         finally:
             if self._close.alive:
                 self._loop.call_soon_threadsafe(reply.close)
-        return collect(question, events, reply.prompt_tokens, reply.warnings)
+        try:
+            return collect(question, events, reply.prompt_tokens, reply.warnings)
+        except Rejected as rejected:
+            raise rejected.error() from rejected.faults
+
+
+async def _each(prompts: Iterable[Prompt]) -> AsyncIterator[Prompt]:
+    for prompt in prompts:
+        yield prompt
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
@@ -228,9 +279,9 @@ def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
     loop.close()
 
 
-def _shut_down(service: Service, loop: asyncio.AbstractEventLoop) -> None:
+def _shut_down(backend: Backend, loop: asyncio.AbstractEventLoop) -> None:
     async def stop() -> None:
-        await service.stop()
+        await backend.stop()
         # Callers on other threads must get their errors before the loop goes.
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=5)

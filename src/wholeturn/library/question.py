@@ -1,25 +1,28 @@
 """A caller's Python types and functions, as a request and as the means to read its answer."""
 
+import asyncio
 import inspect
 import json
 import re
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
 
-from wholeturn.api.chat import decode
-from wholeturn.core.request import OnLimit, Request
+from wholeturn.core.policy import JsonLayout
+from wholeturn.core.request import OnLimit
+from wholeturn.library.prompts import Prompt, messages_of
 
-Prompt = str | Sequence[Mapping[str, Any]]  # one user message, or messages as OpenAI's API takes them
 Function = Callable[..., Any]
 
 
 class Options(TypedDict, total=False):
-    """As the fields of a chat completion."""
+    """After the first three, these are the fields of a chat completion."""
 
+    tools: Sequence[Function]
+    system: str | None  # a system message, put before the prompt
+    retries: int  # how often to ask again when a Pydantic validator rejects the answer
     max_tokens: int | None
     on_limit: OnLimit
     temperature: float
@@ -36,6 +39,12 @@ class Options(TypedDict, total=False):
     reasoning_effort: str
     thinking_token_budget: int
     chat_template_kwargs: Mapping[str, Any]
+    json_layout: JsonLayout
+    show_schema: bool
+    loop_tokens: int
+    withheld_text: bool
+    confidence: bool
+    trace: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,27 +55,29 @@ class OfferedFunction:
 
 
 class Question:
-    def __init__(self, output: Any, tools: Sequence[Function], options: Options) -> None:
+    def __init__(self, output: Any, options: Options) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(
                 f"unknown option {min(unknown)!r}: use one of {', '.join(Options.__annotations__)}"
             )
-        offered = [_offer(function) for function in tools]
+        offered = [_offer(function) for function in options.get("tools", ())]
         self.functions = {each.described["name"]: each for each in offered}
-        constraint, self.read_value = _constraint(output)
-        self.constrained = constraint is not None
+        self.constraint, self.read_value = _constraint(output)
         self.must_call = options.get("tool_choice") == "required"
-        self._body = {
-            **options,
-            "structured_outputs": constraint,
+        self.retries = options.get("retries", 0)
+        self._system = options.get("system")
+        self._body = {name: value for name, value in options.items() if name not in ("system", "retries")} | {
+            "structured_outputs": self.constraint,
             "tools": [{"type": "function", "function": each.described} for each in offered],
         }
 
-    def request(self, prompt: Prompt) -> Request:
-        messages = (
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
-        )
-        return decode({**self._body, "messages": messages}, uuid.uuid4().hex)
+    async def messages(self, prompt: Prompt) -> list[dict[str, Any]]:
+        # Reading and packing pictures would hold up every other answer.
+        own = messages_of(prompt) if isinstance(prompt, str) else await asyncio.to_thread(messages_of, prompt)
+        return [{"role": "system", "content": self._system}, *own] if self._system else own
+
+    def body(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
+        return self._body | {"messages": messages}
 
 
 def _constraint(output: Any) -> tuple[dict[str, Any] | None, Callable[[str], Any]]:

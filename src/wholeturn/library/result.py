@@ -1,10 +1,11 @@
 """What the library gives back."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
 
 from wholeturn.core.errors import NoValidOutput, WholeturnError
 from wholeturn.core.events import (
@@ -17,6 +18,7 @@ from wholeturn.core.events import (
     ReasoningDelta,
     TextDelta,
 )
+from wholeturn.core.insight import FieldConfidence, Trace
 from wholeturn.core.request import ToolCall
 from wholeturn.library.question import Function, Question
 
@@ -50,7 +52,11 @@ class Result(Generic[Value_co]):
     completion_tokens: int = 0
     warnings: tuple[str, ...] = ()
     error: WholeturnError | None = None  # only in a batch: elsewhere it is raised
-    _value: Callable[[], Value_co] | None = field(default=None, repr=False, compare=False)
+    overruled: tuple[str, ...] = ()
+    confidence: Mapping[str, FieldConfidence] | None = field(default=None, hash=False)  # by JSON Pointer
+    trace: Trace | None = field(default=None, repr=False)
+    attempts: int = 1  # more if a validator had us ask again; the token counts cover them all
+    _value: tuple[Value_co] | None = field(default=None, repr=False, compare=False)  # a value may be None
     _calls: tuple[ToolCall, ...] = field(default=(), repr=False, compare=False)
 
     @property
@@ -60,7 +66,7 @@ class Result(Generic[Value_co]):
             raise self.error or NoValidOutput(
                 "This turn holds no value: see its `calls`, `text` and `closure`"
             )
-        return self._value()
+        return self._value[0]
 
     @property
     def message(self) -> dict[str, Any]:
@@ -71,6 +77,39 @@ class Result(Generic[Value_co]):
         ]
         return {"role": "assistant", "content": self.text, "reasoning": self.reasoning, "tool_calls": calls}
 
+    def dump(self) -> dict[str, Any]:
+        """Every field as plain JSON values. `value` is None if the turn holds none."""
+        error = self.error and {"code": self.error.code, "message": self.error.message}
+        plain = {each.name: getattr(self, each.name) for each in fields(self) if each.name[0] != "_"} | {
+            "calls": [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in self.calls],
+            "error": error,
+        }
+        dumped: dict[str, Any] = to_jsonable_python({"value": self._value and self._value[0], **plain})
+        return dumped
+
+
+class Rejected(Exception):
+    """An answer that meets the JSON Schema and fails a class's own validators, which can say more."""
+
+    def __init__(self, text: str, faults: ValidationError, tokens: int) -> None:
+        self.text, self.faults, self.tokens = text, faults, tokens
+
+    def error(self) -> NoValidOutput:
+        return NoValidOutput(
+            f"{self.text[:200]!r} meets the JSON Schema, but not the Python type: {self.faults}"
+        )
+
+    def messages(self) -> list[dict[str, Any]]:
+        """What tells the model to try again."""
+        faults = "".join(
+            f"- {'.'.join(map(str, fault['loc'])) or 'the answer'}: {fault['msg']}\n"
+            for fault in self.faults.errors()
+        )
+        return [
+            {"role": "assistant", "content": self.text},
+            {"role": "user", "content": f"That was rejected:\n{faults}Answer again, with this corrected."},
+        ]
+
 
 def collect(
     question: Question, events: Iterable[Event], prompt_tokens: int, warnings: tuple[str, ...]
@@ -79,18 +118,24 @@ def collect(
     if isinstance(ending, Failed):
         raise ending.error
     assert isinstance(ending, Finished)
+
+    def typed(read: Callable[[str], _Read], text: str) -> _Read:
+        try:
+            return read(text)
+        except ValidationError as error:
+            raise Rejected(text, error, ending.completion_tokens) from error
+
     text = "".join(delta.text for delta in deltas if isinstance(delta, TextDelta))
     made = tuple(delta.call for delta in deltas if isinstance(delta, CallMade))
     calls = []
     for call in made:
         offered = question.functions[call.name]
         calls.append(
-            Call(call.id, call.name, _typed(offered.read_arguments, call.arguments), offered.function)
+            Call(call.id, call.name, typed(offered.read_arguments, call.arguments), offered.function)
         )
     # Under "truncate" a cut answer is a fragment, and has no closure to say so.
     fragment = not ending.closure.valid if ending.closure else ending.reason == "length"
-    has_value = not question.constrained or not (made or fragment or question.must_call)
-    value = _typed(question.read_value, text) if has_value else None
+    has_value = question.constraint is None or not (made or fragment or question.must_call)
     return Result(
         text,
         "".join(delta.text for delta in deltas if isinstance(delta, ReasoningDelta)),
@@ -100,15 +145,9 @@ def collect(
         prompt_tokens,
         ending.completion_tokens,
         warnings,
-        _value=(lambda: value) if has_value else None,
+        overruled=ending.overruled,
+        confidence=None if ending.confidence is None else {each.pointer: each for each in ending.confidence},
+        trace=ending.trace,
+        _value=(typed(question.read_value, text),) if has_value else None,
         _calls=made,
     )
-
-
-def _typed(read: Callable[[str], _Read], text: str) -> _Read:
-    try:
-        return read(text)
-    except ValidationError as error:  # a class's own validators say more than its schema can
-        raise NoValidOutput(
-            f"{text[:200]!r} meets the JSON Schema, but not the Python type: {error}"
-        ) from error

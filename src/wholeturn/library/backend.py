@@ -1,0 +1,43 @@
+"""What answers the library's requests."""
+
+import uuid
+from typing import Any, Protocol
+
+from wholeturn.api.chat import decode
+from wholeturn.service import Service
+from wholeturn.service.reply import Reply
+
+
+class Backend(Protocol):
+    stopped: bool
+
+    @property
+    def capacity(self) -> int:
+        """How many requests it works on at once."""
+
+    async def start(self) -> None: ...
+
+    async def stop(self) -> None: ...
+
+    async def submit(self, body: dict[str, Any]) -> Reply:
+        """Takes the body of a chat completion."""
+
+
+class InProcess:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.stopped = False
+
+    @property
+    def capacity(self) -> int:
+        return self._service.capacity
+
+    async def start(self) -> None:
+        await self._service.start()
+
+    async def stop(self) -> None:
+        self.stopped = True
+        await self._service.stop()
+
+    async def submit(self, body: dict[str, Any]) -> Reply:
+        return await self._service.submit(decode(body, uuid.uuid4().hex))

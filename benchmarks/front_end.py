@@ -1,6 +1,6 @@
-"""What wholeturn's front end costs, against vLLM alone on the same scripted load.
+"""What wholeturn costs beside vLLM alone, and what one load does to its neighbours.
 
-    scripts/setup-vllm && python -m benchmarks.front_end
+    scripts/setup-vllm && python -m benchmarks.front_end [cost] [neighbours] [--beside CHECKOUT]
 
 One official vLLM runs the scripted model, so steps cost almost nothing and the servers' own time
 shows. "vLLM alone" is its chat route with its own structured output; "wholeturn" is attached to it.
@@ -8,153 +8,183 @@ shows. "vLLM alone" is its chat route with its own structured output; "wholeturn
 
 import argparse
 import asyncio
-import json
-import random
 import statistics
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import aiohttp
 import psutil
 import uvloop
 
+from benchmarks.loads import CALL, PEOPLE, Loads, document
 from tests.support import vllm
-from tests.support.chats import function, json_format
 from tests.support.commands import running, serve
-from tests.support.scripted import Script, tokens_of
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.vllm.wire import SCHEDULER_CLASS
 from wholeturn.model.loading import load_model
 
-PERSON = function("", name={"type": "string"}, age={"type": "integer"}, city={"type": "string"})
-FORMAT = json_format(people={"type": "array", "items": PERSON["function"]["parameters"]})
-WORDS = ["Ada", "Grace", "Alan", "Edsger", "Barbara", "Lisbon", "Osaka", "Nairobi", "Lima", "Oslo"]
-
-
-def document(people):
-    chance = random.Random(0)
-    rows = [
-        {"name": " ".join(chance.sample(WORDS, 2)), "age": chance.randrange(99), "city": chance.choice(WORDS)}
-        for _ in range(people)
-    ]
-    return json.dumps({"people": rows})
-
-
-def request(model, answer, thinking):
-    text = f"Let me see.</think>{answer}" if thinking else answer
-    return json.dumps(
-        {
-            "messages": [{"role": "user", "content": "List some people."}],
-            "response_format": FORMAT,
-            "chat_template_kwargs": {"enable_thinking": thinking},
-            "stream": True,
-            "max_tokens": 4000,
-            "vllm_xargs": vllm.xargs(model, Script(text)),
-        }
-    )
-
-
-def texts(stream):
-    for line in stream.split(b"\n\n")[:-1]:
-        if line.startswith(b"data: {"):
-            delta = json.loads(line[6:])["choices"][0]["delta"]
-            yield delta.get("reasoning") or "", delta.get("content") or ""
-
-
-def post(session, body):
-    return session.post("/v1/chat/completions", data=body, headers={"content-type": "application/json"})
-
-
-async def first_text_ms(session, body):
-    started, stream = time.perf_counter(), b""
-    async with post(session, body) as response:
-        while not any(map(any, texts(stream))):
-            data = await response.content.readany()
-            assert data, stream
-            stream += data
-        elapsed_s = time.perf_counter() - started
-        await response.read()
-    await asyncio.sleep(0.005)  # let both servers finish with it
-    return 1000 * elapsed_s
-
-
-async def latency(sessions, body, rounds):
-    times = {name: [] for name in sessions}
-    for _ in range(rounds + 5):
-        for name, session in sessions.items():  # in turn, so that drift falls on both
-            times[name].append(await first_text_ms(session, body))
-    return {name: statistics.median(own[5:]) for name, own in times.items()}
-
-
-async def load(session, body, answer, streams, rounds):
-    """Seconds for `rounds` requests on each stream. Answers are checked after the clock has stopped."""
-
-    async def client():
-        replies = []
-        for _ in range(rounds):
-            async with post(session, body) as response:
-                replies.append(await response.read())
-        return replies
-
-    started = time.perf_counter()
-    replies = await asyncio.gather(*(client() for _ in range(streams)))
-    elapsed_s = time.perf_counter() - started
-    assert all("".join(content for _, content in texts(reply)) == answer for own in replies for reply in own)
-    return elapsed_s
+ALONE, OURS, OTHER = "vLLM alone", "wholeturn", "the other checkout"
+CONTEXT_TOKENS = 1_100_000
 
 
 def cpu_s(process):
-    return sum(sum(each.cpu_times()[:2]) for each in (process, *process.children(recursive=True)))
+    """Of a process and all that it started, living or not."""
+    total = 0.0
+    for each in (process, *process.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(each.cpu_times()[:4])
+    return total
 
 
-async def measure(model, sockets, front_end, args):
-    sessions = {
-        name: aiohttp.ClientSession("http://localhost", connector=aiohttp.UnixConnector(str(path), limit=0))
-        for name, path in sockets.items()
-    }
-    for title, thinking in (("first token of reasoning", True), ("first piece of JSON", False)):
-        alone, ours = (await latency(sessions, request(model, document(2), thinking), args.rounds)).values()
-        print(f"{title}: vLLM alone {alone:.1f} ms, wholeturn {ours:.1f} ms ({ours - alone:+.1f} ms)")
+class Bench:
+    def __init__(self, loads, sessions, processes):
+        self.loads, self.sessions, self.processes = loads, sessions, processes
 
-    answer = document(20)
-    body, rounds = request(model, answer, False), 6
-    tokens = len(tokens_of(model, answer)) * args.streams * rounds
-    alone_s = await load(sessions["vLLM alone"], body, answer, args.streams, rounds)
-    before_s = cpu_s(front_end)
-    ours_s = await load(sessions["wholeturn"], body, answer, args.streams, rounds)
-    print(
-        f"{args.streams} streams, {tokens} tokens: vLLM alone {tokens / alone_s:,.0f} tokens/s, "
-        f"wholeturn {tokens / ours_s:,.0f} tokens/s ({alone_s / ours_s:.2f} times)\n"
-        f"the front end and its workers: {tokens / (cpu_s(front_end) - before_s):,.0f} tokens a CPU second"
-    )
-    for session in sessions.values():
-        await session.close()
+    @asynccontextmanager
+    async def metered(self, name):
+        """Fills in the CPU seconds of the front end and its workers, and of those with vLLM."""
+        spent, processes = {}, [self.processes[each] for each in dict.fromkeys([name, ALONE])]
+        before = [*map(cpu_s, processes)]
+        yield spent
+        await asyncio.sleep(0.1)
+        used = [cpu_s(process) - start for process, start in zip(processes, before, strict=True)]
+        spent |= {"own": used[0], "all": sum(used)}
+
+    async def cost(self):
+        await self.latency()
+        await self.streams()
+        await self.tools()
+        await self.long_prompts()
+
+    async def latency(self):
+        for title, thinking in (("first token of reasoning", True), ("first piece of JSON", False)):
+            said = f"Let me see.</think>{document(2)}" if thinking else document(2)
+            body, times = self.loads.body(said, thinking=thinking, response_format=PEOPLE), {}
+            for _ in range(55):
+                for name in (ALONE, OURS):  # in turn, so that drift falls on both
+                    times.setdefault(name, []).append(await self.loads.first_text_s(self.sessions[name], body))
+            shown = (f"{name} {1000 * statistics.median(own[5:]):.1f} ms" for name, own in times.items())
+            print(f"{title}: {', '.join(shown)}")
+
+    async def streams(self):
+        print(f"64 streams of {self.loads.answer_tokens} constrained tokens")
+        for name, session in self.sessions.items():
+            await self.loads.streams(session, rounds=1)
+            async with self.metered(name) as spent:
+                tokens, elapsed_s = await self.loads.streams(session)
+            own = "" if name == ALONE else f", {tokens / spent['own']:,.0f} a CPU second of the front end"
+            print(f"  {name}: {spent['all']:.2f} s of CPU in all, {tokens / elapsed_s:,.0f} tokens/s{own}")
+
+    async def tools(self, turns=10):
+        print("100 tools, of which one changes at each turn")
+        for name, session in self.sessions.items():
+            await self.loads.changing_tools(session, tools := self.loads.tools(100), 1)
+            async with self.metered(name) as spent:
+                await self.loads.changing_tools(session, tools, turns)
+            own = "" if name == ALONE else f", {1000 * spent['own'] / turns:.0f} ms of it in the front end"
+            print(f"  {name}: {1000 * spent['all'] / turns:.0f} ms of CPU a turn{own}")
+
+    async def long_prompts(self):
+        print("A session of 200,000 tokens: CPU of the first turn, and of each further one")
+        for name, session in self.sessions.items():
+            history, costs = self.loads.history(200_000), []
+            for turns in (1, 5):
+                bodies = [self.loads.next_turn(history) for _ in range(turns)]
+                async with self.metered(name) as spent:
+                    for body in bodies:
+                        await self.loads.send(session, body)
+                costs.append({part: 1000 * seconds / turns for part, seconds in spent.items()})
+            first, further = costs
+            own = "" if name == ALONE else f"; the front end {first['own']:.0f} ms, {further['own']:.0f} ms"
+            print(f"  {name}: {first['all']:.0f} ms, {further['all']:.0f} ms{own}")
+        for tokens in (100_000, 1_000_000):
+            body = self.loads.body("Done.", self.loads.history(tokens))
+            async with self.metered(OURS) as spent:
+                await self.loads.send(self.sessions[OURS], body)
+            print(f"A new prompt of {tokens:,} tokens: {spent['own']:.2f} s of CPU in the front end")
+
+    async def neighbours(self):
+        loads, session = self.loads, self.sessions[OURS]
+        small = loads.body(document(1), response_format=PEOPLE)
+        tools, history = loads.tools(100), loads.history(200_000)
+        turns = [loads.next_turn(history) for _ in range(4)]
+        million = loads.body("Done.", loads.history(1_000_000))
+
+        async def timed(body):
+            started = time.perf_counter()
+            await loads.send(session, body)
+            return time.perf_counter() - started
+
+        async def long_session():
+            for body in turns:
+                await loads.send(session, body)
+
+        usual_s = statistics.median([await timed(small) for _ in range(21)])
+        print(f"A small request takes {usual_s:.3f} s. The slowest beside each load took longer by:")
+        for title, load in {
+            "64 streams": lambda: loads.streams(session),
+            "100 changing tools": lambda: loads.changing_tools(session, tools),
+            "a session of 200,000 tokens": long_session,
+            "a prompt of a million tokens": lambda: loads.send(session, million),
+            "n: 4 with top_logprobs: 20": lambda: loads.scored(session),
+        }.items():
+            heavy, times = asyncio.create_task(load()), []
+            while not heavy.done():
+                times.append(await timed(small))
+            await heavy
+            print(f"  {title}: {max(times) - usual_s:.2f} s")
+
+        chats = [loads.body("Done.", loads.history(45_000)) for _ in range(4)]
+        lists = [loads.body(CALL, tools=loads.tools(500), tool_choice="required") for _ in range(6)]
+        quiet_s = min([await timed(chats.pop()) for _ in range(2)])
+        _, during_s = await asyncio.gather(loads.abandoned_tools(session, lists), timed(chats.pop()))
+        after_s = await timed(chats.pop())
+        async with self.metered(OURS) as spent:
+            await asyncio.sleep(1)
+        print(
+            f"A chat of 45,000 tokens takes {quiet_s:.2f} s; {during_s:.2f} s as six clients send 500 tools "
+            f"each, and {after_s:.2f} s once they have left. The next second takes {spent['own']:.2f} s of CPU"
+        )
+
+
+async def measure(loads, sockets, processes, parts):
+    async with AsyncExitStack() as stack:
+        sessions = {
+            name: await stack.enter_async_context(
+                aiohttp.ClientSession("http://localhost", connector=aiohttp.UnixConnector(str(path), limit=0))
+            )
+            for name, path in sockets.items()
+        }
+        for part in parts:
+            await getattr(Bench(loads, sessions, processes), part)()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=200, help="requests for each median")
+    parser.add_argument("parts", nargs="*", default=["cost", "neighbours"])
+    parser.add_argument("--beside", type=Path, help="a checkout of another commit, whose front end runs too")
     parser.add_argument("--no-drafts", action="store_true", help="one token a step, in place of four")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = vllm.glm_folder(Path(scratch, "glm"))
-        sockets = {"vLLM alone": Path(scratch, "vllm"), "wholeturn": Path(scratch, "ours")}
-        flags = vllm.SCRIPTED_FLAGS[:-2] if args.no_drafts else vllm.SCRIPTED_FLAGS
-        words = [vllm.PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", folder, *flags]
-        words += ["--uds", sockets["vLLM alone"], "--scheduler-cls", SCHEDULER_CLASS]
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        folder = vllm.glm_folder(Path(scratch, "glm"), CONTEXT_TOKENS)
+        sources = {OURS: {}} | ({OTHER: {"PYTHONPATH": str(args.beside / "src")}} if args.beside else {})
+        sockets = {name: Path(scratch, str(number)) for number, name in enumerate([ALONE, *sources])}
         quiet = "--disable-uvicorn-access-log"
-        with running(*words, "--reasoning-parser", "glm45", quiet, environment=vllm.SCRIPTED) as upstream:
-            upstream.wait_for(lambda: "Application startup complete" in upstream.log)
-            attach = "--upstream", f"unix:{sockets['vLLM alone']}"
-            with serve(folder, *attach, "--uds", sockets["wholeturn"], quiet) as server:
-                assert server.url
-                front_end = psutil.Process(server.process.pid)
-                with suppress(AttributeError):  # only Linux pins a process
-                    front_end.cpu_affinity(front_end.cpu_affinity()[:1])
-                uvloop.run(measure(load_model(ModelSource(str(folder))), sockets, front_end, args))
+        words = [vllm.PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", folder, *vllm.CPU_FLAGS, quiet]
+        words += ["--uds", sockets[ALONE], "--scheduler-cls", SCHEDULER_CLASS]
+        words += ["--max-num-batched-tokens", 2 * CONTEXT_TOKENS, "--max-num-seqs", 128]
+        words += ["--reasoning-parser", "glm45", "--enable-auto-tool-choice", "--tool-call-parser", "glm47"]
+        words += [] if args.no_drafts else ["--speculative-config", vllm.DRAFTS]
+        commands = {ALONE: stack.enter_context(running(*words, environment=vllm.SCRIPTED))}
+        commands[ALONE].wait_for(lambda: "Application startup complete" in commands[ALONE].log)
+        for name, environment in sources.items():
+            attach = "--upstream", f"unix:{sockets[ALONE]}", "--uds", sockets[name]
+            commands[name] = stack.enter_context(serve(folder, *attach, quiet, environment=environment))
+            assert commands[name].url
+        processes = {name: psutil.Process(command.process.pid) for name, command in commands.items()}
+        uvloop.run(measure(Loads(load_model(ModelSource(str(folder)))), sockets, processes, args.parts))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ token that no grammar allows. It computes no masks, so `Turn` alone stands betwe
 """
 
 import asyncio
+import json
 import logging
 import socket
 import sys
@@ -12,10 +13,12 @@ from collections.abc import AsyncGenerator
 
 import uvicorn
 
+from tests.support.meaning import rest_of
 from tests.support.models import smollm2
 from tests.support.scripted import ScriptedEngine
 from wholeturn.api import create_app
 from wholeturn.core.job import Job, Step
+from wholeturn.schema.complete.partial import read
 from wholeturn.service import Service
 
 _STEP_TOKENS = 4
@@ -26,7 +29,12 @@ class ParrotEngine(ScriptedEngine):
         words = self.model.vocabulary
         prompt = words.spell(job.prompt).decode()
         said = prompt.rpartition("say:")[2].partition("<|im_end|>")[0]
-        tokens = [*words.encode(said), *self.model.end_ids][len(job.generated) :][: job.max_new_tokens]
+        so_far = words.spell(job.generated).decode(errors="ignore")
+        if said.startswith(so_far):
+            tokens = words.encode(said)[len(job.generated) :]
+        else:  # a value was closed for it, and it goes on with the next
+            tokens = words.encode(rest_of(json.loads(said), read(so_far), {}))
+        tokens = [*tokens, *self.model.end_ids][: job.max_new_tokens]
         if "illegal:always" in prompt or ("illegal:once" in prompt and not job.generated):
             tokens[1:] = [0]
             tokens = tokens[bool(job.generated) :]

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from tests.support.vllm import ROOT
-from wholeturn.assembly import settings
+from wholeturn.assembly import choosing
 from wholeturn.core.errors import SetupError
 
 wholeturn_ray = pytest.importorskip("wholeturn.ray", exc_type=ImportError)
@@ -12,7 +12,7 @@ wholeturn_ray = pytest.importorskip("wholeturn.ray", exc_type=ImportError)
 
 @pytest.fixture(autouse=True)
 def vllm_is_installed(monkeypatch):
-    for module in (settings, wholeturn_ray):
+    for module in (choosing, wholeturn_ray):
         monkeypatch.setattr(module, "find_spec", lambda _: object())
 
 
@@ -47,6 +47,9 @@ def test_the_glm_config_asks_for_two_machines_of_eight():
         ({"model": None}, "give a model"),
         ({"replicas": 0}, "--replicas"),
         ({"ssl_keyfile": "k"}, "--ssl-keyfile"),
+        ({"api_key": None}, "api-key is empty"),
+        ({"api_key": 0o12345}, "in quotes"),
+        ({"api_server_count": 2}, "--api-server-count"),
         ({"api_k": "k"}, "in full"),
         ({"distributed_executor_backend": "ray"}, "one machine"),
     ],

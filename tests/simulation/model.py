@@ -11,6 +11,7 @@ from wholeturn.core.request import Sampling
 from wholeturn.formats.catalog import families
 from wholeturn.formats.layout import Layout
 from wholeturn.model.loading import Model
+from wholeturn.model.prompts import Rendering
 from wholeturn.model.vocabulary import Vocabulary
 
 # Token 0 is a byte that no grammar allows. The words straddle delimiters and split characters.
@@ -50,10 +51,11 @@ def encode(text):
 class _Prompts:
     layout: Layout
 
-    def encode(self, chat):
+    def render(self, chat):
         thinking = chat.template_kwargs.get("enable_thinking")
         tail = {True: self.layout.reasoning_open, False: self.layout.reasoning_close}.get(thinking)
-        return self.layout.markers.encode(chat.messages[0].content + (tail.spell() if tail else ""), encode)
+        text = chat.messages[0].content + (tail.spell() if tail else "")
+        return Rendering(self.layout.markers.encode(text, encode))
 
 
 @cache

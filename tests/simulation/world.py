@@ -62,7 +62,7 @@ class _World:
             self.engine,
             ["tiny"],
             LIMITS,
-            policy=Policy(loop_tokens=256),
+            policy=Policy(loop_tokens=256, show_schema=False),
             workers=WorkerPool(tiny, LIMITS, self.forker),
             compiler=compiler_for(tiny),
             offload=_at_once,
@@ -86,7 +86,7 @@ class _World:
             ):
                 alone = await self._client(request, calm=True)
                 assert alone == answers, (
-                    f"request {request.id} answered otherwise among neighbours than alone"
+                    f"request {request.id} answered otherwise among neighbours than alone: {answers}, {alone}"
                 )
             await asyncio.sleep(1)
             status = self.engine.status()

@@ -35,26 +35,26 @@ _GLM_ROLES = ("[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|
 _REAL_GLM_TEMPLATE = ROOT.parent / "shared/formats/templates/glm-5.2.jinja"
 
 
-def glm_folder(folder):
+def glm_folder(folder, context_tokens=CONTEXT_TOKENS):
     """A stand-in for GLM-5.2, with its real template where that is at hand, and ours otherwise."""
     template = (
         _REAL_GLM_TEMPLATE if _REAL_GLM_TEMPLATE.exists() else Path(__file__).with_name("glm_like.jinja")
     )
     stand_in_folder(folder, "glm47", template.read_text(encoding="utf-8"), _GLM_ROLES)
-    return _as_llama(folder, json.loads((folder / "config.json").read_bytes())["vocab_size"])
+    return _as_llama(folder, json.loads((folder / "config.json").read_bytes())["vocab_size"], context_tokens)
 
 
 def tekken_folder(folder):
     return _as_llama(mistral_folder(folder, 13), 131072)
 
 
-def _as_llama(folder, vocab_size):
+def _as_llama(folder, vocab_size, context_tokens=CONTEXT_TOKENS):
     """vLLM wants an architecture that it knows, though the scripted worker builds none."""
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "vocab_size": vocab_size,
-        "max_position_embeddings": CONTEXT_TOKENS,
+        "max_position_embeddings": context_tokens,
         "hidden_size": 128,
         "intermediate_size": 128,
         "num_attention_heads": 2,

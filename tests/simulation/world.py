@@ -10,7 +10,7 @@ import itertools
 import logging
 import random
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tests.simulation import engine, model
 from tests.simulation.clock import VirtualLoop
@@ -145,9 +145,10 @@ class _World:
             self.counts[
                 f"closed for {answer.end.closure.cause}" if answer.end.closure else "left as written"
             ] += 1
-        whole = [answer.whole for answer in answers]
-        finished = all(isinstance(answer.end, Finished) for answer in answers)
-        if finished and not (calm or request.engine_fields or request.prompt.messages[0].content[0] in "nN"):
+        if not all(isinstance(answer.end, Finished) for answer in answers):
+            return None
+        whole = [(*answer.whole[:-1], replace(answer.end, cached_tokens=0)) for answer in answers]
+        if not (calm or request.engine_fields or request.prompt.messages[0].content[0] in "nN"):
             self.untouched.append((request, whole))
         return whole
 

@@ -64,7 +64,9 @@ class Bench:
             body, times = self.loads.body(said, thinking=thinking, response_format=PEOPLE), {}
             for _ in range(55):
                 for name in (ALONE, OURS):  # in turn, so that drift falls on both
-                    times.setdefault(name, []).append(await self.loads.first_text_s(self.sessions[name], body))
+                    times.setdefault(name, []).append(
+                        await self.loads.first_text_s(self.sessions[name], body)
+                    )
             shown = (f"{name} {1000 * statistics.median(own[5:]):.1f} ms" for name, own in times.items())
             print(f"{title}: {', '.join(shown)}")
 
@@ -145,7 +147,7 @@ class Bench:
             await asyncio.sleep(1)
         print(
             f"A chat of 45,000 tokens takes {quiet_s:.2f} s; {during_s:.2f} s as six clients send 500 tools "
-            f"each, and {after_s:.2f} s once they have left. The next second takes {spent['own']:.2f} s of CPU"
+            f"each, and {after_s:.2f} s once they have left. The next second costs {spent['own']:.2f} CPU s"
         )
 
 

@@ -1,4 +1,4 @@
-"""Loads for the scripted GLM stand-in, as chat requests that vLLM alone takes too. Each checks its answers."""
+"""Loads for the scripted GLM stand-in, as requests that vLLM alone takes too. Each checks its answers."""
 
 import asyncio
 import itertools
@@ -43,7 +43,9 @@ class Loads:
     def body(self, said, messages="List some people.", thinking=False, **fields):
         return json.dumps(
             {
-                "messages": [{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
+                "messages": [{"role": "user", "content": messages}]
+                if isinstance(messages, str)
+                else messages,
                 "chat_template_kwargs": {"enable_thinking": thinking},
                 "stream": True,
                 "max_tokens": 4000,

@@ -124,8 +124,8 @@ class Bench:
                 wrong[side] += [outcome["id"] for outcome in outcomes if not outcome["right"]]
         for side in self.urls:
             print(
-                f"{side}: {len(tasks) - len(wrong[side])} of {len(tasks)} right, {spent[side]['cpu_s']:.0f} s "
-                f"of CPU, {spent[side]['repairs'] / len(tasks):.2f} repairs a request. Wrong: {wrong[side]}"
+                f"{side}: {len(tasks) - len(wrong[side])} of {len(tasks)} right, {spent[side]['cpu_s']:.0f} "
+                f"CPU s, {spent[side]['repairs'] / len(tasks):.2f} repairs a request. Wrong: {wrong[side]}"
             )
 
     def probe(self):

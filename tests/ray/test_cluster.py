@@ -70,7 +70,11 @@ def replica_processes(head):
     found = []
     for process in head.family():
         with suppress(psutil.Error):
-            found += [process] if re.search(r"ServeReplica:\S+:wholeturn(?!-)", " ".join(process.cmdline())) else []
+            found += (
+                [process]
+                if re.search(r"ServeReplica:\S+:wholeturn(?!-)", " ".join(process.cmdline()))
+                else []
+            )
     return found
 
 

@@ -39,7 +39,7 @@ def decode(**fields) -> Request:
 
 
 def test_nulls_neutral_values_and_harmless_fields_change_nothing():
-    plain = Request("id", Chat((Message("user", "Hello"),)), streamed=False)
+    plain = Request("id", Chat((Message("user", "Hello"),)))
     assert decode() == plain
     assert decode(**{name: None for name in chat.ChatBody.model_fields if name != "messages"}) == plain
     neutral = {"tools": [], "stop": "", "best_of": 1, "use_beam_search": False, "modalities": ["text"]}

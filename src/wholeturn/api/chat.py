@@ -128,7 +128,7 @@ class ChatBody(Conversation):
 
 def decode(body: Json, request_id: str) -> Request:
     """The request that a chat completion's body asks for. Raises `RequestError`."""
-    return exchange(body, request_id).requests[0]
+    return replace(exchange(body, request_id).requests[0], streamed=True)  # its caller may read as it comes
 
 
 def exchange(body: Json, request_id: str) -> Exchange:

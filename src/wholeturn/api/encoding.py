@@ -161,8 +161,7 @@ def named_sse(data: Json) -> bytes:
 
 def own_fields(finished: Finished) -> Json:
     """What wholeturn tells of a turn beyond the vendor's format. Each appears only if it has something."""
-    told = {"closure": finished.closure and closure_json(finished.closure), "overruled": finished.overruled}
-    return {name: value for name, value in told.items() if value}
+    return ({"closure": closure_json(finished.closure)} if finished.closure else {}) | finished.insights()
 
 
 def closure_json(closure: Closure) -> Json:

@@ -24,7 +24,7 @@ line: "+" /(.*)/ LF
 GRAMMARS = {
     PATCH: '*** Begin\n*** Add: a/b.py\n+print("é\\n", {})\n+\n*** Delete: c\n*** End',
     'start: sum\nsum: sum "+" term | term\nterm: "0".."9" | "(" sum ")"': "1+((((2+3))))+(4)",
-    'start: "GET"i path~1..2 [NUMBER]\npath: "/" /\\w+/ ";"\n%import common (NUMBER, WS)\n%ignore WS': "get /é; /b; 1.5",
+    'start: "GET"i path~1..2 [NUMBER]\npath: "/" /\\w+/ ";"\n%import common (NUMBER, WS)\n%ignore WS': "get /é; /b; 1.5",  # noqa: E501
     'start: "x" item{2,3}\nitem: "[" item? "]"': "x[[]][]",
     'start: "say " %json {"type": "array", "items": {"type": "null"}}': "say [null]",
 }

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.models import mistral, stand_in
 from tests.support.scripted import tokens_of
-from tests.support.turns import plan_for, replay
+from tests.support.turns import plan_for, replay, tokens_of_turn
 from wholeturn.core.request import Tool
 from wholeturn.formats.catalog import families
 
@@ -19,15 +19,6 @@ def _read(shared):
     rows = [json.loads(line) for line in (shared / "formats/turns.jsonl").read_bytes().splitlines()]
     tools = json.loads((shared / "formats/tools.json").read_bytes())
     return rows, tuple(Tool(**tool["function"]) for tool in tools)
-
-
-def _tokens(model, row):
-    """A marker that is spelled inside a value is data, so it is encoded as text."""
-    before, found, rest = row["turn_text"].partition("before ")
-    data, found_end, after = rest.partition(" after")
-    return (
-        tokens_of(model, before) + model.vocabulary.encode(found + data + found_end) + tokens_of(model, after)
-    )
 
 
 def test_each_unambiguous_turn_parses_however_it_is_grouped(shared, family, ids):
@@ -44,7 +35,7 @@ def test_each_unambiguous_turn_parses_however_it_is_grouped(shared, family, ids)
         plan = plan_for(model, tools=tools, start=model.layout.start_after(tail))
         expected = row["expected"]
         calls = [(call["name"], call["arguments"]) for call in expected["tool_calls"]]
-        tokens = _tokens(model, row)
+        tokens = tokens_of_turn(model, row["turn_text"])
         by_byte = [t for token in tokens for t in _bytes_of(model, token)]
         for spelling, group in [(tokens, 1), (tokens, 5), (by_byte, 1000)]:
             outcome = replay(plan, spelling, group)

@@ -12,8 +12,10 @@ from wholeturn.cli import main
 from wholeturn.core.errors import RequestError, SetupError
 from wholeturn.core.request import Chat, Message, ToolCall
 from wholeturn.core.source import ModelSource
-from wholeturn.formats.catalog import choose_format, families
+from wholeturn.formats.catalog import families
 from wholeturn.formats.description import read_format
+from wholeturn.formats.learning.turns import Tokens
+from wholeturn.model.choosing import Evidence, choose_format
 from wholeturn.model.huggingface import KIMI_SPLIT
 from wholeturn.model.loading import load_model
 
@@ -34,6 +36,10 @@ value_end = "</set>\\n"
 
 def spell(model, chat):
     return model.vocabulary.spell(model.encode(chat)).decode()
+
+
+def chosen(template, *parsers):
+    return choose_format(Evidence(template, Tokens((), ())), *parsers).format
 
 
 def load(folder, template, family="generic", **source):
@@ -94,10 +100,11 @@ def test_a_template_that_raises_refuses_only_that_request(tmp_path):
 
 
 def test_setting_one_thinking_switch_sets_the_others_and_outranks_the_default(tmp_path):
-    model = load(tmp_path, "{{ thinking }} {{ enable_thinking }}", template_kwargs={"enable_thinking": False})
-    assert spell(model, Chat((ASK,))) == "False False"
-    assert spell(model, Chat((ASK,), template_kwargs={"thinking": True})) == "True True"
-    assert spell(model, Chat((ASK,), reasoning_effort="low")) == "True True"
+    template = ECHO + "{{ thinking }} {{ enable_thinking }}"
+    model = load(tmp_path, template, template_kwargs={"enable_thinking": False})
+    assert spell(model, Chat((ASK,))).endswith("False False")
+    assert spell(model, Chat((ASK,), template_kwargs={"thinking": True})).endswith("True True")
+    assert spell(model, Chat((ASK,), reasoning_effort="low")).endswith("True True")
     with pytest.raises(RequestError, match="true or false"):
         model.encode(Chat((ASK,), template_kwargs={"enable_thinking": "false"}))
 
@@ -146,14 +153,14 @@ def test_the_vocabulary_tells_the_family_when_the_template_does_not(tmp_path):
     ],
 )
 def test_vllms_parser_names_override_detection(parser, template, family):
-    assert choose_format(template, {}, parser).name == family
+    assert chosen(template, parser).name == family
 
 
 def test_a_reasoning_parser_adds_reasoning_to_any_format():
-    assert choose_format("", {}, "llama3_json", "deepseek_r1").reasoning.close == ("</think>",)
+    assert chosen("", "llama3_json", "deepseek_r1").reasoning.close == ("</think>",)
     for names in (("nonesuch", None), (None, "nonesuch")):
         with pytest.raises(SetupError, match="nonesuch"):
-            choose_format("", {}, *names)
+            chosen("", *names)
 
 
 def test_a_family_of_ones_own_is_one_file(tmp_path):
@@ -193,6 +200,6 @@ def test_the_formats_command_lists_families_and_checks_a_model(capsys, tmp_path)
     assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} > set(families())
     assert main(["formats", SMOLLM2]) == 0
     assert "a sample call reads back" in capsys.readouterr().out
-    calls = "{% for m in messages %}{{ m.tool_calls }}{% endfor %}"
-    assert main(["formats", str(byte_folder(tmp_path, "hermes", calls))]) == 1
+    calls = "{% for m in messages %}{{ m.content }} {{ m.tool_calls }}{% endfor %}"
+    assert main(["formats", str(byte_folder(tmp_path, "hermes", calls)), "--tool-call-parser=generic"]) == 1
     assert "spells calls in another way" in capsys.readouterr().out

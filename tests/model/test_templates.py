@@ -8,7 +8,6 @@ from tests.model.folders import byte_folder
 from wholeturn.cli.formats import check_against_template
 from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
 from wholeturn.core.source import ModelSource
-from wholeturn.formats.catalog import choose_format, unsupported_family
 from wholeturn.model.loading import load_model
 from wholeturn.turn.prompt import render_prompt
 
@@ -53,17 +52,14 @@ STARTS = {
 }
 
 
-def test_every_template_is_listed_or_named_as_unsupported(shared):
+def test_every_template_is_listed_here_or_has_no_bundled_description(shared):
     folder = shared / "formats/templates"
     assert {file.stem for file in folder.glob("*.jinja")} == {*FAMILY_OF, "minimax-m3"}
-    template = (folder / "minimax-m3.jinja").read_text(encoding="utf-8")
-    assert (unsupported_family(template), choose_format(template, {}).name) == ("MiniMax M3", "generic")
 
 
 @pytest.mark.parametrize("name", FAMILY_OF)
 def test_a_template_is_detected_and_given_history_in_its_own_form(shared, tmp_path, name):
     template = (shared / f"formats/templates/{name}.jinja").read_text(encoding="utf-8")
-    assert choose_format(template, {}).name == FAMILY_OF[name]
     model = load_model(ModelSource(str(byte_folder(tmp_path, FAMILY_OF[name], template))))
     assert model.layout.format.name == FAMILY_OF[name]
     assert (check_against_template(model) is None) == (name not in UNFAITHFUL), check_against_template(model)

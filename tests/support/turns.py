@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from tests.support.models import compiler_for
-from tests.support.scripted import Script, play
+from tests.support.scripted import Script, play, tokens_of
 from wholeturn.core.errors import GenerationFault
 from wholeturn.core.events import CallMade, Failed, Finished, ReasoningDelta, TextDelta
 from wholeturn.core.job import Step
@@ -116,3 +116,12 @@ def say(plan, script, group=1, limits=None):
 def replay(plan, tokens, group=1):
     """Feed exactly these tokens, with no mask to steer them."""
     return drive(plan, lambda job: tokens[len(job.generated) :][: job.max_new_tokens], group)
+
+
+def tokens_of_turn(model, text):
+    """For ../shared's turns, in which a marker between "before" and "after" is data, and so plain text."""
+    before, found, rest = text.partition("before ")
+    data, found_end, after = rest.partition(" after")
+    return (
+        tokens_of(model, before) + model.vocabulary.encode(found + data + found_end) + tokens_of(model, after)
+    )

@@ -12,11 +12,12 @@ from wholeturn.core.job import Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
 from wholeturn.core.source import ModelSource
-from wholeturn.formats.catalog import families, unsupported_family
+from wholeturn.formats.catalog import families
+from wholeturn.formats.description import as_toml
 from wholeturn.grammar.guide import Compiler
+from wholeturn.model.choosing import ODD_SAMPLES, misread_samples
 from wholeturn.model.habits import SAMPLE_ARGUMENTS, SAMPLE_TOOL
-from wholeturn.model.loading import Model, load_model
-from wholeturn.model.prompts import TemplatePrompts
+from wholeturn.model.loading import Model, evidence_of, load_model
 from wholeturn.model.vocabulary import Vocabulary
 from wholeturn.turn.contract import draw_up
 from wholeturn.turn.offer import Terms
@@ -29,7 +30,12 @@ _CONTEXT_TOKENS = 1 << 16
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help="a hub name or a folder; no weights are fetched")
-    parser.add_argument("--tool-call-parser", help="a family, vLLM's name for it, or a .toml file")
+    parser.add_argument("--tool-call-parser", help="a family, vLLM's name for it, a .toml file, or learned")
+    parser.add_argument(
+        "--toml", action="store_true", help="print the description even if it is a bundled one"
+    )
+    parser.add_argument("--tokenizer", help="a hub name or a folder, if the tokenizer is not the model's")
+    parser.add_argument("--tokenizer-mode", default="auto", help="as for wholeturn serve")
     parser.add_argument("--reasoning-parser", help="vLLM's name for a way of marking reasoning")
     parser.add_argument("--chat-template", help="a file, or the template itself")
     parser.add_argument("--trust-remote-code", action="store_true")
@@ -42,17 +48,23 @@ def run(args: argparse.Namespace) -> int:
     source = ModelSource(
         args.model,
         trust_remote_code=args.trust_remote_code,
+        tokenizer=args.tokenizer,
+        tokenizer_mode=args.tokenizer_mode,
         chat_template=args.chat_template,
         format=args.tool_call_parser,
         reasoning_parser=args.reasoning_parser,
     )
     model = load_model(source)
     fault = check_against_template(model)
+    # Beside a description the facts are comments, so that the whole output can be saved and passed back.
+    describes = args.toml or model.origin == "learned"
     for label, value in [
         *_facts(model),
         ("check", f"FAILED: {fault}" if fault else "a sample call reads back"),
     ]:
-        print(f"{label:<11}{value}")
+        print(f"{'# ' * describes}{label:<11}{value}")
+    if describes:
+        print(f"\n{as_toml(model.layout.format)}", end="")
     return bool(fault)
 
 
@@ -82,10 +94,6 @@ def _facts(model: Model) -> list[tuple[str, str]]:
         facts.append(
             ("history", f"arguments as {habits.arguments}" if habits.arguments else "written by wholeturn")
         )
-    if isinstance(model.prompts, TemplatePrompts) and (
-        name := unsupported_family(model.prompts.template.source)
-    ):
-        facts.append(("warning", f"{name}'s own call format is not supported"))
     return facts
 
 
@@ -93,10 +101,6 @@ def check_against_template(model: Model) -> str | None:
     """Have the template write a call, and read that back as if the model had. Returns what went wrong."""
     if model.prompts is None:
         return "the model has no chat template"
-    if isinstance(model.prompts, TemplatePrompts) and (
-        name := unsupported_family(model.prompts.template.source)
-    ):
-        return f"the template writes {name}'s calls"
     tool = Tool(**SAMPLE_TOOL)
     call = ToolCall("sample001", tool.name, json.dumps(SAMPLE_ARGUMENTS))
     question = Chat((Message("user", "A question."),), (tool,))
@@ -110,13 +114,23 @@ def check_against_template(model: Model) -> str | None:
         written = model.encode(replace(question, messages=answered))
     except RequestError as error:
         return error.message
-    if model.prompts.habits.writes_other_calls:
+    if model.prompts.habits.writes_other_calls and model.layout.format.taught:
         return "the template spells calls in another way than this format does"
+    misread = misread_samples(model.layout.format, evidence) if (evidence := evidence_of(model)) else {}
+    if faults := [name for name in misread if name not in ODD_SAMPLES]:
+        return f"the template's sample {faults[0]!r} does not read back: {misread[faults[0]]}"
 
     compiler, limits = Compiler(model.vocabulary), Limits()
     request = Request("", replace(question, tool_choice="required"))
     contract = draw_up(Terms.of(request), model, compiler, limits)
-    plan = Plan(request, model, contract, replace(asked, start="closed"), _CONTEXT_TOKENS, "report")
+    plan = Plan(
+        request,
+        model,
+        contract,
+        replace(asked, start="text" if asked.start == "text" else "closed"),
+        _CONTEXT_TOKENS,
+        "report",
+    )
     # History may differ from the prompt before the call, as by an empty reasoning block: try each start.
     shared = sum(takewhile(bool, map(operator.eq, asked.tokens, written)))
     rest = _by_character(written[max(shared - 1, 0) :], model.vocabulary)

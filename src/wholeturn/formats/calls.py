@@ -66,3 +66,16 @@ class CallReader:
             late = yield from cursor.take(layout.late_name)
             call.name = late["name"] if late else ""
             announce(call)
+
+    def read_all(self, cursor: Cursor, calls: list[ParsedCall]) -> Reading[None]:
+        """Read calls up to the first character that belongs to none."""
+        layout = self.layout
+        head = yield from cursor.take(layout.spaced_first_head)
+        while head and head.groupdict().get("name") in (None, *self.schemas):
+            yield from self.read(cursor, head, calls.append)
+            yield from cursor.take(layout.tail)
+            if not (head := (yield from cursor.take(layout.spaced_next_head))):
+                yield from cursor.take(layout.calls_close)
+                yield from cursor.skip_blanks()
+        if head:
+            calls.clear()  # one of them names no tool

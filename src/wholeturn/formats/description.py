@@ -8,8 +8,9 @@ In it, `~` is optional whitespace, and any whitespace right after the `~` is wha
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
+import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from wholeturn.core.errors import SetupError
@@ -21,6 +22,7 @@ KeySpelling = Annotated[
     tuple[Annotated[str, Field(pattern=r"(?s).\$key.")], ...], _ONE_OR_MORE, Field(min_length=1)
 ]
 NOTHING = ("",)
+_LISTS = ("markers", "end", "detect", "parsers")
 
 
 class _Section(BaseModel):
@@ -69,7 +71,15 @@ class TaggedArguments(_Section):
     json_key: KeySpelling | None = None  # where markup tells JSON from strings; `key[0]` then means a string
     value_end: Spelling
     python_words: bool = False  # True, False and None are accepted too
+    quoted: bool = False  # strings are JSON too
+    wrapper: Block | None = None  # may stand around a string, as CDATA does
     python_values: bool = False  # lists and objects are written as Python prints them
+
+
+class ElementArguments(_Section):
+    encoding: Literal["elements"]
+    prefix: str = ""  # before every tag
+    item: str | None = None  # the element around an item of a list; without one, lists and objects are JSON
 
 
 class LiteralArguments(_Section):
@@ -77,7 +87,11 @@ class LiteralArguments(_Section):
     quote: str = '<|"|>'  # around Gemma's raw strings
 
 
+Arguments = JsonArguments | TaggedArguments | ElementArguments | LiteralArguments
+
+
 class Format(_Section):
+    version: Literal[1] = 1
     name: str
     models: str = ""
     parsers: Names = ()  # vLLM's --tool-call-parser names
@@ -89,11 +103,10 @@ class Format(_Section):
     reasoning: Reasoning | None = None
     text_open: Spelling = NOTHING
     text_close: Spelling | None = None  # another message may follow it
+    trailer: Spelling | None = None  # may end the turn, and is no part of its text
     preamble: Block | None = None  # text before a call, where that has markup of its own
     calls: Calls
-    arguments: Annotated[
-        JsonArguments | TaggedArguments | LiteralArguments, Field(discriminator="encoding")
-    ] = JsonArguments()
+    arguments: Annotated[Arguments, Field(discriminator="encoding")] = JsonArguments()
 
     @model_validator(mode="after")
     def _blocks_can_be_told_from_text(self) -> Self:
@@ -120,6 +133,18 @@ class Format(_Section):
             if not all(any(marker in spelling for marker in self.markers) for spelling in spellings):
                 raise ValueError(f"{field} must hold one of `markers`")
         return self
+
+
+def as_toml(format: Format) -> str:
+    """The description as a file that `read_format` reads."""
+
+    def plain(value: Any, single: bool = True) -> Any:
+        if isinstance(value, dict):
+            return {key: plain(member, key not in _LISTS) for key, member in value.items()}
+        return value[0] if single and isinstance(value, tuple) and len(value) == 1 else value
+
+    fields = format.model_dump(exclude_defaults=True, exclude={"name"})
+    return tomli_w.dumps({"version": format.version} | plain(fields))
 
 
 def read_format(file: Path) -> Format:

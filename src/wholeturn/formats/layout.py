@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from wholeturn.core.request import ToolCall
+from wholeturn.formats.cursor import END
 from wholeturn.formats.description import Format
 from wholeturn.formats.encodings import JsonEncoding, make_encoding
 from wholeturn.formats.pieces import (
@@ -18,6 +19,7 @@ from wholeturn.formats.pieces import (
     Slot,
     begins_with_marker,
     is_token,
+    literal,
 )
 from wholeturn.formats.quoting import opening_quote
 
@@ -71,6 +73,8 @@ class Layout:
         text_close = piece(*format.text_close or (), *preamble.close if preamble else ())
         self.text_closing = Closing.of(self.text_open, text_close)
 
+        self.trailer = piece(*format.trailer or ()) + BLANK + literal(END)
+
         self.calls_open = piece(*calls.open)
         self.head = piece(*calls.head, *calls.indented_head or ())
         self.nameless_head = piece(*calls.name_last.open) if calls.name_last else NEVER
@@ -117,6 +121,8 @@ class Layout:
                 return "open"
             if prompt_tail.rstrip().endswith(self.reasoning_close.spell().strip()):
                 return "closed"
+        if (opener := self.text_open.spell().strip()) and prompt_tail.rstrip().endswith(opener):
+            return "text"
         return "undecided"
 
     def spell_calls(self, calls: Sequence[ToolCall]) -> str:

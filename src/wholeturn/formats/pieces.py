@@ -22,6 +22,7 @@ SLOT_PATTERNS = {
     "id": "[a-zA-Z0-9]{9}",
     "index": "[0-9]{1,6}",
     "word": "[a-zA-Z0-9_.:-]{1,48}",
+    "key": r"[^<>/\n][^<>\n]*",  # as the name of an element
     "initial": "[a-zA-Z_]",  # of a name; for cues only
 }
 _SLOT_EXAMPLES = {"id": "000000000", "index": "0", "word": "0"}

@@ -68,6 +68,12 @@ class ValueSchema:
         """What the value under `key` may be, in any alternative."""
         return self.child({"anyOf": [_member(node, key) for node in self.objects]})
 
+    def item(self, position: int) -> "ValueSchema":
+        """What the item at `position` may be, in any alternative."""
+        arrays = [branch for branch in self.branches if branch.get("type") == "array"]
+        items = [[*node.get("prefixItems", ())[position:], node.get("items", True)][0] for node in arrays]
+        return self.child({"anyOf": items})
+
     def having(self, key: str, value: Any) -> "ValueSchema":
         """Only the alternatives that allow this member, if any does."""
         kept = [node for node in self.objects if self.child(_member(node, key)).accepts(value)]

@@ -5,19 +5,19 @@ These grammars may be wider than the schema: `Turn` has the validator judge each
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from wholeturn.constraints import JsonChecker
-from wholeturn.formats.encodings import Encoding, JsonEncoding
+from wholeturn.formats.encodings import ElementEncoding, Encoding, JsonEncoding
 from wholeturn.formats.encodings.json import PYTHON_WORDS, quote
 from wholeturn.formats.encodings.literal import BARE_KEY, LiteralEncoding
 from wholeturn.formats.encodings.tagged import KeyMarkup, TaggedEncoding
-from wholeturn.formats.pieces import BLANK, BLANK_PATTERN, Piece, is_token, slot
+from wholeturn.formats.pieces import BLANK, BLANK_PATTERN, SLOT_PATTERNS, Piece, is_token, slot
 from wholeturn.formats.value_schema import Node, ValueSchema, constant_object, other_members
-from wholeturn.grammar.lark import Lark, class_of, either, not_starting, pattern, text
-from wholeturn.grammar.raw_text import raw_text_rule
+from wholeturn.grammar.lark import ANYTHING, Lark, class_of, either, not_starting, pattern, text
+from wholeturn.grammar.raw_text import raw_strings, raw_text_rule
 from wholeturn.regex import writer
 from wholeturn.schema.compile.any_order import Once, any_order
 from wholeturn.schema.compile.grammar import ANY_BLANK, Style, write_grammar
@@ -42,6 +42,8 @@ def arguments_rule(lark: Lark, encoding: Encoding, tool: JsonChecker, loose: boo
             )
         case TaggedEncoding():
             return _TaggedValues(lark, style, encoding).arguments(schema)
+        case ElementEncoding():
+            return _ElementValues(lark, style, encoding).arguments(schema)
         case LiteralEncoding():
             return _LiteralValues(lark, encoding).arguments(schema)
 
@@ -95,7 +97,7 @@ class _TaggedValues:
         openers: dict[str, list[KeyMarkup]] = {}
         for markup in encoding.keys:
             if markup.holds == "json":
-                rules = [self._json(value)] if others else []
+                rules = [self._json(value)] if others or encoding.quoted else []
             elif markup.holds == "string" and strings:
                 rules = [self._raw(value, beside_json=False)]
             else:
@@ -132,7 +134,8 @@ class _TaggedValues:
         return raw_text_rule(self._lark, self._encoding.raw, value.branches, brackets, words)
 
     def _json(self, value: ValueSchema) -> str:
-        lark, others = self._lark, _without_strings(value.branches)
+        lark = self._lark
+        others = value.branches if self._encoding.quoted else _without_strings(value.branches)
         if self._python:
             spellings = self._python.value(value.child({"anyOf": others}))
         else:
@@ -142,6 +145,49 @@ class _TaggedValues:
         return lark.rule(
             f"{either([spellings, *self._words(value)])} {lark.piece(BLANK + self._encoding.closer)}"
         )
+
+
+class _ElementValues:
+    def __init__(self, lark: Lark, style: Style, encoding: ElementEncoding) -> None:
+        self._lark = lark
+        self._style = style
+        self._encoding = encoding
+        self._rules: dict[str, str] = {}
+
+    def arguments(self, schema: ValueSchema) -> str:
+        objects = (_members(self._lark, schema, node, self._element) for node in schema.objects)
+        return self._lark.rule(*filter(None, objects))
+
+    def _element(self, key: str | _Unlisted, value: ValueSchema) -> str:
+        lark = self._lark
+        name = key.terminal(SLOT_PATTERNS["key"]) if isinstance(key, _Unlisted) else text(key)
+        if (known := json.dumps([name, value.node])) not in self._rules:
+            rule = self._rules[known] = lark.new_name()
+            contents = either(self._contents(name, value))
+            lark.define(rule, f"{lark.piece(BLANK + self._encoding.open, key=name)} {contents}")
+        return self._rules[known]
+
+    def _contents(self, name: str, value: ValueSchema) -> Iterator[str]:
+        """Each kind of content, through the closing tag."""
+        lark, encoding = self._lark, self._encoding
+        if strings := raw_strings(value.branches):
+            closers = lark.as_text(encoding.close.as_text, key=name)
+            body = f"({either(strings)} & ~({ANYTHING} {either(closers)} {ANYTHING}))"
+            yield lark.piece(slot("value") + encoding.close, value=body, key=name)
+        close = lark.piece(BLANK + encoding.close, key=name)
+        others = _without_strings(value.branches)
+        nested = [node for node in others if encoding.item and node.get("type") in _BRACKETS]
+        if written := [node for node in others if node not in nested]:
+            grammar = write_grammar(value.standalone(written), self._style).lark
+            yield f"{lark.embed({'lark_grammar': grammar})} {close}"
+        for node in nested:
+            if node["type"] == "array":
+                items = value.child({"anyOf": [*node.get("prefixItems", ()), node.get("items", True)]})
+                counts = writer.counts(node.get("minItems", 0), node.get("maxItems"))
+                elements = self._element(encoding.item or "", items) + counts if items.branches else ""
+                yield f"{elements} {close}"
+            elif members := _members(lark, value, node, self._element):
+                yield f"{members} {close}"
 
 
 class _LiteralValues:

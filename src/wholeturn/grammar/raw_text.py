@@ -48,6 +48,13 @@ def raw_text_rule(
     return lark.rule(*options)
 
 
+def raw_strings(branches: Sequence[Node]) -> list[str]:
+    listed = [
+        text(value) for branch in branches for value in branch.get("enum", ()) if isinstance(value, str)
+    ]
+    return listed + [f"({raw_string_terminal(node)})" for node in branches if node.get("type") == "string"]
+
+
 class _RawRules:
     def __init__(self, lark: Lark, raw: RawText) -> None:
         self._lark = lark

@@ -1,23 +1,48 @@
 """A model's small files, from a folder or the hub."""
 
 import json
+import re
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from wholeturn.core.errors import SetupError
 from wholeturn.core.source import ModelSource
 
+_IN_OBJECT_STORAGE = re.compile(r"(s3|gs|az)://", re.IGNORECASE)
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.py"]
 
 
 def model_folder(source: ModelSource) -> Path:
-    return _fetch(source.model, source.revision, source.download_dir)
+    """For a model in object storage, which only the engine can read, the tokenizer's folder stands in."""
+    if not _IN_OBJECT_STORAGE.match(source.model):
+        return _fetch(source.model, source.revision, source.download_dir)
+    if source.tokenizer is None or _IN_OBJECT_STORAGE.match(source.tokenizer):
+        raise SetupError(
+            f"wholeturn cannot read the tokenizer in {source.tokenizer or source.model}: give --tokenizer "
+            "a hub name, or a folder with the model's tokenizer and configuration files"
+        )
+    return _fetch(source.tokenizer, source.tokenizer_revision, source.download_dir)
 
 
 def tokenizer_folder(source: ModelSource, model: Path) -> Path:
     if source.tokenizer is None and source.tokenizer_revision is None:
         return model
     return _fetch(source.tokenizer or source.model, source.tokenizer_revision, source.download_dir)
+
+
+def has_mistral_weights(source: ModelSource, folder: Path) -> bool:
+    """Whether the tokenizer stands beside weights in Mistral's own layout, as in Mistral's repositories."""
+    name = source.tokenizer or source.model
+    files = [file.name for file in folder.iterdir()]
+    if not Path(name).expanduser().is_dir():  # only the small files were fetched
+        from huggingface_hub import list_repo_files
+
+        try:
+            files = list_repo_files(name, revision=source.tokenizer_revision or source.revision)
+        except Exception:  # offline; that layout has a configuration file of its own too
+            return "params.json" in files
+    return any(fnmatch(file, "consolidated*.safetensors") for file in files)
 
 
 def read_json(path: Path) -> dict[str, Any]:

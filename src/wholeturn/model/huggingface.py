@@ -45,7 +45,7 @@ class _PlainEncoder:
 class HuggingFaceTokenizer:
     def __init__(self, folder: Path, width: int, trust_remote_code: bool = False) -> None:
         config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        self.template = _read_template(folder, config)
+        self.template = read_template(folder)
         # Templates refer to these as bos_token, eos_token and so on.
         self.named_tokens: dict[str, str] = {
             name: token["content"] if isinstance(token, dict) else token
@@ -62,10 +62,15 @@ class HuggingFaceTokenizer:
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
 
-def _read_template(folder: Path, config: dict[str, Any]) -> str | None:
+def read_template(folder: Path) -> str | None:
     if (file := folder / "chat_template.jinja").is_file():
         return file.read_text(encoding="utf-8")
-    template = config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    files = (read_json(folder / name) for name in ("tokenizer_config.json", "chat_template.json"))
+    return next(filter(None, map(template_in, files)), None)
+
+
+def template_in(config: dict[str, Any]) -> str | None:
+    template: str | list[dict[str, str]] | None = config.get("chat_template")
     if not isinstance(template, list):
         return template
     named = {entry["name"]: entry["template"] for entry in template}

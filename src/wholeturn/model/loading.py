@@ -1,25 +1,30 @@
 """Reads a model's small files into one value that can be sent to a worker process."""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from wholeturn.core.errors import RequestError, SetupError
 from wholeturn.core.request import Chat, RawPrompt, Sampling
 from wholeturn.core.source import ModelSource
-from wholeturn.formats.catalog import choose_format, families
+from wholeturn.formats.catalog import families
 from wholeturn.formats.layout import Layout
+from wholeturn.formats.learning.samples import Rendered
+from wholeturn.formats.learning.turns import Tokens
+from wholeturn.model.choosing import Choice, Evidence, Origin, choose_format, render_samples
 from wholeturn.model.files import model_folder, read_config, read_json
+from wholeturn.model.huggingface import HuggingFaceTokenizer
 from wholeturn.model.mistral import MistralTokenizer
 from wholeturn.model.prompts import MistralPrompts, TemplatePrompts
-from wholeturn.model.template import Template
+from wholeturn.model.template_source import choose_template
 from wholeturn.model.tokenizer import Tokenizer, load_tokenizer
 from wholeturn.model.vocabulary import Vocabulary
 
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+logger = logging.getLogger(__name__)
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
+_NEUTRAL |= {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +34,9 @@ class Model:
     layout: Layout
     end_ids: tuple[int, ...]
     sampling: Sampling
-    max_new_tokens: int | None = None
+    max_new_tokens: int | None = None  # for a request that sets no limit
+    token_cap: int | None = None  # for every request
+    origin: Origin = "bundled"  # of the format
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -59,23 +66,15 @@ class Model:
 def load_model(source: ModelSource) -> Model:
     folder = model_folder(source)
     tokenizer = load_tokenizer(source, folder)
-    control = tokenizer.vocabulary.control
-    prompts: TemplatePrompts | MistralPrompts | None
-    if isinstance(tokenizer, MistralTokenizer):
-        evidence = f"mistral-common v{tokenizer.version}"
-        format = choose_format(evidence, control, source.format, source.reasoning_parser)
-        prompts = MistralPrompts(tokenizer, format, source.template_kwargs)
-    else:
-        template = _read_template(source.chat_template) or tokenizer.template
-        format = choose_format(template or "", control, source.format, source.reasoning_parser)
-        prompts = (
-            TemplatePrompts(tokenizer, _checked(template), format, source.template_kwargs)
-            if template
-            else None
-        )
-
+    control, config = tokenizer.vocabulary.control, read_config(folder)
     shipped = read_json(folder / "generation_config.json")
-    ends = [tokenizer.end_id, *_ids(shipped), *_ids(read_config(folder)), *map(control.get, format.end)]
+    ends = [tokenizer.end_id, *_ids(shipped), *_ids(config)]
+    tokens = Tokens(control, [spelling for spelling, token in control.items() if token in ends])
+    choice, prompts = _format_and_prompts(source, tokenizer, tokens, folder)
+    for warning in choice.warnings:
+        logger.warning(warning)
+    format = choice.format
+    ends += map(control.get, format.end)
     layout = Layout(format, control)
     # A marker ends a part of the turn, whatever a configuration says: gpt-oss's <|end|> follows reasoning.
     ends = [end for end in ends if end not in layout.markers.symbols]
@@ -84,7 +83,37 @@ def load_model(source: ModelSource) -> Model:
         raise SetupError(f"{source.model} names no end token in its tokenizer or its configuration")
     settings = _generation_settings(source, shipped)
     sampling: dict[str, Any] = {k: v if settings.get(k) is None else settings[k] for k, v in _NEUTRAL.items()}
-    return Model(tokenizer, prompts, layout, end_ids, Sampling(**sampling), settings.get("max_new_tokens"))
+    # As in vLLM, the model's own max_new_tokens is a default, and the operator's is a cap.
+    operators = source.generation_overrides if source.generation_config in ("auto", "vllm") else settings
+    limits = (settings.get("max_new_tokens"), operators.get("max_new_tokens"))
+    return Model(tokenizer, prompts, layout, end_ids, Sampling(**sampling), *limits, origin=choice.origin)
+
+
+def _format_and_prompts(
+    source: ModelSource, tokenizer: Tokenizer, tokens: Tokens, folder: Path
+) -> tuple[Choice, TemplatePrompts | MistralPrompts | None]:
+    def choose(template: str, rendered: Rendered | None = None) -> Choice:
+        return choose_format(Evidence(template, tokens, rendered), source.format, source.reasoning_parser)
+
+    if isinstance(tokenizer, MistralTokenizer):
+        choice = choose(f"mistral-common v{tokenizer.version}")
+        return choice, MistralPrompts(tokenizer, choice.format, source.template_kwargs)
+    if (template := choose_template(source, tokenizer.template, folder)) is None:
+        return choose(""), None
+    rendered = render_samples(template, tokenizer.named_tokens | dict(source.template_kwargs))
+    if rendered.drops_question:
+        raise SetupError(f"the chat template leaves out the user's message. It begins {template[:60]!r}")
+    choice = choose(template, rendered)
+    return choice, TemplatePrompts(tokenizer, template, choice.format, source.template_kwargs)
+
+
+def evidence_of(model: Model) -> Evidence | None:
+    """What a model's format was chosen by, if that was a template."""
+    if not (isinstance(model.prompts, TemplatePrompts) and isinstance(model.tokenizer, HuggingFaceTokenizer)):
+        return None
+    template, control = model.prompts.template.source, model.vocabulary.control
+    tokens = Tokens(control, [spelling for spelling, token in control.items() if token in model.end_ids])
+    return Evidence(template, tokens, render_samples(template, model.tokenizer.named_tokens))
 
 
 def _ids(config: dict[str, Any]) -> list[int | None]:
@@ -103,20 +132,3 @@ def _generation_settings(source: ModelSource, shipped: dict[str, Any]) -> dict[s
         case other:
             raise SetupError(f"--generation-config {other!r} is not auto, vllm or a folder with that file")
     return settings | dict(source.generation_overrides)
-
-
-def _read_template(given: str | None) -> str | None:
-    if given is None or "{%" in given or "{{" in given:
-        return given
-    try:
-        return Path(given).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read --chat-template {given}: {error}") from error
-
-
-def _checked(template: str) -> str:
-    try:
-        _ = Template(template, {}).compiled
-    except jinja2.TemplateSyntaxError as error:
-        raise SetupError(f"the chat template is not valid Jinja, at line {error.lineno}: {error}") from error
-    return template

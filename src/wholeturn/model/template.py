@@ -1,7 +1,8 @@
 """A Jinja chat template, rendered as transformers renders it, without the seconds that it takes to import."""
 
+import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any, ClassVar, NoReturn
@@ -11,6 +12,8 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+
+from wholeturn.model.typescript import declare_tools
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -28,20 +31,30 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)  # Jinja's own filter escapes HTML
+    """Jinja's own filter escapes HTML. llama.cpp's templates pass it the result of `map` as it is."""
+    return json.dumps(
+        list(value) if isinstance(value, Iterator) else value, ensure_ascii=ensure_ascii, **layout
+    )
 
 
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self.source = source
         self._variables = variables
+        # llama.cpp lets a template change a list. Such a template gets its own copy of the conversation.
+        self._changes_lists = ".append(" in source
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.source, self._variables)
 
     @cached_property
     def compiled(self) -> jinja2.Template:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        sandbox = (
+            jinja2.sandbox.SandboxedEnvironment
+            if self._changes_lists
+            else jinja2.sandbox.ImmutableSandboxedEnvironment
+        )
+        environment = sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         environment.filters.update(tojson=_to_json, from_json=json.loads)
@@ -51,4 +64,13 @@ class Template:
         return environment.from_string(self.source)
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        return self.compiled.render({**self._variables, **variables})
+        variables = copy.deepcopy(variables) if self._changes_lists else variables
+        return self.compiled.render({**self._variables, **self._extras(variables.get("tools")), **variables})
+
+    def _extras(self, tools: Any) -> dict[str, Any]:
+        """Variables that a model's own tokenizer or server would add."""
+        if "tools_ts_str" in self.source:
+            return {"tools_ts_str": declare_tools(tools) if tools else None}
+        if "+ functions" in self.source and "+ datetime" in self.source:  # FireFunction
+            return {"functions": _to_json(tools or [], indent=4), "datetime": f"{datetime.now():%b %d %Y}"}
+        return {}

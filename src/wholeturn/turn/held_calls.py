@@ -36,7 +36,7 @@ class HeldCalls:
         """The calls that are held, if they are whole."""
         cursor, calls = Cursor(), list[ParsedCall]()
         cursor.unread = self._held() + END
-        returned = next(self._read_calls(cursor, calls), True)  # it yields if the arguments never end
+        returned = next(self._reader.read_all(cursor, calls), True)  # it yields if the arguments never end
         return calls if returned and cursor.unread == END else []
 
     def _held(self) -> str:
@@ -47,19 +47,6 @@ class HeldCalls:
         while True:
             yield from cursor.until(trigger, self._sink)
             cursor.recorded = recorded = list[str]()
-            yield from self._read_calls(cursor, [])
+            yield from self._reader.read_all(cursor, [])
             cursor.recorded = None
             self._sink("".join(recorded) or cursor.skip(1))
-
-    def _read_calls(self, cursor: Cursor, calls: list[ParsedCall]) -> Reading[None]:
-        """Read up to the first character that belongs to no call."""
-        layout = self._reader.layout
-        head = yield from cursor.take(layout.first_head)
-        while head and head.groupdict().get("name") in (None, *self._reader.schemas):
-            yield from self._reader.read(cursor, head, calls.append)
-            yield from cursor.take(layout.tail)
-            if not (head := (yield from cursor.take(layout.spaced_next_head))):
-                yield from cursor.take(layout.calls_close)
-                yield from cursor.skip_blanks()
-        if head:
-            calls.clear()  # one of them names no tool

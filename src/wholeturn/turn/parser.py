@@ -11,7 +11,7 @@ from wholeturn.constraints import JsonChecker
 from wholeturn.formats.calls import CallReader, ParsedCall, Part
 from wholeturn.formats.cursor import END, Cursor, Reading, Sink
 from wholeturn.formats.layout import Closing, Layout, Start
-from wholeturn.formats.pieces import NEVER, Markers
+from wholeturn.formats.pieces import NEVER, Markers, Piece
 from wholeturn.formats.quoting import OUTSIDE_CODE, QUOTE_CHARS
 from wholeturn.grammar.answer import Answer
 from wholeturn.turn.held_calls import HeldCalls
@@ -33,13 +33,25 @@ class _Writer:
 
     def __init__(self, markers: Markers, trims_start: bool, trims_end: bool) -> None:
         self.part = Part()
+        self.write: Sink = self._add
         self.trims_start = trims_start
         self._markers = markers
         self._trims_end = trims_end
         self._blanks = ""
         self._blanks_before_break: str | None = None  # None: there has been text since the last break
 
-    def write(self, text: str) -> None:
+    def drop_at_end(self, trailer: Piece) -> None:
+        cursor = Cursor()
+        reading = cursor.until(trailer, self._add)
+
+        def write(text: str) -> None:
+            cursor.unread += text
+            if next(reading, True):
+                self._blanks = ""
+
+        self.write = write
+
+    def _add(self, text: str) -> None:
         if not text.isascii():
             text = self._markers.spell_out(text.removesuffix(END))
         if self.trims_start and not self.part.length:
@@ -68,9 +80,12 @@ class Parser:
         self._answer = answer
         self._call_reader = CallReader(layout, {name: tool.normal for name, tool in answer.tools.items()})
         self._reasoning = _Writer(layout.markers, trims_start=True, trims_end=True)
-        trims_start = answer.skips_blanks and (start != "text" or not answer.free_text)
+        after_markup = answer.skips_blanks or bool(answer.free_text and layout.text_open)
+        trims_start = after_markup and (start != "text" or not answer.free_text)
         markup_may_follow = answer.free_text and bool(answer.tools or layout.text_closing)
-        self._text = _Writer(layout.markers, trims_start, trims_end=markup_may_follow)
+        self._text = _Writer(layout.markers, trims_start, trims_end=markup_may_follow or bool(layout.trailer))
+        if layout.trailer and answer.free_text:
+            self._text.drop_at_end(layout.trailer)
         self._held: HeldCalls | None = None
         self._in_head = False
         self._cursor = Cursor()

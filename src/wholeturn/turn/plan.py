@@ -48,13 +48,18 @@ class Plan:
         return self.max_model_len - self.prompt.length
 
     @cached_property
+    def asked_tokens(self) -> int | None:
+        """The request's limit or the model's default, within the operator's cap."""
+        limits = (self.request.max_tokens or self.model.max_new_tokens, self.model.token_cap)
+        return min(filter(None, limits), default=None)
+
+    @cached_property
     def budget_tokens(self) -> int:
-        return min(self.request.max_tokens or self.model.max_new_tokens or self.room_tokens, self.room_tokens)
+        return min(self.asked_tokens or self.room_tokens, self.room_tokens)
 
     @cached_property
     def limit(self) -> Cause:
-        asked = self.request.max_tokens or self.model.max_new_tokens
-        return "max_tokens" if asked == self.budget_tokens else "context"
+        return "max_tokens" if self.asked_tokens == self.budget_tokens else "context"
 
     @cached_property
     def reasoning_close(self) -> tuple[int, ...]:

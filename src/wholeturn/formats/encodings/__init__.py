@@ -5,25 +5,39 @@ so that validation and closing only ever see JSON.
 `write` spells a prefix of a JSON object.
 """
 
-from wholeturn.formats.description import JsonArguments, LiteralArguments, TaggedArguments
+from wholeturn.formats.description import (
+    Arguments,
+    ElementArguments,
+    JsonArguments,
+    LiteralArguments,
+    TaggedArguments,
+)
+from wholeturn.formats.encodings.elements import ElementEncoding
 from wholeturn.formats.encodings.json import JsonEncoding
 from wholeturn.formats.encodings.literal import LiteralEncoding
 from wholeturn.formats.encodings.tagged import TaggedEncoding
 from wholeturn.formats.pieces import Markers, Piece
 
-__all__ = ["Encoding", "JsonEncoding", "LiteralEncoding", "TaggedEncoding", "make_encoding"]
+__all__ = [
+    "ElementEncoding",
+    "Encoding",
+    "JsonEncoding",
+    "LiteralEncoding",
+    "TaggedEncoding",
+    "make_encoding",
+]
 
-Encoding = JsonEncoding | TaggedEncoding | LiteralEncoding
+Encoding = JsonEncoding | TaggedEncoding | ElementEncoding | LiteralEncoding
 
 
-def make_encoding(
-    arguments: JsonArguments | TaggedArguments | LiteralArguments, markers: Markers, tail: Piece
-) -> Encoding:
+def make_encoding(arguments: Arguments, markers: Markers, tail: Piece) -> Encoding:
     """`tail` is the markup that follows the arguments."""
     match arguments:
         case JsonArguments():
             return JsonEncoding()
         case TaggedArguments():
             return TaggedEncoding(arguments, markers, tail)
+        case ElementArguments():
+            return ElementEncoding(arguments, markers, tail)
         case LiteralArguments():
             return LiteralEncoding(arguments, markers, tail)

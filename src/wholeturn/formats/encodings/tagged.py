@@ -5,24 +5,20 @@ Raw text has no escapes, so its closing marker ends it only where the next marku
 """
 
 import json
-import re
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from operator import or_
-from typing import Any, Literal
+from typing import Literal
 
 from wholeturn.formats.cursor import Cursor, Reading, Sink
 from wholeturn.formats.description import LiteralArguments, TaggedArguments
-from wholeturn.formats.encodings.json import PYTHON_WORDS, escape, lex, quote
+from wholeturn.formats.encodings.json import PYTHON_WORDS, lex, quote
 from wholeturn.formats.encodings.literal import LiteralEncoding
 from wholeturn.formats.encodings.raw import RawText
-from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Markers, Piece, first_marker, is_token, literal
+from wholeturn.formats.encodings.untyped import WORDS, UntypedText
+from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Markers, Piece, first_marker, is_token
 from wholeturn.formats.value_schema import ValueSchema
-
-_WORDS = literal(*PYTHON_WORDS, *PYTHON_WORDS.values())
-_JSON_STARTS = {"object": r"\{", "array": r"\[", "number": r"[-\d][-+.\deE]*\Z"}
-_EXACT_INTEGERS = 2**53  # past this, a JavaScript client would round
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +35,10 @@ class TaggedEncoding:
             return KeyMarkup(markers.piece(before), markers.piece(after), holds)
 
         usual, *slips = arguments.key
-        self.keys = [key_markup(usual, "string" if arguments.json_key else "either")]
+        self.quoted = arguments.quoted
+        self.keys = [
+            key_markup(usual, "json" if self.quoted else "string" if arguments.json_key else "either")
+        ]
         self.keys += [key_markup(spelling, "json") for spelling in arguments.json_key or ()]
         self.keys += [key_markup(spelling, "either") for spelling in slips]
         self.python_words = arguments.python_words or arguments.python_values
@@ -61,6 +60,10 @@ class TaggedEncoding:
         self.before_markup, self.after_value = (EMPTY, BLANK) if by_token else (BLANK, EMPTY)
         self.tail = self.before_markup + tail
 
+        self._untyped = UntypedText(markers, self.python_words, self.python_values)
+        self._wrapper_open = markers.piece(*arguments.wrapper.open) if arguments.wrapper else NEVER
+        wrapper_close = markers.piece(*arguments.wrapper.close) if arguments.wrapper else NEVER
+        self._wrapped = RawText(wrapper_close + self.closer | self.closer, following)
         self._next_key = BLANK + key_open
         self._json_stop = BLANK + self.closer
 
@@ -81,7 +84,8 @@ class TaggedEncoding:
             if markup.holds == "json" or "string" not in value.kinds:
                 yield from self._read_json(cursor, emit_value)
             else:
-                yield from self._read_string(cursor, value if markup.holds == "either" else None, emit_value)
+                typed_by = value if markup.holds == "either" else None
+                yield from self._untyped.read(partial(self._read_text, cursor), typed_by, emit_value)
             if len(schema.objects) > 1:  # a discriminator decides how later values are read
                 with suppress(ValueError, RecursionError):
                     value_text = self._markers.spell_out("".join(written), in_json=True)
@@ -105,7 +109,7 @@ class TaggedEncoding:
     def _read_json(self, cursor: Cursor, emit: Sink) -> Reading[None]:
         if self.python_values:
             yield from self.python_values.read_value(cursor, emit, self._json_stop)
-        elif word := (yield from cursor.take(_WORDS)):
+        elif word := (yield from cursor.take(WORDS)):
             emit(PYTHON_WORDS.get(word[0], word[0]))
         in_string = escaped = False
         while in_string or not (yield from cursor.take(self._json_stop)):
@@ -114,51 +118,9 @@ class TaggedEncoding:
             in_string ^= char == '"' and not escaped
             escaped = char == "\\" and not escaped
 
-    def _read_string(self, cursor: Cursor, value: ValueSchema | None, emit: Sink) -> Reading[None]:
-        """Read raw text. It is held for as long as it could turn out to be another type of `value`."""
-        held: str | None = ""
-
-        def receive(text: str) -> None:
-            nonlocal held
-            if held is None:
-                emit(escape(text))
-            elif value and len(value.kinds) > 1 and self._may_be_json(held + text, value):
-                held += text
-            else:
-                emit('"' + escape(held + text))
-                held = None
-
-        yield from self.raw.read(cursor, receive)
-        if held is None:
-            emit('"')
-        else:
-            emit((value and self._as_json(held, value)) or quote(held))
-
-    def _may_be_json(self, text: str, value: ValueSchema) -> bool:
-        words = _WORDS.pattern.fullmatch(text, partial=True)
-        return bool(words) or any(
-            re.match(_JSON_STARTS[kind], text) for kind in value.kinds & _JSON_STARTS.keys()
-        )
-
-    def _as_json(self, text: str, value: ValueSchema) -> str | None:
-        """Where both readings are valid, the one that is not a string wins, as in vLLM.
-
-        But a string that the schema lists wins, and so does one that a number could not keep, like 3.10.
-        """
-        string = self._markers.spell_out(text)
-        if self.python_values and text.startswith(("[", "{")):
-            text = self.python_values.to_json(text)
-        elif self.python_words:
-            text = PYTHON_WORDS.get(text, text)
-        try:
-            parsed = json.loads(self._markers.spell_out(text, in_json=True))
-            json.dumps(parsed, allow_nan=False)
-        except (ValueError, RecursionError):
-            return None
-        listed = any(string in branch.get("enum", ()) for branch in value.branches)
-        if listed or (_loses_digits(parsed, text) and value.accepts(string)):
-            return None
-        return text if value.accepts(parsed) else None
+    def _read_text(self, cursor: Cursor, sink: Sink) -> Reading[None]:
+        wrapped = yield from cursor.take(self._wrapper_open)
+        yield from (self._wrapped if wrapped else self.raw).read(cursor, sink)
 
     def write(self, prefix: str) -> str:
         parts: list[str] = []
@@ -172,7 +134,7 @@ class TaggedEncoding:
             elif token.depth == 1 and token.kind == "key":
                 key = token.text
             else:
-                raw = token.depth == 1 and token.kind == "string"
+                raw = token.depth == 1 and token.kind == "string" and not self.quoted
                 if key is not None:
                     markup = string_markup if raw else json_markup
                     parts.append(markup.open.spell() + key + markup.close.spell())
@@ -184,9 +146,3 @@ class TaggedEncoding:
 @cache
 def _union(pieces: tuple[Piece, ...]) -> Piece:
     return reduce(or_, pieces)
-
-
-def _loses_digits(parsed: Any, text: str) -> bool:
-    if isinstance(parsed, bool) or not isinstance(parsed, int | float):
-        return False
-    return json.dumps(parsed) != text or (isinstance(parsed, int) and abs(parsed) > _EXACT_INTEGERS)

@@ -1,0 +1,1 @@
+"""Whether formats are learned rightly, on templates and turns that others wrote."""

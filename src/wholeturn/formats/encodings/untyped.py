@@ -1,0 +1,85 @@
+"""Raw text whose type only the schema can tell: `7` may be a number or a string."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from wholeturn.formats.cursor import Reading, Sink
+from wholeturn.formats.encodings.json import PYTHON_WORDS, escape, quote
+from wholeturn.formats.encodings.literal import LiteralEncoding
+from wholeturn.formats.pieces import Markers, literal
+from wholeturn.formats.value_schema import ValueSchema
+
+WORDS = literal(*PYTHON_WORDS, *PYTHON_WORDS.values())
+_JSON_STARTS = {"object": r"\{", "array": r"\[", "number": r"[-\d][-+.\deE]*\Z"}
+_EMPTY = {"array": "[]", "object": "{}"}
+_EXACT_INTEGERS = 2**53  # past this, a JavaScript client would round
+
+
+@dataclass(frozen=True, slots=True)
+class UntypedText:
+    markers: Markers
+    python_words: bool = False
+    python_values: LiteralEncoding | None = None
+
+    def read(
+        self, read_text: Callable[[Sink], Reading[None]], value: ValueSchema | None, emit: Sink
+    ) -> Reading[None]:
+        """The text is held for as long as it could be another type of `value`. With None, it is a string."""
+        held: str | None = ""
+
+        def receive(text: str) -> None:
+            nonlocal held
+            if held is None:
+                emit(escape(text))
+            elif value and _may_be_json(held + text, value):
+                held += text
+            else:
+                emit('"' + escape(held + text))
+                held = None
+
+        yield from read_text(receive)
+        if held is None:
+            emit('"')
+        else:
+            emit((value and self._as_json(held, value)) or quote(held))
+
+    def _as_json(self, text: str, value: ValueSchema) -> str | None:
+        """Where both readings are valid, the one that is not a string wins, as in vLLM.
+
+        But a string that the schema lists wins, and so does one that a number could not keep, like 3.10.
+        """
+        if "string" not in value.kinds:
+            return text.strip() or next(
+                (empty for kind, empty in _EMPTY.items() if kind in value.kinds), None
+            )
+        string = self.markers.spell_out(text)
+        if self.python_values and text.startswith(("[", "{")):
+            text = self.python_values.to_json(text)
+        elif self.python_words:
+            text = PYTHON_WORDS.get(text, text)
+        try:
+            parsed = json.loads(self.markers.spell_out(text, in_json=True))
+            json.dumps(parsed, allow_nan=False)
+        except (ValueError, RecursionError):
+            return None
+        listed = any(string in branch.get("enum", ()) for branch in value.branches)
+        if listed or (_loses_digits(parsed, text) and value.accepts(string)):
+            return None
+        return text if value.accepts(parsed) else None
+
+
+def _may_be_json(text: str, value: ValueSchema) -> bool:
+    if "string" not in value.kinds:
+        return True
+    starts = (_JSON_STARTS[kind] for kind in value.kinds & _JSON_STARTS.keys())
+    is_word = len(value.kinds) > 1 and WORDS.pattern.fullmatch(text, partial=True)
+    return bool(is_word) or any(re.match(start, text) for start in starts)
+
+
+def _loses_digits(parsed: Any, text: str) -> bool:
+    if isinstance(parsed, bool) or not isinstance(parsed, int | float):
+        return False
+    return json.dumps(parsed) != text or (isinstance(parsed, int) and abs(parsed) > _EXACT_INTEGERS)

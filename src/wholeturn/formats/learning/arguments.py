@@ -1,0 +1,94 @@
+"""Which encoding a template writes arguments in, and where in a turn they stand."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from wholeturn.formats.learning.markup import Markup
+from wholeturn.formats.learning.samples import AWKWARD, KEYS, NOT_STRINGS, NUMBER, VALUES
+
+_KEY, _VALUE = KEYS[0], VALUES[0]
+_QUOTE = r"""(?:["']|&#34;|&quot;)"""
+_CDATA = ("<![CDATA[", "]]>")
+
+
+class NotLearned(Exception):
+    """The samples show something that a description cannot say."""
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    description: dict[str, Any]
+    one_string: str  # a regex for the arguments of the sample of that name
+    markers: tuple[str, ...] = ()
+
+
+def find_arguments(texts: dict[str, str], markup: Markup) -> Arguments:
+    one = texts["one string"]
+    if _VALUE not in one:
+        raise NotLearned("it leaves out the arguments of a call")
+    as_json = rf"\{{\s*{_QUOTE}{_KEY}{_QUOTE}\s*:\s*{_QUOTE}{_VALUE}{_QUOTE}\s*\}}"
+    if re.search(as_json, one):
+        return Arguments({"encoding": "json"}, as_json)
+    if re.search(pythonic := rf"(?<=\()\s*{_KEY}\s*=\s*{_QUOTE}?{_VALUE}{_QUOTE}?\s*(?=\))", one):
+        return Arguments({"encoding": "pythonic"}, pythonic)
+    if found := re.search(rf"(?<=\{{){_KEY}:\s*(\S+){_VALUE}\1(?=\}})", one):
+        return Arguments({"encoding": "gemma", "quote": found[1]}, re.escape(found[0]), (found[1],))
+    if found := re.search(rf"{_VALUE}(\S*)</{_KEY}>", one):
+        return _elements(texts, found[1])
+    return _tagged(texts, markup)
+
+
+def _elements(texts: dict[str, str], prefix: str) -> Arguments:
+    item = re.search(rf"<(\w+)>{_VALUE}", texts.get("array", ""))
+    description = {"encoding": "elements", "prefix": prefix, "item": item[1] if item else None}
+    pair = re.escape(f"{prefix}<{_KEY}>{_VALUE}{prefix}</{_KEY}>")
+    return Arguments(
+        {key: value for key, value in description.items() if value}, pair, (prefix,) if prefix else ()
+    )
+
+
+def _tagged(texts: dict[str, str], markup: Markup) -> Arguments:
+    parts = re.fullmatch(
+        f"(?s)(.*){_KEY}(.*){_VALUE}(.*){KEYS[1]}.*{VALUES[1]}(.*)", texts.get("two strings", "")
+    )
+    if parts is None:
+        raise NotLearned("it writes arguments in no encoding that is known")
+    before, key_close, between, after = parts.groups()
+    value_end = markup.shared_start(between, after)
+    while value_end and markup.before(between[len(value_end) :], before) is None:
+        value_end = value_end[: markup.atoms(value_end)[-1].start()].rstrip()
+    key_open = between[len(value_end) :].lstrip()
+    value_end = between.removesuffix(key_open)
+    quoted = key_close.endswith('"') and value_end.startswith('"')
+    key_close, value_end = key_close.removesuffix('"' * quoted), value_end.removeprefix('"' * quoted)
+    closer = markup.opening_marker(value_end)
+    if not (closer and key_open and key_close):
+        raise NotLearned("its arguments have no markup that ends a value")
+
+    description: dict[str, Any] = {"encoding": "tagged", "key": f"{key_open}$key{key_close}"}
+    # A line break before the closing marker is the template's, and a model may leave it out.
+    description["value_end"] = list(dict.fromkeys([value_end, value_end.lstrip()]))
+    value_starts = {
+        "number": str(NUMBER),
+        "object": r"\{",
+        "array": r"\[",
+        "boolean": "[Tt]rue",
+        "null": "null|None",
+    }
+    closes = (
+        re.search(f'(?s)zq{kind}(.*?)(?<!")(?:{value_starts[kind]})', texts.get(kind, ""))
+        for kind in NOT_STRINGS
+    )
+    if others := [found[1] for found in closes if found and found[1] != key_close]:
+        description["json_key"] = [f"{key_open}$key{close}" for close in dict.fromkeys(others)]
+    description |= {
+        "quoted": quoted,
+        "python_words": "True" in texts.get("boolean", ""),
+        "python_values": "'zqinner'" in texts.get("object", ""),
+    }
+    if AWKWARD.join(_CDATA) in texts.get("awkward string", ""):
+        description["wrapper"] = dict(zip(("open", "close"), _CDATA, strict=True))
+    pair = rf'{re.escape(key_open + _KEY + key_close)}"?{_VALUE}"?{re.escape(value_end.rstrip())}'
+    usual_gap = value_end[len(value_end.rstrip()) :]
+    return Arguments(description, f"{pair}(?:{re.escape(usual_gap)})?", (closer,))

@@ -1,0 +1,213 @@
+"""Which format a model gets: the one that the operator named, a bundled one, or one that is learned.
+
+A bundled description wins where it reads what the template writes, since it also knows the family's slips.
+"""
+
+import html
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Literal
+
+from wholeturn.core.errors import SetupError
+from wholeturn.formats import catalog
+from wholeturn.formats.calls import CallReader, ParsedCall
+from wholeturn.formats.cursor import END, Cursor
+from wholeturn.formats.description import Format, Reasoning
+from wholeturn.formats.layout import Layout
+from wholeturn.formats.learning.arguments import NotLearned
+from wholeturn.formats.learning.derive import LEARNED, Framing, derive_format, derive_framing
+from wholeturn.formats.learning.markup import Markup
+from wholeturn.formats.learning.samples import NAMES, SAMPLES, Rendered
+from wholeturn.formats.learning.turns import Thinking, Tokens, Turns, without_thinking
+from wholeturn.model.bounded import WorkerFailed, run_bounded
+
+Origin = Literal["named", "bundled", "learned", "generic"]
+_THINKING_TAG = re.compile(r"</([\w:|.-]*(?:think|thought|reason)[\w:|.-]*)>", re.IGNORECASE)
+_VALUE_SAMPLES = {name for name, sample in SAMPLES.items() if any(sample.calls)}
+ODD_SAMPLES = {"null", "awkward string"}  # many templates drop the one and mangle the other
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    format: Format
+    origin: Origin
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    template: str  # or, for a tokenizer that writes its own prompts, its name
+    tokens: Tokens
+    rendered: Rendered | None = None
+
+
+def render_samples(source: str, variables: Mapping[str, Any]) -> Rendered:
+    return _render_samples(source, json.dumps(variables, default=str))
+
+
+@lru_cache(maxsize=8)
+def _render_samples(source: str, variables: str) -> Rendered:
+    try:
+        return Rendered(
+            **run_bounded(
+                "wholeturn.model.sample_worker", {"source": source, "variables": json.loads(variables)}
+            )
+        )
+    except WorkerFailed as error:
+        raise SetupError(f"the chat template cannot render a short conversation: {error}") from error
+
+
+def choose_format(
+    evidence: Evidence, tool_parser: str | None = None, reasoning_parser: str | None = None
+) -> Choice:
+    template, control = evidence.template, evidence.tokens.control
+    asked = catalog.named_reasoning(reasoning_parser) if reasoning_parser else []
+    named = catalog.named_family(tool_parser, template, control) if tool_parser else None
+    if named and named is not catalog.families().get(named.name):  # the operator's own file
+        return Choice(_with_named_reasoning(named, asked), "named")
+
+    turns = Turns(evidence.rendered or Rendered([], {}), evidence.tokens)
+    framing = derive_framing(turns, _likely_thinking(evidence, asked))
+    if named:
+        choice = Choice(_fitted(named, evidence, framing), "named")
+        if "one string" in turns.texts and not (named.taught or _reads_calls(named, turns, framing)):
+            choice = replace(
+                choice, warnings=(f"The chat template does not write calls as {tool_parser} does",)
+            )
+    else:
+        choice = _choose_by_template(evidence, turns, framing, tool_parser)
+    format = (
+        choice.format
+        if framing.shown and choice.format.reasoning
+        else _with_named_reasoning(choice.format, asked)
+    )
+    return replace(choice, format=_with_answer_tag(format, reasoning_parser))
+
+
+def _choose_by_template(evidence: Evidence, turns: Turns, framing: Framing, parser: str | None) -> Choice:
+    bundled = None
+    if parser != LEARNED:
+        bundled = catalog.fallback_for(parser or "") or catalog.detect_format(
+            evidence.template, evidence.tokens.control
+        )
+    writes_calls = "one string" in turns.texts
+    if bundled and (not writes_calls or _reads_calls(bundled, turns, framing)):
+        return Choice(_fitted(bundled, evidence, framing), "bundled")
+    try:
+        learned = _learn(turns, framing)
+        # Phi-4-mini's template asks for a marker before calls, and then leaves it out of past ones.
+        if bundled and bundled.name in catalog.fallbacks() and learned.format.calls.only_at_start:
+            return Choice(_fitted(bundled, evidence, framing), "bundled")
+        return learned
+    except NotLearned as error:
+        refusal = evidence.rendered.refusal if evidence.rendered and not writes_calls else ""
+        cause = f"it refuses a call: {refusal}" if refusal else str(error)
+    generic = _fitted(catalog.families()["generic"], evidence, framing)
+    if not (parser or writes_calls or re.search(r"\b(tools|functions|tool_calls)\b", evidence.template)):
+        return Choice(generic, "generic")
+    warning = (
+        f"The model's own form of tool call is lost: none can be learned from its chat template ({cause}). "
+        "Calls will be valid, but in a generic form that the prompt explains, so it may choose them worse. "
+        "Describe the form in a .toml file and give that to --tool-call-parser"
+    )
+    return Choice(generic, "generic", (warning,))
+
+
+def _learn(turns: Turns, framing: Framing) -> Choice:
+    format = derive_format(turns, framing)
+    misread = _round_trip(format, turns, framing)
+    # JSON and Python need no learning, so a template that spells their values badly is itself at fault.
+    excused = ODD_SAMPLES if format.arguments.encoding in ("tagged", "elements") else _VALUE_SAMPLES
+    if faults := [name for name in misread if name not in excused]:
+        raise NotLearned(f"the sample {faults[0]!r} does not read back: {misread[faults[0]]}")
+    misread.pop("null", None)
+    warning = f"The chat template garbles some arguments ({', '.join(misread)}), and so may the model"
+    return Choice(format, "learned", (warning,) if misread else ())
+
+
+def misread_samples(format: Format, evidence: Evidence) -> dict[str, str]:
+    """What goes wrong with each of the template's sample turns that `format` does not read back."""
+    turns = Turns(evidence.rendered or Rendered([], {}), evidence.tokens)
+    return _round_trip(format, turns, derive_framing(turns, _likely_thinking(evidence, [])))
+
+
+def _round_trip(format: Format, turns: Turns, framing: Framing) -> dict[str, str]:
+    tokens = sorted(token for token in {*turns.markup.tokens, *format.markers} if token in turns.control)
+    samples = framing.checkable(turns, format)
+    given = {"format": format.model_dump(), "tokens": tokens, "header": turns.header, "turns": samples}
+    try:
+        return dict(run_bounded("wholeturn.turn.round_trip", given))
+    except WorkerFailed as error:
+        return dict.fromkeys(samples, f"the round trip failed: {error}")
+
+
+def _reads_calls(format: Format, turns: Turns, framing: Framing) -> bool:
+    """Whether the template's calls have the markup of `format`, and no other."""
+    layout = Layout(format, {})
+    if bool(layout.text_open) != ("text_open" in framing.fields):
+        return False
+    for name in ("no arguments", "one string", "two calls with no arguments"):
+        cursor, calls = Cursor(), list[ParsedCall]()
+        written = html.unescape(turns.texts.get(name, ""))  # some of Mistral's write &#34; for a quote
+        cursor.unread = without_thinking(written, framing.thinking) + END
+        finished = next(CallReader(layout, {tool: {} for tool in NAMES}).read_all(cursor, calls), True)
+        read = finished and cursor.unread == END and len(calls) == len(SAMPLES[name].calls)
+        if name in turns.texts and not read:
+            return False
+    return True
+
+
+def _fitted(format: Format, evidence: Evidence, framing: Framing) -> Format:
+    """A family's members differ in whether they reason, and other models borrow its calls."""
+    thinking, own = framing.thinking, format.reasoning
+    if own and not (framing.shown and thinking and thinking.close not in own.close):
+        opener = next(marker for marker in format.markers if marker in own.open[0])
+        closer = own.close[0]
+        if any(word in evidence.template or word in evidence.tokens.control for word in (opener, closer)):
+            same_frame = format.text_open != ("",) or "text_open" not in framing.fields
+            if same_frame and "trailer" not in framing.fields:
+                return format
+    if format.text_open != ("",):
+        return format
+    try:
+        return framing.around(format)
+    except NotLearned:
+        return format.model_copy(update={"reasoning": None})
+
+
+def _likely_thinking(evidence: Evidence, asked: list[Reasoning]) -> list[Thinking]:
+    def is_shown(text: str) -> bool:
+        return text in evidence.template or text in evidence.tokens.control
+
+    tagged = (Thinking(f"<{name}>", f"</{name}>") for name in _THINKING_TAG.findall(evidence.template))
+    known = (Thinking(known.open[0], known.close[0]) for known in (*asked, *catalog.known_reasoning()))
+    shown = [pair for pair in (*known, *tagged) if is_shown(pair.open) or is_shown(pair.close)]
+    return sorted(
+        shown, key=lambda pair: pair.close not in evidence.template and pair.open not in evidence.template
+    )
+
+
+def _with_named_reasoning(format: Format, asked: list[Reasoning]) -> Format:
+    own = format.reasoning
+    if not asked or (
+        own and any(own.close[0] == reasoning.close[0] and reasoning.open == own.open for reasoning in asked)
+    ):
+        return format
+    reasoning, markup = asked[0], Markup(())
+    spellings = reasoning.open + reasoning.close
+    markers = (marker for spelling in spellings for marker in markup.tags(spelling) or [spelling])
+    return format.model_copy(
+        update={"reasoning": reasoning, "markers": tuple(dict.fromkeys((*format.markers, *markers)))}
+    )
+
+
+def _with_answer_tag(format: Format, parser: str | None) -> Format:
+    tag = catalog.other_parsers().answer_tags.get(parser or "")
+    if not (tag and format.reasoning) or format.text_open != ("",):
+        return format
+    closes = (*format.reasoning.close, f"{format.reasoning.close[0]}~<{tag}>")
+    reasoning = format.reasoning.model_copy(update={"close": closes})
+    return format.model_copy(update={"reasoning": reasoning, "trailer": (f"</{tag}>",)})

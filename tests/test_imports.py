@@ -21,6 +21,7 @@ LAYERS = [
     {"api", "probe"},
     {"assembly"},
     {"library", "ray"},
+    {"extract"},
     {"cli", "__init__"},
     {"__main__"},
 ]

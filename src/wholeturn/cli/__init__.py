@@ -10,6 +10,7 @@ from wholeturn.core.errors import SetupError
 
 _COMMANDS = {
     "serve": "serve a model",
+    "extract": "fill in a schema for each row of a file, or each file of a folder",
     "check": "say whether a schema, tools, a request or a grammar can be served",
     "formats": "list the model families, or show which one a model is",
     "probe": "try any OpenAI-compatible server for hangs and invalid output",

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import pickle
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +18,9 @@ from wholeturn.core.request import Request, Tool
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.loading import Model
 from wholeturn.turn.contract import Contract, draw_up
+from wholeturn.turn.examining import Report, examine
 from wholeturn.turn.offer import Terms, admit_offered, admit_tools
+from wholeturn.turn.plan import Plan
 from wholeturn.turn.prompt import Prompt, render_prompt
 
 _TOOLS_A_TIMEOUT = 128  # each tool is a schema of its own, so a long list honestly needs longer
@@ -71,7 +74,15 @@ class Draft:
     cpu_s: float
 
 
-Task = Request | ToolBatch | Commission
+@dataclass(frozen=True, slots=True)
+class Examination:
+    """Say what `wholeturn check` would of this chat request."""
+
+    request: Request
+    limit_s: float
+
+
+Task = Request | ToolBatch | Commission | Examination
 
 
 def digest(value: object) -> bytes:
@@ -109,6 +120,8 @@ class Workshop:
     def do(self, task: Task) -> Any:
         if isinstance(task, Request):
             return render_prompt(task, self._model)
+        if isinstance(task, Examination):
+            return examine(task.request, self._limits, self.least_budget)
         started = time.thread_time()
         known = task.known if isinstance(task, Commission) else {}
         admitted: dict[bytes, PackedTool] = {}
@@ -137,6 +150,15 @@ class Workshop:
             time.thread_time() - started,
         )
 
+    def least_budget(self, request: Request) -> int:
+        """The least `max_tokens` that the request needs. Raises `RequestError` if it cannot be served."""
+        contract = draw_up(Terms.of(request), self._model, self._compiler, self._limits)
+        prompt = render_prompt(request, self._model)
+        plan = Plan(request, self._model, contract, prompt, sys.maxsize, request.on_limit or "report")
+        if request.max_tokens is not None:
+            plan.check_budget()
+        return plan.needed_tokens
+
 
 class Workers(Protocol):
     """Runs `Workshop.do` elsewhere. Cancelling `do` stops the work."""
@@ -151,3 +173,5 @@ class Workers(Protocol):
     async def do(self, task: ToolBatch) -> Mapping[bytes, PackedTool]: ...
     @overload
     async def do(self, task: Commission) -> Draft: ...
+    @overload
+    async def do(self, task: Examination) -> Report: ...

@@ -1,0 +1,89 @@
+"""CSV as spreadsheets save it. A broken row costs only itself."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from wholeturn.core.errors import SetupError
+
+_SEPARATORS = ",;\t|"
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\n?')  # Excel's way to name it
+_TITLE_LINES = 20  # at most so many may stand above the header
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    cells: list[str]
+    fault: str | None = None
+
+
+def read_table(lines: Iterable[str], known: Collection[str]) -> tuple[list[str], Iterator[Row]]:
+    """The header and the rows that are not empty. `known` holds likely column names, in lower case."""
+    numbered = enumerate(lines, 1)
+    top = list(islice((each for each in numbered if each[1].strip()), 1))
+    separators = _SEPARATORS
+    if top and (named := _SEPARATOR_LINE.fullmatch(top[0][1])):
+        top, separators = [], named[1]
+    top += islice(numbered, _TITLE_LINES)
+
+    # The header is the first line that names a known column, or else the first with any text.
+    splits = [(at, *_split(line, separators)) for at, (_, line) in enumerate(top)]
+    filled = [split for split in splits if any(split[2])]
+    if not filled:
+        return [], iter(())
+    naming = (split for split in filled if any(cell.lower() in known for cell in split[2]))
+    at, separator, cells = next(naming, filled[0])
+    if len(cells) == 1 and len(separators) > 1:
+        # One column has no separator, so a comma is text whether or not the cell is quoted.
+        separator = "\x1f"
+
+    rows = _rows(chain(top[at:], numbered), separator)
+    header = next(rows)
+    if header.fault:
+        raise SetupError(f"the header in line {header.line} {header.fault}")
+    return [cell.strip() for cell in header.cells], rows
+
+
+def _split(line: str, separators: str) -> tuple[str, list[str]]:
+    """By the separator that gives the most cells."""
+    ways = ((separator, _leniently(line, separator)) for separator in separators)
+    return max(ways, key=lambda way: len(way[1]))
+
+
+def _leniently(line: str, separator: str) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+    except csv.Error:
+        return []
+
+
+def _rows(numbered: Iterator[tuple[int, str]], separator: str) -> Iterator[Row]:
+    again: deque[tuple[int, str]] = deque()
+    taken: list[tuple[int, str]] = []
+
+    def next_line() -> str | None:
+        if line := again.popleft() if again else next(numbered, None):
+            taken.append(line)
+        return line[1] if line else None
+
+    while True:
+        taken.clear()
+        reader = csv.reader(iter(next_line, None), delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            # A quote that is never closed has swallowed the lines after it, which may be good rows.
+            again.extendleft(reversed(taken[1:]))
+            number, line = taken[0]
+            yield Row(
+                number, _leniently(line, separator), f"is not valid CSV, often for a stray quote: {error}"
+            )
+            continue
+        if cells is None:
+            return
+        if any(map(str.strip, cells)):
+            yield Row(taken[0][0], cells)

@@ -5,7 +5,7 @@ import hashlib
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, TypeVar
@@ -18,7 +18,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from wholeturn.api import chat, completions, messages, responses, tokens
+from wholeturn.api import chat, completions, messages, page, responses, tokens
 from wholeturn.api.body import Json, Wire, checked, parse_body, refusal, shown
 from wholeturn.api.delivery import Delivery, json_response, told
 from wholeturn.api.encoding import Exchange
@@ -31,6 +31,7 @@ from wholeturn.core.errors import BodyTooLarge, EngineUnavailable, UnknownModel
 if TYPE_CHECKING:
     from wholeturn.service import Service
 
+_OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/metrics"})
 _BODY_SILENCE_S = 60.0
 # A larger body is decoded in a thread. Such threads compete with the event loop for the GIL, so
 # huge bodies take turns, and an agent's long history does not wait behind them.
@@ -47,6 +48,7 @@ class HttpOptions:
     allowed_origins: tuple[str, ...] = ()  # for browsers; "*" allows any
     root_path: str = ""  # the prefix under which a proxy serves us
     store: StoreOptions = StoreOptions()  # noqa: RUF009
+    page: bool = True
 
 
 def create_app(
@@ -86,9 +88,19 @@ def create_app(
     bodies = {body for *_, body in table if body}
     app.openapi = lambda: _openapi(app, bodies)  # type: ignore[method-assign]  # FastAPI's documented hook
 
-    paths = {path for _, path, *_ in table}
+    # The page's files need no key, since a browser cannot send one for them. What it asks for does.
+    files = page.routes() if options.page else []
+    app.router.routes += files
+    if options.page:
+        app.add_api_route("/page/check", routes.check, methods=["POST"], include_in_schema=False)
+
     app.add_middleware(
-        Gate, api_keys=options.api_keys, root_path=options.root_path, paths=paths, count=service.count_http
+        Gate,
+        api_keys=options.api_keys,
+        root_path=options.root_path,
+        paths={path for _, path, *_ in table},
+        open_paths=_OPEN_PATHS | {file.path for file in files},
+        count=service.count_http,
     )
     if options.allowed_origins:  # Outside the gate: a browser's preflight carries no key.
         app.add_middleware(
@@ -170,6 +182,10 @@ class _Routes:
         if fields.model:
             self._require_served(fields.model)
         return json_response({"prompt": await asyncio.to_thread(self._service.detokenize, fields.tokens)})
+
+    async def check(self, http: HttpRequest) -> Response:
+        exchange = await self._exchange(await self._read(http), chat.exchange)
+        return json_response(asdict(await self._service.examine(exchange.requests[0])))
 
     async def models(self, http: HttpRequest) -> Response:
         return json_response({"object": "list", "data": [self._card(name) for name in self._service.names]})

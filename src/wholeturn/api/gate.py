@@ -20,7 +20,6 @@ from wholeturn.core.logs import request_id
 # The scope's key for an id that is unique even when a client repeats its X-Request-Id.
 UNIQUE_ID = "wholeturn.unique_id"
 
-_OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/metrics"})
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")  # safe in a header and in a log line
 _CLIENT_LEFT = 499  # nginx's status for a request that nobody waited for
 _RETRY_AFTER_S = 1
@@ -35,12 +34,14 @@ class Gate:
         api_keys: Collection[str],
         root_path: str,
         paths: Collection[str],
+        open_paths: Collection[str],
         count: Callable[[str, str, int], None],
     ) -> None:
         self._app = app
         self._key_digests = [_digest(key.encode()) for key in api_keys]
         self._root_path = root_path.rstrip("/")
         self._paths = paths
+        self._open_paths = open_paths
         self._count = count
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,7 +63,7 @@ class Gate:
 
         context = request_id.set(shown_id)
         try:
-            if self._key_digests and path not in _OPEN_PATHS and not self._has_key(headers):
+            if self._key_digests and path not in self._open_paths and not self._has_key(headers):
                 raise Unauthorized(
                     "Send a valid API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
                 )

@@ -20,7 +20,7 @@ from wholeturn.core.errors import SetupError
 Options = dict[str, Any]
 
 _FLAG = re.compile(r"--?[A-Za-z]")
-_OUR_SWITCHES = frozenset({"drafts", "help", "show-schema", "stream-arguments"})
+_OUR_SWITCHES = frozenset({"drafts", "help", "page", "show-schema", "stream-arguments"})
 _GUARDS = ("api-key", "ssl-certfile", "ssl-cert-reqs")
 _ALWAYS_TEXT = vllm_flags.LISTS | {"model", "revision", "tokenizer", "tokenizer-revision", "upstream-api-key"}
 

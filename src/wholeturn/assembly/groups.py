@@ -49,6 +49,7 @@ class AppFlags:
     api_key: tuple[str, ...] = _flag((), "keys that requests may bring; by default $VLLM_API_KEY")
     allowed_origins: tuple[str, ...] = _flag((), "origins that browsers may call from, as a JSON list")
     root_path: str = _flag("", "the prefix under which a proxy serves us")
+    page: bool = _flag(True, "serve the page for trying requests in a browser")
     log_level: _Level = _flag("info", "critical, error, warning, info or debug")
 
 

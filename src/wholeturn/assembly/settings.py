@@ -65,7 +65,7 @@ def take_app_flags(options: Options) -> AppFlags:
 
 def take_http_options(options: Options, app: AppFlags) -> HttpOptions:
     store = _positive(take(options, StoreOptions))
-    return HttpOptions(app.api_key, app.allowed_origins, app.root_path, store)
+    return HttpOptions(app.api_key, app.allowed_origins, app.root_path, store, app.page)
 
 
 def read_settings(options: Options) -> Settings:

@@ -20,11 +20,12 @@ from wholeturn.service.checks import check_request, check_token_ids
 from wholeturn.service.contracts import Contracts, Entry
 from wholeturn.service.ledger import Books, Ledger, Load, LocalLedger
 from wholeturn.service.metrics import Metrics
-from wholeturn.service.planning import WorkerLost, Workers
+from wholeturn.service.planning import Examination, WorkerLost, Workers, time_limit_s
 from wholeturn.service.reply import Reply
 from wholeturn.service.runner import Choice, Offload, Runner
 from wholeturn.service.workers import WorkerPool
 from wholeturn.turn.briefing import brief
+from wholeturn.turn.examining import Report
 from wholeturn.turn.offer import Terms
 from wholeturn.turn.plan import Plan
 from wholeturn.turn.prompt import Prompt
@@ -182,6 +183,17 @@ class Service:
         self._check(request)
         async with self._admitted(1):
             return (await self._prepare(request, replace(self._policy, **request.policy)))[1].tokens
+
+    async def examine(self, request: Request) -> Report:
+        """What `wholeturn check` says of a chat request, with this model and these limits."""
+        assert isinstance(request.prompt, Chat)
+        self._check(request)
+        limit_s = 2 * time_limit_s(len(request.prompt.tools), self.limits)  # each part, and then the whole
+        async with self._admitted(1):
+            try:
+                return await self._workers.do(Examination(request, limit_s))
+            except WorkerLost as lost:
+                return Report(error=f"It is too complex: {lost}")
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         vocabulary = self.model.vocabulary

@@ -24,6 +24,7 @@ from wholeturn.service.planning import (
     Commission,
     PreparationFailed,
     Task,
+    ToolBatch,
     WorkerLost,
     time_limit_s,
 )
@@ -81,7 +82,7 @@ class WorkerPool:
             guess_s += _NEW_TOOL_S * task.new_tools
         else:
             lanes, limit_s = self._for_schemas, task.limit_s
-            guess_s += _NEW_TOOL_S * len(task.terms.tools)
+            guess_s += _NEW_TOOL_S * len(task.terms.tools) if isinstance(task, ToolBatch) else 0
         answer = None
         if guess_s < min(_LANE_BOUNDS_S[-1], limit_s):
             answer = await self._within(guess_s, lanes[bisect(_LANE_BOUNDS_S, guess_s)], payload)

@@ -91,7 +91,7 @@ class Outcome:
         return self.reasoning, self.text, self.calls, self.end
 
 
-def drive(plan, source, group=1, limits=None):
+def drive(plan, source, group=1, limits=None, score=None):
     """`source(job)` yields tokens, which reach the turn `group` at a time."""
     turn = Turn(plan, compiler_for(plan.model), limits or Limits(), 0, "nonce")
     events = turn.begin()
@@ -99,7 +99,10 @@ def drive(plan, source, group=1, limits=None):
         tokens = iter(source(turn.next_job()))
         while turn.listening:
             step = tuple(islice(tokens, group))
-            events += turn.feed(Step(step)) if step else turn.recover(GenerationFault("no more tokens"))
+            scores = score and (score,) * len(step)
+            events += (
+                turn.feed(Step(step, scores)) if step else turn.recover(GenerationFault("no more tokens"))
+            )
     return Outcome(events, turn)
 
 

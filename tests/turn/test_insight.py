@@ -112,6 +112,19 @@ def test_the_trace_shows_every_token_and_why_the_turn_was_steered():
     assert json.loads(json.dumps(outcome.end.insights())).keys() == {"trace"}
 
 
+def test_dropping_whitespace_leaves_the_model_its_tokens_and_their_scores():
+    model, value = smollm2(), {"who": "one two three four five six", "mood": "mixed", "stars": 4}
+    budget = len(tokens_of(model, json.dumps(value))) + 1
+    plan = plan_for(model, REVIEW, max_tokens=budget, extras=Extras(trace=True, confidence=True))
+    end = drive(plan, meaning(model, value, indent=4), score=TokenScore(-0.1)).end
+    assert end.closure is None and "whitespace" in {steer.reason for steer in end.trace.steers}
+    standing = [token for token in end.trace.tokens if not token.taken_back]
+    assert json.loads("".join(token.text for token in standing)) == value
+    assert {token.origin for token in standing if token.text.strip() in value["who"].split()} == {"chosen"}
+    assert all(token.text.strip(' "{},:\n') == "" for token in end.trace.tokens if token.taken_back)
+    assert {field.pointer: field.probability for field in end.confidence}["/who"] < math.exp(-0.59)
+
+
 class TestStreamedArguments:
     FILE = " ".join(f"line {n}" for n in range(40))
 

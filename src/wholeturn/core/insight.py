@@ -51,5 +51,5 @@ class TracedSteer:
 @dataclass(frozen=True, slots=True)
 class Trace:
     prompt: str
-    tokens: tuple[TracedToken, ...]  # in the order in which they were written
+    tokens: tuple[TracedToken, ...]  # those that were not taken back spell the turn
     steers: tuple[TracedSteer, ...]

@@ -82,11 +82,10 @@ def extract(
 
 
 def _prompt(instruction: str, item: Item) -> Prompt:
-    if not instruction:
-        return item.content
-    return (
-        [item.content, instruction] if isinstance(item.content, Path) else f"{instruction}\n\n{item.content}"
-    )
+    if isinstance(item.content, str):
+        return f"{instruction}\n\n{item.content}".lstrip()
+    parts: list[str | Path] = [item.content, instruction]
+    return parts if instruction else item.content
 
 
 def _would_fail_any_input(error: WholeturnError) -> bool:

@@ -1,7 +1,9 @@
 """The one way to change a turn's course: keep a prefix, write some tokens, ban some, and give the reason."""
 
 from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from wholeturn.constraints.checker import Witness
 from wholeturn.core.insight import SteerReason
@@ -18,6 +20,24 @@ class Steer:
     ban: frozenset[int] = frozenset()  # as the model's next token
     closes: Witness | None = None  # what it ends early or fills in, which the closure owns up to
     restates: bool = False  # `write` says again what the model wrote, in fewer tokens
+
+
+def said_before(
+    written: Sequence[int], dropped: Sequence[int], spellings: Sequence[bytes]
+) -> Iterator[int | None]:
+    """For each token of a restatement, its index among those that it replaces, or None if it is new."""
+
+    def placed(tokens: Sequence[int]) -> Iterator[tuple[int, int]]:
+        # By how much follows, whitespace aside: dropping whitespace or a string's end does not change that.
+        sizes = [len(b"".join(spellings[token].split())) for token in tokens]
+        total = sum(sizes)
+        return zip(tokens, (total - reached for reached in accumulate(sizes)), strict=True)
+
+    indexes, last = {place: index for index, place in enumerate(placed(dropped))}, -1
+    for place in placed(written):
+        index = indexes.get(place, -1)
+        yield index if index > last else None
+        last = max(index, last)
 
 
 class Helm:
@@ -43,6 +63,10 @@ class Helm:
             for token, score in dropped:
                 transcript.push(token, score)
             return False
+        if steer.restates:  # what the model said keeps its scores, for logprobs and confidence
+            spellings = self._plan.model.vocabulary.token_bytes
+            sources = said_before(steer.write, [token for token, _ in dropped], spellings)
+            transcript.scores[steer.keep :] = [None if at is None else dropped[at][1] for at in sources]
         if dropped:
             self._bans = {at: bans for at, bans in self._bans.items() if at <= steer.keep}
             self.floor = min(self.floor, steer.keep)

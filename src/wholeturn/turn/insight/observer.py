@@ -56,7 +56,7 @@ class Observer:
         if steer.reason in ("rewind", "key", "number"):
             self.overruled(len(self._transcript), None)
         if self._tracer:
-            self._tracer.steered(steer.reason, steer.detail, steer.keep, steer.write)
+            self._tracer.steered(steer.reason, steer.detail, steer.keep, steer.write, steer.restates)
 
     def report(self, finished: Finished, close: Close | None, calls: int) -> Finished:
         """`calls` is how many were delivered."""

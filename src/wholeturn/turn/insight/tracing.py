@@ -2,12 +2,14 @@
 
 import codecs
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
 from wholeturn.core.insight import Origin, OtherToken, Trace, TracedSteer, TracedToken
 from wholeturn.core.job import TokenScore
 from wholeturn.turn.plan import Plan
+from wholeturn.turn.steering import said_before
 from wholeturn.turn.transcript import Transcript
 
 _ALTERNATIVES = 5
@@ -28,22 +30,44 @@ class Tracer:
         transcript, done = self._transcript, len(self._standing)
         for token, score in zip(transcript.tokens[done:], transcript.scores[done:], strict=True):
             free = self._plan.rules.grammar is None or self._guide.is_choice(token)
-            self._add(
-                token, "forced" if not free else "drafted" if score and score.drafted else "chosen", score
-            )
+            origin: Origin = "forced" if not free else "drafted" if score and score.drafted else "chosen"
+            self._standing.append(len(self._tokens))
+            self._tokens.append(self._traced(token, origin, score))
             self._guide.advance(token)
 
-    def steered(self, reason: str, detail: str, keep: int, written: Sequence[int]) -> None:
-        for index in self._standing[keep:]:
-            self._tokens[index] = replace(self._tokens[index], taken_back=True)
-        if self._standing[keep:]:
-            self._decoder.reset()
+    def steered(
+        self, reason: str, detail: str, keep: int, written: Sequence[int], restates: bool = False
+    ) -> None:
+        dropped = self._standing[keep:]
         del self._standing[keep:]
+        if dropped:
+            self._decoder.reset()
+        for index in dropped:
+            self._tokens[index] = replace(self._tokens[index], taken_back=True)
         self._guide.rollback(len(self._guide.tokens) - keep)
-        self._steers.append(TracedSteer(len(self._tokens), reason, detail))
-        for token in written:
-            self._add(token, "written", None)
+
+        # A token that is only said again stays the model's own, in its place. Ours go in between.
+        earlier = [self._tokens[index].id for index in dropped] if restates else []
+        first = dropped[0] if dropped else len(self._tokens)
+        old, read = self._tokens[first:], 0
+        del self._tokens[first:]
+        inserted: list[int] = []
+        ours: list[TracedToken] = []
+        for token, source in zip(written, said_before(written, earlier, self._spellings), strict=True):
             self._guide.advance(token)
+            traced = self._traced(token, "written", None)
+            if source is None:
+                ours.append(traced)
+                continue
+            at = dropped[source] - first
+            self._tokens += old[read:at]
+            inserted += [first + at] * len(ours)
+            self._stand([*ours, replace(old[at], text=traced.text, taken_back=False)])
+            read, ours = at + 1, []
+        self._tokens += old[read:]
+        self._steers = [replace(each, at=each.at + bisect_left(inserted, each.at)) for each in self._steers]
+        self._steers.append(TracedSteer(len(self._tokens), reason, detail))
+        self._stand(ours)
 
     def trace(self, pointers: Sequence[str | None]) -> Trace:
         """`pointers` has one for each of the first tokens that stand."""
@@ -52,13 +76,16 @@ class Tracer:
         prompt = self._plan.model.vocabulary.spell(self._plan.prompt.tokens).decode(errors="replace")
         return Trace(prompt, tuple(self._tokens), tuple(self._steers))
 
-    def _add(self, token: int, origin: Origin, score: TokenScore | None) -> None:
+    def _stand(self, tokens: list[TracedToken]) -> None:
+        self._standing += range(len(self._tokens), len(self._tokens) + len(tokens))
+        self._tokens += tokens
+
+    def _traced(self, token: int, origin: Origin, score: TokenScore | None) -> TracedToken:
         others = tuple(
             OtherToken(self._spellings[other].decode(errors="replace"), math.exp(logprob))
             for other, logprob in (score.alternatives[:_ALTERNATIVES] if score else ())
             if other < len(self._spellings)
         )
         text = self._decoder.decode(self._spellings[token])
-        self._standing.append(len(self._tokens))
         probability = math.exp(score.logprob) if score else None
-        self._tokens.append(TracedToken(token, text, origin, probability=probability, alternatives=others))
+        return TracedToken(token, text, origin, probability=probability, alternatives=others)

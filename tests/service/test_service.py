@@ -101,7 +101,7 @@ async def test_each_choice_has_its_own_seed_and_the_models_defaults():
 async def test_the_context_is_a_limit_like_any_other():
     engine = ScriptedEngine(smollm2(), Script(COUNTING), max_model_len=64)
     async with scripted_service(engine=engine) as service:
-        reply = await service.submit(ask(constraint=NOTE, max_tokens=1000))
+        reply = await service.submit(ask(constraint=NOTE, max_tokens=1000, policy={"show_schema": False}))
         outcome = await collect(reply)
     assert json.loads(outcome.text)["text"].startswith("0 1 2")
     assert (outcome.end.closure.cause, reply.prompt_tokens + outcome.end.completion_tokens) == ("context", 64)
@@ -294,3 +294,13 @@ async def test_metrics_count_what_we_did():
             "vllm:num_requests_running": 0,
         }
         assert {name: await metric(service, name) for name in expected} == expected
+
+
+async def test_metrics_count_the_values_that_were_not_the_models_first_choice():
+    unique = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    scripts = by_prompt(twice=Script("[1, 1]", then=Script("12]")), once=Script("[1, 2]"))
+    async with scripted_service(scripts) as service:
+        for prompt in ("twice", "once"):
+            await answer(service, ask(prompt, constraint=Constraint("json", unique)))
+        assert await metric(service, "wholeturn:overruled_answers_total") == 1
+        assert await metric(service, "wholeturn:overruled_values_total") == 1

@@ -1,4 +1,4 @@
-"""Worker processes on the virtual clock, under the real pool. They are killed, paused and crashed."""
+"""Worker processes on the virtual clock, under the real pool. They are killed and paused from outside."""
 
 import asyncio
 import pickle
@@ -37,6 +37,7 @@ class SimulatedForker:
     def __init__(self, model, chance, fired):
         self.stormy = True
         self.living = set()
+        self.losses = []  # the tasks that they held
         self.model, self.chance, self.fired = model, chance, fired
 
     async def start(self):
@@ -44,6 +45,16 @@ class SimulatedForker:
 
     async def stop(self):
         pass
+
+    def lost_for(self, request):
+        """How many workers were lost while they held this request's prompt or constraint."""
+        tasks = map(pickle.loads, self.losses)
+        return sum(
+            task.id == request.id
+            if isinstance(task, Request)
+            else task.terms.constraint == request.constraint
+            for task in tasks
+        )
 
     async def fork(self):
         self.living.add(worker := _Worker(self))
@@ -71,9 +82,9 @@ class _Worker:
             if not is_prompt and task.terms.constraint == KILLS_ITS_WORKER:
                 self.code = -signal.SIGPROF
                 return await self._take(cpu_s)
-            # A task meets at most one such fault, so none may fail for it.
-            if forker.stormy and self.tasks > 1 and forker.chance.random() < (0.005 if is_prompt else 0.1):
+            if forker.stormy and forker.chance.random() < (0.005 if is_prompt else 0.1):
                 forker.fired[fault := forker.chance.choice(list(FAULTS))] += 1
+                forker.losses.append(payload)
                 return await self._take(3600 if FAULTS[fault] is None else _PROMPT_S)
             await asyncio.sleep(_PROMPT_S if is_prompt else _SCHEMA_S)
             return _work(forker.model, task) if is_prompt else _schema_work(forker.model, payload)

@@ -23,7 +23,7 @@ from wholeturn.core.events import Failed, Finished
 from wholeturn.core.limits import Limits
 from wholeturn.core.policy import Policy
 from wholeturn.service import Service
-from wholeturn.service.planning import WorkerLost
+from wholeturn.service.planning import PreparationFailed, WorkerLost
 from wholeturn.service.workers import WorkerPool
 
 FAMILIES = ["glm47", "mistral_v13", "llama3_json", "hermes", "qwen3_xml", "gemma4", "harmony", "pythonic"]
@@ -50,6 +50,7 @@ class _World:
     def __init__(self, seed):
         self.chance, self.counts, self.history = random.Random(seed), Counter(), []
         self.untouched = []  # requests that no fault came near, with their answers
+        self.overloaded = False
         self.now = asyncio.get_running_loop().time
         tiny = model.tiny_model(FAMILIES[seed % len(FAMILIES)])
         # The fewest blocks hold exactly one full context.
@@ -106,8 +107,9 @@ class _World:
                     self.engine.suffer(outages[number])
                 patience_s = chance.random() * 0.1 if chance.random() < 0.05 else None
                 clients.create_task(self._client(draw_request(chance, number, stormy=True), patience_s))
-                # Callers back off while the engine is down, so that most requests meet a live one.
-                await asyncio.sleep(chance.expovariate(1 / gap_s) if self.service.healthy else 0.3)
+                # Callers back off after a 429 or a 503, so that most requests reach a live engine.
+                refused, self.overloaded = self.overloaded or not self.service.healthy, False
+                await asyncio.sleep(0.3 if refused else chance.expovariate(1 / gap_s))
 
     async def _client(self, request, patience_s=None, calm=False):
         self.counts["requests"] += 1
@@ -166,9 +168,12 @@ class _World:
             errors.EngineStalled: (in_outage and not calm) or fault == engine.LOST,
             errors.Overloaded: not calm,
         }
+        if isinstance(error, PreparationFailed):  # never for one loss, and never remembered
+            explained[PreparationFailed] = not calm and self.forker.lost_for(request) >= 3
         if fault == engine.LOST and isinstance(error, errors.EngineStalled) and not self.service.healthy:
             self.engine.outages.append([self.now(), self.now() + engine.RESTART_S])  # it was the only job
         assert explained.get(type(error)), f"{request} failed through no fault of its own: {error!r}"
+        self.overloaded |= isinstance(error, errors.Overloaded)
         self.counts[f"ended as {error.code}"] += 1
 
 

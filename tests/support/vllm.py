@@ -30,6 +30,7 @@ CPU_FLAGS = ("--dtype", "float32", "--enforce-eager")
 DRAFTS = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}'
 SCRIPTED_FLAGS = (*CPU_FLAGS, "--max-num-batched-tokens", "65536", "--speculative-config", DRAFTS)
 CONTEXT_TOKENS = 8192
+LOOP_ENDS_WITHIN = 1300  # tokens: by default, repeated words count as a loop after 1,024
 
 _GLM_ROLES = ("[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
 _REAL_GLM_TEMPLATE = ROOT.parent / "shared/formats/templates/glm-5.2.jinja"

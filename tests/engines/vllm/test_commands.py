@@ -99,7 +99,10 @@ class TestMistral:
     @pytest.mark.parametrize("script", [{"text": "[THINK]Done.</s>"}, {"text": "[THINK]", "loop": " Hmm."}])
     async def test_a_model_that_never_ends_its_reasoning_still_calls(self, ask, script):
         answer = await ask(Script(**script, then=Script(CALL)), **REQUIRED, **THINKING)
-        assert (answer.calls, answer.closure["reasoning_ended"]) == (HELLO, True) and answer.tokens < 500
+        assert (answer.calls, answer.closure["reasoning_ended"]) == (
+            HELLO,
+            True,
+        ) and answer.tokens < vllm.LOOP_ENDS_WITHIN
 
     async def test_loops_end(self, ask):
         calls = await ask(Script("", loop=CALL), **REQUIRED)

@@ -14,7 +14,7 @@ import uvicorn
 
 from tests.support.chats import chat, function, json_format
 from tests.support.scripted import Script, tokens_of
-from tests.support.vllm import xargs
+from tests.support.vllm import LOOP_ENDS_WITHIN, xargs
 from wholeturn.api import create_app
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -121,13 +121,13 @@ async def test_a_model_that_stops_while_thinking_still_makes_its_call(ask):
 async def test_a_model_that_thinks_for_ever_still_makes_its_call(ask, limit):
     answer = await ask(Script("", loop=" Let me think.", then=Script(call())), **REQUIRED, **limit)
     assert (answer.calls, answer.finish, answer.closure["reasoning_ended"]) == (HELLO, "tool_calls", True)
-    assert answer.tokens <= limit.get("max_tokens", 500)
+    assert answer.tokens <= limit.get("max_tokens", LOOP_ENDS_WITHIN)
 
 
 @pytest.mark.parametrize("tools", [[SAY], FOUR_TOOLS])
 async def test_a_model_that_calls_for_ever_gets_one_call(ask, tools):
     answer = await ask(Script("", loop=call()), **REQUIRED | NO_THINKING | {"tools": tools})
-    assert (answer.calls, answer.closure["cause"]) == (HELLO, "loop") and answer.tokens < 500
+    assert (answer.calls, answer.closure["cause"]) == (HELLO, "loop") and answer.tokens < LOOP_ENDS_WITHIN
 
 
 async def test_a_loop_in_an_argument_withholds_the_call_unless_it_is_accepted(ask):
@@ -137,7 +137,7 @@ async def test_a_loop_in_an_argument_withholds_the_call_unless_it_is_accepted(as
     assert reported.closure["withheld"] == [{"name": "say", "reason": "unfinished"}]
     accepted = await ask(script, **REQUIRED | NO_THINKING, on_limit="accept")
     assert accepted.calls[0][1]["text"].startswith("hello ha") and accepted.finish == "tool_calls"
-    assert max(reported.tokens, accepted.tokens) < 500
+    assert max(reported.tokens, accepted.tokens) < LOOP_ENDS_WITHIN
 
 
 async def test_a_loop_in_a_value_is_closed_and_the_model_writes_the_rest(ask):
@@ -145,7 +145,7 @@ async def test_a_loop_in_a_value_is_closed_and_the_model_writes_the_rest(ask):
     answer = await ask(
         script, response_format=json_format(text=STRING, count={"type": "integer"}), **NO_THINKING
     )
-    assert json.loads(answer.content)["count"] == 7 and answer.tokens < 500
+    assert json.loads(answer.content)["count"] == 7 and answer.tokens < LOOP_ENDS_WITHIN
     assert (answer.finish, answer.closure["cause"], answer.closure["cut"]) == ("length", "loop", ["/text"])
 
 

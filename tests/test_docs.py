@@ -55,7 +55,9 @@ def test_every_limit_and_family_is_in_its_table():
 
 def test_the_example_family_reads_the_example_turn(tmp_path):
     (file := tmp_path / "acme.toml").write_text(examples("models.md", "toml")[0])
-    model = load_model(ModelSource(str(stand_in_folder(tmp_path, "generic", "-")), format=str(file)))
+    model = load_model(
+        ModelSource(str(stand_in_folder(tmp_path, "generic", "{{ messages }}")), format=str(file))
+    )
     turn = re.search(r"That reads `(.*)<\|done\|>`", read("models.md"))[1].replace(r"\n", "\n")
     outcome = say(plan_for(model, tools=(tool("look", place={"type": "string"}),)), turn)
     assert (outcome.reasoning, outcome.text, outcome.calls) == ("Hm.", "Sure.", [("look", {"place": "Oslo"})])

@@ -40,6 +40,7 @@ class Row:
     writes_calls: bool
     fault: str | None
     warning: str
+    garbles: bool = False  # what the template writes is not the JSON or Python of the call that it was given
 
     @property
     def verdict(self):
@@ -47,6 +48,8 @@ class Row:
             return "writes no call"
         if self.origin != "generic" and not self.fault:
             return "round-trips"
+        if self.garbles and self.warning:
+            return "garbles its own calls, with a warning"
         return "fails, with a warning" if self.warning else "WRONG IN SILENCE"
 
 
@@ -78,9 +81,12 @@ def try_template(template, parser):
             model = load_model(ModelSource(str(template_folder(Path(folder), template)), format=parser))
         except SetupError as error:
             return Row("refused", "", True, str(error), str(error))
-    writes_calls = "one string" in evidence_of(model).rendered.turns
+    rendered, format = evidence_of(model).rendered, model.layout.format
+    writes_calls = "one string" in rendered.turns and not rendered.by_example
+    literal = format.arguments.encoding in ("json", "pythonic", "gemma") and not format.taught
+    garbles = literal and model.prompts.habits.writes_other_calls
     fault = check_against_template(model)
-    return Row(model.origin, model.layout.format.name, writes_calls, fault, " ".join(warnings))
+    return Row(model.origin, format.name, writes_calls, fault, " ".join(warnings), garbles)
 
 
 def main():

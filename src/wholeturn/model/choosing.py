@@ -73,7 +73,7 @@ def choose_format(
     framing = derive_framing(turns, _likely_thinking(evidence, asked))
     if named:
         choice = Choice(_fitted(named, evidence, framing), "named")
-        if "one string" in turns.texts and not (named.taught or _reads_calls(named, turns, framing)):
+        if turns.writes_calls and not (named.taught or _reads_calls(named, turns, framing)):
             choice = replace(
                 choice, warnings=(f"The chat template does not write calls as {tool_parser} does",)
             )
@@ -93,7 +93,7 @@ def _choose_by_template(evidence: Evidence, turns: Turns, framing: Framing, pars
         bundled = catalog.fallback_for(parser or "") or catalog.detect_format(
             evidence.template, evidence.tokens.control
         )
-    writes_calls = "one string" in turns.texts
+    writes_calls = turns.writes_calls
     if bundled and (not writes_calls or _reads_calls(bundled, turns, framing)):
         return Choice(_fitted(bundled, evidence, framing), "bundled")
     try:

@@ -23,6 +23,7 @@ from wholeturn.model.tokenizer import Tokenizer, load_tokenizer
 from wholeturn.model.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
+_GARBLES = "The chat template garbles the arguments of past calls, so wholeturn writes those itself"
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
 _NEUTRAL |= {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
@@ -71,9 +72,10 @@ def load_model(source: ModelSource) -> Model:
     ends = [tokenizer.end_id, *_ids(shipped), *_ids(config)]
     tokens = Tokens(control, [spelling for spelling, token in control.items() if token in ends])
     choice, prompts = _format_and_prompts(source, tokenizer, tokens, folder)
-    for warning in choice.warnings:
-        logger.warning(warning)
     format = choice.format
+    garbles = prompts and prompts.habits.writes_other_calls and not format.taught
+    for warning in choice.warnings or ([_GARBLES] if garbles else []):
+        logger.warning(warning)
     ends += map(control.get, format.end)
     layout = Layout(format, control)
     # A marker ends a part of the turn, whatever a configuration says: gpt-oss's <|end|> follows reasoning.
@@ -101,8 +103,8 @@ def _format_and_prompts(
     if (template := choose_template(source, tokenizer.template, folder)) is None:
         return choose(""), None
     rendered = render_samples(template, tokenizer.named_tokens | dict(source.template_kwargs))
-    if rendered.drops_question:
-        raise SetupError(f"the chat template leaves out the user's message. It begins {template[:60]!r}")
+    if rendered.fault:
+        raise SetupError(f"the chat template {rendered.fault}")
     choice = choose(template, rendered)
     return choice, TemplatePrompts(tokenizer, template, choice.format, source.template_kwargs)
 

@@ -5,13 +5,10 @@ import logging
 import re
 from pathlib import Path
 
-import jinja2
-
 from wholeturn.core.errors import SetupError
 from wholeturn.core.source import ModelSource
 from wholeturn.model.files import read_config
 from wholeturn.model.huggingface import template_in
-from wholeturn.model.template import Template
 from wholeturn.model.wording import encoder_files, trained_wording
 
 logger = logging.getLogger(__name__)
@@ -30,11 +27,11 @@ _ENCODERS = {
 def choose_template(source: ModelSource, shipped: str | None, folder: Path) -> str | None:
     """None: a base model."""
     if source.chat_template is not None:
-        return _valid(_read_given(source.chat_template))
+        return _read_given(source.chat_template)
     if source.tokenizer_mode in _ENCODERS:
         return own_template(source.tokenizer_mode, folder)
     if shipped:
-        return _valid(shipped)
+        return shipped
     config = read_config(folder)
     kind = f"{config.get('architectures')} {config.get('model_type')}"
     known = (mode for mode, (sign, _) in _ENCODERS.items() if re.search(sign, kind, re.IGNORECASE))
@@ -69,12 +66,4 @@ def _read_given(given: str) -> str:
         raise SetupError(f"--chat-template {given} is not a JSON object with a template: {error}") from error
     if not template:
         raise SetupError(f'--chat-template {given} is JSON, but has no "chat_template"')
-    return template
-
-
-def _valid(template: str) -> str:
-    try:
-        _ = Template(template, {}).compiled
-    except jinja2.TemplateSyntaxError as error:
-        raise SetupError(f"the chat template is not valid Jinja, at line {error.lineno}: {error}") from error
     return template

@@ -75,4 +75,5 @@ class Rendered:
     turns: dict[str, str]
     ids: str = "random"  # the shape of call ids that it needs
     refusal: str = ""  # why it wrote no call, if it raised
-    drops_question: bool = False
+    fault: str = ""  # why it is of no use at all
+    by_example: bool = False  # it writes no calls, so those in `turns` follow the example in its prompt

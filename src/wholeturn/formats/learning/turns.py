@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import reduce
 
 from wholeturn.formats.learning.markup import Markup
 from wholeturn.formats.learning.samples import FOLLOW_UP, NAMES, RESULT, SAMPLES, TEXT, THOUGHT, Rendered
@@ -46,10 +47,11 @@ class Turns:
         turns = {name: turn for name in shown if (turn := markup.after(self.header, shown[name])) is not None}
         followed = [turns.pop(name, "") for name in ("text, followed", "one string, followed")]
         self._texts = {
-            name: self._without_next_header(turn, "".join(prompts[-1:])) for name, turn in turns.items()
+            name: reduce(self._without_next_header, reversed(prompts), turn) for name, turn in turns.items()
         }
         self.ends = self._find_ends(tokens, followed)
         self.texts = {name: turn for name in self._texts if (turn := self._until_end(name)) is not None}
+        self.writes_calls = "one string" in self.texts and not rendered.by_example
 
     def _from_first_tag(self, text: str, prompt: str) -> str:
         """With thinking off, GLM-4.5 adds a word to the question, before the tag that ends it."""

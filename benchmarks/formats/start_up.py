@@ -3,8 +3,9 @@
 python -m benchmarks.formats.start_up [MODEL]
 """
 
+import os
 import sys
-import time
+from statistics import median
 
 from wholeturn.core.source import ModelSource
 from wholeturn.model import choosing
@@ -14,17 +15,19 @@ ROUNDS = 5
 
 
 def cost_s(model, parser):
+    """On the clock, and in CPU time with that of the workers."""
     choosing._render_samples.cache_clear()
-    start = time.perf_counter()
+    before = os.times()
     choosing.choose_format(evidence_of(model), parser)
-    return time.perf_counter() - start
+    after = os.times()
+    return after.elapsed - before.elapsed, sum(after[:4]) - sum(before[:4])
 
 
 def main(name="ibm-granite/granite-4.0-350m"):
     model = load_model(ModelSource(name))
     for label, parser in (("no flags", None), ("learned", "learned")):
-        costs = sorted(cost_s(model, parser) for _ in range(ROUNDS))
-        print(f"{label:<10}median {costs[ROUNDS // 2]:.2f} s, slowest {costs[-1]:.2f} s")
+        clock, cpu = map(median, zip(*(cost_s(model, parser) for _ in range(ROUNDS)), strict=True))
+        print(f"{label:<10}{clock:.2f} s, {cpu:.2f} s of CPU (medians of {ROUNDS})")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Whether real weights call a tool: with no flags, and with the learned format alone.
 
     python -m benchmarks.formats.weights ibm-granite/granite-4.0-350m
-    python -m benchmarks.formats.weights HuggingFaceTB/SmolLM3-3B --reasons --dtype bfloat16
+    python -m benchmarks.formats.weights HuggingFaceTB/SmolLM3-3B --reasons --quantization int8
 
 It exits with 1 unless both make the right call, after reasoning if `--reasons` is given.
 """
@@ -22,7 +22,7 @@ def get_weather(city: str) -> str:
 def calls_rightly(args, parser):
     model = load_model(ModelSource(args.model, format=parser))
     options = {"tool_call_parser": parser} if parser else {}
-    with wholeturn.load(args.model, dtype=args.dtype, max_model_len=1024, **options) as llm:
+    with wholeturn.load(args.model, quantization=args.quantization, max_model_len=1024, **options) as llm:
         result = llm.ask("What is the weather in Oslo?", tools=[get_weather], temperature=0, max_tokens=400)
     calls = [(call.name, call.arguments) for call in result.calls]
     print(f"{model.origin} ({model.layout.format.name}), {result.completion_tokens} tokens")
@@ -35,7 +35,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--reasons", action="store_true")
-    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--quantization")
     args = parser.parse_args()
     results = [calls_rightly(args, name) for name in (None, "learned")]
     return not all(results)

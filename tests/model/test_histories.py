@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from tests.model.folders import byte_folder
-from tests.model.test_templates import FAMILY_OF
+from tests.model.test_templates import FAMILY_OF, OWN, model_with
 from tests.support.fuzz import SCALE
 from tests.support.models import mistral, smollm2
 from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
@@ -52,15 +52,11 @@ HARD_PARAMETERS = {
 }
 
 
-@pytest.fixture(params=[*FAMILY_OF, "spm", 3, 11, 15], scope="module")
+@pytest.fixture(params=[*OWN, *FAMILY_OF, "spm", 3, 11, 15], scope="module")
 def model(request, tmp_path_factory):
-    if request.param not in FAMILY_OF:
+    if request.param not in OWN | FAMILY_OF:
         return mistral(request.param)
-    template = (request.getfixturevalue("shared") / f"formats/templates/{request.param}.jinja").read_text(
-        "utf-8"
-    )
-    folder = byte_folder(tmp_path_factory.mktemp("model"), FAMILY_OF[request.param], template)
-    return load_model(ModelSource(str(folder)))
+    return model_with(request.param, tmp_path_factory.mktemp("model"), request)
 
 
 def rendered(model, messages, tools=(LOOK,), **options):

@@ -1,13 +1,15 @@
-"""The 44 real chat templates in ../shared/formats."""
+"""A small chat template of our own for each family, and the 44 real ones in ../shared/formats."""
 
 import re
 
 import pytest
 
 from tests.model.folders import byte_folder
+from tests.support.templates import small_template
 from wholeturn.cli.formats import check_against_template
 from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
 from wholeturn.core.source import ModelSource
+from wholeturn.formats.catalog import families
 from wholeturn.model.loading import load_model
 from wholeturn.turn.prompt import render_prompt
 
@@ -33,6 +35,7 @@ FAMILIES = {
     "qwen3_xml": "qwen3-coder qwen3.5 qwen3.6",
 }
 FAMILY_OF = {name: family for family, names in FAMILIES.items() for name in names.split()}
+OWN = {f"own-{family}": family for family in families()}
 # These mangle quotes or types when they write a call, so we write past calls for them.
 UNFAITHFUL = {"llama-3.2-pythonic", "llama-4-pythonic", "mistral-v3-spm", "mistral-v7"}
 # Where the prompt leaves the model, with thinking on and off.
@@ -52,17 +55,26 @@ STARTS = {
 }
 
 
+def model_with(name, folder, request):
+    """Only a real template needs ../shared."""
+    if name in OWN:
+        template = small_template(OWN[name])
+    else:
+        template = (request.getfixturevalue("shared") / f"formats/templates/{name}.jinja").read_text("utf-8")
+    return load_model(ModelSource(str(byte_folder(folder, (OWN | FAMILY_OF)[name], template))))
+
+
 def test_every_template_is_listed_here_or_has_no_bundled_description(shared):
     folder = shared / "formats/templates"
     assert {file.stem for file in folder.glob("*.jinja")} == {*FAMILY_OF, "minimax-m3"}
 
 
-@pytest.mark.parametrize("name", FAMILY_OF)
-def test_a_template_is_detected_and_given_history_in_its_own_form(shared, tmp_path, name):
-    template = (shared / f"formats/templates/{name}.jinja").read_text(encoding="utf-8")
-    model = load_model(ModelSource(str(byte_folder(tmp_path, FAMILY_OF[name], template))))
-    assert model.layout.format.name == FAMILY_OF[name]
-    assert (check_against_template(model) is None) == (name not in UNFAITHFUL), check_against_template(model)
+@pytest.mark.parametrize("name", OWN | FAMILY_OF)
+def test_a_template_is_detected_and_given_history_in_its_own_form(request, tmp_path, name):
+    model = model_with(name, tmp_path, request)
+    assert model.layout.format.name == (OWN | FAMILY_OF)[name]
+    fault = check_against_template(model)
+    assert (fault is None) == (name not in UNFAITHFUL), fault
 
     def chat(smuggled):
         calls = (

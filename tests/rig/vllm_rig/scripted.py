@@ -28,7 +28,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 _SINCE_0_35 = vllm.__version_tuple__ >= (0, 35)  # each request has 1 + k mask rows, drafted or not
 _JOB_NUMBER = re.compile(r"cmpl-[0-9a-f]{32}-(\d+)-0")
-_JOB = re.compile(r"cmpl-(.+)-0(-[0-9a-f]{8})?")
+_ATTEMPT = re.compile(r"-[0-9a-f]{8}$")  # what vLLM adds to a request's id
 _ALTERNATIVES = 20
 _beginnings = LRUCache(4096)  # of jobs, which may come again with more tokens: prompt length and position
 
@@ -55,7 +55,7 @@ class _Speaker:
         } | {name: getattr(self.sampling, name) for name in ("temperature", "top_p", "top_k", "seed")}
 
     def _find_place(self, request):
-        prompt, tokens, job = request.prompt_token_ids, self._tokens, _JOB.fullmatch(request.req_id)[1]
+        prompt, tokens, job = request.prompt_token_ids, self._tokens, _ATTEMPT.sub("", request.req_id)
         if job not in _beginnings:
             tail = list(prompt[-len(tokens) :])
             said = (

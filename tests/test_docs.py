@@ -1,7 +1,11 @@
 """The manual's examples run, and its tables match the code."""
 
 import dataclasses
+import doctest
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +34,26 @@ def test_the_python_examples_run_as_pasted(name, server_url, capsys):
     code = "\n".join(examples(name, "python")).replace("http://127.0.0.1:8000", server_url)
     exec(compile(code, name, "exec"), {"__name__": "__main__"})
     assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if examples(name, "console")])
+def test_the_console_examples_print_what_is_shown(name, server_url, tmp_path):
+    """`cat` of a file that is not there yet stands for writing it. Three dots stand for any text."""
+    steps = re.findall(r"(?m)^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", "".join(examples(name, "console")))
+    assert steps
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    for command, shown in steps:
+        if command.startswith("cat ") and not (file := tmp_path / command.removeprefix("cat ")).exists():
+            file.write_text(shown, encoding="utf-8")
+            continue
+        printed = subprocess.check_output(
+            ["sh", "-c", command.replace("http://127.0.0.1:8000", server_url)],
+            cwd=tmp_path,
+            env=os.environ | {"PATH": path},
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert doctest.OutputChecker().check_output(shown.strip(), printed.strip(), doctest.ELLIPSIS), printed
 
 
 @pytest.mark.parametrize("name", PAGES)

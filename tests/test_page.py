@@ -65,7 +65,7 @@ def test_the_examples_work_on_the_default_model(page, server_url):
     expect(page.locator("#tokens .written").first).to_be_visible()
 
     page.get_by_label("example").select_option(label="A tool call")
-    name, _, arguments = send(page).partition(" ")
+    name, _, arguments = send(page).splitlines()[0].partition(" ")
     assert (name, json.loads(arguments)["city"]) == ("get_weather", "Paris")
 
 

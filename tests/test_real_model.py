@@ -1,18 +1,21 @@
 """The reported faults, on SmolLM2-135M through the real server and the `openai` client."""
 
 import json
+import random
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 import httpx
 import jsonschema
 import openai
 import pytest
 
+from benchmarks.fidelity import copying
 from tests.support.models import SMOLLM2
 
 
@@ -175,6 +178,28 @@ def test_the_reported_cases_pass_streamed_and_whole(shared, server_url):
     assert (
         "38 of 38 cases pass" in subprocess.run(command, capture_output=True, text=True, check=False).stdout
     )
+
+
+@pytest.mark.parametrize("row", ["phone_first", "escapes", "exponent", "indented"])
+def test_the_masks_leave_what_the_model_meant(server_url, row):
+    with httpx.Client(base_url=server_url, timeout=300) as http:
+        tasks = [copying.ROWS[row](n, random.Random(n)) for n in range(2)]
+        answers = at_once(*(partial(copying.fields_right, http, task, {}) for task in tasks))
+    assert [got for rights, got in (answer.result() for answer in answers) if not all(rights)] == []
+
+
+@pytest.mark.parametrize(("kind", "overruled"), [("string", None), ("integer", ["/city"])])
+def test_a_mask_that_overrules_the_model_is_reported_unasked(server_url, kind, overruled):
+    schema = {"type": "object", "properties": {"city": {"type": kind}}, "required": ["city"]}
+    body = {
+        "messages": [{"role": "user", "content": 'Copy this JSON exactly:\n{"city": "Oslo"}'}],
+        "structured_outputs": {"json": schema | {"additionalProperties": False}},
+        "show_schema": False,
+        "temperature": 0,
+        "max_tokens": 20,
+    }
+    answer = httpx.post(f"{server_url}/v1/chat/completions", json=body, timeout=300).json()
+    assert answer["choices"][0].get("overruled") == overruled
 
 
 def test_health_and_tokens(server_url):

@@ -1,4 +1,4 @@
-"""Does the fast default cost answers? Field accuracy on generated extraction tasks, asked in three ways.
+"""Do masks cost answers? Field accuracy on generated extraction tasks, asked in three ways.
 
 python -m benchmarks.speed.accuracy
 """
@@ -12,13 +12,9 @@ from pathlib import Path
 from benchmarks.speed import clients, servers
 from benchmarks.speed.workloads import RECORD_FIELDS, RECORD_FORMAT, extraction
 
-BLANK = r"[ \t\n]{0,24}"
-VALUES = {"string": r'"[^"\\\x00-\x1f]*"', "integer": "-?(0|[1-9][0-9]*)"}
-# The same record with whitespace wherever JSON allows it, which no setting of `response_format` gives.
-MEMBERS = [f'{BLANK}"{name}"{BLANK}:{BLANK}{VALUES[kind]}{BLANK}' for name, kind in RECORD_FIELDS.items()]
 WAYS = {
     "default": {"response_format": RECORD_FORMAT},
-    "free_whitespace": {"structured_outputs": {"regex": BLANK + r"\{" + ",".join(MEMBERS) + r"\}"}},
+    "fixed": {"response_format": RECORD_FORMAT, "json_layout": "fixed"},
     "unconstrained": {},
 }
 

@@ -119,7 +119,7 @@ function select(index) {
 function showConfidence(fields, overruled) {
   const remark = ({ pointer, alternatives }) =>
     [
-      ...alternatives.slice(0, 3).map((other) => `${JSON.stringify(other.value)} ${percent(other.probability)}`),
+      ...alternatives.slice(0, 3).map((other) => `${JSON.stringify(other.value)} (${percent(other.probability)})`),
       ...(overruled.includes(pointer) ? ["the mask overruled the model"] : []),
     ].join(", ");
   byId("confidence").replaceChildren(shares(fields.map((field) => [place(field.pointer), field.probability, remark(field)])));

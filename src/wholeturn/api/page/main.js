@@ -79,7 +79,7 @@ async function send() {
     for await (const chunk of chunks(await call("v1/chat/completions", { key: key(), body, signal }))) {
       said.push(...(chunk.warnings ?? []));
       if (chunk.usage) {
-        said.unshift(`${chunk.usage.prompt_tokens} tokens read, ${chunk.usage.completion_tokens} written.`);
+        said.push(`${chunk.usage.prompt_tokens} tokens read, ${chunk.usage.completion_tokens} written.`);
       }
       for (const choice of chunk.choices) {
         byId("status").textContent = "Writing…";

@@ -85,8 +85,15 @@ class Observer:
     def _read(self, close: Close | None, calls: int) -> list[Spelled]:
         values = list(spelled_values(self._plan, self._transcript, close, calls))
         for value in values:
+            # Only a finished member has a place, and the one in hand may have been overruled too.
+            ending = (
+                self._wanted
+                and not self._transcript.guide.ended
+                and value.checker.witness(value.text, shortest=True)
+            )
+            whole = replace(value, text=value.text + ending.text) if ending else value
             for position, wanted in self._wanted.items():
-                if (pointer := self._overruled_at(value, position, wanted)) is not None:
+                if (pointer := self._overruled_at(whole, position, wanted)) is not None:
                     self._overruled[pointer] = None
             if self._plan.request.extras.confidence:
                 for found in confidences(value, self._transcript, self._spellings):

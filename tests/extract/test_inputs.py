@@ -55,6 +55,12 @@ def test_one_column_keeps_its_commas_and_rows_are_counted_without_empty_ones(tmp
     ]
 
 
+def test_a_first_line_that_may_be_no_header_is_pointed_out(tmp_path):
+    (tmp_path / "in.txt").write_text("Ann is here\nBob is not\n")
+    inputs = Inputs(tmp_path / "in.txt")
+    assert list(inputs) == [Item(1, "Bob is not")] and "['Ann is here']" in inputs.notes.pop()
+
+
 def test_several_columns_go_with_their_names(tmp_path):
     table = "sku,title,body,price\nA,Kettle,,9\n"
     assert read(tmp_path, table, id_column="SKU") == [Item("A", "title: Kettle\nprice: 9")]

@@ -141,6 +141,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _surveyed(inputs: Inputs) -> Survey:
     seen = survey(inputs)
+    for note in inputs.notes:
+        print(note, file=sys.stderr)
     if seen.broken == seen.count:
         reason = f"cannot be read. {seen.first_error}" if seen.count else "holds no inputs"
         raise SetupError(f"{inputs.path} {reason}")

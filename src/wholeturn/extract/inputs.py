@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -40,6 +40,7 @@ class Inputs:
     id_column: str | None = None
     encoding: str | None = None
     ignored: Collection[Path] = ()  # our own files, which may lie in the input's folder
+    notes: set[str] = field(default_factory=set)  # what was assumed while reading
 
     def __iter__(self) -> Iterator[Item]:
         suffix = self.path.suffix.lower()
@@ -95,6 +96,8 @@ class Inputs:
         names = [name or f"column {number}" for number, name in enumerate(header, 1)]
         if twice := [name for name, count in Counter(names).items() if count > 1]:
             raise SetupError(f"{self.path} has two columns named {twice[0]!r}: rename one")
+        if not self.columns and _key(names, "text") is None:  # a file with no header would lose a row unseen
+            self.notes.add(f"No column is named text, so all are read. The header is {names!r:.500}")
 
         for count, row in enumerate(rows, 1):
             where = f"Line {row.line}"
@@ -158,9 +161,10 @@ class Inputs:
             return Item(name, error=f"The file cannot be read: {error}")
 
     def _of_text(self, own_id: Id, text: str, where: str) -> Item:
+        text = text.rstrip("\0").strip()  # fixed-width exports pad with NULs
         if _UNDECODED.search(text):
             return Item(own_id, error=f"{where} {self._undecodable()}")
-        return Item(own_id, text.strip()) if text.strip() else Item(own_id, error=f"{where} has no text")
+        return Item(own_id, text) if text else Item(own_id, error=f"{where} has no text")
 
     def _undecodable(self) -> str:
         return f"is not {self.encoding or 'UTF-8'} text: name its encoding, as in --encoding cp1252"

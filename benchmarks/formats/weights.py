@@ -1,9 +1,9 @@
-"""Whether real weights call a tool: with no flags, and with the learned format alone.
+"""Whether real weights call a tool, with no flags or with the learned format alone.
 
-    python -m benchmarks.formats.weights ibm-granite/granite-4.0-350m
-    python -m benchmarks.formats.weights HuggingFaceTB/SmolLM3-3B --reasons --quantization int8
+    python -m benchmarks.formats.weights ibm-granite/granite-4.0-350m [--learned]
+    python -m benchmarks.formats.weights HuggingFaceTB/SmolLM3-3B --reasons [--learned]
 
-It exits with 1 unless both make the right call, after reasoning if `--reasons` is given.
+It exits with 1 unless the model makes the right call, after reasoning if `--reasons` is given.
 """
 
 import argparse
@@ -22,7 +22,7 @@ def get_weather(city: str) -> str:
 def calls_rightly(args, parser):
     model = load_model(ModelSource(args.model, format=parser))
     options = {"tool_call_parser": parser} if parser else {}
-    with wholeturn.load(args.model, quantization=args.quantization, max_model_len=1024, **options) as llm:
+    with wholeturn.load(args.model, max_model_len=1024, **options) as llm:
         result = llm.ask("What is the weather in Oslo?", tools=[get_weather], temperature=0, max_tokens=400)
     calls = [(call.name, call.arguments) for call in result.calls]
     print(f"{model.origin} ({model.layout.format.name}), {result.completion_tokens} tokens")
@@ -35,10 +35,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--reasons", action="store_true")
-    parser.add_argument("--quantization")
+    parser.add_argument("--learned", action="store_const", const="learned")
     args = parser.parse_args()
-    results = [calls_rightly(args, name) for name in (None, "learned")]
-    return not all(results)
+    return not calls_rightly(args, args.learned)
 
 
 if __name__ == "__main__":

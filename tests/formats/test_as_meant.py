@@ -10,7 +10,7 @@ from tests.support.fuzz import SCALE
 from tests.support.models import stand_in
 from tests.support.scripted import tokens_of
 from tests.support.spelling import spell_call, split_anyhow
-from tests.support.turns import plan_for, replay, tool
+from tests.support.turns import plan_for, replay, say, tool
 from wholeturn.core.request import Tool, ToolCall
 from wholeturn.formats.catalog import families
 from wholeturn.formats.layout import Layout
@@ -191,6 +191,9 @@ SLIPS = [
     ("deepseek_v31", f"<｜tool▁call▁begin｜>look<｜tool▁sep｜>\n{_ARGUMENTS}\n<｜tool▁call▁end｜>"),
     ("minimax_m2", "<invoke name='look'><parameter name=place>Oslo</parameter></invoke>"),
     ("glm47", "<tool_call>\nlook<arg_key>place</arg_key><arg_value>Oslo</arg_value>\n</tool_call>"),
+    ("glm47", "<tool_call>look\n<arg_key>place</arg_key><arg_value>Oslo</arg_value></tool_call>"),
+    ("llama3_json", f'{{"parameters": {_ARGUMENTS}, "name": "look"}}'),
+    ("llama3_json", f'{{"type": "function", "name": "look", "arguments": {_ARGUMENTS}}}'),
     ("gemma4", '<|tool_call>:look{place: "Oslo"}<tool_call|>'),
     ("gemma4", "<|tool_call>call:look(place:Oslo)<tool_call|>"),
     ("gemma4", "<|tool_call>call:look{<|\"|>place<|\"|>:'Oslo'}<tool_call|>"),
@@ -211,6 +214,33 @@ SLIPS = [
 @pytest.mark.parametrize(("family", "text"), SLIPS)
 def test_a_familys_slips_are_read_as_meant(family, text, ids):
     assert heard(stand_in(family, ids), text) == ("", "", [OSLO])
+
+
+@pytest.mark.parametrize("family", ["qwen3_xml", "minimax_m2", "deepseek_v4"])
+def test_a_string_whose_closer_is_forgotten_ends_at_the_next_key(family):
+    model = stand_in(family)
+    closer = spelled(model).encoding.closer.spell()
+
+    def forgetting(arguments):
+        return calling(model, ("look", arguments)).replace(closer, "", 1)
+
+    trip = {"place": "Oslo", "days": 3}
+    assert heard(model, forgetting(trip), chance=random.Random(0))[2] == [("look", trip)]
+    # A key that the tool lacks is data, and so is any key once the string has held a tag.
+    for arguments in ({"place": "Oslo", "weeks": 3}, {"place": "<b>Oslo", "days": 3}):
+        ((_, read),) = heard(model, forgetting(arguments))[2]
+        assert list(read) == ["place"] and read["place"].endswith("3")
+    # The mask asks for a required key again.
+    twice = forgetting({"place": "Oslo", "days": 3, "again": 3}).replace("again", "days")
+    assert heard(model, twice, tools=(tool("look", place=STRING, days=INTEGER),))[2] == [("look", trip)]
+    # The validator judges the value that the grammar took for text.
+    outcome = say(plan_for(model, tools=TOOLS, start="closed"), forgetting(trip | {"days": "[many"}))
+    assert all(type(read.get("days", 0)) is int for _, read in outcome.calls) and outcome.end
+
+
+def test_json_content_that_begins_as_a_nameless_call_does_is_content():
+    schema, content = tool("", parameters=INTEGER).parameters, '{"parameters": 7}'
+    assert heard(stand_in("llama3_json"), content, schema=schema) == ("", content, [])
 
 
 @pytest.mark.parametrize("tools", [TOOLS, ()], ids=["tools", "no tools"])

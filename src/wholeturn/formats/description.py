@@ -70,6 +70,7 @@ class TaggedArguments(_Section):
     key: KeySpelling
     json_key: KeySpelling | None = None  # where markup tells JSON from strings; `key[0]` then means a string
     value_end: Spelling
+    may_run_on: bool = False  # the model may forget `value_end` before the next key
     python_words: bool = False  # True, False and None are accepted too
     quoted: bool = False  # strings are JSON too
     wrapper: Block | None = None  # may stand around a string, as CDATA does

@@ -20,6 +20,7 @@ from wholeturn.formats.pieces import (
     begins_with_marker,
     is_token,
     literal,
+    names_tool,
 )
 from wholeturn.formats.quoting import opening_quote
 
@@ -91,8 +92,8 @@ class Layout:
         # A marker can announce a call anywhere in free text. Without one, a call can only start the turn.
         self.call_trigger = self.first_head.marked.triggers
         self.call_cue = self._cue_in_text()
-        unmarked = (self.calls_open + self.head).where(lambda atoms: not begins_with_marker(atoms))
-        self.start_cue = Cue(NEVER, BLANK + unmarked)
+        unmarked = BLANK + self.first_head.where(lambda atoms: not begins_with_marker(atoms))
+        self.start_cue = Cue(unmarked.where(lambda atoms: _NAME not in atoms), unmarked.where(names_tool))
         # A separator that closes one group and opens the next is read as just that.
         self.plain_separator = self.separator.where(
             lambda atoms: not any(isinstance(a, Marker) for a in atoms)

@@ -177,7 +177,10 @@ class Parser:
         if answer.free_text and not layout.message_open:
             return (yield from self._call_reader.comes_next(self._cursor, layout.start_cue))
         head = yield from self._cursor.peek(layout.spaced_first_head)
-        return head is not None and head.groupdict().get("name") in (None, *answer.tools)
+        if head is None:
+            return False
+        name = head.groupdict().get("name")  # only in free text may it come after the arguments
+        return answer.free_text if name is None else name in answer.tools
 
     # Reasoning and text
 

@@ -5,6 +5,7 @@ Raw text has no escapes, so its closing marker ends it only where the next marku
 """
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial, reduce
@@ -17,7 +18,17 @@ from wholeturn.formats.encodings.json import PYTHON_WORDS, lex, quote
 from wholeturn.formats.encodings.literal import LiteralEncoding
 from wholeturn.formats.encodings.raw import RawText
 from wholeturn.formats.encodings.untyped import WORDS, UntypedText
-from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Markers, Piece, first_marker, is_token
+from wholeturn.formats.pieces import (
+    BLANK,
+    EMPTY,
+    NEVER,
+    Markers,
+    Piece,
+    first_marker,
+    is_token,
+    literal,
+    slot,
+)
 from wholeturn.formats.value_schema import ValueSchema
 
 
@@ -66,6 +77,11 @@ class TaggedEncoding:
         self._wrapped = RawText(wrapper_close + self.closer | self.closer, following)
         self._next_key = BLANK + key_open
         self._json_stop = BLANK + self.closer
+        self._first_tag = literal("\n<", "<") | self.closer
+        usual_keys = self.keys[: len(self.keys) - len(slips)] if arguments.may_run_on else []
+        self._key_line = literal("\n") + _union(
+            (NEVER, *(k.open + slot("key") + k.close for k in usual_keys))
+        )
 
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
         written: list[str] = []
@@ -74,18 +90,34 @@ class TaggedEncoding:
             written.append(text)
             emit(text)
 
+        def read_text(sink: Sink) -> Reading[None]:
+            nonlocal run_on
+            run_on = yield from self._read_text(cursor, unwritten, sink)
+
         emit("{")
-        comma = ""
+        comma, run_on = "", False
+        unwritten = {key for node in schema.objects for key in node.get("properties", ())}
         while opener := (yield from cursor.take(self._next_key)):
             key, markup = yield from self._read_key(cursor, opener[0])
             value = schema.member(key)
+            # The grammar took a key that ran on for more of the last string. So it has not judged this
+            # value, and will have the model write it again if it is required.
+            unjudged, run_on = run_on, False
+            if unjudged and any(key in node.get("required", ()) for node in schema.objects):
+                yield from self.raw.read(cursor, lambda text: None)
+                continue
+            unwritten.discard(key)
             emit(f"{comma}{quote(key)}: ")
             comma = ", "
-            if markup.holds == "json" or "string" not in value.kinds:
+            if unjudged:
+                parts: list[str] = []
+                yield from read_text(parts.append)
+                emit_value(self._untyped.judge("".join(parts), value))
+            elif markup.holds == "json" or "string" not in value.kinds:
                 yield from self._read_json(cursor, emit_value)
             else:
                 typed_by = value if markup.holds == "either" else None
-                yield from self._untyped.read(partial(self._read_text, cursor), typed_by, emit_value)
+                yield from self._untyped.read(read_text, typed_by, emit_value)
             if len(schema.objects) > 1:  # a discriminator decides how later values are read
                 with suppress(ValueError, RecursionError):
                     value_text = self._markers.spell_out("".join(written), in_json=True)
@@ -118,9 +150,15 @@ class TaggedEncoding:
             in_string ^= char == '"' and not escaped
             escaped = char == "\\" and not escaped
 
-    def _read_text(self, cursor: Cursor, sink: Sink) -> Reading[None]:
+    def _read_text(self, cursor: Cursor, unwritten: Collection[str], sink: Sink) -> Reading[bool]:
+        """True if it *runs on*: it has held no tag, and a line with an `unwritten` key comes, unclosed."""
         wrapped = yield from cursor.take(self._wrapper_open)
+        if unwritten and self._key_line and not wrapped:
+            yield from cursor.until(self._first_tag, sink)
+            if (line := (yield from cursor.peek(self._key_line))) and line["key"] in unwritten:
+                return True
         yield from (self._wrapped if wrapped else self.raw).read(cursor, sink)
+        return False
 
     def write(self, prefix: str) -> str:
         parts: list[str] = []

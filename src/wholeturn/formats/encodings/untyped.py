@@ -46,15 +46,22 @@ class UntypedText:
         else:
             emit((value and self._as_json(held, value)) or quote(held))
 
-    def _as_json(self, text: str, value: ValueSchema) -> str | None:
-        """Where both readings are valid, the one that is not a string wins, as in vLLM.
+    def judge(self, text: str, value: ValueSchema) -> str:
+        """Well-formed JSON for whole text that no grammar has held to `value`."""
+        return self._if_valid(text, value) or quote(text)
 
-        But a string that the schema lists wins, and so does one that a number could not keep, like 3.10.
-        """
+    def _as_json(self, text: str, value: ValueSchema) -> str | None:
         if "string" not in value.kinds:
             return text.strip() or next(
                 (empty for kind, empty in _EMPTY.items() if kind in value.kinds), None
             )
+        return self._if_valid(text, value)
+
+    def _if_valid(self, text: str, value: ValueSchema) -> str | None:
+        """Where both readings are valid, the one that is not a string wins, as in vLLM.
+
+        But a string that the schema lists wins, and so does one that a number could not keep, like 3.10.
+        """
         string = self.markers.spell_out(text)
         if self.python_values and text.startswith(("[", "{")):
             text = self.python_values.to_json(text)

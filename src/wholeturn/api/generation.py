@@ -105,8 +105,8 @@ class Generation(ConstraintFields):
     top_k: int | None = Field(default=None, ge=-1, le=_INT32)
     min_p: float | None = Field(default=None, ge=0, le=1)
     repetition_penalty: float | None = Field(default=None, gt=0)
-    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     seed: _Int64 | None = None
     logit_bias: Annotated[dict[TokenId, float], WrapValidator(_entry_by_entry)] = Field(default_factory=dict)
 

@@ -202,8 +202,8 @@ class LlamaClient:
             "repeat_penalty": sampling.repetition_penalty
             and min(max(sampling.repetition_penalty, 1e-6), 1e6),
             "repeat_last_n": self.info.max_model_len,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
+            "presence_penalty": sampling.presence_penalty or 0.0,
+            "frequency_penalty": sampling.frequency_penalty or 0.0,
             # Its random numbers begin anew with each request, so each gets a seed of its own.
             "seed": seed if seed is None else hash((seed, len(job.generated), len(biases))) % _MAX_INT32,
             "logit_bias": list(biases.items()),

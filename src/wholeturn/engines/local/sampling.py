@@ -71,8 +71,8 @@ class Sampler:
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if self._counts is not None:
             counts = self._counts[ids]
-            presence = np.minimum(counts, 1) * np.float32(settings.presence_penalty)
-            logits = logits - presence - counts * np.float32(settings.frequency_penalty)
+            presence = np.minimum(counts, 1) * np.float32(settings.presence_penalty or 0)
+            logits = logits - presence - counts * np.float32(settings.frequency_penalty or 0)
         # An extreme penalty may overflow, and must still leave an order.
         return logits if logits is raw or np.isfinite(logits.max()) else np.nan_to_num(logits)
 

@@ -57,6 +57,8 @@ SPELLINGS = [
     ({"type": "number", "minimum": 0}, "3e-05"),
     ({"type": "number", "exclusiveMinimum": 0, "maximum": 1}, "7.5E-3"),
     ({"type": "number", "minimum": 0, "maximum": 1}, "-0.0"),
+    ({"type": "number", "minimum": 0, "maximum": 1}, "25e-2"),
+    ({"type": "number", "minimum": 1000}, "0.5e4"),
     ({"type": "number", "maximum": -100}, "-2.5e+2"),
     ({"type": "integer", "minimum": 1000, "multipleOf": 500}, "1.5e6"),
     ({"type": "integer", "maximum": 5}, "2.0"),

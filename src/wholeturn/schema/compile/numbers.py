@@ -1,7 +1,8 @@
 """Regexes for the spellings of a number.
 
 No regex can say which exponents keep a number within its bounds, and a mask that refuses the `e` of
-`3e-05` leaves 3. So only the whole part is held to the bounds, and the validator judges the number.
+`3e-05` leaves 3. So the validator judges the number. The grammar holds its sign to the bounds, and the
+digits of an integer, which nobody writes as `250e-1`.
 """
 
 import math
@@ -37,10 +38,9 @@ def _bound(node: Mapping[str, Any], side: str) -> Fraction | None:
 
 def _magnitudes(sign: str, low: Fraction, high: Fraction | None, whole: bool) -> list[str]:
     first, last = math.floor(low), None if high is None else math.floor(high)
+    if not whole and high != 0:
+        first, last = 0, None
     options = [f"{sign}{decimal_range(first, last)}{_TAIL}?"]
-    if first == 0 and high != 0 and not whole:
-        # Any digit may open a tiny number. It may also stand alone, or a model that meant 7 could never stop.
-        return [*options, f"{sign}[1-9]{_TAIL}?"]
     if first > 1 and (leading := _leading_digits(first, last)):
         options.append(f"{sign}[{leading}]{_TAIL}")
     return options

@@ -14,6 +14,7 @@ import threading
 from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 
 import llguidance
@@ -31,6 +32,7 @@ _CONTROL_PREFIX = b"\xff"  # how llguidance tells a control token from text
 _GUIDES_A_COMPILE = 1000
 # For each mask llguidance tokenises all the text that is forced, and `a{300000}` forces a lot.
 _FORCED_CHARS = 2048
+_FORCED_TEXTS_KEPT = 1024  # the same keys are forced again and again
 # Sets of tokens that llguidance can allow at one stroke: its own, and one for text around tags and quotes.
 _SLICES = [*llguidance.LLTokenizer.general_slices(), r"""[^<>='"\\\x00-\x1F\x7F]+"""]
 
@@ -49,7 +51,7 @@ class _MatcherTokens:
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self._encode = lru_cache(_FORCED_TEXTS_KEPT)(vocabulary.encode)
         self.tokens = [
             _CONTROL_PREFIX + spelling if token in vocabulary.control_ids else spelling
             for token, spelling in enumerate(vocabulary.token_bytes)
@@ -75,7 +77,7 @@ class _MatcherTokens:
         return mask
 
     def __call__(self, text: str) -> list[int]:
-        return self._vocabulary.encode(text[:_FORCED_CHARS])
+        return self._encode(text[:_FORCED_CHARS])
 
 
 class Compiler:

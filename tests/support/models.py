@@ -22,6 +22,7 @@ from wholeturn.model.files import model_folder
 from wholeturn.model.loading import load_model
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PADDING = 40
 # Markers that are ordinary text in the real vocabularies too.
 _NEVER_TOKENS = ("</parameter>", "DSML", "<function=", "<invoke name=")
@@ -30,6 +31,11 @@ _NEVER_TOKENS = ("</parameter>", "DSML", "<function=", "<invoke name=")
 @cache
 def smollm2():
     return load_model(ModelSource(SMOLLM2))
+
+
+@cache
+def smolvlm():
+    return load_model(ModelSource(SMOLVLM))
 
 
 @cache
@@ -81,7 +87,7 @@ def stand_in_folder(folder: Path, family, template, special=()):
     return folder
 
 
-def mistral_folder(folder: Path, version):
+def mistral_folder(folder: Path, version, sees=False):
     """A model folder with one of mistral-common's own files: "spm", or Tekken at a version from 3 to 15.
 
     No Tekken file after v3 is on PyPI, so later ones are v3's ranks with their control tokens added.
@@ -95,7 +101,10 @@ def mistral_folder(folder: Path, version):
         shutil.copy(next(data.glob("*.model.v3")), folder / "tokenizer.model.v3")
         return folder
     tekken = json.loads((data / "tekken_240911.json").read_bytes())
-    tekken.pop("image", None)
+    if sees:
+        (folder / "params.json").write_text(json.dumps({"vision_encoder": {"patch_size": 16}}))
+    else:
+        tekken.pop("image", None)
     tekken["config"]["version"] = f"v{version}"
     if version > 3:
         names = [

@@ -13,6 +13,8 @@ from wholeturn.grammar.guide import allowed_tokens
 from wholeturn.service import Service
 from wholeturn.service.planning import Workshop
 
+PICTURE_TOKENS = 40
+
 
 @dataclass(frozen=True)
 class Script:
@@ -95,6 +97,7 @@ class ScriptedEngine:
         self.model, self.script, self.step_s = model, script, step_s
         self.info = EngineInfo(max_model_len, capacity)
         self.jobs, self.open, self.restarts, self.healthy = [], 0, 0, True
+        self.expanded = []
 
     async def start(self):
         return self.info
@@ -110,6 +113,10 @@ class ScriptedEngine:
 
     async def metrics(self):
         return ""
+
+    async def expand(self, picture):
+        self.expanded.append(picture)
+        return (self.model.picture_placeholder,) * PICTURE_TOKENS
 
     async def generate(self, job):
         script = self.script

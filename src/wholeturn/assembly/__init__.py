@@ -15,6 +15,7 @@ from wholeturn.assembly.settings import Settings, read_settings
 from wholeturn.engines import Engine
 from wholeturn.engines.llama import LlamaLaunch
 from wholeturn.engines.local import LocalEngine, LocalOptions
+from wholeturn.engines.vllm import VllmLaunch
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.gguf import gguf_file
 from wholeturn.model.loading import Model, load_model
@@ -51,6 +52,7 @@ def service_for(
         settings.limits,
         settings.on_limit,
         policy=settings.policy,
+        media=settings.media,
         ledger=SharedLedger(supervisor) if supervisor else None,
         metrics=metrics,
         compiler=compiler,
@@ -71,6 +73,10 @@ def engine_for(
     compiler = Compiler(model.vocabulary, limits.grammar_cache_entries)
     if supervisor:
         return RemoteEngine(SharedServer(supervisor), model.tokenizer, compiler, limits), compiler
+    if isinstance(target, VllmLaunch):
+        target = replace(
+            target, pictures=model.picture_placeholder is not None and settings.media.max_pictures > 0
+        )
     if isinstance(target, LlamaLaunch):
         target = replace(target, file=str(gguf_file(source.model, source.revision, source.download_dir)))
     return RemoteEngine(target, model.tokenizer, compiler, limits), compiler

@@ -14,6 +14,7 @@ from wholeturn.assembly.flags import Options, spelled, to_command_line
 from wholeturn.assembly.groups import EngineFlags, ModelFlags
 from wholeturn.assembly.values import count, flag_name, take
 from wholeturn.core.errors import SetupError
+from wholeturn.core.media import MediaOptions
 from wholeturn.engines.llama import HOW_TO_INSTALL, PROGRAM, LlamaLaunch
 from wholeturn.engines.local import LocalOptions
 from wholeturn.engines.remote import Upstream
@@ -29,7 +30,9 @@ def runs_on_llama(flags: ModelFlags, chosen: EngineFlags) -> bool:
     )
 
 
-def choose_engine(flags: ModelFlags, chosen: EngineFlags, options: Options) -> EngineChoice:
+def choose_engine(
+    flags: ModelFlags, chosen: EngineFlags, media: MediaOptions, options: Options
+) -> EngineChoice:
     if chosen.upstream is not None:
         return _upstream(chosen, options)
     if chosen.upstream_api_key:
@@ -37,7 +40,7 @@ def choose_engine(flags: ModelFlags, chosen: EngineFlags, options: Options) -> E
     if runs_on_llama(flags, chosen):
         return _llama(flags, options)
     if chosen.engine == "vllm" or (chosen.engine == "auto" and _vllm_can_run()):
-        return _vllm(flags, options)
+        return _vllm(flags, media, options)
     if is_gguf(flags.model):
         raise SetupError("the embedded engine does not read GGUF files: leave out --engine local")
     return _embedded(options)
@@ -77,7 +80,7 @@ def _embedded(options: Options) -> LocalOptions:
     return embedded
 
 
-def _vllm(flags: ModelFlags, options: Options) -> VllmLaunch:
+def _vllm(flags: ModelFlags, media: MediaOptions, options: Options) -> VllmLaunch:
     if find_spec("vllm") is None:
         raise SetupError("--engine vllm needs vLLM: install wholeturn with its `vllm` extra")
     if "drafts" in options:
@@ -87,6 +90,12 @@ def _vllm(flags: ModelFlags, options: Options) -> VllmLaunch:
         for option in dataclasses.fields(flags)
         if option.metadata["both_sides"] and (value := getattr(flags, option.name)) != option.default
     }
+    # It sizes its memory by these. It is never told where to fetch from, since it is handed only bytes.
+    sizes = {
+        "limit-mm-per-prompt": media.limit_mm_per_prompt,
+        "language-model-only": media.language_model_only,
+    }
+    shared |= {name: value for name, value in sizes.items() if value}
     sequences = count(options, "max-num-seqs")
     return VllmLaunch(
         (os.path.expanduser(flags.model), *to_command_line(shared | options)),

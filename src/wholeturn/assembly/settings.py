@@ -8,6 +8,7 @@ import dataclasses
 import logging
 import math
 import os
+import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,12 +21,14 @@ from wholeturn.assembly.groups import AppFlags, EngineFlags, ListenFlags, ModelF
 from wholeturn.assembly.values import convert, flag_name, opposite, pop, take
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import Limits
+from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import OnLimit
 from wholeturn.core.source import ModelSource
 
 logger = logging.getLogger(__name__)
 _Group = TypeVar("_Group")
+_HOST = re.compile(r"[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*")  # a name, or an IP address
 _STALL_MARGIN_S = 30  # so that vLLM's own limit on a step comes first
 
 
@@ -37,6 +40,7 @@ class Settings:
     limits: Limits
     engine: EngineChoice
     policy: Policy
+    media: MediaOptions
 
 
 def _flag_names(*groups: Any) -> set[str]:
@@ -46,7 +50,13 @@ def _flag_names(*groups: Any) -> set[str]:
 _LIMIT_ALIASES = {"sse-keep-alive-interval": "keep-alive-s", "shutdown-timeout": "drain-timeout-s"}
 _HTTP = _flag_names(AppFlags, ListenFlags, StoreOptions)
 OURS = frozenset(
-    {"config", "help", *_HTTP, *_LIMIT_ALIASES, *_flag_names(ModelFlags, EngineFlags, Limits, Policy)}
+    {
+        "config",
+        "help",
+        *_HTTP,
+        *_LIMIT_ALIASES,
+        *_flag_names(ModelFlags, EngineFlags, Limits, Policy, MediaOptions),
+    }
     | {*vllm_flags.ALWAYS_ON, *vllm_flags.NO_EFFECT, *vllm_flags.REFUSED}
 )
 
@@ -73,7 +83,7 @@ def read_settings(options: Options) -> Settings:
     options = dict(options)
     _settle_vllms_front_end(options)
     flags, limits, chosen = take(options, ModelFlags), _take_limits(options), take(options, EngineFlags)
-    policy = take(options, Policy)
+    policy, media = take(options, Policy), _take_media(options)
     if policy.loop_tokens < 0:
         raise SetupError("--loop-tokens must be a number of tokens, or 0 to turn the check off")
     _refuse_other_spellings(options, abbreviations=not runs_on_llama(flags, chosen))
@@ -94,8 +104,10 @@ def read_settings(options: Options) -> Settings:
         flags.tool_call_parser,
         flags.reasoning_parser,
     )
-    engine = choose_engine(flags, chosen, options)
-    return Settings(source, flags.served_model_name or (flags.model,), flags.on_limit, limits, engine, policy)
+    engine = choose_engine(flags, chosen, media, options)
+    return Settings(
+        source, flags.served_model_name or (flags.model,), flags.on_limit, limits, engine, policy, media
+    )
 
 
 def _settle_vllms_front_end(options: Options) -> None:
@@ -129,6 +141,20 @@ def _refuse_other_spellings(options: Options, abbreviations: bool) -> None:
             raise SetupError(
                 f"write {spelled(name)} in full: it may mean --{', --'.join(dict.fromkeys(meant))}"
             )
+
+
+def _take_media(options: Options) -> MediaOptions:
+    media = take(options, MediaOptions)
+    if type(media.max_pictures) is not int or media.max_pictures < 0:
+        raise SetupError('--limit-mm-per-prompt takes a count of images, such as {"image": 4}')
+    if (folder := media.allowed_local_media_path) and not os.path.isdir(os.path.expanduser(folder)):
+        raise SetupError(f"--allowed-local-media-path {folder} is not a folder")
+    for domain in media.allowed_media_domains:
+        if not _HOST.fullmatch(domain):
+            raise SetupError(
+                f"--allowed-media-domains takes whole host names, such as images.example.com, not {domain!r}"
+            )
+    return media
 
 
 def _take_limits(options: Options) -> Limits:

@@ -58,6 +58,7 @@ NO_EFFECT = _because(
         "tool-strict-level": "tool arguments are always enforced",
         "chat-template-content-format": "the template shows which form of content it takes",
         "reasoning-config": "the model's family says how its reasoning ends",
+        "media-io-kwargs interleave-mm-strings": "the front end decodes images and places them",
         "swap-space": "vLLM no longer has it",
         "enable-per-request-metrics": "responses do not carry these figures",
         "enable-force-include-usage": "a stream carries usage when the request asks for it",
@@ -66,7 +67,7 @@ NO_EFFECT = _because(
         "enable-server-load-tracking": "see /metrics for the load",
         "enable-tokenizer-info-endpoint enable-scale-out enable-offline-docs cohere-format "
         "cohere-is-reasoning-model enable-flash-late-interaction": "its routes are not served",
-        "trust-request-mm-kwargs mm-tensor-refs-config": "only text is served",
+        "trust-request-mm-kwargs mm-tensor-refs-config": "a request brings images as files, with no settings",
     }
 )
 
@@ -100,6 +101,7 @@ EMBEDDED_MEETS: dict[str, tuple[object, ...]] = {
     "data-parallel-size": (1, "1"),
     "enforce-eager": (True, False),
     "enable-chunked-prefill": (True,),
+    "skip-mm-profiling": (True, False),
     "disable-log-stats": (True, False),
     "disable-log-requests": (True,),
     "enable-log-requests": (False,),

@@ -24,6 +24,7 @@ from wholeturn.cli.lifetime import Door, HttpServer, Signals, in_daemon_thread, 
 from wholeturn.cli.listening import Listener, listening, server_config
 from wholeturn.core import logs
 from wholeturn.core.limits import Limits
+from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy
 from wholeturn.engines.local import LocalOptions
 from wholeturn.service import Service
@@ -38,6 +39,7 @@ _GROUPS = {
     "stored responses": StoreOptions,
     "listening": ListenFlags,
     "defaults of request fields": Policy,
+    "images": MediaOptions,
     "limits": Limits,
 }
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from wholeturn.core.request import Picture, Sampling
+from wholeturn.core.request import Sampling
 
 # A mask overruled the model if it forbade a token at least this likely, and the one taken was at most that.
 OVERRULED_PREFERRED, OVERRULED_CHOSEN = 0.5, 0.1
@@ -31,6 +31,24 @@ class MaskRules:
 
 
 @dataclass(frozen=True, slots=True)
+class PictureFile:
+    """An upright RGB picture, as PNG or JPEG, that a worker has decoded to its end."""
+
+    data: bytes = field(repr=False)
+    digest: bytes  # of the data: the only name by which anything may cache it
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedPicture:
+    """`prompt[start:end]` is this picture. The template wrote one `placeholder` there."""
+
+    file: PictureFile
+    start: int
+    end: int
+    placeholder: int
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     """Continue `prompt + generated` until an end token, or for `max_new_tokens`."""
 
@@ -42,7 +60,7 @@ class Job:
     sampling: Sampling  # with the model's defaults filled in; only `seed` and `logprobs` may be None
     adapter: str | None = None
     engine_fields: Mapping[str, Any] = field(default_factory=dict)
-    pictures: tuple[Picture, ...] = ()
+    pictures: tuple[PlacedPicture, ...] = ()
     stride: int = 1  # a hint: the engine may gather this many tokens into one step
     key_hints: tuple[tuple[str, ...], ...] = ()  # the keys of each object in their likely order, for drafts
 

@@ -21,11 +21,14 @@ class Limits:
     max_stop_strings: int = _limit(64, "stop strings in a request")
     max_stop_chars: int = _limit(4096, "characters in one stop string")
     max_bad_words: int = _limit(1024, "entries of bad_words in a request")
+    max_image_bytes: int = _limit(20 * MIB, "size of one image's file")
+    max_image_pixels: int = _limit(64_000_000, "pixels in one image")
     max_queue: int = _limit(1024, "choices that wait for the engine")
 
     queue_timeout_s: float = _limit(300.0, "wait for a place in the engine")
     stall_timeout_s: float = _limit(330.0, "silence from the engine; vLLM allows one step 300 s")
     request_timeout_s: float = _limit(1800.0, "a whole request; `on_limit` then decides how it ends")
+    image_fetch_timeout_s: float = _limit(10.0, "fetching one image, with its redirects")
     drain_timeout_s: float = _limit(30.0, "time that open requests get after SIGTERM")
     restart_timeout_s: float = _limit(
         600.0, "a restart of the engine, or four times its first start if longer"
@@ -46,6 +49,7 @@ class Limits:
 
     plan_cache_bytes: int = _limit(128 * MIB, "prepared constraints kept, by their estimated memory")
     tool_cache_bytes: int = _limit(256 * MIB, "prepared tools kept, by their estimated memory")
+    image_cache_bytes: int = _limit(256 * MIB, "prepared images kept, and the most that one request may hold")
     refusal_cache_entries: int = _limit(1024, "failed constraints remembered")
     refusal_life_s: float = _limit(3600.0, "time for which a failed constraint is remembered")
     grammar_cache_entries: int = _limit(128, "compiled grammars kept in the engine")

@@ -38,7 +38,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Picture:
-    """A caller gives a URL or a file's bytes. An engine gets only PNG bytes that we wrote."""
+    """As the caller gave it: a URL, or a file's bytes. An engine gets only a `PictureFile`."""
 
     source: str | bytes = field(repr=False)
     param: str = "messages"  # the part to name in a refusal

@@ -17,9 +17,7 @@ def with_pictures(chat: Chat, prepare: Callable[[Picture], Picture], warnings: l
     """
     if not any(message.pictures for message in chat.messages):
         return chat
-    messages = list(chat.messages)
-    # A final assistant message may be the start of the answer, so it does not make the question history.
-    answered = max((at for at, each in enumerate(messages[:-1]) if each.role == "assistant"), default=-1)
+    messages, answered = list(chat.messages), _last_answer(chat)
     for at, message in enumerate(messages):
         if not message.pictures:
             continue
@@ -36,6 +34,16 @@ def with_pictures(chat: Chat, prepare: Callable[[Picture], Picture], warnings: l
                 texts.append("\n" * bool(texts[-1]) + _NOTE + ("\n" + after if after else ""))
         messages[at] = replace(message, content="".join(texts), pictures=tuple(kept))
     return replace(chat, messages=tuple(messages))
+
+
+def just_attached(chat: Chat) -> list[Picture]:
+    unanswered = chat.messages[_last_answer(chat) + 1 :]
+    return [picture for message in unanswered if message.role == "user" for picture in message.pictures]
+
+
+def _last_answer(chat: Chat) -> int:
+    """A final assistant message may be the start of the answer, so it does not make the question history."""
+    return max((at for at, each in enumerate(chat.messages[:-1]) if each.role == "assistant"), default=-1)
 
 
 def unseen(picture: Picture) -> Picture:

@@ -18,6 +18,7 @@ from wholeturn.model.files import model_folder, read_config, read_json
 from wholeturn.model.huggingface import HuggingFaceTokenizer
 from wholeturn.model.mistral import MistralTokenizer
 from wholeturn.model.prompts import MistralPrompts, TemplatePrompts
+from wholeturn.model.sight import find_placeholder
 from wholeturn.model.template_source import choose_template
 from wholeturn.model.tokenizer import Tokenizer, load_tokenizer
 from wholeturn.model.vocabulary import Vocabulary
@@ -38,6 +39,7 @@ class Model:
     max_new_tokens: int | None = None  # for a request that sets no limit
     token_cap: int | None = None  # for every request
     origin: Origin = "bundled"  # of the format
+    picture_placeholder: int | None = None  # None: it reads only text
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -88,7 +90,10 @@ def load_model(source: ModelSource) -> Model:
     # As in vLLM, the model's own max_new_tokens is a default, and the operator's is a cap.
     operators = source.generation_overrides if source.generation_config in ("auto", "vllm") else settings
     limits = (settings.get("max_new_tokens"), operators.get("max_new_tokens"))
-    return Model(tokenizer, prompts, layout, end_ids, Sampling(**sampling), *limits, origin=choice.origin)
+    placeholder = find_placeholder(config, prompts, tokenizer.vocabulary)
+    return Model(
+        tokenizer, prompts, layout, end_ids, Sampling(**sampling), *limits, choice.origin, placeholder
+    )
 
 
 def _format_and_prompts(

@@ -3,19 +3,33 @@
 import re
 from functools import cached_property, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from wholeturn.core.errors import SetupError
 from wholeturn.model.token_cache import TokenCache
 from wholeturn.model.vocabulary import Vocabulary
 
 _FILE_NAME = re.compile(r"tekken.*\.json|.*\.model\.v\d+(m1)?")
+_NO_PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def find_mistral_file(folder: Path) -> Path | None:
     found = [file for file in folder.iterdir() if _FILE_NAME.fullmatch(file.name)]
     return max(found, key=lambda file: (file.suffix == ".json", file.name), default=None)
+
+
+class _PlaceholderEncoder:
+    """Writes one token for a picture, as a template does. The library's own would open any URL."""
+
+    def __init__(self, special_ids: Any) -> None:
+        self.special_ids = special_ids
+
+    def __call__(self, _: object) -> Any:
+        return SimpleNamespace(tokens=[self.special_ids.img], image=np.empty(0))
 
 
 class _Library:
@@ -40,6 +54,8 @@ class _Library:
             return [pieces.bos_id] * bos + cache.encode(text, plain) + [pieces.eos_id] * eos
 
         pieces.encode = encode
+        if encoder := loaded.instruct_tokenizer.image_encoder:
+            loaded.instruct_tokenizer.image_encoder = _PlaceholderEncoder(encoder.special_ids)
         return loaded
 
     @property
@@ -94,6 +110,10 @@ class MistralTokenizer:
 
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in message.items() if key in ("role", "content", "tool_calls")}
+        if isinstance(message["content"], list):
+            kept["content"] = [
+                _NO_PICTURE if part["type"] == "image" else part for part in message["content"]
+            ]
         if message["role"] == "tool":
             kept["tool_call_id"] = message["tool_call_id"]
         if message.get("tool_calls") and not message["content"].strip():

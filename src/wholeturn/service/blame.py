@@ -38,7 +38,12 @@ def traits_of(plan: Plan, contract_param: str, contract_key: bytes) -> tuple[Tra
     values |= {**request.engine_fields, **({"model": plan.adapter} if plan.adapter else {})}
     values |= {"max_tokens": request.max_tokens} if request.max_tokens else {}
     # Integers hash alike in every process, and a long prompt would be slow to pickle.
-    values["messages" if plan.chat.messages else "prompt"] = hash(prompt.tokens), replace(prompt, tokens=())
+    told = (
+        hash(prompt.tokens),
+        [each.file.digest for each in prompt.pictures],
+        replace(prompt, tokens=(), pictures=()),
+    )
+    values["messages" if plan.chat.messages else "prompt"] = told
     traits = [Trait(contract_param, contract_key, provable=False)] if plan.contract.grammar else []
     traits += (Trait(name, digest(value)) for name, value in values.items())
     return (*traits, Trait(None, digest([trait.digest for trait in traits]), provable=False))

@@ -10,6 +10,7 @@ from typing import Self
 
 from wholeturn.core.errors import EngineUnavailable, Overloaded, RequestError, UnknownModel
 from wholeturn.core.limits import Limits
+from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, OnLimit, Request
 from wholeturn.engines import Engine, EngineInfo
@@ -18,6 +19,7 @@ from wholeturn.model.loading import Model
 from wholeturn.service.blame import Trait, traits_of
 from wholeturn.service.checks import check_request, check_token_ids
 from wholeturn.service.contracts import Contracts, Entry
+from wholeturn.service.gallery import Gallery
 from wholeturn.service.ledger import Books, Ledger, Load, LocalLedger
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.planning import Examination, WorkerLost, Workers, time_limit_s
@@ -46,6 +48,7 @@ class Service:
         on_limit: OnLimit = "report",
         *,
         policy: Policy = Policy(),  # noqa: B008
+        media: MediaOptions = MediaOptions(),  # noqa: B008
         ledger: Ledger | None = None,
         metrics: Metrics | None = None,
         workers: Workers | None = None,
@@ -66,6 +69,7 @@ class Service:
         self._ledger = ledger or LocalLedger(Books(limits))
         self._metrics = metrics or Metrics(self._names[0])
         self._contracts = Contracts(self._workers, limits, self._metrics)
+        self._gallery = Gallery(engine, self._workers, media, limits)
         self._info = EngineInfo(0, 0)
         self._runner: Runner | None = None
         self._watchdog: asyncio.Task[None] | None = None
@@ -261,7 +265,14 @@ class Service:
     async def _prepare(self, request: Request, policy: Policy) -> tuple[Entry, Prompt]:
         entry = await self._contracts.get(Terms.of(request, policy.json_layout))
         left_out = {name for name, _ in entry.contract.left_out}
-        return entry, await self._render(brief(request, policy), left_out)
+        request, placeholder = brief(request, policy), self.model.picture_placeholder
+        chat = request.prompt
+        if placeholder is None or not (isinstance(chat, Chat) and any(m.pictures for m in chat.messages)):
+            return entry, await self._render(request, left_out)
+        shown = await self._gallery.show(chat)
+        return entry, shown.expand(
+            await self._render(replace(request, prompt=shown.chat), left_out), placeholder
+        )
 
     async def _render(self, request: Request, left_out: set[str]) -> Prompt:
         source, param = request.prompt, "prompt"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from wholeturn.core.job import PlacedPicture
 from wholeturn.core.request import Chat, Picture, RawPrompt, Request
 from wholeturn.formats.layout import Start
 from wholeturn.model.blindness import unseen, with_pictures
@@ -20,12 +21,12 @@ class Prompt:
     start: Start
     bad_words: tuple[tuple[int, ...], ...] = ()
     warnings: tuple[str, ...] = ()
-    pictures: tuple[Picture, ...] = ()
-    picture_tokens: int = 0  # beyond those in `tokens`
+    unplaced: tuple[Picture, ...] = ()  # one for each placeholder, until the service expands those
+    pictures: tuple[PlacedPicture, ...] = ()
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.picture_tokens
+        return len(self.tokens)
 
 
 def render_prompt(request: Request, model: Model) -> Prompt:
@@ -57,7 +58,8 @@ def render_prompt(request: Request, model: Model) -> Prompt:
 def _render(source: Chat | RawPrompt, model: Model, warnings: list[str]) -> Rendering:
     if isinstance(source, Chat) and model.prompts:
         chat = replace(source, tools=each_once(source.tools, warnings))
-        return model.prompts.render(with_pictures(chat, unseen, warnings))
+        sees = model.picture_placeholder is not None
+        return model.prompts.render(chat if sees else with_pictures(chat, unseen, warnings))
     if isinstance(source, RawPrompt) and isinstance(source.source, str) and len(source.source) > _LONG_CHARS:
         # A tokenizer's time and memory grow faster than one long text does.
         encode = model.tokenizer.encode

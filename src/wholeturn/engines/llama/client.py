@@ -16,7 +16,8 @@ from typing import Any, Self
 
 import msgspec
 
-from wholeturn.core.job import Job, MaskRules, Step, TokenScore
+from wholeturn.core.errors import RequestError
+from wholeturn.core.job import Job, MaskRules, PictureFile, Step, TokenScore
 from wholeturn.core.request import Sampling
 from wholeturn.engines import BAN, EngineInfo
 from wholeturn.engines.llama.characters import Characters
@@ -109,6 +110,9 @@ class LlamaClient:
                     raise
         if not received:
             yield await self._choose_here(job, body)
+
+    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
+        raise RequestError("images are served on vLLM and the embedded engine, but not on llama-server")
 
     async def check_working(self, timeout_s: float) -> None:
         await self._http.fetch("/slots", timeout_s=timeout_s)  # answered between two steps of the model

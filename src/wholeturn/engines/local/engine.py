@@ -16,13 +16,13 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from wholeturn.core.errors import EngineUnavailable, SetupError, WholeturnError
-from wholeturn.core.job import Job, Step, TokenScore
+from wholeturn.core.job import Job, PictureFile, Step, TokenScore
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
 from wholeturn.engines import EngineInfo, EngineStatus
 from wholeturn.engines.backoff import Backoff
 from wholeturn.engines.local import messages
-from wholeturn.engines.local.messages import Abort, Add, Counters, Load, Report, Update
+from wholeturn.engines.local.messages import Abort, Add, Counters, Expand, Load, Report, Update
 from wholeturn.engines.local.options import LocalOptions
 from wholeturn.model.vocabulary import Vocabulary
 
@@ -158,13 +158,20 @@ class LocalEngine:
         jobs = max(self._report.jobs, len(self._mailboxes))
         return EngineStatus(self._child is not None, jobs, self._report.kv_usage, self._restarts)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+    def generate(self, job: Job) -> AsyncGenerator[Step, None]:
+        return self._steps(Add(next(self._keys), job))
+
+    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
+        async with contextlib.aclosing(self._steps(Expand(next(self._keys), picture))) as steps:
+            return tuple([token async for step in steps for token in step.tokens])
+
+    async def _steps(self, order: Add | Expand) -> AsyncGenerator[Step, None]:
         if (child := self._child) is None:
             raise EngineUnavailable(
                 "the engine is restarting" if self._supervisor else "the engine is stopped"
             )
-        key, mailbox = next(self._keys), _Mailbox()
-        child.send(Add(key, job))
+        key, mailbox = order.key, _Mailbox()
+        child.send(order)
         self._mailboxes[key] = mailbox
         try:
             while True:

@@ -1,7 +1,7 @@
 """What the engine's two processes say to each other, as length-prefixed pickles on a private socket pair.
 
-The parent sends `Load`, the vocabulary, then any number of `Add` and `Abort`. The child answers with
-the context length or a `SetupError`, then one `Report` a step.
+The parent sends `Load`, the vocabulary, then any number of `Add`, `Expand` and `Abort`. The child answers
+with the context length or a `SetupError`, then one `Report` a step.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from wholeturn.core.errors import WholeturnError
-from wholeturn.core.job import Job, Step
+from wholeturn.core.job import Job, PictureFile, Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.local.options import LocalOptions
@@ -31,6 +31,14 @@ class Load:
 class Add:
     key: int
     job: Job
+
+
+@dataclass(frozen=True, slots=True)
+class Expand:
+    """Answered by one `Update`, whose step holds the picture's tokens."""
+
+    key: int
+    picture: PictureFile
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,30 @@ class Readout:
     ids: TokenIds | None = None
 
 
+class Features(Protocol):
+    """What a `Vision` made of one picture. Only networks look inside."""
+
+    @property
+    def size_bytes(self) -> int: ...
+
+
+class Vision(Protocol):
+    """Both methods take a `PictureFile`'s data, and may run at once, beside the network."""
+
+    def expand(self, file: bytes) -> tuple[int, ...]: ...
+
+    def encode(self, file: bytes) -> Features: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Seen:
+    """A picture, and the positions of its tokens."""
+
+    start: int
+    end: int
+    features: Features
+
+
 @dataclass(frozen=True, slots=True)
 class Span:
     owner: int
@@ -28,6 +52,7 @@ class Span:
     start: int  # the position of the first token; every earlier one is in the cache
     blocks: Sequence[int]  # position p is kept in blocks[p // block_tokens]
     readouts: Sequence[Readout] = ()
+    pictures: Sequence[Seen] = ()  # those that have tokens in the span
 
 
 class Network(Protocol):
@@ -39,6 +64,9 @@ class Network(Protocol):
 
     def forward(self, spans: Sequence[Span]) -> list[list[Logits]]:
         """For each span, one vector for each of its readouts."""
+
+    def span_end(self, wanted: int, pictures: Sequence[Seen]) -> int:
+        """The first position, from `wanted` on, at which a span may end among these pictures."""
 
     def release(self, owner: int) -> None:
         """Forget whatever is kept for a sequence outside the blocks."""

@@ -1,7 +1,7 @@
 """The embedded engine's settings. Each field is a flag, under vLLM's name where it has one."""
 
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from wholeturn.core.errors import SetupError
 
@@ -32,6 +32,7 @@ class LocalOptions:
     enable_prefix_caching: bool = _option(True, "reuse the work done on a prompt's beginning")
     drafts: bool = _option(True, "guess tokens from the prompt and the grammar; output is unchanged")
     model_impl: str = _option("auto", "auto, or transformers to leave out the native CPU kernels")
+    mm_processor_kwargs: dict[str, Any] | None = _option(None, "settings of the image processor, as JSON")  # noqa: RUF009
     seed: int | None = _option(None, "seeds the requests that bring no seed of their own")
 
     def __post_init__(self) -> None:

@@ -12,15 +12,17 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from wholeturn.core.errors import GenerationFault, RequestError, TooSlow, WholeturnError
 from wholeturn.core.job import Job
 from wholeturn.core.limits import Limits
 from wholeturn.engines.local.blocks import BlockPool
 from wholeturn.engines.local.drafts import Drafter
+from wholeturn.engines.local.eyes import Eyes
 from wholeturn.engines.local.lookahead import Lookahead
 from wholeturn.engines.local.messages import Counters, Update
-from wholeturn.engines.local.network import Logits, Network, Span
+from wholeturn.engines.local.network import Logits, Network, Seen, Span
 from wholeturn.engines.local.options import LocalOptions
 from wholeturn.engines.local.sampling import Sampler
 from wholeturn.engines.local.sequence import PendingChain, Sequence
@@ -49,10 +51,12 @@ class Scheduler:
         options: LocalOptions,
         limits: Limits,
         max_model_len: int,
+        eyes: Eyes | None = None,
     ) -> None:
         assert max_model_len <= network.block_count * network.block_tokens, "one job alone must always fit"
         self.counters = Counters()
         self._network = network
+        self._eyes = eyes
         self._compiler = compiler
         self._threads = threads
         self._options = options
@@ -79,7 +83,7 @@ class Scheduler:
         try:
             sequence = self._sequence(key, job)
         except Exception as error:
-            self._updates.append(Update(key, None, done=True, error=_typed(error, job)))
+            self._updates.append(Update(key, None, done=True, error=typed(error, job.id)))
             return
         if sequence.finished:
             self._updates.append(Update(key, None, done=True))
@@ -94,11 +98,12 @@ class Scheduler:
     def step(self) -> list[Update]:
         self._admit()
         self._collect_chains()
+        self._collect_pictures()
         self._make_room()
         if batch := self._schedule():
             self._run(batch)
             self._collect_chains()
-        elif pending := [sequence.pending.future for sequence in self._running if sequence.pending]:
+        elif pending := self._awaited():
             futures.wait(pending, self._threads.patience_s, futures.FIRST_COMPLETED)
         for sequence in self._running:
             # Forced tokens are known before the prompt is read. Sent then, they would fake a quick start.
@@ -204,8 +209,12 @@ class Scheduler:
             if sequence is first:
                 reserved = 0
             count = min(ready[sequence], budget - reserved)
+            if sequence.seen and count > 0:
+                end = self._network.span_end(sequence.computed + count, list(sequence.seen.values()))
+                count = end - sequence.computed
             digest = self._next_digest(sequence)
-            if count <= 0 or digest in claimed:  # the same block will be in the cache after this step
+            # A block that is claimed will be in the cache after this step.
+            if not 0 < count <= ready[sequence] or digest in claimed:
                 continue
             if digest:
                 claimed.add(digest)
@@ -238,6 +247,25 @@ class Scheduler:
             for index in range(span.start // size, sequence.computed // size):
                 self._pool.publish(sequence.blocks[index], sequence.digest(index, size))
         self._continue(sequence)
+
+    # Pictures
+
+    def _collect_pictures(self) -> None:
+        """A job asks for one picture at a time, so that a job with many does not keep the others waiting."""
+        for sequence in [sequence for sequence in self._running if sequence.job.pictures]:
+            with self._isolating(sequence):
+                assert self._eyes, "a job with pictures needs an engine that sees"
+                while unseen := sequence.unseen:
+                    sequence.looking = sequence.looking or (unseen, self._eyes.encode(unseen.file))
+                    picture, features = sequence.looking
+                    if not features.done():
+                        break
+                    sequence.seen[picture.start] = Seen(picture.start, picture.end, features.result())
+                    sequence.looking = None
+
+    def _awaited(self) -> list[futures.Future[Any]]:
+        chains: list[futures.Future[Any]] = [each.pending.future for each in self._running if each.pending]
+        return chains + [each.looking[1] for each in self._running if each.looking]
 
     # Grammar work
 
@@ -290,7 +318,7 @@ class Scheduler:
             if not isinstance(error, RequestError):
                 for block in sequence.blocks:  # they may hold NaNs, which a resume must not inherit
                     self._pool.withdraw(block)
-            self._end(sequence, _typed(error, sequence.job))
+            self._end(sequence, typed(error, sequence.job.id))
 
     def _end(self, sequence: Sequence, error: WholeturnError | None = None) -> None:
         self._updates.append(Update(sequence.key, sequence.news(), done=True, error=error))
@@ -302,6 +330,8 @@ class Scheduler:
         self._release(sequence)
         if sequence.pending:
             sequence.pending.future.cancel()
+        if sequence.looking:
+            sequence.looking[1].cancel()
 
 
 def _rank(sequence: Sequence) -> tuple[int, int]:
@@ -323,8 +353,8 @@ def _check(job: Job, width: int, token_count: int, max_model_len: int) -> None:
         raise RequestError("priority must be an integer", "priority")
 
 
-def _typed(error: Exception, job: Job) -> WholeturnError:
+def typed(error: Exception, job_id: str) -> WholeturnError:
     if isinstance(error, WholeturnError):
         return error
-    logger.error("job %s failed", job.id, exc_info=error)
+    logger.error("job %s failed", job_id, exc_info=error)
     return GenerationFault(f"the engine failed on this request: {type(error).__name__}: {str(error)[:300]}")

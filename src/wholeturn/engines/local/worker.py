@@ -7,15 +7,18 @@ import queue
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NoReturn
 
 from wholeturn.core import logs
 from wholeturn.core.errors import SetupError
+from wholeturn.core.job import Step
 from wholeturn.engines.local import messages
-from wholeturn.engines.local.messages import Abort, Add, Load, Report
-from wholeturn.engines.local.network import Network
-from wholeturn.engines.local.scheduler import Scheduler, Threads
+from wholeturn.engines.local.eyes import Eyes
+from wholeturn.engines.local.messages import Abort, Add, Expand, Load, Report, Update
+from wholeturn.engines.local.network import Network, Vision
+from wholeturn.engines.local.scheduler import Scheduler, Threads, typed
 from wholeturn.grammar.guide import Compiler
 
 _HEARTBEAT_S = 1.0
@@ -34,17 +37,18 @@ def serve(parent: socket.socket) -> NoReturn:
     compiler = executor.submit(lambda: Compiler(inbox.get(), limits.grammar_cache_entries))
     gc.disable()  # collections are a fifth of the time that importing torch and transformers takes
     try:
-        network, max_model_len = _load(load)
+        network, max_model_len, vision = _load(load)
     except SetupError as error:
         parent.sendall(messages.frame(SetupError(str(error))))
         os._exit(1)
     threads = Threads(executor, time.monotonic)
-    scheduler = Scheduler(network, compiler.result(), threads, options, limits, max_model_len)
+    eyes = Eyes(vision, limits.image_cache_bytes)
+    scheduler = Scheduler(network, compiler.result(), threads, options, limits, max_model_len, eyes)
     gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a step
     gc.enable()
     try:
         parent.sendall(messages.frame(max_model_len))
-        _turn(scheduler, inbox, parent)
+        _turn(scheduler, eyes, inbox, parent)
     except ConnectionError:
         os._exit(0)
     except BaseException:
@@ -65,7 +69,7 @@ def _listen(parent: socket.socket, inbox: queue.SimpleQueue[Any]) -> NoReturn:
         os._exit(1)
 
 
-def _load(load: Load) -> tuple[Network, int]:
+def _load(load: Load) -> tuple[Network, int, Vision]:
     try:
         from wholeturn.engines.local.models.load import load_network
     except ModuleNotFoundError as error:
@@ -76,7 +80,7 @@ def _load(load: Load) -> tuple[Network, int]:
     return load_network(load.source, load.options)
 
 
-def _turn(scheduler: Scheduler, inbox: queue.SimpleQueue[Any], parent: socket.socket) -> NoReturn:
+def _turn(scheduler: Scheduler, eyes: Eyes, inbox: queue.SimpleQueue[Any], parent: socket.socket) -> NoReturn:
     last_beat_s = time.monotonic()
     while True:
         orders = [] if scheduler.jobs else [inbox.get()]
@@ -85,11 +89,21 @@ def _turn(scheduler: Scheduler, inbox: queue.SimpleQueue[Any], parent: socket.so
             match order:
                 case Add(key, job):
                     scheduler.add(key, job)
+                case Expand(key, picture):
+                    eyes.expand(picture).add_done_callback(partial(_post_expansion, inbox, key))
                 case Abort(key):
                     scheduler.abort(key)
-        updates = scheduler.step()
+        updates = [order for order in orders if isinstance(order, Update)] + scheduler.step()
         if heartbeat := time.monotonic() - last_beat_s >= _HEARTBEAT_S:
             last_beat_s = time.monotonic()
         if updates or orders or heartbeat:
             report = Report(updates, scheduler.jobs, scheduler.kv_usage, scheduler.counters, heartbeat)
             parent.sendall(messages.frame(report))
+
+
+def _post_expansion(inbox: queue.SimpleQueue[Any], key: int, expansion: Future[tuple[int, ...]]) -> None:
+    """Through the inbox, which wakes the loop: it alone writes to the parent."""
+    try:
+        inbox.put(Update(key, Step(expansion.result()), done=True))
+    except Exception as error:
+        inbox.put(Update(key, None, done=True, error=typed(error, "for an image")))

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from wholeturn.core.job import Job, Step
+from wholeturn.core.job import Job, PictureFile, Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines import EngineInfo
 from wholeturn.engines.remote.connection import Connection, Mismatch
@@ -36,6 +36,9 @@ class Client(Protocol):
 
         Without masks it ignores all rules but `allowed_ids` and as many of `excluded` as it has room for.
         """
+
+    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
+        """As `Engine.expand`. Raises `ServerError`, or a typed error."""
 
     async def check_working(self, timeout_s: float) -> None:
         """Return if the model is taking steps. A job in a long prefill or a queue is silent too."""

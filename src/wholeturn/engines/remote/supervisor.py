@@ -18,7 +18,7 @@ from wholeturn.core.errors import (
     SetupError,
     WholeturnError,
 )
-from wholeturn.core.job import Job, Step
+from wholeturn.core.job import Job, PictureFile, Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines import BAN, EngineInfo, EngineStatus
 from wholeturn.engines.backoff import Backoff
@@ -127,11 +127,7 @@ class RemoteEngine:
         return EngineStatus(healthy, jobs, self._kv_usage if jobs else 0.0, self._restarts, self._working_at)
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
-        server = self._server
-        if server is None or server.failure:
-            raise EngineUnavailable(
-                "The engine is restarting" if self._supervisor else "The engine is stopped"
-            )
+        server = self._live_server()
         client, key, now = server.client, object(), asyncio.get_running_loop().time
         job = _with_bans_as_rules(job) if len(job.sampling.logit_bias) > client.max_listed else job
         self._heard[key] = now()
@@ -160,6 +156,20 @@ class RemoteEngine:
             raise await _explain(server, error) from error
         finally:
             del self._heard[key]
+
+    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
+        server = self._live_server()
+        try:
+            return await server.client.expand(picture)
+        except ServerError as error:
+            raise await _explain(server, error) from error
+
+    def _live_server(self) -> _Server:
+        if self._server is None or self._server.failure:
+            raise EngineUnavailable(
+                "The engine is restarting" if self._supervisor else "The engine is stopped"
+            )
+        return self._server
 
     async def metrics(self) -> str:
         if self._server is None or self._server.failure:

@@ -14,12 +14,12 @@ from typing import Any, Self
 import msgspec
 
 from wholeturn.core.errors import GenerationFault, TooSlow
-from wholeturn.core.job import Job, MaskRules, Step, TokenScore
+from wholeturn.core.job import Job, MaskRules, PictureFile, Step, TokenScore
 from wholeturn.core.request import Sampling
 from wholeturn.engines import BAN, EngineInfo
 from wholeturn.engines.remote.client import Visit, check_vocabulary
 from wholeturn.engines.remote.connection import UNREADABLE, Mismatch, ServerError
-from wholeturn.engines.vllm import bounds, wire
+from wholeturn.engines.vllm import bounds, pictures, wire
 from wholeturn.model.mistral import MistralTokenizer
 
 _FIELDS = frozenset({"priority", "cache_salt", "vllm_xargs", "watermarking"})
@@ -47,6 +47,7 @@ class VllmClient:
         )
         self._http = visit.http
         self._vocabulary = visit.tokenizer.vocabulary
+        self._takes_expanded = isinstance(visit.tokenizer, MistralTokenizer)
         self._setup = wire.Setup(
             version("wholeturn"),
             "mistral" if isinstance(visit.tokenizer, MistralTokenizer) else "hf",
@@ -77,8 +78,13 @@ class VllmClient:
     async def complete(self, job: Job) -> AsyncGenerator[Step, None]:
         """All tokens that have arrived are one step. The last waits for the usage, which follows at once."""
         reader = _Reader(job)
+        route, body = (
+            (pictures.ROUTE, self._picture_body(job))
+            if job.pictures
+            else ("/v1/completions", self._body(job))
+        )
         try:
-            async with aclosing(self._http.events("/v1/completions", self._body(job))) as arrivals:
+            async with aclosing(self._http.events(route, body)) as arrivals:
                 async for events in arrivals:
                     reader.read(events)
                     if reader.error:
@@ -93,6 +99,9 @@ class VllmClient:
                 raise ServerError("the stream broke off")
         except ServerError as error:
             raise _in_our_terms(error) from None
+
+    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
+        return await pictures.expand(self._http, picture)
 
     async def check_working(self, timeout_s: float) -> None:
         await self._http.fetch(f"/health_generate?timeout_s={timeout_s}", timeout_s=timeout_s + 1)
@@ -124,6 +133,21 @@ class VllmClient:
             "return_tokens_as_token_ids": True,
         }
         return {name: value for name, value in body.items() if value is not None}
+
+    def _picture_body(self, job: Job) -> dict[str, Any]:
+        fields = {name: value for name, value in job.engine_fields.items() if name != "vllm_xargs"}
+        sampling = self._sampling(job) | {"extra_args": self._extra_args(job) or None, "detokenize": False}
+        prompt = job.prompt if self._takes_expanded else pictures.unexpanded(job)
+        return {
+            "sampling_params": sampling | {"watermarking": fields.pop("watermarking", None)},
+            **fields,
+            "model": job.adapter,
+            "request_id": job.id,
+            "token_ids": prompt + job.generated,
+            "content_parts": [{"type": "image_url", "url": pictures.data_url(p.file)} for p in job.pictures],
+            "stream": True,
+            "stream_options": None if job.generated else {"include_usage": True},
+        }
 
     def _sampling(self, job: Job) -> dict[str, Any]:
         """vLLM's stop rules and word filters ignore the grammar, so the caller's are in our rules instead."""
@@ -200,6 +224,8 @@ class _Reader:
             self._cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
 
     def _scored(self, logprobs: dict[str, Any]) -> list[TokenScore]:
+        if "content" in logprobs:
+            return [pictures.score(entry, self._alternatives) for entry in logprobs["content"]]
         scores = []
         for own, others in zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True):
             ranked = sorted(others.items(), key=lambda item: -item[1])[: self._alternatives]

@@ -9,18 +9,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+)
 from transformers.utils import logging as transformers_logging
 
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import MIB
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.local.models import kernels, machine
-from wholeturn.engines.local.models.native import NativeNetwork, fits_panels, is_llama_shaped
+from wholeturn.engines.local.models.native import MODEL_TYPES, NativeNetwork, fits_panels, is_llama_shaped
 from wholeturn.engines.local.models.packing import pack_linears
 from wholeturn.engines.local.models.paged import PagedNetwork, Unfit
 from wholeturn.engines.local.models.stock import StockNetwork
-from wholeturn.engines.local.network import Readout, Span
+from wholeturn.engines.local.models.vision import NoVision, TransformersVision, sees, text_model
+from wholeturn.engines.local.network import Readout, Span, Vision
 from wholeturn.engines.local.options import DTYPES, LocalOptions
 
 logger = logging.getLogger(__name__)
@@ -33,8 +41,8 @@ _CPU_CACHE_BYTES = 512 * MIB  # by default; more if one whole context needs it
 _TRIAL_TOKENS = 12
 
 
-def load_network(source: ModelSource, options: LocalOptions) -> tuple[AnyNetwork, int]:
-    """Returns a network that is ready for work, and the context length that it serves."""
+def load_network(source: ModelSource, options: LocalOptions) -> tuple[AnyNetwork, int, Vision]:
+    """Returns a network that is ready for work, the context length that it serves, and the model's vision."""
     started_s = time.monotonic()
     if not logger.isEnabledFor(logging.INFO) and not sys.stderr.isatty():
         transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -44,6 +52,7 @@ def load_network(source: ModelSource, options: LocalOptions) -> tuple[AnyNetwork
         model = _load_model(source, options)
         stated, device, dtype = _stated_context(model.config), model.device, _name(model.dtype)
         network = choose_network(model, options)
+        vision = _load_vision(model, source, options)
         del model
         gc.collect()
         max_model_len = _allocate(network, options, stated, device)
@@ -58,25 +67,34 @@ def load_network(source: ModelSource, options: LocalOptions) -> tuple[AnyNetwork
         *(time.monotonic() - started_s, options.quantization or dtype, device, type(network).__name__),
         *(max_model_len, network.block_count * network.block_tokens),
     )
-    return network, max_model_len
+    return network, max_model_len, vision
 
 
 def choose_network(model: Any, options: LocalOptions) -> AnyNetwork:
-    if options.model_impl == "auto" and model.device.type == "cpu" and is_llama_shaped(model):
+    separable = sees(model) and model.config.get_text_config().model_type in MODEL_TYPES
+    text = text_model(model) if separable else model
+    native, on_cpu = None, model.device.type == "cpu"
+    if options.model_impl == "auto" and on_cpu and is_llama_shaped(text):
         try:
             library = kernels.build(options.quantization or _name(model.dtype), _name(model.dtype))
         except kernels.BuildFailed as error:
             logger.warning("install a C compiler with OpenMP, such as gcc, to run much faster (%s)", error)
         else:
-            if fits_panels(model, library.panel_size()):
-                return NativeNetwork(model, library, int8=options.quantization == "int8")
-    if options.quantization:
+            if fits_panels(text, library.panel_size()):
+                native = NativeNetwork(text, library, int8=options.quantization == "int8")
+    if native and not separable:
+        return native
+    if native:
+        text.to("meta")  # frees the decoder's weights; only the vision encoder is still run by torch
+    elif options.quantization:
         raise SetupError(
             "--quantization int8 needs the native kernels: a Llama, Mistral or Qwen model in bfloat16 or "
             "float32, a CPU and a C compiler"
         )
-    if options.dtype == "auto" and model.device.type == "cpu" and not _cpu_multiplies(model.dtype):
+    if options.dtype == "auto" and on_cpu and not _cpu_multiplies(model.dtype):
         model.float()
+    if native:
+        return native
     trial = _Trial(model)
     try:
         return _paged_network(model, trial)
@@ -126,14 +144,31 @@ class _Trial:
         return None if agrees else "it keeps state outside its attention"
 
 
-def _load_model(source: ModelSource, options: LocalOptions) -> Any:
+def _whereabouts(source: ModelSource) -> tuple[str, dict[str, Any]]:
     folder = Path(source.model).expanduser()
-    name = str(folder) if folder.is_dir() else source.model
-    where: dict[str, Any] = {
+    return str(folder) if folder.is_dir() else source.model, {
         "revision": source.revision,
         "cache_dir": source.download_dir,
         "trust_remote_code": source.trust_remote_code,
     }
+
+
+def _load_vision(model: Any, source: ModelSource, options: LocalOptions) -> Vision:
+    if not sees(model):
+        return NoVision("transformers has no vision encoder for it that can run by itself")
+    name, where = _whereabouts(source)
+    try:
+        processor = AutoProcessor.from_pretrained(name, **where)  # type: ignore[no-untyped-call]
+    except (ImportError, OSError, ValueError) as error:  # the model can still read text
+        logger.warning(
+            "images are refused, since the processor did not load: %s", " ".join(str(error).split())
+        )
+        return NoVision("its processor did not load, as the server's log explains")
+    return TransformersVision(model, processor, options.mm_processor_kwargs or {})
+
+
+def _load_model(source: ModelSource, options: LocalOptions) -> Any:
+    name, where = _whereabouts(source)
     config = AutoConfig.from_pretrained(name, **where)
     stated = _stated_context(config)
     if stated and (options.max_model_len or 0) > stated:
@@ -144,13 +179,17 @@ def _load_model(source: ModelSource, options: LocalOptions) -> Any:
     dtype = DTYPES.get(options.dtype, "auto")
     if dtype == "auto" and not on_gpu and config.dtype == torch.float16:
         dtype = "float32"
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        name, config=config, dtype=dtype, output_loading_info=True, **where
-    )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
-        raise SetupError(f"{source.model} is not a whole causal language model: it has no {missing[0]}")
-    return model.to("cuda" if on_gpu else "cpu").eval().requires_grad_(False)
+    kinds: list[Any] = [AutoModelForCausalLM]
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        # A checkpoint may have been saved without its vision encoder.
+        kinds = [AutoModelForImageTextToText, *kinds[: type(config) in MODEL_FOR_CAUSAL_LM_MAPPING]]
+    for kind in kinds:
+        model, report = kind.from_pretrained(
+            name, config=config, dtype=dtype, output_loading_info=True, **where
+        )
+        if not (missing := sorted(report["missing_keys"])):  # transformers fills them with random numbers
+            return model.to("cuda" if on_gpu else "cpu").eval().requires_grad_(False)
+    raise SetupError(f"{source.model} is not a whole causal language model: it has no {missing[0]}")
 
 
 def _allocate(network: AnyNetwork, options: LocalOptions, stated: int | None, device: torch.device) -> int:

@@ -13,9 +13,10 @@ import torch
 from numpy.typing import NDArray
 
 from wholeturn.engines.local.models.kernels import Batch, Decoder, Layer, Matrix
-from wholeturn.engines.local.network import Logits, Span, TokenIds
+from wholeturn.engines.local.models.vision import picture_rows
+from wholeturn.engines.local.network import Logits, Seen, Span, TokenIds
 
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with the sequence's length
 _CACHE_LINE_BYTES = 64
 
@@ -23,7 +24,7 @@ _CACHE_LINE_BYTES = 64
 def is_llama_shaped(model: Any) -> bool:
     config = model.config
     return (
-        config.model_type in _MODEL_TYPES
+        config.model_type in MODEL_TYPES
         and type(model).__module__.startswith("transformers.models.")
         and model.dtype in (torch.float32, torch.bfloat16)
         and getattr(config, "quantization_config", None) is None
@@ -156,6 +157,9 @@ class NativeNetwork:
         for layer, cache in zip(self._layers, self._cache, strict=True):
             layer.cache = cache.ctypes.data
 
+    def span_end(self, wanted: int, pictures: Sequence[Seen]) -> int:
+        return wanted
+
     def release(self, owner: int) -> None:
         """Everything is in the blocks."""
 
@@ -198,6 +202,9 @@ class NativeNetwork:
         longest = max(len(span.blocks) for span in spans) * self.block_tokens
         state, normed, *scratch = self._buffers(len(tokens), longest)
         state[:] = self._embeddings[tokens].float().numpy().ravel()
+        if found := picture_rows(spans):
+            places, (rows,) = found
+            state.reshape(-1, model.width)[places.numpy()] = rows.float().numpy()
         pointers = [array.ctypes.data for array in (*indices, *rotations, state, normed, *scratch)]
         self._kernels.forward(model, Batch(len(tokens), len(tile_starts) - 1, longest, len(kept), *pointers))
         return normed.reshape(-1, model.width)[: len(kept)]

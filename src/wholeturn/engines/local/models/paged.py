@@ -5,6 +5,7 @@ and for that the model calls the function that we register, which knows where ea
 """
 
 import contextvars
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from wholeturn.engines.local.network import Logits, Span
+from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, picture_rows, sees, showing
+from wholeturn.engines.local.network import Logits, Seen, Span
 
 _ATTENTION = "wholeturn"
 _BATCHED_UP_TO = 8  # spans of one length, up to this one, attend together
@@ -34,9 +36,9 @@ class _Group:
     distances: Tensor  # [spans, 1, queries, keys]: from key to query; negative for the future and padding
     masks: dict[int | None, Tensor]
 
-    def mask(self, window: int | None) -> Tensor:
+    def mask(self, window: int | None, ahead: Tensor | None) -> Tensor:
         if window not in self.masks:
-            visible = self.distances >= 0
+            visible = self.distances >= (0 if ahead is None else -ahead[self.rows][:, None, :, None])
             self.masks[window] = visible & (self.distances < window) if window else visible
         return self.masks[window]
 
@@ -47,6 +49,7 @@ class _Step:
     windows: list[int | None]
     slots: Tensor  # where this step's tokens go
     groups: list[_Group]
+    ahead: dict[int | None, Tensor]  # by window: how many later tokens each token sees, if any does
     calls: int = 0
 
 
@@ -70,7 +73,7 @@ def _attention(
     output = query.new_empty(*query.shape[:2], value.shape[-1])
     for group in step.groups:
         picked = (_pick(query, group.rows), _pick(keys, group.slots), _pick(values, group.slots))
-        attended = _attend(*picked, group.mask(window), options)
+        attended = _attend(*picked, group.mask(window, step.ahead.get(window)), options)
         output.index_copy_(0, group.rows.flatten(), attended.transpose(1, 2).flatten(0, 1))
     return output[None], None
 
@@ -111,6 +114,30 @@ def _windows(config: Any) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
+def _two_way_windows(model: Any, windows: list[int | None]) -> set[int | None]:
+    """The windows of the layers in which a picture's tokens all see each other."""
+    if not sees(model):
+        return set()
+    if hasattr(model.base_model, "get_rope_index"):
+        raise Unfit("its positions have three axes")
+    if model.config.model_type == "gemma3":
+        return set(windows)
+    if model.config.model_type == "gemma4":
+        two_way = model.config.get_text_config().use_bidirectional_attention == "vision"
+        return set(windows) - {None} if two_way else set()
+    if not TOKEN_TYPE_NAMES.isdisjoint(inspect.signature(model.forward).parameters):
+        raise Unfit("its attention treats pictures in a way of its own")
+    return set()
+
+
+def _rest_of_picture(places: Tensor, count: int) -> Tensor:
+    """For each of `count` tokens, how many image tokens follow in the same run."""
+    ends = places[torch.diff(places, append=places[-1:]) != 1]
+    rest = torch.zeros(count, dtype=torch.int32)
+    rest[places] = (ends[torch.searchsorted(ends, places)] - places).int()
+    return rest
+
+
 class PagedNetwork:
     """Switches the model to our attention. `restore` switches it back."""
 
@@ -120,15 +147,17 @@ class PagedNetwork:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._windows = _windows(model.config.get_text_config())
+        self._two_way_windows = _two_way_windows(model, self._windows)
         if not model.is_backend_compatible():
             raise Unfit("its attention cannot be replaced")
-        self._stock_attention = model.config._attn_implementation
+        self._decoder = model.get_decoder() if sees(model) else model  # an encoder keeps its own attention
+        self._stock_attention = self._decoder.config._attn_implementation
         self._caches: list[tuple[Tensor, Tensor]] = []
         self.block_count = 0
-        model.set_attn_implementation(_ATTENTION)
+        self._decoder.set_attn_implementation(_ATTENTION)
 
     def restore(self) -> None:
-        self._model.set_attn_implementation(self._stock_attention)
+        self._decoder.set_attn_implementation(self._stock_attention)
 
     @property
     def token_bytes(self) -> int:
@@ -141,6 +170,10 @@ class PagedNetwork:
             for keys, values in self._shapes()
         ]
         self.block_count = block_count
+
+    def span_end(self, wanted: int, pictures: Sequence[Seen]) -> int:
+        cut = (seen.end for seen in pictures if self._two_way_windows and seen.start < wanted < seen.end)
+        return next(cut, wanted)
 
     def release(self, owner: int) -> None:
         """Everything is in the blocks."""
@@ -164,14 +197,18 @@ class PagedNetwork:
             tokens += span.tokens
             positions += range(span.start, end)
         groups = [_group(count, members, device) for (count, _), members in alike.items()]
-        reset = _step.set(_Step(self._caches, self._windows, torch.cat(slots).to(device), groups))
+        ahead = {}
+        if self._two_way_windows and (found := picture_rows(spans)) and len(found[0]):
+            ahead = dict.fromkeys(self._two_way_windows, _rest_of_picture(found[0], len(tokens)).to(device))
+        reset = _step.set(_Step(self._caches, self._windows, torch.cat(slots).to(device), groups, ahead))
         try:
-            logits = self._model(
-                input_ids=torch.tensor([tokens], device=device),
-                position_ids=torch.tensor([positions], device=device),
-                logits_to_keep=torch.tensor(kept or [0], device=device),
-                use_cache=False,
-            ).logits[0]
+            with showing(self._model, spans):
+                logits = self._model(
+                    input_ids=torch.tensor([tokens], device=device),
+                    position_ids=torch.tensor([positions], device=device),
+                    logits_to_keep=torch.tensor(kept or [0], device=device),
+                    use_cache=False,
+                ).logits[0]
         finally:
             _step.reset(reset)
         if len(logits) != max(len(kept), 1):  # it ignored `logits_to_keep`

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from wholeturn.engines.local.network import Logits, Span
+from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, Encoded, picture_rows, showing
+from wholeturn.engines.local.network import Logits, Seen, Span
 
 # transformers has renamed the argument, and recurrent models have had names of their own.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -28,7 +29,9 @@ class StockNetwork:
         self._one_by_one = one_by_one
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), _CACHE_NAMES[0])
         self._trims_logits = "logits_to_keep" in parameters
+        self._token_type_names = TOKEN_TYPE_NAMES & parameters.keys()
         self._caches: dict[int, Any] = {}
+        self._positions: dict[int, int] = {}  # the next one, where pictures have put it out of step
         self.block_count = 0
         # An estimate, as if every layer were attention.
         heads = getattr(config, "num_attention_heads", 1)
@@ -39,7 +42,12 @@ class StockNetwork:
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
 
+    def span_end(self, wanted: int, pictures: Sequence[Seen]) -> int:
+        """transformers builds masks and positions for pictures only on an empty cache."""
+        return max(wanted, *(seen.end for seen in pictures))
+
     def release(self, owner: int) -> None:
+        self._positions.pop(owner, None)
         self._caches.pop(owner, None)
 
     @torch.inference_mode()
@@ -53,15 +61,33 @@ class StockNetwork:
         if self._one_by_one and span.start:
             logits = torch.cat([self._feed(span.owner, [token], 1) for token in span.tokens])
         else:
-            logits = self._feed(span.owner, span.tokens, wanted)
+            with showing(self._model, [span]):
+                logits = self._feed(span.owner, span.tokens, wanted, **self._about_pictures(span))
         rows = logits[-wanted:].float().cpu().numpy()
         return [
             rows[readout.offset - len(span.tokens)][slice(None) if readout.ids is None else readout.ids]
             for readout in span.readouts
         ]
 
-    def _feed(self, owner: int, tokens: Sequence[int], wanted: int) -> torch.Tensor:
-        arguments = {self._cache_name: self._caches.get(owner)}
+    def _about_pictures(self, span: Span) -> dict[str, Any]:
+        if (found := picture_rows([span])) is None:
+            return {}
+        tokens = torch.tensor([span.tokens], device=self._model.device)
+        types = torch.zeros_like(tokens).index_fill(1, found[0].to(tokens.device), 1)
+        arguments = dict.fromkeys(self._token_type_names, types)
+        if lay_out := getattr(self._model.base_model, "get_rope_index", None):
+            encoded = (seen.features for seen in span.pictures if isinstance(seen.features, Encoded))
+            grids = torch.cat([each.grid for each in encoded if each.grid is not None])
+            arguments["position_ids"], _ = lay_out(tokens, mm_token_type_ids=types, image_grid_thw=grids)
+        return arguments
+
+    def _feed(self, owner: int, tokens: Sequence[int], wanted: int, **arguments: Any) -> torch.Tensor:
+        arguments[self._cache_name] = self._caches.get(owner)
+        if owner in self._positions:
+            positions = self._positions[owner] + torch.arange(len(tokens), device=self._model.device)
+            arguments["position_ids"] = positions.expand(3, 1, -1)
+        if "position_ids" in arguments:
+            self._positions[owner] = int(arguments["position_ids"].max()) + 1
         if self._trims_logits:
             arguments["logits_to_keep"] = wanted
         output = self._model(

@@ -1,0 +1,42 @@
+"""Work on pictures, which takes far longer than a step and so runs beside the scheduler."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from cachetools import LRUCache
+
+from wholeturn.core.job import PictureFile
+from wholeturn.engines.local.network import Features, Vision
+
+
+class Eyes:
+    def __init__(self, vision: Vision, cache_bytes: int) -> None:
+        self._vision = vision
+        self._expanding = ThreadPoolExecutor(1, "expand")
+        # One at a time bounds the memory, and lets a twin find the first one's result in the cache.
+        self._encoding = ThreadPoolExecutor(1, "encode")
+        self._kept: LRUCache[bytes, Features] = LRUCache(
+            cache_bytes, lambda features: min(features.size_bytes, cache_bytes)
+        )
+        self._lock = threading.Lock()
+
+    def expand(self, file: PictureFile) -> Future[tuple[int, ...]]:
+        return self._expanding.submit(self._vision.expand, file.data)
+
+    def encode(self, file: PictureFile) -> Future[Features]:
+        if (features := self._find(file)) is None:
+            return self._encoding.submit(self._encode, file)
+        known: Future[Features] = Future()
+        known.set_result(features)
+        return known
+
+    def _encode(self, file: PictureFile) -> Features:
+        if (features := self._find(file)) is None:
+            features = self._vision.encode(file.data)
+            with self._lock:
+                self._kept[file.digest] = features
+        return features
+
+    def _find(self, file: PictureFile) -> Features | None:
+        with self._lock:
+            return self._kept.get(file.digest)

@@ -1,0 +1,48 @@
+"""Pictures on vLLM. /v1/completions takes none, so a job that has any goes to the route for split serving.
+
+vLLM would fetch any URL and trust any `uuid` as a cache key, so it gets only data URLs and never a uuid.
+"""
+
+import base64
+from typing import Any
+
+from wholeturn.core.errors import RequestError
+from wholeturn.core.job import Job, PictureFile, TokenScore
+from wholeturn.engines.remote.connection import UNREADABLE, Connection, ServerError
+
+ROUTE = "/inference/v1/generate"
+
+
+def data_url(picture: PictureFile) -> str:
+    kind = "png" if picture.data.startswith(b"\x89PNG") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(picture.data).decode()}"
+
+
+async def expand(http: Connection, picture: PictureFile) -> tuple[int, ...]:
+    """Has vLLM render a message that holds only the picture. Its encoder does not run for that."""
+    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url(picture)}}]}
+    body = {"messages": [message], "max_tokens": 1, "mm_payload": "none"}  # or the tensors would come too
+    try:
+        rendered = await http.json("/v1/chat/completions/render", body)
+        (place,) = rendered["features"]["mm_placeholders"]["image"]
+        return tuple(rendered["token_ids"][place["offset"] :][: place["length"]])
+    except ServerError as error:
+        if error.status not in (403, 404):
+            raise
+    except UNREADABLE:
+        pass
+    raise RequestError("images need vLLM 0.35 or later, started with --enable-scale-out")
+
+
+def unexpanded(job: Job) -> tuple[int, ...]:
+    """The prompt as the template wrote it. vLLM expands each placeholder, and would do so a second time."""
+    tokens, read = list[int](), 0
+    for picture in job.pictures:
+        tokens += (*job.prompt[read : picture.start], picture.placeholder)
+        read = picture.end
+    return (*tokens, *job.prompt[read:])
+
+
+def score(entry: dict[str, Any], alternatives: int | None) -> TokenScore:
+    ranked = sorted(entry.get("top_logprobs") or (), key=lambda other: -other["logprob"])[:alternatives]
+    return TokenScore(entry["logprob"], tuple((other["token_id"], other["logprob"]) for other in ranked))

@@ -1,0 +1,33 @@
+"""Whether a model sees, and which token holds a picture's place in its prompt."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from wholeturn.core.errors import RequestError
+from wholeturn.core.request import PICTURE_MARK, Chat, Message, Picture
+from wholeturn.model.prompts import MistralPrompts, TemplatePrompts
+from wholeturn.model.vocabulary import Vocabulary
+
+_ENCODER_KEYS = ("vision_config", "vision_encoder")  # in transformers' layout, and in Mistral's
+_TOKEN_KEYS = ("image_token_id", "image_token_index", "media_placeholder_token_id")
+
+
+def find_placeholder(
+    config: Mapping[str, Any], prompts: TemplatePrompts | MistralPrompts | None, vocabulary: Vocabulary
+) -> int | None:
+    """The control token that a picture adds to a prompt. None if the model reads only text."""
+    if prompts is None or not any(config.get(key) for key in _ENCODER_KEYS):
+        return None
+    asking, showing = (
+        Message("user", "Look."),
+        Message("user", f"Look.{PICTURE_MARK}", pictures=(Picture(b""),)),
+    )
+    try:
+        added = Counter(prompts.encode(Chat((showing,)))) - Counter(prompts.encode(Chat((asking,))))
+    except RequestError:
+        return None
+    marks = [token for token, count in added.items() if count == 1 and token in vocabulary.control_ids]
+    if len(marks) > 1:  # the others stand around it
+        marks = [token for token in marks if token in map(config.get, _TOKEN_KEYS)]
+    return marks[0] if marks else None

@@ -22,6 +22,9 @@ def brief(request: Request, policy: Policy) -> Request:
     shown = json.dumps(schema, ensure_ascii=False, default=dict)
     if len(shown) > _MAX_SHOWN_CHARS:
         return request
+    # A small model that sees copies from the schema instead of looking, so it must have something to tell.
+    if any(message.pictures for message in chat.messages) and '"description": "' not in shown:
+        return request
     return replace(request, prompt=replace(chat, messages=_with_note(chat.messages, _INSTRUCTION + shown)))
 
 

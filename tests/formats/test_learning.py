@@ -96,6 +96,17 @@ def test_the_printed_description_can_be_edited_and_passed_back(tmp_path, capsys)
     assert main(["formats", folder, "--tool-call-parser", str(file)]) == 1
 
 
+@pytest.mark.parametrize("family", ["gemma4", "minimax_m2"])
+def test_a_family_is_known_even_if_the_vocabulary_lacks_its_tokens(tmp_path, family):
+    assert load(tmp_path, ECHO, chat_template=small_template(family)).layout.format.name == family
+
+
+def test_kimis_template_is_given_its_tools_as_typescript(tmp_path):
+    model = load(tmp_path, "{{ tools_ts_str }}" + small_template("kimi_k2").replace("tools | tojson", "''"))
+    prompt = model.vocabulary.spell(model.encode(Chat((ASK,), TOOLS))).decode()
+    assert "namespace functions {" in prompt and "nights: number" in prompt
+
+
 def test_a_bundled_description_gives_way_if_the_template_only_looks_like_its_family(tmp_path):
     model = load(tmp_path, small_template("hermes").replace("'arguments':", "'args':"))
     assert model.origin == "learned"

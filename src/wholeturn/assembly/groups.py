@@ -25,7 +25,7 @@ class ModelFlags:
     trust_remote_code: bool = _flag(False, "run code that comes with the model", True)
     tokenizer: str | None = _flag(None, "a hub name or a folder, if not the model's", True)
     tokenizer_revision: str | None = _flag(None, "the tokenizer's branch, tag or commit", True)
-    tokenizer_mode: str = _flag("auto", "auto, hf or mistral", True)
+    tokenizer_mode: str = _flag("auto", "auto, hf, mistral, or an encoder such as deepseek_v4", True)
     generation_config: str = _flag("auto", "sampling defaults: auto, vllm (neutral) or a folder", True)
     override_generation_config: dict[str, Any] | None = _flag(None, "sampling defaults, as JSON", True)
     chat_template: str | None = _flag(None, "a file, or the template itself")

@@ -13,7 +13,7 @@ class ModelSource:
     trust_remote_code: bool = False
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
-    tokenizer_mode: str = "auto"  # auto, hf or mistral
+    tokenizer_mode: str = "auto"  # auto, hf, mistral, or the name of an encoder
     chat_template: str | None = None  # a file, or the template itself
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     generation_config: str = "auto"  # auto, vllm (neutral defaults) or a folder

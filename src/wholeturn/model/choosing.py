@@ -69,7 +69,8 @@ def choose_format(
     if named and named is not catalog.families().get(named.name):  # the operator's own file
         return Choice(_with_named_reasoning(named, asked), "named")
 
-    turns = Turns(evidence.rendered or Rendered([], {}), evidence.tokens)
+    bundled = None if tool_parser == LEARNED else named or _likely_family(evidence, tool_parser)
+    turns = _turns(evidence, bundled)
     framing = derive_framing(turns, _likely_thinking(evidence, asked))
     if named:
         choice = Choice(_fitted(named, evidence, framing), "named")
@@ -78,7 +79,7 @@ def choose_format(
                 choice, warnings=(f"The chat template does not write calls as {tool_parser} does",)
             )
     else:
-        choice = _choose_by_template(evidence, turns, framing, tool_parser)
+        choice = _choose_by_template(evidence, turns, framing, bundled, tool_parser)
     format = (
         choice.format
         if framing.shown and choice.format.reasoning
@@ -87,12 +88,22 @@ def choose_format(
     return replace(choice, format=_with_answer_tag(format, reasoning_parser))
 
 
-def _choose_by_template(evidence: Evidence, turns: Turns, framing: Framing, parser: str | None) -> Choice:
-    bundled = None
-    if parser != LEARNED:
-        bundled = catalog.fallback_for(parser or "") or catalog.detect_format(
-            evidence.template, evidence.tokens.control
-        )
+def _likely_family(evidence: Evidence, parser: str | None) -> Format | None:
+    return catalog.fallback_for(parser or "") or catalog.detect_format(
+        evidence.template, evidence.tokens.control
+    )
+
+
+def _turns(evidence: Evidence, format: Format | None) -> Turns:
+    """A family's end tokens end its turns, even if the model's configuration leaves them out."""
+    tokens, ends = evidence.tokens, format.end if format else ()
+    known = Tokens({*tokens.control, *ends}, {*tokens.ends, *ends})
+    return Turns(evidence.rendered or Rendered([], {}), known)
+
+
+def _choose_by_template(
+    evidence: Evidence, turns: Turns, framing: Framing, bundled: Format | None, parser: str | None
+) -> Choice:
     writes_calls = turns.writes_calls
     if bundled and (not writes_calls or _reads_calls(bundled, turns, framing)):
         return Choice(_fitted(bundled, evidence, framing), "bundled")
@@ -100,7 +111,8 @@ def _choose_by_template(evidence: Evidence, turns: Turns, framing: Framing, pars
         learned = _learn(turns, framing)
         # Phi-4-mini's template asks for a marker before calls, and then leaves it out of past ones.
         if bundled and bundled.name in catalog.fallbacks() and learned.format.calls.only_at_start:
-            return Choice(_fitted(bundled, evidence, framing), "bundled")
+            warning = f"The chat template writes past calls without their marker, {bundled.markers[0]}"
+            return Choice(_fitted(bundled, evidence, framing), "bundled", (warning,))
         return learned
     except NotLearned as error:
         refusal = evidence.rendered.refusal if evidence.rendered and not writes_calls else ""
@@ -130,7 +142,7 @@ def _learn(turns: Turns, framing: Framing) -> Choice:
 
 def misread_samples(format: Format, evidence: Evidence) -> dict[str, str]:
     """What goes wrong with each of the template's sample turns that `format` does not read back."""
-    turns = Turns(evidence.rendered or Rendered([], {}), evidence.tokens)
+    turns = _turns(evidence, format)
     return _round_trip(format, turns, derive_framing(turns, _likely_thinking(evidence, [])))
 
 

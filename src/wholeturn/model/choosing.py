@@ -3,7 +3,6 @@
 A bundled description wins where it reads what the template writes, since it also knows the family's slips.
 """
 
-import html
 import json
 import re
 from collections.abc import Mapping
@@ -27,6 +26,9 @@ from wholeturn.model.bounded import WorkerFailed, run_bounded
 Origin = Literal["named", "bundled", "learned", "generic"]
 _THINKING_TAG = re.compile(r"</([\w:|.-]*(?:think|thought|reason)[\w:|.-]*)>", re.IGNORECASE)
 _VALUE_SAMPLES = {name for name, sample in SAMPLES.items() if any(sample.calls)}
+_ESCAPES_QUOTES = (
+    "The chat template garbles calls, writing &#34; for some quotes. The model is held to plain ones"
+)
 ODD_SAMPLES = {"null", "awkward string"}  # many templates drop the one and mangle the other
 
 
@@ -80,6 +82,8 @@ def choose_format(
             )
     else:
         choice = _choose_by_template(evidence, turns, framing, bundled, tool_parser)
+    if turns.escapes_quotes:
+        choice = replace(choice, warnings=(*choice.warnings, _ESCAPES_QUOTES))
     format = (
         choice.format
         if framing.shown and choice.format.reasoning
@@ -163,8 +167,7 @@ def _reads_calls(format: Format, turns: Turns, framing: Framing) -> bool:
         return False
     for name in ("no arguments", "one string", "two calls with no arguments"):
         cursor, calls = Cursor(), list[ParsedCall]()
-        written = html.unescape(turns.texts.get(name, ""))  # some of Mistral's write &#34; for a quote
-        cursor.unread = without_thinking(written, framing.thinking) + END
+        cursor.unread = without_thinking(turns.texts.get(name, ""), framing.thinking) + END
         finished = next(CallReader(layout, {tool: {} for tool in NAMES}).read_all(cursor, calls), True)
         read = finished and cursor.unread == END and len(calls) == len(SAMPLES[name].calls)
         if name in turns.texts and not read:

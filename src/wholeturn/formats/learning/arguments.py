@@ -8,7 +8,7 @@ from wholeturn.formats.learning.markup import Markup
 from wholeturn.formats.learning.samples import AWKWARD, KEYS, NOT_STRINGS, NUMBER, VALUES
 
 _KEY, _VALUE = KEYS[0], VALUES[0]
-_QUOTE = r"""(?:["']|&#34;|&quot;)"""
+_QUOTE = r"""(?:["']|&quot;)"""
 _CDATA = ("<![CDATA[", "]]>")
 
 

@@ -28,6 +28,9 @@ class Turns:
 
     def __init__(self, rendered: Rendered, tokens: Tokens) -> None:
         whole = {name: _LEAKED_BLANKS.sub(r"\1", turn) for name, turn in rendered.turns.items()}
+        # Jinja escapes text that is added to text marked as safe, which no model was trained on.
+        self.escapes_quotes = "&#34;" in whole.get("one string", "")
+        whole = {name: turn.replace("&#34;", '"') for name, turn in whole.items()}
         everything = "".join((*whole.values(), *rendered.prompts))
         self.markup = markup = Markup(
             [token for token in tokens.control if token in everything] + _prefix(whole)

@@ -22,7 +22,7 @@ def get_weather(city: str) -> str:
 def calls_rightly(args, parser):
     model = load_model(ModelSource(args.model, format=parser))
     options = {"tool_call_parser": parser} if parser else {}
-    with wholeturn.load(args.model, max_model_len=1024, **options) as llm:
+    with wholeturn.load(args.model, max_model_len=1024, dtype=args.dtype, **options) as llm:
         result = llm.ask("What is the weather in Oslo?", tools=[get_weather], temperature=0, max_tokens=400)
     calls = [(call.name, call.arguments) for call in result.calls]
     print(f"{model.origin} ({model.layout.format.name}), {result.completion_tokens} tokens")
@@ -36,6 +36,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--reasons", action="store_true")
     parser.add_argument("--learned", action="store_const", const="learned")
+    parser.add_argument("--dtype", default="auto", help="bfloat16 takes half the memory of float32")
     args = parser.parse_args()
     return not calls_rightly(args, args.learned)
 

@@ -85,6 +85,7 @@ class TaggedEncoding:
 
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
         written: list[str] = []
+        run_on = False
 
         def emit_value(text: str) -> None:
             written.append(text)
@@ -95,7 +96,7 @@ class TaggedEncoding:
             run_on = yield from self._read_text(cursor, unwritten, sink)
 
         emit("{")
-        comma, run_on = "", False
+        comma = ""
         unwritten = {key for node in schema.objects for key in node.get("properties", ())}
         while opener := (yield from cursor.take(self._next_key)):
             key, markup = yield from self._read_key(cursor, opener[0])

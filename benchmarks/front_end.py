@@ -73,7 +73,7 @@ class Bench:
     async def streams(self):
         print(f"64 streams of {self.loads.answer_tokens} constrained tokens")
         for name, session in self.sessions.items():
-            await self.loads.streams(session, rounds=1)
+            await self.loads.streams(session, count=8, rounds=1)
             async with self.metered(name) as spent:
                 tokens, elapsed_s = await self.loads.streams(session)
             own = "" if name == ALONE else f", {tokens / spent['own']:,.0f} a CPU second of the front end"

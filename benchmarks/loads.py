@@ -75,7 +75,7 @@ class Loads:
         await asyncio.sleep(0.005)  # let both servers finish with it
         return elapsed_s
 
-    async def streams(self, session, count=64, rounds=3):
+    async def streams(self, session, count=64, rounds=2):
         """Returns the tokens that were sent, and the seconds that it took."""
 
         async def client():

@@ -38,7 +38,9 @@ Offload = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 # Each step costs the engine's server and ours far more than a token does, so they are made fewer where
 # nobody would notice: a constrained answer is sent on in pieces anyway, and a busy server lags anyway.
-_WHOLE_STRIDE, _ANSWER_STRIDE, _BUSY_STRIDE, _BUSY_CHOICES = 16, 8, 4, 128
+_WHOLE_STRIDE = 16
+_ANSWER_STRIDE, _BUSY_ANSWER_STRIDE, _BUSY_ANSWERS = 8, 16, 32
+_BUSY_STRIDE, _BUSY_CHOICES = 4, 128
 
 
 @dataclass(eq=False, slots=True)
@@ -212,7 +214,7 @@ class Runner:
             return _WHOLE_STRIDE
         may_reason = plan.layout.reasoning_open and plan.prompt.start in ("open", "undecided")
         if not (plan.contract.answer.free_text or may_reason):
-            return _ANSWER_STRIDE
+            return _BUSY_ANSWER_STRIDE if self.running > _BUSY_ANSWERS else _ANSWER_STRIDE
         return _BUSY_STRIDE if self.running > _BUSY_CHOICES else 1
 
     def _heard_from(self, choice: Choice, tokens: int) -> None:

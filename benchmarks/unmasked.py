@@ -53,7 +53,8 @@ class Bench:
         def read():
             page = httpx.get(f"{self.urls[OURS]}/metrics").text
             repairs = float(re.search(r"^wholeturn:repairs_total\S+ (\S+)", page, re.MULTILINE)[1])
-            return {"cpu_s": sum(map(cpu_s, self.processes)), "repairs": repairs}
+            engine_s, own_s = map(cpu_s, self.processes)
+            return {"cpu_s": engine_s + own_s, "own_s": own_s, "repairs": repairs}
 
         before = read()
         yield
@@ -76,6 +77,9 @@ class Bench:
                     yield schema, judge, len(contract.shortest.tokens)
 
     def fill(self, side, cases, budget, **fields):
+        if side not in self.args.sides:
+            return
+
         def attempt(case):
             schema, judge, shortest = case
             body = {
@@ -97,7 +101,7 @@ class Bench:
             spent.update(sum(pool.map(attempt, cases), Counter()))
         print(
             f"  {side}{f', {fields}' if fields else ''}: {spent['valid']} valid, {spent['refused']} refused, "
-            f"{spent['tokens']} tokens, {spent['cpu_s']:.0f} s of CPU, "
+            f"{spent['tokens']} tokens, {spent['cpu_s']:.0f} s of CPU ({spent['own_s']:.1f} ours), "
             f"{spent['repairs'] / len(cases):.1f} repairs a request"
         )
 
@@ -108,7 +112,7 @@ class Bench:
             self.fill(side, cases, lambda shortest: math.ceil(1.1 * shortest), **fields)
 
     def blind(self):
-        cases = [case for _, case in zip(range(self.args.count or 16), self.schemas(), strict=False)]
+        cases = [case for _, case in zip(range(self.args.count or 8), self.schemas(), strict=False)]
         print(f"{len(cases)} schemas in 128 tokens, for a model that is not shown them and one that is")
         for side, fields in ((ALONE, {}), (OURS, {"show_schema": False}), (OURS, {"show_schema": True})):
             self.fill(side, cases, lambda _: 128, **fields)
@@ -125,13 +129,16 @@ class Bench:
         for side in self.urls:
             print(
                 f"{side}: {len(tasks) - len(wrong[side])} of {len(tasks)} right, {spent[side]['cpu_s']:.0f} "
-                f"CPU s, {spent[side]['repairs'] / len(tasks):.2f} repairs a request. Wrong: {wrong[side]}"
+                f"CPU s ({spent[side]['own_s']:.1f} ours), "
+                f"{spent[side]['repairs'] / len(tasks):.2f} repairs a request. Wrong: {wrong[side]}"
             )
 
     def probe(self):
         for side in self.args.sides:
             words = sys.executable, "-m", "wholeturn", "probe", self.urls[side], "--strict-tools", "--risky"
-            report = subprocess.run([*words, "--timeout=400", "--json"], capture_output=True, check=False)
+            report = subprocess.run(
+                [*words, f"--timeout={self.args.timeout}", "--json"], capture_output=True, check=False
+            )
             probes = json.loads(report.stdout)["probes"]
             print(f"{side}: {sum(each['result'] == 'pass' for each in probes)} of {len(probes)} probes pass")
             for each in probes:
@@ -164,7 +171,8 @@ def main():
     parser.add_argument("--data", type=Path, required=True, help="the folder with schemas/ and calls/")
     parser.add_argument("--count", type=int, help="schemas or tasks")
     parser.add_argument("--clients", type=int, default=4, help="for calls, and llama-server's slots")
-    parser.add_argument("--sides", nargs="+", default=[OURS, ALONE], help="those to probe")
+    parser.add_argument("--sides", nargs="+", default=[OURS, ALONE], help="those to run, except for calls")
+    parser.add_argument("--timeout", type=int, default=400, help="seconds for one probe")
     args = parser.parse_args()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

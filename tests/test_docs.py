@@ -72,8 +72,9 @@ def test_links_lead_somewhere(name):
 
 def test_every_limit_and_family_is_in_its_table():
     for limit in dataclasses.fields(Limits):
-        default = f"{limit.default // MIB} MiB" if limit.name.endswith("bytes") else f"{limit.default:g}"
-        assert f"| `--{limit.name.replace('_', '-')}` | {default} |" in read("operations.md")
+        default = f"{limit.default // MIB} MiB" if limit.name.endswith("bytes") else f"{limit.default:.10g}"
+        row = f"| `--{limit.name.replace('_', '-')}` | {default} |"
+        assert row in read("operations.md").replace(",", "")
     assert all(f"`{family}`" in read("models.md") for family in families())
 
 

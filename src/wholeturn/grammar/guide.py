@@ -13,7 +13,7 @@ import copy
 import threading
 from bisect import bisect
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 
@@ -30,6 +30,7 @@ from wholeturn.model.vocabulary import Vocabulary
 Mask = NDArray[np.int32]  # one bit a token, lowest first
 _CONTROL_PREFIX = b"\xff"  # how llguidance tells a control token from text
 _GUIDES_A_COMPILE = 1000
+_OVERLAYS_KEPT = 256
 # For each mask llguidance tokenises all the text that is forced, and `a{300000}` forces a lot.
 _FORCED_CHARS = 2048
 _FORCED_TEXTS_KEPT = 1024  # the same keys are forced again and again
@@ -68,12 +69,23 @@ class _MatcherTokens:
             self.twins[token] = 32 * word + token % 32
             self.tokens[self.twins[token]] = vocabulary.token_bytes[token]
         self._added = _pack(vocabulary.control_ids - vocabulary.special, vocabulary.size)
+        self.overlay = lru_cache(_OVERLAYS_KEPT)(self._overlay)
 
-    def quotable(self, rules: MaskRules) -> Mask:
+    def quotable(self, marker_ids: tuple[int, ...], end_ids: tuple[int, ...]) -> Mask:
         """The control tokens that may stand for their spelling."""
         mask = self._added.copy()
-        _put(mask, rules.marker_ids, True)
-        _put(mask, rules.end_ids, False)
+        _put(mask, marker_ids, True)
+        _put(mask, end_ids, False)
+        return mask
+
+    def _overlay(
+        self, twin_bits: bytes, may_end: bool, marker_ids: tuple[int, ...], end_ids: tuple[int, ...]
+    ) -> Mask:
+        """What a mask allows besides llguidance's own tokens. A grammar has few of these."""
+        mask, words = np.zeros_like(self._added), self.twinned_words
+        mask[words] = np.frombuffer(twin_bits, np.int32, len(words))
+        mask &= self.quotable(marker_ids, end_ids)
+        _put(mask, end_ids, may_end)
         return mask
 
     def __call__(self, text: str) -> list[int]:
@@ -134,8 +146,10 @@ class Guide:
         self.tokens: list[int] = []
         self._vocabulary = vocabulary
         self._matcher_tokens = matcher_tokens
-        self._quotable = matcher_tokens.quotable(rules)
+        self._quotable = matcher_tokens.quotable(rules.marker_ids, rules.end_ids)
         self._real_tokens = real_tokens
+        self._unending = real_tokens.copy()
+        _put(self._unending, rules.end_ids, False)
         self._rules = rules
         self._compiled = compiled
         self._matcher = compiled.matcher.deep_copy() if compiled else None
@@ -143,6 +157,7 @@ class Guide:
         self._last_mask_position = 0
         self._ban_position = ban_position
         self._allowed = None if rules.allowed_ids is None else _pack(rules.allowed_ids, vocabulary.size)
+        self._has_wishes = replace(rules, grammar=None, banned=()).needs_masks
         self._not_excluded = ~_pack(rules.excluded, vocabulary.size) if rules.excluded else None
 
     @property
@@ -165,6 +180,8 @@ class Guide:
             legal = self.may_end
         elif self._matcher is None:
             legal = True
+        elif self._legal is not None and token not in self._matcher_tokens.twins and _has(self._legal, token):
+            legal = self._matcher.consume_token(token)  # half the cost of trying it first
         else:
             legal = not self._matcher.is_stopped() and self._consume(self._matcher, token)
         if legal:
@@ -204,26 +221,28 @@ class Guide:
     def _compute_legal(self) -> Mask:
         if self._compiled is None or self._matcher is None or self.ended:
             return self._real_tokens
+        rules, tokens = self._rules, self._matcher_tokens
         if self._matcher.is_stopped():
-            mask = np.zeros_like(self._real_tokens)
+            bits = bytes(len(tokens.tokens) // 8)
         else:
-            bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.int32)
-            mask = bits[: len(self._real_tokens)] & self._real_tokens
-            words, first = self._matcher_tokens.twinned_words, self._matcher_tokens.first_twin_word
-            mask[words] |= bits[first : first + len(words)] & self._quotable[words]
+            bits = self._matcher.compute_bitmask()
             self._last_mask_position = len(self.tokens)
         if self._matcher.is_error():
             self._compiled.guides_left = 0  # others may have filled its lexer, so a resume gets a new one
-        _check(self._matcher)
-        _put(mask, self._rules.end_ids, self.may_end)
+            _check(self._matcher)
+        mask = np.frombuffer(bits, np.int32, len(self._unending)) & self._unending
+        twin_bits = bits[4 * tokens.first_twin_word :]
+        mask |= tokens.overlay(twin_bits, self._matcher.is_accepting(), rules.marker_ids, rules.end_ids)
         return mask
 
     def mask(self) -> Mask:
         mask = self.legal()
         if len(self.tokens) == self._ban_position:
             _put(mask, self._rules.banned, False)
-        if not mask.any():
+        if not np.count_nonzero(mask):
             raise GenerationFault("the grammar allows no token here")
+        if not self._has_wishes:
+            return mask
         for wanted in (self._allowed, self._not_excluded):
             if wanted is not None and (narrowed := mask & wanted).any():
                 mask = narrowed
@@ -319,7 +338,7 @@ def _pack(tokens: Iterable[int], size: int) -> Mask:
 
 
 def _has(mask: Mask, token: int) -> bool:
-    return bool(mask[token >> 5] >> (token & 31) & 1)
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
 
 
 def _put(mask: Mask, tokens: Iterable[int], allowed: bool) -> None:

@@ -261,11 +261,16 @@ async def test_one_slow_step_is_forgotten_after_enough_quick_ones():
 
 
 async def test_slow_checking_leaves_the_event_loop_and_ends_its_own_request():
+    async def stuck(work):
+        work()
+        while True:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+
     async with scripted_service(Script(COUNTING), step_timeout_s=0.05) as service:
         await answer(service, ask(constraint=NOTE, max_tokens=9))
         for entry in service._contracts._ready.values():
             entry.charge(cpu_s=1.0, tokens=1)
-        service._runner._offload = lambda work: asyncio.Event().wait()
+        service._runner._offload = stuck
         slow, plain = await asyncio.gather(
             answer(service, ask(constraint=NOTE)), answer(service, ask(max_tokens=3))
         )

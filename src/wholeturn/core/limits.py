@@ -39,7 +39,7 @@ class Limits:
     prepare_workers: int = _limit(2, "processes at work on each kind and size of preparation")
     prepare_timeout_s: float = _limit(8.0, "CPU time to prepare one request, or each 128 of its tools")
     prepare_memory_bytes: int = _limit(2048 * MIB, "memory that preparing one request may take")
-    step_timeout_s: float = _limit(5.0, "one mask, validation or search for an ending")
+    step_timeout_s: float = _limit(5.0, "CPU time for one mask, validation or search for an ending")
 
     max_faults: int = _limit(3, "resumes after an illegal token or an engine fault, per choice")
     max_rewinds: int = _limit(32, "new tries at values that failed validation, per choice")

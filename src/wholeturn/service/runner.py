@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from wholeturn.core.errors import (
     Cancelled,
@@ -15,13 +15,13 @@ from wholeturn.core.errors import (
     EngineUnavailable,
     GenerationFault,
     Overloaded,
-    TooSlow,
     WholeturnError,
 )
 from wholeturn.core.events import Event, Failed, Finished
 from wholeturn.core.job import Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines import Engine, Repair
+from wholeturn.engines.threads import Offload, in_thread
 from wholeturn.grammar.guide import Compiler
 from wholeturn.service.blame import Trait
 from wholeturn.service.contracts import Entry
@@ -34,7 +34,6 @@ from wholeturn.turn.turn import Turn
 
 logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
-Offload = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 # Each step costs the engine's server and ours far more than a token does, so they are made fewer where
 # nobody would notice: a constrained answer is sent on in pieces anyway, and a busy server lags anyway.
@@ -233,12 +232,7 @@ class Runner:
         return await self._off_loop(charged, self._limits.step_timeout_s) if choice.entry.slow else charged()
 
     async def _off_loop(self, work: Callable[[], _Result], timeout_s: float) -> _Result:
-        try:
-            async with asyncio.timeout(timeout_s):
-                result: _Result = await self._offload(work)
-                return result
-        except TimeoutError:
-            raise TooSlow(f"Checking the output took over {timeout_s:g} s: simplify the constraint") from None
+        return await in_thread(work, timeout_s, "Checking the output", self._offload)
 
     def _emit(self, choice: Choice, events: list[Event]) -> None:
         for event in events:

@@ -14,6 +14,7 @@ from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, OnLimit, Request
 from wholeturn.engines import Engine, EngineInfo
+from wholeturn.engines.threads import Offload
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.loading import Model
 from wholeturn.service.blame import Trait, traits_of
@@ -24,7 +25,7 @@ from wholeturn.service.ledger import Books, Ledger, Load, LocalLedger
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.planning import Examination, WorkerLost, Workers, time_limit_s
 from wholeturn.service.reply import Reply
-from wholeturn.service.runner import Choice, Offload, Runner
+from wholeturn.service.runner import Choice, Runner
 from wholeturn.service.workers import WorkerPool
 from wholeturn.turn.briefing import brief
 from wholeturn.turn.examining import Report

@@ -5,7 +5,6 @@ replaced, and a new stream begins, which the server's prefix cache makes cheap. 
 grammar forces there, or else one token that the model draws among those allowed.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
@@ -14,11 +13,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from wholeturn.core.errors import GenerationFault, TooSlow
+from wholeturn.core.errors import GenerationFault
 from wholeturn.core.job import Job, MaskRules, Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines import Repair
 from wholeturn.engines.remote.client import Client
+from wholeturn.engines.threads import in_thread
 from wholeturn.grammar.guide import Compiler, Guide, allowed_tokens
 
 _Result = TypeVar("_Result")
@@ -123,13 +123,7 @@ class CheckedJob:
         raise GenerationFault("the engine wrote tokens that it had been told not to")
 
     async def _in_thread(self, work: Callable[[], _Result]) -> _Result:
-        try:
-            return await asyncio.wait_for(asyncio.to_thread(work), self._limits.step_timeout_s)
-        except TimeoutError:
-            raise TooSlow(
-                f"One mask took over {self._limits.step_timeout_s:g} s (--step-timeout-s): "
-                "simplify the constraint"
-            ) from None
+        return await in_thread(work, self._limits.step_timeout_s, "One mask (--step-timeout-s)")
 
 
 def _first(most: int, preferred: list[int], rest: list[int]) -> tuple[int, ...]:

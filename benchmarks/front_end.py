@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -41,6 +42,8 @@ def cpu_s(process):
 class Bench:
     def __init__(self, loads, sessions, processes):
         self.loads, self.sessions, self.processes = loads, sessions, processes
+        # An older checkout does not reap its workers, so their time cannot be read: it runs only the streams.
+        self.pair = {name: sessions[name] for name in (ALONE, OURS)}
 
     @asynccontextmanager
     async def metered(self, name):
@@ -81,7 +84,7 @@ class Bench:
 
     async def tools(self, turns=10):
         print("100 tools, of which one changes at each turn")
-        for name, session in self.sessions.items():
+        for name, session in self.pair.items():
             await self.loads.changing_tools(session, tools := self.loads.tools(100), 1)
             async with self.metered(name) as spent:
                 await self.loads.changing_tools(session, tools, turns)
@@ -90,7 +93,7 @@ class Bench:
 
     async def long_prompts(self):
         print("A session of 200,000 tokens: CPU of the first turn, and of each further one")
-        for name, session in self.sessions.items():
+        for name, session in self.pair.items():
             history, costs = self.loads.history(200_000), []
             for turns in (1, 5):
                 bodies = [self.loads.next_turn(history) for _ in range(turns)]
@@ -108,36 +111,58 @@ class Bench:
             print(f"A new prompt of {tokens:,} tokens: {spent['own']:.2f} s of CPU in the front end")
 
     async def neighbours(self):
-        loads, session = self.loads, self.sessions[OURS]
+        for name, session in self.pair.items():
+            await self.held_up(name, session)
+        await self.abandoned()
+
+    async def timed(self, session, body):
+        started = time.perf_counter()
+        await self.loads.send(session, body)
+        return time.perf_counter() - started
+
+    async def held_up(self, name, session):
+        """A neighbour also waits for vLLM. A request for the version waits only for the event loop."""
+        loads = self.loads
         small = loads.body(document(1), response_format=PEOPLE)
         tools, history = loads.tools(100), loads.history(200_000)
-        turns = [loads.next_turn(history) for _ in range(4)]
+        turns = [loads.next_turn(history) for _ in range(3)]
         million = loads.body("Done.", loads.history(1_000_000))
-
-        async def timed(body):
-            started = time.perf_counter()
-            await loads.send(session, body)
-            return time.perf_counter() - started
 
         async def long_session():
             for body in turns:
                 await loads.send(session, body)
 
-        usual_s = statistics.median([await timed(small) for _ in range(21)])
-        print(f"A small request takes {usual_s:.3f} s. The slowest beside each load took longer by:")
+        async def version():
+            await asyncio.sleep(0.02)
+            started = time.perf_counter()
+            async with session.get("/version"):
+                return time.perf_counter() - started
+
+        async def slowest(ask, heavy):
+            times = []
+            while not heavy.done():
+                times.append(await ask())
+            return max(times)
+
+        neighbour = partial(self.timed, session, small)
+        usual_s = statistics.median([await neighbour() for _ in range(21)])
+        print(f"{name}: a small request takes {usual_s:.3f} s. Beside each load it took longer by at most:")
         for title, load in {
-            "64 streams": lambda: loads.streams(session),
-            "100 changing tools": lambda: loads.changing_tools(session, tools),
+            "64 streams": lambda: loads.streams(session, rounds=1),
+            "100 changing tools": lambda: loads.changing_tools(session, tools, 5),
             "a session of 200,000 tokens": long_session,
             "a prompt of a million tokens": lambda: loads.send(session, million),
             "n: 4 with top_logprobs: 20": lambda: loads.scored(session),
         }.items():
-            heavy, times = asyncio.create_task(load()), []
-            while not heavy.done():
-                times.append(await timed(small))
-            await heavy
-            print(f"  {title}: {max(times) - usual_s:.2f} s")
+            heavy = asyncio.create_task(load())
+            _, small_s, loop_s = await asyncio.gather(
+                heavy, slowest(neighbour, heavy), slowest(version, heavy)
+            )
+            print(f"  {title}: {small_s - usual_s:.2f} s; the event loop was held for {loop_s:.2f} s")
 
+    async def abandoned(self):
+        loads, session = self.loads, self.sessions[OURS]
+        timed = partial(self.timed, session)
         chats = [loads.body("Done.", loads.history(45_000)) for _ in range(4)]
         lists = [loads.body(CALL, tools=loads.tools(500), tool_choice="required") for _ in range(6)]
         quiet_s = min([await timed(chats.pop()) for _ in range(2)])

@@ -116,3 +116,20 @@ async def test_policy_and_extras_are_fields_of_every_api(path, stream):
     assert '{"pointer":"/0/text","probability":' in told.text and '"trace":{"prompt":"' in told.text
     assert plain.status_code == 200 and "confidence" not in plain.text and '"trace"' not in plain.text
     assert refused.status_code == 400 and "json_layout" in refused.text
+
+
+async def test_single_clients_get_the_form_that_they_recover_from():
+    async def last(path, agent, **fields):
+        body = WRITING[path] | fields | {"stream": True, "stream_arguments": True}
+        return [
+            e for e in events_of(await http.ask(path, None, {"user-agent": agent}, **body)) if e != "[DONE]"
+        ][-1]
+
+    async with served(LONG, 300) as http:
+        codex, other = [await last(RESPONSES, agent, max_tokens=60) for agent in ("codex_exec/0.177", "curl")]
+        opencode, plain = [
+            (await last(CHAT, agent))["error"]["message"] for agent in ("opencode/1.19", "curl")
+        ]
+    assert (codex["type"], other["type"]) == ("response.completed", "response.incomplete")
+    assert codex["response"]["status"] == "incomplete" and codex["response"]["closure"]["withheld"]
+    assert json.loads(opencode)["error"] == {"code": "context_length_exceeded", "message": plain}

@@ -11,9 +11,11 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, S
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from wholeturn.api import quirks
 from wholeturn.api.encoding import Encoder, Exchange, Heading, Passage, fold
 from wholeturn.api.errors import CallOutgrewContext, typed
 from wholeturn.core.events import CallMade, Finished
@@ -78,7 +80,9 @@ class Delivery(Response):
             )
             encoder = exchange.encoder(heading)
             if exchange.stream:
-                await _Stream(encoder, send).carry(reply, heading, service.limits.keep_alive_s)
+                await _Stream(encoder, send, Headers(scope=scope)).carry(
+                    reply, heading, service.limits.keep_alive_s
+                )
                 return
             await _relay(reply, heading, encoder, _discard)
         await Response(await encoder.finish(), media_type="application/json")(scope, receive, send)
@@ -103,7 +107,8 @@ async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) ->
 
 
 class _Stream:
-    def __init__(self, encoder: Encoder, send: Send) -> None:
+    def __init__(self, encoder: Encoder, send: Send, headers: Mapping[str, str]) -> None:
+        self._headers = headers
         self._encoder = encoder
         self._send = send
         self._written_s = time.monotonic()
@@ -125,7 +130,7 @@ class _Stream:
         except OSError:
             return  # how some ASGI servers say that the client has left
         except Exception as error:  # The status line is gone, so only the stream itself can say it.
-            ending = self._encoder.abort(typed(error))
+            ending = self._encoder.abort(quirks.in_stream(typed(error), self._headers))
         await self._send({"type": "http.response.body", "body": ending, "more_body": False})
 
     async def _write(self, data: bytes) -> None:

@@ -16,13 +16,23 @@ _REASONS: dict[Cause, str] = {"max_tokens": "max_output_tokens", "context": Cont
 
 class ResponsesEncoder:
     def __init__(
-        self, heading: Heading, settings: Json, output: Output, keep: Callable[[Json], Awaitable[Json]] | None
+        self,
+        heading: Heading,
+        settings: Json,
+        output: Output,
+        keep: Callable[[Json], Awaitable[Json]] | None,
+        completes_cut_calls: bool,
     ) -> None:
-        """`keep` stores the response, and returns it as it is to be sent."""
+        """`keep` stores the response, and returns it as it is to be sent.
+
+        With `completes_cut_calls`, a response that holds a cut call ends in the event `response.completed`.
+        Its status and `closure` still say that it is incomplete.
+        """
         self._heading = heading
         self._settings = settings
         self._output = output
         self._keep = keep
+        self._completes_cut_calls = completes_cut_calls
         self._sequence = count()
         self._finished: Finished | None = None
 
@@ -48,8 +58,11 @@ class ResponsesEncoder:
             response = self._response("completed") | {"completed_at": int(time.time())}
         if self._keep:  # before the client hears of the end, since its next request may refer to this one
             response = await self._keep(response)
-        return (
-            self._lifecycle(str(response["status"]), response) if self._heading.stream else to_json(response)
+        if not self._heading.stream:
+            return to_json(response)
+        cut_call = any("call_id" in item and item["status"] == "incomplete" for item in self._output.items)
+        return self._lifecycle(
+            "completed" if cut_call and self._completes_cut_calls else response["status"], response
         )
 
     def abort(self, error: WholeturnError) -> bytes:

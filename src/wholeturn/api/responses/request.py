@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from wholeturn.api import quirks
 from wholeturn.api.body import Json, Many, Wire, checked, refusal, shown
 from wholeturn.api.constraints import ResponseFormat
 from wholeturn.api.content import MessageList
@@ -84,11 +85,16 @@ def exchange(
     max_tokens = fields.max_output_tokens or fields.max_tokens
     request = fields.request(request_id, chat, max_tokens, fields.top_logprobs if scored else None)
 
-    # The AI SDK reads only summaries, and asks for them only from models whose names it knows.
-    summarised = fields.reasoning.summary not in (None, "none") or "ai-sdk/" in headers.get("user-agent", "")
+    summarised = fields.reasoning.summary not in (None, "none") or quirks.reads_only_summaries(headers)
     output = Output(request_id, items.toolbox, summarised, "reasoning.encrypted_content" in fields.include)
     keep = partial(memory.keep, [*earlier, *fields.input]) if memory and memory.on and fields.store else None
-    encoder = partial(ResponsesEncoder, settings=_settings(body, fields, chat), output=output, keep=keep)
+    encoder = partial(
+        ResponsesEncoder,
+        settings=_settings(body, fields, chat),
+        output=output,
+        keep=keep,
+        completes_cut_calls=quirks.stops_at_incomplete(headers),
+    )
     return Exchange((request,), fields.stream, encoder, (*fields.warnings(), *history.warnings))
 
 

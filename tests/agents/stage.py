@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tests.support.scripted import Script, ScriptedEngine
+from wholeturn.core.policy import Policy
 from wholeturn.core.request import ToolCall
 from wholeturn.formats.layout import Layout
 from wholeturn.service import Service
@@ -88,6 +89,10 @@ class Stage:
     def limit_answers(self, tokens):
         """As `max_new_tokens` in a generation config does."""
         self.service.model = replace(self.service.model, max_new_tokens=tokens)
+
+    def stream_arguments(self):
+        """As `--stream-arguments` does."""
+        self.service._policy = Policy(stream_arguments=True)
 
     def run(self, command, turns, **variables):
         self.actor.turns, self.actor.prompts = list(turns), []

@@ -1,6 +1,7 @@
 """The real opencode, with the manual's settings."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -11,8 +12,13 @@ pytestmark = pytest.mark.slow
 SWITCHES = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "CLAUDE_CODE", "EXTERNAL_SKILLS")
 
 
-def opencode(stage, *turns, idle_s=60, **limit):
-    settings = json.loads(stage.local(documented("json", "provider")).replace("my-model", "scripted"))
+@pytest.fixture(params=["openai-compatible", "anthropic"])
+def opencode(request):
+    return partial(run_opencode, f"@ai-sdk/{request.param}")
+
+
+def run_opencode(package, stage, *turns, idle_s=60, **limit):
+    settings = json.loads(stage.local(documented("json", package)).replace("my-model", "scripted"))
     settings |= {
         "share": "disabled",
         "snapshot": False,
@@ -31,7 +37,7 @@ def writing(stage, name, text, **options):
     return call("write", **options, filePath=str(stage.work / name), content=text)
 
 
-def test_it_reads_edits_calls_mcp_and_writes_a_table_of_zeros(stage):
+def test_it_reads_edits_calls_mcp_and_writes_a_table_of_zeros(opencode, stage):
     note = stage.work / "note.txt"
     note.write_text("low water\n")
     done = opencode(
@@ -46,13 +52,13 @@ def test_it_reads_edits_calls_mcp_and_writes_a_table_of_zeros(stage):
     assert "low water" in stage.actor.prompts[1] and "Bergen has 1.83 m" in stage.actor.prompts[3]
 
 
-def test_a_call_outlasts_its_idle_limit(stage):
+def test_a_call_outlasts_its_idle_limit(opencode, stage):
     assert opencode(stage, writing(stage, "slow.txt", prose(30), pause_s=5), idle_s=2).returncode == 0
     assert (stage.work / "slow.txt").read_text() == prose(30)
     assert len(stage.actor.prompts) == 2
 
 
-def test_a_cut_call_is_not_run_and_is_tried_again(stage):
+def test_a_cut_call_is_not_run_and_is_tried_again(opencode, stage):
     turns = writing(stage, "cut.txt", prose(900)), writing(stage, "short.txt", "Short.")
     assert opencode(stage, *turns, output=500).returncode == 0
     assert sorted(file.name for file in stage.work.iterdir()) == ["short.txt"]
@@ -60,7 +66,7 @@ def test_a_cut_call_is_not_run_and_is_tried_again(stage):
 
 
 @pytest.mark.parametrize("overflow", ["prompt", "call"])
-def test_an_overflow_compacts(stage, overflow):
+def test_an_overflow_compacts(opencode, stage, overflow):
     (stage.work / "big.txt").write_text(prose(6000 if overflow == "prompt" else 3500))
     turns = [call("bash", command="cat big.txt")] + [writing(stage, "cut.txt", prose(2500))] * (
         overflow == "call"

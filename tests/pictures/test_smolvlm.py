@@ -1,20 +1,26 @@
-"""SmolVLM behind the real command, on each engine. A picture is one tile here, and 17 by default."""
+"""SmolVLM on each engine. To be quick, a picture is one tile here; by default it is 17."""
 
 import asyncio
 import json
-import resource
+from contextlib import aclosing
+from dataclasses import replace
 
 import httpx
-import psutil
 import pytest
 
 from tests.support import vllm
 from tests.support.commands import serve
-from tests.support.models import SMOLVLM
+from tests.support.models import SMOLVLM, smolvlm
 from tests.support.pictures import CHAT, MESSAGES, RESPONSES, claiming, part, saved, user
+from tests.support.server import serving
+from wholeturn.assembly import service_for
+from wholeturn.assembly.flags import from_command_line
+from wholeturn.assembly.settings import read_settings
+from wholeturn.engines.vllm import VllmLaunch
 
-ONE_TILE = "--mm-processor-kwargs", '{"do_image_splitting": false}', "--max-model-len", 1024
-ON_VLLM = "--engine", "vllm", *vllm.CPU_FLAGS, "--skip-mm-profiling"
+ONE_TILE = "--mm-processor-kwargs", '{"do_image_splitting": false}', "--max-model-len", "1024"
+ON_VLLM = *vllm.CPU_FLAGS, "--skip-mm-profiling"
+SLOW_VLLM = pytest.param("vllm", marks=[pytest.mark.slow, vllm.needs_vllm])
 QUESTION = {"type": "text", "text": "What colour is this picture?"}
 COLOURS = ["red", "blue", "green"]
 
@@ -29,21 +35,29 @@ def shaped(**properties):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
 
 
-@pytest.fixture(
-    scope="module", params=["local", pytest.param("vllm", marks=[pytest.mark.slow, vllm.needs_vllm])]
-)
-def server(request):
-    if request.param == "vllm":
-        command = serve(SMOLVLM, *ONE_TILE, *ON_VLLM, python=vllm.PYTHON, environment=vllm.REAL_WEIGHTS)
-    else:
-        command = serve(SMOLVLM, *ONE_TILE, "--dtype", "float32", "--api-server-count", 2)
-    with command as running:
-        yield running
+@pytest.fixture(scope="module", params=["local", SLOW_VLLM])
+def service(request):
+    words = [SMOLVLM, *ONE_TILE, "--engine", "local", "--prepare-memory-bytes", "256M"]
+    settings = read_settings(from_command_line(words))
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "vllm":
+            settings = replace(
+                settings, engine=VllmLaunch((SMOLVLM, *ONE_TILE, *ON_VLLM), python=vllm.PYTHON)
+            )
+            for name, value in vllm.REAL_WEIGHTS.items():
+                patch.setenv(name, value)
+        yield service_for(settings, smolvlm())
+
+
+@pytest.fixture(scope="module")
+def url(service):
+    with serving(service) as url:
+        yield url
 
 
 @pytest.fixture
-async def http(server):
-    async with httpx.AsyncClient(base_url=server.url, timeout=240) as client:
+async def http(url):
+    async with httpx.AsyncClient(base_url=url, timeout=240) as client:
         yield client
 
 
@@ -105,12 +119,34 @@ async def test_the_other_apis_stream_and_call_tools(http):
     assert "blue" in (await http.post(RESPONSES, json=body | {"stream": True})).text.lower()
 
 
-async def test_a_picture_that_claims_to_be_vast_is_refused_beside_a_neighbour(http, server):
-    for process in server.family():  # a gigabyte more for each; the picture would take ten
-        if "worker_main" in " ".join(process.cmdline()):
-            cap = min(process.memory_info().vms + (1 << 30), process.rlimit(psutil.RLIMIT_AS)[1] % 2**63)
-            process.rlimit(resource.RLIMIT_AS, (cap, cap))
+async def test_an_answer_resumes_after_an_illegal_token(http, service, monkeypatch):
+    generate, jobs = service.engine.generate, []
+
+    async def faulty(job):
+        jobs.append(job)
+        async with aclosing(generate(job)) as steps:
+            async for step in steps:
+                spoilt = step.tokens and len(jobs) == 1
+                yield replace(step, tokens=(step.tokens[0], 0)) if spoilt else step
+
+    monkeypatch.setattr(service.engine, "generate", faulty)
+    assert value(await ask(http, "blue", **shaped(colour={"enum": COLOURS}))) == {"colour": "blue"}
+    assert len(jobs) == 2 and jobs[1].generated and jobs[1].pictures == jobs[0].pictures
+
+
+async def test_a_picture_that_claims_to_be_vast_is_refused_beside_a_neighbour(http):
     vast = http.post(CHAT, json={"messages": [user(part(claiming(50_000, 50_000)))]})
     neighbour, refused = await asyncio.gather(ask(http), vast)
     assert refused.status_code == 400 and "--max-image-pixels" in refused.text
     assert "red" in neighbour["choices"][0]["message"]["content"].lower()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["local", SLOW_VLLM])
+async def test_the_command_needs_no_flag_for_pictures(engine):
+    rig = {"python": vllm.PYTHON, "environment": vllm.REAL_WEIGHTS} if engine == "vllm" else {}
+    with serve(SMOLVLM, *((*ONE_TILE, *ON_VLLM, "--api-server-count", 2) if rig else ()), **rig) as server:
+        async with httpx.AsyncClient(base_url=server.url, timeout=900) as http:
+            schema = shaped(colour={"enum": COLOURS})
+            answers = await asyncio.gather(*(ask(http, colour, **schema) for colour in COLOURS))
+    assert [value(each)["colour"] for each in answers] == COLOURS

@@ -42,7 +42,7 @@ def service(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "vllm":
             settings = replace(
-                settings, engine=VllmLaunch((SMOLVLM, *ONE_TILE, *ON_VLLM), python=vllm.PYTHON)
+                settings, engine=VllmLaunch((SMOLVLM, *ONE_TILE, *ON_VLLM), python=vllm.PYTHON, pictures=True)
             )
             for name, value in vllm.REAL_WEIGHTS.items():
                 patch.setenv(name, value)

@@ -73,10 +73,8 @@ def engine_for(
     compiler = Compiler(model.vocabulary, limits.grammar_cache_entries)
     if supervisor:
         return RemoteEngine(SharedServer(supervisor), model.tokenizer, compiler, limits), compiler
-    if isinstance(target, VllmLaunch):
-        target = replace(
-            target, pictures=model.picture_placeholder is not None and settings.media.max_pictures > 0
-        )
+    if isinstance(target, VllmLaunch) and model.picture_placeholder is None:
+        target = replace(target, pictures=False)
     if isinstance(target, LlamaLaunch):
         target = replace(target, file=str(gguf_file(source.model, source.revision, source.download_dir)))
     return RemoteEngine(target, model.tokenizer, compiler, limits), compiler

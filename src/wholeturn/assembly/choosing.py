@@ -100,6 +100,7 @@ def _vllm(flags: ModelFlags, media: MediaOptions, options: Options) -> VllmLaunc
     return VllmLaunch(
         (os.path.expanduser(flags.model), *to_command_line(shared | options)),
         sequences and sequences * (count(options, "data-parallel-size") or 1),
+        pictures=media.max_pictures > 0 and _vllm_release() >= (0, 35),
     )
 
 
@@ -124,6 +125,13 @@ def _upstream(chosen: EngineFlags, options: Options) -> Upstream:
     if not (key.isascii() and key.isprintable()):
         raise SetupError("the upstream's key holds a character that cannot stand in a header")
     return Upstream(url, key or None, count(options, "max-num-seqs"))
+
+
+def _vllm_release() -> tuple[int, ...]:
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version("vllm"))[:2]))
+    except metadata.PackageNotFoundError:  # a checkout that is only on the path
+        return ()
 
 
 def _vllm_can_run() -> bool:

@@ -47,7 +47,7 @@ class VllmClient:
         )
         self._http = visit.http
         self._vocabulary = visit.tokenizer.vocabulary
-        self._takes_expanded = isinstance(visit.tokenizer, MistralTokenizer)
+        self._may_take_expanded = isinstance(visit.tokenizer, MistralTokenizer)
         self._setup = wire.Setup(
             version("wholeturn"),
             "mistral" if isinstance(visit.tokenizer, MistralTokenizer) else "hf",
@@ -78,12 +78,9 @@ class VllmClient:
     async def complete(self, job: Job) -> AsyncGenerator[Step, None]:
         """All tokens that have arrived are one step. The last waits for the usage, which follows at once."""
         reader = _Reader(job)
-        route, body = (
-            (pictures.ROUTE, self._picture_body(job))
-            if job.pictures
-            else ("/v1/completions", self._body(job))
-        )
         try:
+            route = pictures.ROUTE if job.pictures else "/v1/completions"
+            body = await self._picture_body(job) if job.pictures else self._body(job)
             async with aclosing(self._http.events(route, body)) as arrivals:
                 async for events in arrivals:
                     reader.read(events)
@@ -134,10 +131,11 @@ class VllmClient:
         }
         return {name: value for name, value in body.items() if value is not None}
 
-    def _picture_body(self, job: Job) -> dict[str, Any]:
+    async def _picture_body(self, job: Job) -> dict[str, Any]:
         fields = {name: value for name, value in job.engine_fields.items() if name != "vllm_xargs"}
         sampling = self._sampling(job) | {"extra_args": self._extra_args(job) or None, "detokenize": False}
-        prompt = job.prompt if self._takes_expanded else pictures.unexpanded(job)
+        expanded = self._may_take_expanded and await pictures.uses_mistral_common(self._http)
+        prompt = job.prompt if expanded else pictures.unexpanded(job)
         return {
             "sampling_params": sampling | {"watermarking": fields.pop("watermarking", None)},
             **fields,

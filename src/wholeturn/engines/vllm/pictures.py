@@ -34,6 +34,14 @@ async def expand(http: Connection, picture: PictureFile) -> tuple[int, ...]:
     raise RequestError("images need vLLM 0.35 or later, started with --enable-scale-out")
 
 
+async def uses_mistral_common(http: Connection) -> bool:
+    """vLLM then wants pictures already expanded. A model may ship both tokenizers, and it chooses by itself.
+
+    mistral-common never reads a control token from text.
+    """
+    return bool((await http.json("/tokenize", {"prompt": "[IMG]", "add_special_tokens": False}))["count"] > 1)
+
+
 def unexpanded(job: Job) -> tuple[int, ...]:
     """The prompt as the template wrote it. vLLM expands each placeholder, and would do so a second time."""
     tokens, read = list[int](), 0

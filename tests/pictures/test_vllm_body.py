@@ -1,0 +1,40 @@
+"""Which prompt vLLM is sent: it expands placeholders, unless it tokenises with mistral-common."""
+
+import pytest
+
+from tests.support.models import mistral, smolvlm
+from wholeturn.core.job import Job, MaskRules, PictureFile, PlacedPicture
+from wholeturn.core.limits import Limits
+from wholeturn.core.request import Sampling
+from wholeturn.engines.remote.client import Visit
+from wholeturn.engines.vllm.client import VllmClient
+
+
+class Recorder:
+    def __init__(self, tokens_in_a_mark):
+        self._count = tokens_in_a_mark
+
+    async def json(self, path, body):
+        return {"count": self._count}
+
+    async def events(self, path, body):
+        self.body = body
+        yield [b"[DONE]"]
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens_in_a_mark", "sent"),
+    [
+        (smolvlm, 3, (1, 10, 2, 10, 3)),
+        (lambda: mistral("spm"), 1, (1, 10, 2, 10, 3)),
+        (lambda: mistral("spm"), 3, (1, 10, 12, 2, 10, 13, 3)),
+    ],
+)
+async def test_a_picture_is_expanded_exactly_once(model, tokens_in_a_mark, sent):
+    http, file = Recorder(tokens_in_a_mark), PictureFile(b"\x89PNG", b"")
+    client = VllmClient(Visit(http, model().tokenizer, Limits(), None), [{"max_model_len": 99}])
+    pictures = PlacedPicture(file, 1, 3, 10), PlacedPicture(file, 4, 6, 10)
+    job = Job("a", (1, 10, 12, 2, 10, 13), (3,), 5, MaskRules((0,)), Sampling(), pictures=pictures)
+    assert [step async for step in client.complete(job)] == []
+    assert http.body["token_ids"] == sent
+    assert http.body["content_parts"] == [{"type": "image_url", "url": "data:image/png;base64,iVBORw=="}] * 2

@@ -6,9 +6,10 @@ import json
 import pytest
 from PIL import Image
 
+import wholeturn
 from tests.support.models import mistral_folder, smollm2, smolvlm, stand_in_folder
 from tests.support.pictures import CHAT, MESSAGES, RESPONSES, part, saved, user
-from tests.support.scripted import PICTURE_TOKENS
+from tests.support.scripted import PICTURE_TOKENS, scripted_service
 from wholeturn.assembly.flags import from_command_line
 from wholeturn.assembly.settings import read_settings
 from wholeturn.core.errors import SetupError
@@ -158,6 +159,17 @@ async def test_a_model_that_reads_only_text_says_so(seeing):
     ):
         async with seeing(**options) as http:
             assert said in (await http.ask(CHAT, messages=[user(part(RED))])).json()["error"]["message"]
+
+
+def test_the_library_takes_a_path_bytes_or_an_image_of_any_format(tmp_path):
+    (file := tmp_path / "scan.png").write_bytes(saved("red", "GIF"))
+    cmyk = Image.new("CMYK", (8, 8), (255, 0, 255, 0))
+    service = scripted_service(model=smolvlm())
+    with wholeturn.LLM(service) as llm:
+        llm.ask([file, "then", saved("blue", "WEBP", lossless=True), cmyk])
+        with pytest.raises(wholeturn.RequestError, match="not a PNG"):
+            llm.ask([b"text", "What is this?"])
+    assert "(red)then(blue)(lime)" in prompt_of(service)
 
 
 def test_the_flags_are_vllms(tmp_path):

@@ -62,7 +62,7 @@ class ResponsesEncoder:
             return to_json(response)
         cut_call = any("call_id" in item and item["status"] == "incomplete" for item in self._output.items)
         return self._lifecycle(
-            "completed" if cut_call and self._completes_cut_calls else response["status"], response
+            "completed" if cut_call and self._completes_cut_calls else str(response["status"]), response
         )
 
     def abort(self, error: WholeturnError) -> bytes:

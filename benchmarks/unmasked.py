@@ -24,6 +24,7 @@ from pathlib import Path
 import httpx
 import jsonschema_rs
 import psutil
+from tqdm import tqdm
 
 from benchmarks.front_end import cpu_s
 from tests.support import llama, vllm
@@ -41,7 +42,7 @@ ALONE, OURS = "the engine alone", "wholeturn"
 CONTEXT_TOKENS, CLIENTS = 4096, 8
 SHORTEST_TOKENS = range(10, 61)  # below that, a tenth more is not even one token
 SCHEMA_CHARS = 2000
-TASKS_A_TURN = 10  # the sides take turns, so that drift falls on both
+TASKS_A_TURN = 8  # the sides take turns, so that drift falls on both
 
 
 class Bench:
@@ -98,7 +99,9 @@ class Bench:
             return Counter(valid=valid and tokens <= body["max_tokens"], tokens=tokens)
 
         with self.metered(spent := Counter()), ThreadPoolExecutor(CLIENTS) as pool:
-            spent.update(sum(pool.map(attempt, cases), Counter()))
+            for outcome in (bar := tqdm(pool.map(attempt, cases), total=len(cases), mininterval=10)):
+                spent.update(outcome)
+                bar.set_postfix(valid=spent["valid"], refresh=False)
         print(
             f"  {side}{f', {fields}' if fields else ''}: {spent['valid']} valid, {spent['refused']} refused, "
             f"{spent['tokens']} tokens, {spent['cpu_s']:.0f} s of CPU ({spent['own_s']:.1f} ours), "
@@ -126,11 +129,14 @@ class Bench:
                 with self.metered(spent[side]):
                     outcomes, _ = run(url, tasks[start : start + TASKS_A_TURN], self.args.clients, {})
                 wrong[side] += [outcome["id"] for outcome in outcomes if not outcome["right"]]
+            self.report_calls(min(start + TASKS_A_TURN, len(tasks)), spent, wrong)
+
+    def report_calls(self, count, spent, wrong):
         for side in self.urls:
             print(
-                f"{side}: {len(tasks) - len(wrong[side])} of {len(tasks)} right, {spent[side]['cpu_s']:.0f} "
+                f"{side}: {count - len(wrong[side])} of {count} right, {spent[side]['cpu_s']:.0f} "
                 f"CPU s ({spent[side]['own_s']:.1f} ours), "
-                f"{spent[side]['repairs'] / len(tasks):.2f} repairs a request. Wrong: {wrong[side]}"
+                f"{spent[side]['repairs'] / count:.2f} repairs a request. Wrong: {wrong[side]}"
             )
 
     def probe(self):

@@ -46,7 +46,7 @@ def _tools(count: int) -> Body:
 
 def _history(count: int) -> Body:
     pair = [
-        {"role": "user", "content": "Tell me more. " * 10},
+        {"role": "user", "content": f"{next(_salts)} " + "Tell me more. " * 10},
         {"role": "assistant", "content": "Gladly. " * 20},
     ]
     return {"messages": pair * (count // 2) + _saying("Bye")["messages"]}

@@ -62,6 +62,7 @@ SPELLINGS = [
     ({"type": "number", "maximum": -100}, "-2.5e+2"),
     ({"type": "integer", "minimum": 1000, "multipleOf": 500}, "1.5e6"),
     ({"type": "integer", "maximum": 5}, "2.0"),
+    ({"const": {"x": 1, "y": [2]}}, '{"y": [2], "x": 1}'),
     ({"enum": [0.00001, 200]}, "1e-05"),
     ({"enum": [0.00001, 200]}, "200.0"),
     (closed(tags={"type": "array"}), '{\r\n\t"tags" : [\r\n\t\t"a" ,\r\n\t\t{ }\r\n\t]\r\n}'),

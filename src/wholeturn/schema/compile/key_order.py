@@ -34,4 +34,4 @@ def _has_order(shape: Objects) -> bool:
     too, which is certain when `required` still has another.
     """
     sorted_later = list(shape.properties) == sorted(shape.properties) and list(shape.required) != shape.needed
-    return not (shape.merged or sorted_later or len(shape.keys) > len(shape.properties))
+    return not (shape.unordered or sorted_later or len(shape.keys) > len(shape.properties))

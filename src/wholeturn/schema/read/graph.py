@@ -18,6 +18,7 @@ from wholeturn.schema.read.string_formats import FORMATS, SAMPLES_OF_OTHER_FORMA
 
 Node = dict[str, Any]
 TRUE, FALSE = 0, ~0
+CONSTANT = "x-constant"  # marks an object that stands for one value of a `const` or an `enum`
 MAX_NODES = 500_000
 DOT_ALL = re.compile(r"\(\?[a-z]*s[a-z]*[:)]")  # jsonschema-rs 0.66 reads this flag, and ignores it
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
@@ -338,7 +339,7 @@ class _NodeReader:
         if isinstance(value, dict):
             members = {key: self.constant(member) for key, member in value.items()}
             closed = {"properties": members, "required": list(value), "additionalProperties": FALSE}
-            return self.add({"type": ["object"], **closed})
+            return self.add({"type": ["object"], CONSTANT: True, **closed})
         if isinstance(value, list):
             items = [self.constant(item) for item in value]
             return self.add(

@@ -15,7 +15,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from wholeturn.schema.read.graph import FALSE, TRUE, Node
+from wholeturn.schema.read.graph import CONSTANT, FALSE, TRUE, Node
 from wholeturn.schema.validate.judge import has_format
 from wholeturn.schema.validate.patterns import matches
 
@@ -169,7 +169,7 @@ class Objects(_Base):
     extras: tuple[Extras, ...] = ()
     names: Goal = ()
     some: tuple[SomeKey, ...] = ()  # advice for the finder; such a shape is judged
-    merged: bool = False  # no one schema lists all the keys, so none says in what order they come
+    unordered: bool = False  # it is a constant, or no one schema lists all the keys
 
     def goal(self, key: str) -> Goal:
         if (listed := self.properties.get(key)) is not None:
@@ -244,9 +244,8 @@ def _read(kind: str, node: Node) -> Shape:
         }
         extras = (Extras(patterns_, otherwise),) if patterns_ or otherwise != TRUE else ()
         counts = get("minProperties", 0), get("maxProperties")
-        return Objects(
-            *counts, properties, tuple(get("required", ())), extras, goal_of(get("propertyNames", TRUE))
-        )
+        required, names = tuple(get("required", ())), goal_of(get("propertyNames", TRUE))
+        return Objects(*counts, properties, required, extras, names, unordered=CONSTANT in node)
     low, high, above, below, step = (
         exactly(node[key]) if key in node else None
         for key in ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -301,8 +300,8 @@ def meet(left: Shape, right: Shape) -> Shape:
                 _both(left.extras, right.extras),
                 goal_of(*left.names, *right.names),
                 _both(left.some, right.some),
-                left.merged
-                or right.merged
+                left.unordered
+                or right.unordered
                 or len(properties) > max(len(left.properties), len(right.properties)),
             )
         case _:

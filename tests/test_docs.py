@@ -2,8 +2,10 @@
 
 import dataclasses
 import doctest
+import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,11 @@ import pytest
 
 from tests.support.models import stand_in_folder
 from tests.support.turns import plan_for, say, tool
+from wholeturn.assembly import choosing
+from wholeturn.assembly.flags import from_command_line
+from wholeturn.assembly.groups import ListenFlags
+from wholeturn.assembly.settings import read_settings, take_app_flags, take_http_options
+from wholeturn.assembly.values import take
 from wholeturn.core.limits import MIB, Limits
 from wholeturn.core.source import ModelSource
 from wholeturn.formats.catalog import families
@@ -54,6 +61,31 @@ def test_the_console_examples_print_what_is_shown(name, server_url, tmp_path):
             text=True,
         )
         assert doctest.OutputChecker().check_output(shown.strip(), printed.strip(), doctest.ELLIPSIS), printed
+
+
+def shell_examples(start):
+    scripts = "".join(script for name in PAGES for script in examples(name, "sh")).replace("\\\n", " ")
+    found = re.findall(rf"(?m)^(?:\w+=\S+ )*{start} ((?:'[^']*'|[^'\n])*)", scripts)
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("words", shell_examples("curl"))
+def test_the_curl_examples_are_answered(words, server_url):
+    words = shlex.split(words.replace("http://127.0.0.1:8000", server_url))
+    assert json.loads(subprocess.check_output(["curl", "--silent", "--fail", *words]))
+
+
+@pytest.mark.parametrize("words", shell_examples("wholeturn serve"))
+def test_the_flags_of_the_serve_examples_are_taken(words, tmp_path, monkeypatch):
+    """Most name a model or a machine that is not here, so they stop short of starting."""
+    monkeypatch.setattr(choosing, "_vllm_can_run", lambda: True)
+    monkeypatch.setattr(choosing, "find_spec", lambda name: True)
+    monkeypatch.setattr(choosing.shutil, "which", lambda name: name)
+    options = from_command_line(shlex.split(words.replace("/srv/scans", str(tmp_path)), comments=True))
+    take(options, ListenFlags)
+    take_http_options(options, take_app_flags(options))
+    assert read_settings(options).source.model in words.split()
 
 
 @pytest.mark.parametrize("name", PAGES)

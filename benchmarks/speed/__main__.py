@@ -18,9 +18,8 @@ import httpx
 
 from benchmarks.speed import clients, servers
 from benchmarks.speed.plot import draw
-from benchmarks.speed.workloads import AGENT_TURNS, WORKLOADS, call_schema, tool_list, tools
+from benchmarks.speed.workloads import AGENT_TURNS, WARM_UP_SEED, WORKLOADS, call_schema, tool_list, tools
 
-WARM_UP_SEED = 1_000_000
 EXTRAS = ("tool_list", "generate")
 
 

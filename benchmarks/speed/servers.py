@@ -20,12 +20,23 @@ SLOT_TOKENS = 2560  # the longest request of any workload fits
 @dataclass
 class Server:
     url: str
+    pid: int = 0
     startup_s: float = 0.0
     peak_bytes: int = 0  # the sum of resident sizes, so pages that processes share count more than once
 
+    def cpu_s(self):
+        """Of all its processes, those that have ended included."""
+        root, total_s = psutil.Process(self.pid), 0.0
+        for member in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                total_s += sum(member.cpu_times()[:4])
+        return total_s
 
-def wholeturn(model, *flags):
-    return _running([sys.executable, "-m", "wholeturn", "serve", model, *flags])
+
+def wholeturn(model, *flags, source=None):
+    """`source` is a folder with another version of the package."""
+    environment = {"PYTHONPATH": source} if source else {}
+    return _running([sys.executable, "-m", "wholeturn", "serve", model, *flags], **environment)
 
 
 def llama_cpp(binary, gguf, clients, *flags):
@@ -40,17 +51,18 @@ def cpu_of_others_s():
 
 
 @contextlib.contextmanager
-def _running(command):
+def _running(command, **environment):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     server, started_s, stopping = Server(f"http://127.0.0.1:{port}"), time.perf_counter(), threading.Event()
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
-            env=os.environ | {"OMP_NUM_THREADS": str(THREADS)},
+            env=os.environ | {"OMP_NUM_THREADS": str(THREADS)} | environment,
             stdout=log,
             stderr=log,
         )
+        server.pid = process.pid
         watcher = threading.Thread(target=_watch, args=(psutil.Process(process.pid), server, stopping))
         watcher.start()
         try:

@@ -86,6 +86,7 @@ TOOLS = {
 TOPICS = (
     "rivers bridges bees libraries volcanoes trains coffee glaciers chess maps telescopes deserts".split()
 )
+WARM_UP_SEED = 1_000_000
 AGENT_TURNS = 4
 AGENT_TOOLS = list(TOOLS)[:5]
 

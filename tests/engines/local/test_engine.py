@@ -155,7 +155,7 @@ async def test_a_missing_torch_says_what_to_install(tmp_path: Path, monkeypatch)
     (tmp_path / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(SetupError, match=r"needs torch.*`local` extra"):
-        await make_engine().start()
+        await make_engine(model_impl="transformers").start()
 
 
 @pytest.mark.parametrize(

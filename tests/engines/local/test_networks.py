@@ -1,6 +1,10 @@
 """Each network against plain transformers, on tiny models with random weights."""
 
+import copy
 import functools
+import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,9 +17,10 @@ from wholeturn.core.errors import SetupError  # noqa: E402
 from wholeturn.core.source import ModelSource  # noqa: E402
 from wholeturn.engines.local import LocalOptions  # noqa: E402
 from wholeturn.engines.local.models import kernels, machine  # noqa: E402
-from wholeturn.engines.local.models.load import choose_network, load_network  # noqa: E402
+from wholeturn.engines.local.models.load import load_network  # noqa: E402
 from wholeturn.engines.local.models.native import NativeNetwork  # noqa: E402
 from wholeturn.engines.local.models.paged import PagedNetwork  # noqa: E402
+from wholeturn.engines.local.models.pretrained import choose_device, choose_network  # noqa: E402
 from wholeturn.engines.local.models.stock import StockNetwork  # noqa: E402
 from wholeturn.engines.local.network import Readout, Span  # noqa: E402
 
@@ -43,6 +48,18 @@ LLAMA3_ROPE = {
 }
 YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+GRANITE = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+GRANITE_4 = GRANITE | {
+    "num_local_experts": 0,
+    "shared_intermediate_size": 192,
+    "layer_types": ["attention"] * 2,
+}
+LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
 # name: (the network that must be chosen, model type, configuration)
 MODELS = {
     "llama": (NativeNetwork, "llama", {"tie_word_embeddings": True}),
@@ -50,6 +67,11 @@ MODELS = {
     "mistral": (NativeNetwork, "mistral", {"sliding_window": None, "num_key_value_heads": 1}),
     "qwen2-yarn": (NativeNetwork, "qwen2", {"rope_parameters": YARN_ROPE, "num_key_value_heads": 4}),
     "qwen3": (NativeNetwork, "qwen3", {"head_dim": 64, "num_attention_heads": 14, "attention_bias": True}),
+    "smollm3": (NativeNetwork, "smollm3", {"no_rope_layers": [0, 1], "rope_parameters": YARN_ROPE}),
+    "granite": (NativeNetwork, "granite", GRANITE | {"mlp_bias": True, "rope_parameters": LINEAR_ROPE}),
+    "granite-4": (NativeNetwork, "granitemoehybrid", GRANITE_4 | {"position_embedding_type": "rope"}),
+    "granite-4-unturned": (NativeNetwork, "granitemoehybrid", GRANITE_4),
+    "olmo2": (PagedNetwork, "olmo2", {}),
     "llama-odd-size": (PagedNetwork, "llama", {"intermediate_size": 100}),
     "mistral-window": (PagedNetwork, "mistral", {"sliding_window": 20}),
     "gemma2": (PagedNetwork, "gemma2", {"sliding_window": 20, "head_dim": 32, "attn_logit_softcapping": 2.0}),
@@ -65,13 +87,6 @@ MODELS = {
 
 
 @pytest.fixture(scope="module", autouse=True)
-def build_each_kernel_once():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "build", functools.cache(kernels.build))
-        yield
-
-
-@pytest.fixture(scope="module", autouse=True)
 def share_each_step_between_threads():
     before = torch.get_num_threads()
     torch.set_num_threads(2)
@@ -82,7 +97,7 @@ def share_each_step_between_threads():
 def make_model(name, dtype=torch.float32):
     _, model_type, settings = MODELS[name]
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **SMALL | settings)
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(SMALL | settings))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=dtype)
     model.eval().requires_grad_(False)
     for parameter in model.parameters():
@@ -144,32 +159,87 @@ def test_a_readout_of_some_ids_is_that_part_of_the_whole(name, dtype):
     np.testing.assert_allclose(some[1][1], whole[1], atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_native_logits_do_not_depend_on_the_batch_or_the_cuts_by_a_single_bit(dtype):
-    network, sequences = choose_network(make_model("qwen3", dtype), LocalOptions()), texts(90, 41, 7)
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8", "int4"])
+def test_native_logits_do_not_depend_on_the_batch_or_the_cuts_by_a_single_bit(precision):
+    model = make_model("qwen3", torch.float32 if precision == "float32" else torch.bfloat16)
+    network = choose_network(model, LocalOptions(quantization=precision if "int" in precision else None))
+    sequences = texts(120, 41, 7)
     alone = run(network, sequences[:1], [1])[0]
-    assert np.array_equal(alone, run(network, sequences, [60, 2, 5])[0])
+    assert np.array_equal(alone, run(network, sequences, [110, 2, 5])[0])
 
 
-def test_int8_stays_close_to_float32():
-    model, sequences = make_model("qwen2-yarn", torch.bfloat16), texts(70)
-    actual = run(choose_network(model, LocalOptions(quantization="int8")), sequences, [9])[0]
-    expected = plain_logits(model.float(), sequences[0])
-    assert (actual - expected).std() < 0.05 * expected.std()
+def error(actual, expected):
+    return (actual - expected).std() / expected.std()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_greedy_bfloat16_output_from_files_is_that_of_transformers_within_rounding(name, tmp_path):
+    model, (tokens,) = make_model(name, torch.bfloat16), texts(30)
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    network = load_network(ModelSource(str(tmp_path)), LocalOptions(device="cpu"))[0]
+    assert type(network) is MODELS[name][0]
+    start = 0
+    for _ in range(12):
+        readouts = [Readout(len(tokens) - start - 1)]
+        ((logits,),) = network.forward([Span(0, tokens[start:], start, range(8), readouts)])
+        start, tokens = len(tokens), [*tokens, int(logits.argmax())]
+    expected = plain_logits(model.float(), tokens[:-1])[-12:]
+    shortfalls = expected.max(1) - expected[range(12), tokens[-12:]]
+    assert shortfalls.max() < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("model_impl", ["auto", "transformers"])
+@pytest.mark.parametrize(
+    "name", ["granite-4", "llama-odd-size", "gemma3", "gpt2", "mixtral", "lfm2", "mamba"]
+)
+def test_rounded_weights_stay_close_on_each_network(name, model_impl):
+    sequences = texts(40)
+    expected = plain_logits(make_model(name, torch.bfloat16).float(), sequences[0])
+    errors = {}
+    for bits in ("int8", "int4"):
+        options = LocalOptions(quantization=bits, model_impl=model_impl)
+        network = choose_network(make_model(name, torch.bfloat16), options)
+        assert network.paged == (MODELS[name][0] is not StockNetwork)
+        errors[bits] = error(run(network, sequences, [9])[0], expected)
+    assert errors["int8"] < 0.08 and 2 * errors["int8"] < errors["int4"] < 0.5
+
+
+@pytest.mark.parametrize("bits", [None, "int8", "int4"])
+def test_without_a_compiler_or_the_private_calls_of_torch_a_model_still_runs(bits, monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.delattr(torch, "_weight_int8pack_mm")
+    monkeypatch.delattr(torch, "_weight_int4pack_mm_for_cpu")
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
+    monkeypatch.setattr(torch.ops, "mkldnn", None)
+    network = choose_network(make_model("granite", torch.bfloat16), LocalOptions(quantization=bits))
+    assert type(network) is PagedNetwork and "install a C compiler" in caplog.text
+    expected = plain_logits(make_model("granite", torch.bfloat16).float(), *texts(20))
+    assert error(run(network, texts(20), [9])[0], expected) < {None: 1e-4, "int8": 0.05, "int4": 0.4}[bits]
 
 
 @pytest.mark.parametrize("lanes", [4, 8, 16])
-def test_bfloat16_at_each_vector_width_is_as_close_to_float32_as_transformers_is(lanes):
-    model, sequences = make_model("qwen2-yarn", torch.bfloat16), texts(70, 20)
-    network = NativeNetwork(model, kernels.build("bfloat16", "bfloat16", (f"-DLANES={lanes}", "-O0")))
-    actual, theirs = run(network, sequences, [9, 1])[0], plain_logits(model, sequences[0])
+def test_each_vector_width_is_as_close_to_float32_as_transformers_is_in_bfloat16(lanes, monkeypatch):
+    """A width that this CPU lacks is compiled from the portable code, which Arm uses too."""
+    model, sequences = make_model("qwen2-yarn", torch.bfloat16), texts(30, 9)
+    theirs, usual = (
+        plain_logits(model, sequences[0]),
+        choose_network(model, LocalOptions(quantization="int4")),
+    )
+    monkeypatch.setattr(kernels, "build", functools.partial(kernels.build, flags=(f"-DLANES={lanes}", "-O0")))
+    whole, eight, four = (
+        run(choose_network(model, LocalOptions(quantization=bits)), sequences, [9, 1])[0]
+        for bits in (None, "int8", "int4")
+    )
     expected = plain_logits(model.float(), sequences[0])
-    assert (actual - expected).std() < (theirs - expected).std() < 0.05 * expected.std()
+    assert error(whole, expected) < error(theirs, expected) < 0.05
+    assert error(eight, expected) < 0.05
+    assert error(four, run(usual, sequences, [9, 1])[0]) < 0.05
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["llama", "mistral-window"])
-def test_a_nan_stays_in_its_sequence_and_does_not_outlive_it(name):
-    model = make_model(name)
+def test_a_nan_stays_in_its_sequence_and_does_not_outlive_it(name, dtype):
+    model = make_model(name, dtype)
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)
     model.get_input_embeddings().weight[1] = torch.nan
     expected = plain_logits(model, [5, 6])[-1]
@@ -179,16 +249,9 @@ def test_a_nan_stays_in_its_sequence_and_does_not_outlive_it(name):
     sick, well = network.forward([Span(0, [4], 5, [0], [Readout(0)]), Span(1, [6], 1, [1], [Readout(0)])])
     (heir,) = network.forward([Span(2, [5, 6], 0, [0], [Readout(1)])])
     assert np.isnan(sick[0]).all()
-    np.testing.assert_allclose([well[0], heir[0]], [expected, expected], atol=5e-4)
-
-
-def test_without_a_compiler_the_model_still_runs_but_int8_is_refused(monkeypatch, caplog):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(kernels, "build", kernels.build.__wrapped__)
-    assert type(choose_network(make_model("llama"), LocalOptions())) is PagedNetwork
-    assert "install a C compiler" in caplog.text
-    with pytest.raises(SetupError, match="int8 needs"):
-        choose_network(make_model("llama"), LocalOptions(quantization="int8"))
+    np.testing.assert_allclose(
+        [well[0], heir[0]], [expected, expected], atol=5e-4 if dtype == torch.float32 else 0.1
+    )
 
 
 @pytest.fixture
@@ -216,6 +279,55 @@ def test_missing_or_broken_weights_are_a_setup_error(folder):
     (folder / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(SetupError, match="cannot load"):
         load_network(ModelSource(str(folder)), LocalOptions())
+
+
+def test_a_llama_shaped_model_loads_without_torch_and_compiles_only_once(folder):
+    load_network(ModelSource(str(folder)), LocalOptions(device="cpu"))
+    script = """
+import subprocess, sys
+from wholeturn.core.source import ModelSource
+from wholeturn.engines.local import LocalOptions
+from wholeturn.engines.local.models.load import load_network
+subprocess.run = sys.modules["torch"] = sys.modules["transformers"] = None
+load_network(ModelSource(sys.argv[1]), LocalOptions(device="cpu", quantization="int4"))
+"""
+    subprocess.run([sys.executable, "-c", script, folder], check=True)
+
+
+@pytest.mark.parametrize("change", ["float16", "older configuration", "missing setting", "other size"])
+def test_files_are_read_as_transformers_reads_them(change, tmp_path):
+    make_model("llama3-rope", torch.float16 if change == "float16" else torch.float32).save_pretrained(
+        tmp_path
+    )
+    source, config = ModelSource(str(tmp_path)), json.loads((tmp_path / "config.json").read_bytes())
+    if change == "older configuration":
+        config["rope_scaling"], config["torch_dtype"] = config.pop("rope_parameters"), config.pop("dtype")
+        config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    if change == "missing setting":
+        del config["rms_norm_eps"]
+    if change == "other size":
+        config["intermediate_size"] *= 2
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    if change == "other size":
+        with pytest.raises(SetupError, match="cannot load"):
+            load_network(source, LocalOptions(device="cpu"))
+        return
+    network = load_network(source, LocalOptions(device="cpu"))[0]
+    expected = plain_logits(
+        AutoModelForCausalLM.from_pretrained(tmp_path).float().requires_grad_(False), *texts(60)
+    )
+    assert type(network) is NativeNetwork
+    np.testing.assert_allclose(run(network, texts(60), [60])[0], expected, atol=5e-4)
+
+
+def test_a_gpu_is_chosen_when_there_is_one(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert [choose_device(asked).type for asked in ("auto", "cpu")] == ["mps", "cpu"]
+    with pytest.raises(SetupError, match="no such device"):
+        choose_device("cuda")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert choose_device("auto").type == "cuda"
 
 
 def test_a_containers_limits_count(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """Pictures on each network against transformers' own `generate`, on tiny models with random weights."""
 
 import io
-from functools import cache
 
 import pytest
 from PIL import Image
@@ -12,10 +11,9 @@ import transformers  # noqa: E402
 from transformers import AutoConfig, AutoModelForImageTextToText, BatchFeature  # noqa: E402
 
 from wholeturn.engines.local import LocalOptions  # noqa: E402
-from wholeturn.engines.local.models import kernels  # noqa: E402
-from wholeturn.engines.local.models.load import choose_network  # noqa: E402
 from wholeturn.engines.local.models.native import NativeNetwork  # noqa: E402
 from wholeturn.engines.local.models.paged import PagedNetwork  # noqa: E402
+from wholeturn.engines.local.models.pretrained import choose_network  # noqa: E402
 from wholeturn.engines.local.models.stock import StockNetwork  # noqa: E402
 from wholeturn.engines.local.models.vision import TransformersVision  # noqa: E402
 from wholeturn.engines.local.network import Readout, Seen, Span  # noqa: E402
@@ -110,9 +108,8 @@ def png(width):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_two_pictures_among_text_give_the_logits_of_generate(name, monkeypatch):
+def test_two_pictures_among_text_give_the_logits_of_generate(name):
     kind, text, eye, rest, process, types = MODELS[name]
-    monkeypatch.setattr(kernels, "build", cache(kernels.build))
     transformers.set_seed(0)
     config = AutoConfig.for_model(name, text_config=TEXT | text, vision_config=dict(eye), **rest)
     config.image_token_id, config.vision_start_token_id = IMAGE, OPEN

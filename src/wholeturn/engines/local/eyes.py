@@ -2,9 +2,11 @@
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NoReturn
 
 from cachetools import LRUCache
 
+from wholeturn.core.errors import RequestError
 from wholeturn.core.job import PictureFile
 from wholeturn.engines.local.network import Features, Vision
 
@@ -40,3 +42,13 @@ class Eyes:
     def _find(self, file: PictureFile) -> Features | None:
         with self._lock:
             return self._kept.get(file.digest)
+
+
+class NoVision:
+    def __init__(self, reason: str) -> None:
+        self._reason = f"the embedded engine cannot show images to this model: {reason}"
+
+    def expand(self, file: bytes) -> NoReturn:
+        raise RequestError(self._reason)
+
+    encode = expand

@@ -27,13 +27,14 @@ class LocalOptions:
     max_num_seqs: int = _option(32, "sequences that generate at once")
     max_num_batched_tokens: int = _option(256, "tokens in one step; longer prompts are read in chunks")
     dtype: str = _option("auto", "precision of weights and KV cache: auto, float32, bfloat16 or float16")
-    quantization: str | None = _option(None, "int8: round the weights to 8 bits while loading (CPU only)")
+    quantization: str | None = _option(None, "int8 or int4: round the weights to so many bits while loading")
     kv_cache_memory_bytes: int | None = _option(None, "size of the KV cache; by default chosen to fit")
     enable_prefix_caching: bool = _option(True, "reuse the work done on a prompt's beginning")
     drafts: bool = _option(True, "guess tokens from the prompt and the grammar; output is unchanged")
     model_impl: str = _option("auto", "auto, or transformers to leave out the native CPU kernels")
     mm_processor_kwargs: dict[str, Any] | None = _option(None, "settings of the image processor, as JSON")  # noqa: RUF009
     seed: int | None = _option(None, "seeds the requests that bring no seed of their own")
+    device: str = _option("auto", "auto, cpu, cuda or mps; auto takes a GPU if there is one")
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"):
@@ -41,7 +42,8 @@ class LocalOptions:
                 raise SetupError(f"{_flag(name)} must be at least 1, not {value}")
         choices = {
             "dtype": ["auto", *DTYPES],
-            "quantization": ["int8"],
+            "quantization": ["int8", "int4"],
+            "device": ["auto", "cpu", "cuda", "mps"],
             "model_impl": ["auto", "transformers"],
         }
         for name, known in choices.items():

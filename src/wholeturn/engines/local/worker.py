@@ -17,7 +17,7 @@ from wholeturn.core.job import Step
 from wholeturn.engines.local import messages
 from wholeturn.engines.local.eyes import Eyes
 from wholeturn.engines.local.messages import Abort, Add, Expand, Load, Report, Update
-from wholeturn.engines.local.network import Network, Vision
+from wholeturn.engines.local.models.load import load_network
 from wholeturn.engines.local.scheduler import Scheduler, Threads, typed
 from wholeturn.grammar.guide import Compiler
 
@@ -37,7 +37,7 @@ def serve(parent: socket.socket) -> NoReturn:
     compiler = executor.submit(lambda: Compiler(inbox.get(), limits.grammar_cache_entries))
     gc.disable()  # collections are a fifth of the time that importing torch and transformers takes
     try:
-        network, max_model_len, vision = _load(load)
+        network, max_model_len, vision = load_network(load.source, options)
     except SetupError as error:
         parent.sendall(messages.frame(SetupError(str(error))))
         os._exit(1)
@@ -67,17 +67,6 @@ def _listen(parent: socket.socket, inbox: queue.SimpleQueue[Any]) -> NoReturn:
     except BaseException:
         logging.getLogger(__name__).exception("cannot read the parent's message")
         os._exit(1)
-
-
-def _load(load: Load) -> tuple[Network, int, Vision]:
-    try:
-        from wholeturn.engines.local.models.load import load_network
-    except ModuleNotFoundError as error:
-        raise SetupError(
-            f"the embedded engine needs {error.name}: install wholeturn with its `local` extra, "
-            "for example with pip install '.[local]' in a clone"
-        ) from error
-    return load_network(load.source, load.options)
 
 
 def _turn(scheduler: Scheduler, eyes: Eyes, inbox: queue.SimpleQueue[Any], parent: socket.socket) -> NoReturn:

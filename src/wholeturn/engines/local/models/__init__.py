@@ -1,7 +1,9 @@
-"""Three networks, from fastest to most general. `load.py` picks the first that fits the model.
+"""Three networks, from fastest to most general, and how a model gets onto one.
 
-native.py   Llama-shaped models on a CPU: the whole step in one call to `kernels.c`
-paged.py    any model whose only state is keys and values: transformers' layers, our attention
-stock.py    anything else: transformers' own cache, one for each sequence
-vision.py   turns a picture into rows, which take the place of embeddings in any of the three
+native.py      Llama-shaped models on a CPU: the whole step in one call to `kernels.c`
+paged.py       any model whose only state is keys and values: transformers' layers, our attention
+stock.py       anything else: transformers' own cache, one for each sequence
+matrices.py    packed and rounded weights, for all three; `linears.py` puts them in a torch model
+load.py        reads a Llama-shaped model without torch; `pretrained.py` loads any other
+vision.py      turns a picture into rows, which take the place of embeddings in any of the three
 """

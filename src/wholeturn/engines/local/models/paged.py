@@ -10,13 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from wholeturn.engines.local.models.linears import scoring_only
 from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, picture_rows, sees, showing
-from wholeturn.engines.local.network import Logits, Seen, Span
+from wholeturn.engines.local.network import Logits, Seen, Span, TokenIds
 
 _ATTENTION = "wholeturn"
 _BATCHED_UP_TO = 8  # spans of one length, up to this one, attend together
@@ -202,7 +204,7 @@ class PagedNetwork:
             ahead = dict.fromkeys(self._two_way_windows, _rest_of_picture(found[0], len(tokens)).to(device))
         reset = _step.set(_Step(self._caches, self._windows, torch.cat(slots).to(device), groups, ahead))
         try:
-            with showing(self._model, spans):
+            with showing(self._model, spans), scoring_only(self._model, _wanted_ids(spans)):
                 logits = self._model(
                     input_ids=torch.tensor([tokens], device=device),
                     position_ids=torch.tensor([positions], device=device),
@@ -222,6 +224,13 @@ class PagedNetwork:
         if not self._caches:
             raise Unfit("it never called our attention")
         return self._caches
+
+
+def _wanted_ids(spans: Sequence[Span]) -> TokenIds | None:
+    """The tokens whose logits are read in this step, unless that is all of them."""
+    lists = [readout.ids for span in spans for readout in span.readouts]
+    some = [ids for ids in lists if ids is not None]
+    return np.unique(np.concatenate([[0], *some])) if len(some) == len(lists) else None
 
 
 def _group(count: int, members: list[tuple[int, Tensor]], device: torch.device) -> _Group:

@@ -9,12 +9,11 @@ import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from wholeturn.core.errors import RequestError
 from wholeturn.engines.local.network import Span
@@ -73,26 +72,8 @@ class TransformersVision:
             raise RequestError(f"the model's processor refused it ({str(error)[:300]})") from error
 
 
-class NoVision:
-    def __init__(self, reason: str) -> None:
-        self._reason = f"the embedded engine cannot show images to this model: {reason}"
-
-    def expand(self, file: bytes) -> NoReturn:
-        raise RequestError(self._reason)
-
-    encode = expand
-
-
 def sees(model: Any) -> bool:
     return hasattr(model.base_model, "get_image_features") and hasattr(model.config, "image_token_id")
-
-
-def text_model(model: Any) -> Any:
-    """The decoder and the output layer of a model that sees, as a language model with the same weights."""
-    with torch.device("meta"):
-        text: Any = AutoModelForCausalLM.from_config(model.config.get_text_config())  # type: ignore[no-untyped-call]
-    text.model, text.lm_head = model.get_decoder(), model.get_output_embeddings()
-    return text
 
 
 def picture_rows(spans: Sequence[Span]) -> tuple[Tensor, Tensor] | None:

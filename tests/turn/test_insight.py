@@ -96,6 +96,11 @@ def test_a_strong_preference_that_a_mask_forbade_is_named(pieces, overruled):
     assert (end.overruled, end.closure) == (overruled, None)
 
 
+def test_a_number_that_a_mask_ended_is_named_and_not_the_key_after_it():
+    plan = plan_for(smollm2(), tool("t", a={"type": "integer"}, b=STRING).parameters)
+    assert scored(plan, '{"a": 2', {",": 0.01, "**": 0.9}, ' "b": ""}').end.overruled == ("/a",)
+
+
 def test_the_trace_shows_every_token_and_why_the_turn_was_steered():
     model = smollm2()
     plan = plan_for(model, REVIEW, max_tokens=30, extras=Extras(trace=True))

@@ -113,7 +113,7 @@ class Observer:
             offset += next((n for n, (a, b) in enumerate(zip(meant, taken, strict=False)) if a != b), 0)
         gap = _GAP.match(value.text, offset)
         assert gap
-        goes_on = wanted is None or self._spellings[wanted][:1].isdigit()
+        goes_on = wanted is None or self._spellings[wanted].lstrip()[:1] not in b",]}"
         cuts_number = goes_on and value.text[offset - 1 : offset].isdigit()
         return value.pointer_at(offset - 1 if cuts_number else gap.end())
 

@@ -22,7 +22,7 @@ class Server:
     url: str
     pid: int = 0
     startup_s: float = 0.0
-    peak_bytes: int = 0  # the sum of resident sizes, so pages that processes share count more than once
+    peak_bytes: int = 0  # of all its processes; a page that they share counts once, where the system can tell
 
     def cpu_s(self):
         """Of all its processes, those that have ended included."""
@@ -88,7 +88,7 @@ def _is_healthy(url):
 
 
 def _watch(root, server, stopping):
-    while not stopping.wait(0.5):
+    while not stopping.wait(1):
         with contextlib.suppress(psutil.Error):
-            family = [root, *root.children(recursive=True)]
-            server.peak_bytes = max(server.peak_bytes, sum(member.memory_info().rss for member in family))
+            sizes = [member.memory_full_info() for member in (root, *root.children(recursive=True))]
+            server.peak_bytes = max(server.peak_bytes, sum(getattr(size, "pss", size.rss) for size in sizes))

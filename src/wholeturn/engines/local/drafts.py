@@ -1,4 +1,4 @@
-"""Cheap guesses at the next token, from the text so far and from the grammar.
+"""Cheap guesses at the next token, from the text so far, the grammar and the model's habits.
 
 A guess only decides what is fed to the model early. A wrong one costs time and changes nothing.
 """
@@ -7,29 +7,29 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from wholeturn.engines.local.habits import CONTEXT_TOKENS, Habits
 from wholeturn.engines.local.key_drafts import TAIL_BYTES, KeyDrafter
-from wholeturn.engines.local.network import TokenIds
+from wholeturn.engines.local.network import TokenIds, is_among
 from wholeturn.model.vocabulary import Vocabulary
 
 _WINDOW_BYTES = 1 << 16  # how far back a match is looked for
 _TOKEN_BYTES = 20  # enough text to tell its first token
 _NOT_TEXT = b"\xff"
 _FEW_TOKENS = 1024  # a mask this small may be the ways to spell one text
-_FROM_GRAMMAR, _FROM_KEYS = 0, -1
+_FROM_GRAMMAR, _FROM_KEYS, _FROM_HABIT = 0, -1, None
 # How often a guess is right before a job has a record of its own, by kind: from the grammar, then
 # from a match of one token, of two, and so on, and last from the keys of the schema.
 _PRIOR_RATES = (0.9, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
 _UNUSUAL = re.compile(rb"[\\\t\r\n]|  ")
 _PRIOR_WEIGHT = 4.0
+_HABIT_ODDS = 0.5  # the grammar says what the text will be, but a habit says how the model cuts it
 _LONGEST_MATCH = len(_PRIOR_RATES) - 2
 
 
 @dataclass(frozen=True, slots=True)
 class Guess:
     token: int
-    kind: int
+    kind: int | None
     chance: float
 
 
@@ -40,9 +40,13 @@ class Drafter:
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, context: Sequence[int], key_lists: Sequence[Sequence[str]] = ()
+        self,
+        vocabulary: Vocabulary,
+        context: Sequence[int],
+        key_lists: Sequence[Sequence[str]] = (),
+        habits: Habits | None = None,
     ) -> None:
-        self._keys = KeyDrafter(key_lists) if key_lists else None
+        self._habits = habits or Habits(vocabulary)
         self._vocabulary = vocabulary
         self._spellings = vocabulary.token_bytes
         self._recent: list[int] = []
@@ -50,23 +54,33 @@ class Drafter:
         self._right = [rate * _PRIOR_WEIGHT for rate in _PRIOR_RATES]
         self._tried = [_PRIOR_WEIGHT] * len(_PRIOR_RATES)
         self.extend(context[-_WINDOW_BYTES:])
+        self._keys = KeyDrafter(key_lists, bytes(self._text)) if key_lists else None
 
     def extend(self, tokens: Sequence[int]) -> None:
         self._recent = [*self._recent, *tokens][-_LONGEST_MATCH:]
         self._text += b"".join(map(self._spell, tokens))
         del self._text[:-_WINDOW_BYTES]
 
-    def learn(self, guess: Guess, right: bool) -> None:
-        self._right[guess.kind] += right
-        self._tried[guess.kind] += 1
+    def learn(self, before: Sequence[int], allowed: TokenIds | None, guess: Guess | None, token: int) -> None:
+        """The model chose `token`, after the tokens `before`."""
+        self._habits.record(before, allowed, token)
+        if guess and guess.kind is not _FROM_HABIT:
+            self._right[guess.kind] += guess.token == token
+            self._tried[guess.kind] += 1
 
     def guess(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:
         """The likeliest token to follow the context and `ahead`."""
-        return (
+        guess = (
             self._from_keys(ahead, allowed)
             or self._from_grammar(ahead, allowed)
             or self._from_text(ahead, allowed)
         )
+        habit = self._habits.likeliest([*self._recent, *ahead[-CONTEXT_TOKENS:]], allowed)
+        if habit and (
+            guess is None or habit[1] > guess.chance * (_HABIT_ODDS if guess.kind == _FROM_GRAMMAR else 1)
+        ):
+            return Guess(habit[0], _FROM_HABIT, habit[1])
+        return guess
 
     def _from_keys(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:
         if self._keys is None or allowed is None:
@@ -76,7 +90,7 @@ class Drafter:
         )
         for text in self._keys.continuations(bytes(written)):
             tokens = self._vocabulary.encode(text.decode(errors="ignore"))
-            if tokens and self._is_allowed(tokens[0], allowed):
+            if tokens and is_among(tokens[0], allowed):
                 return self._rated(tokens[0], _FROM_KEYS)
         return None
 
@@ -89,7 +103,7 @@ class Drafter:
             opens_word = length < len(tail) and not tail[-length - 1][-1:].isalnum() and text[:1].isalnum()
             for wanted in (b" " + text, text, text.lower()) if opens_word else (text,):
                 token = self._token_after(wanted)
-                if token is not None and self._is_allowed(token, allowed):
+                if token is not None and is_among(token, allowed):
                     return self._rated(token, length)
         return None
 
@@ -115,7 +129,9 @@ class Drafter:
         spaced = [pair for pair in plain if pair[0].startswith(b" ")]
         choices = sorted((spaced if self._last_byte(ahead) == b":" else []) or plain or spelled)
         guess = None
-        for spelling, token in choices[:-1] or choices:  # the last agrees with itself, which says nothing
+        # The last agrees with itself, which says nothing unless it ends in a word or a quote.
+        is_usual = choices[-1][0][-1:].isalnum() or choices[-1][0].endswith(b'"')
+        for spelling, token in choices if is_usual else choices[:-1] or choices:
             if not choices[-1][0].startswith(spelling):
                 break
             guess = self._rated(token, _FROM_GRAMMAR)
@@ -123,11 +139,6 @@ class Drafter:
 
     def _last_byte(self, ahead: Sequence[int]) -> bytes:
         return self._spell(ahead[-1])[-1:] if ahead else bytes(self._text[-1:])
-
-    def _is_allowed(self, token: int, allowed: TokenIds | None) -> bool:
-        if allowed is None:
-            return True
-        return bool(allowed[min(int(np.searchsorted(allowed, token)), len(allowed) - 1)] == token)
 
     def _rated(self, token: int, kind: int) -> Guess:
         return Guess(token, kind, self._right[kind] / self._tried[kind])

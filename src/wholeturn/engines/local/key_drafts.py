@@ -14,16 +14,21 @@ _MEMBER = re.compile(rb"[{,](\s*)(" + _STRING + rb")(:[ ]?)")
 # A brace or a comma, and as much of a key as has been written.
 _GAP = re.compile(rb'(?:([{])|,)(\s*(?:"[^"\\\n]*+(?:"|":)?)?)\Z')
 _NO_OPEN_STRING = re.compile(rb'(?:[^"]|' + _STRING + rb")*+\Z")
+_STRING_VALUE = re.compile(rb":[ ]?(" + _STRING + rb")")
+_MAX_SEARCHED = 256
 _USUAL_COMMA_BLANK, _USUAL_COLON = b" ", b": "
 
 
 class KeyDrafter:
-    def __init__(self, key_lists: Iterable[Sequence[str]]) -> None:
+    def __init__(self, key_lists: Iterable[Sequence[str]], prompt: bytes = b"") -> None:
+        self._prompt = prompt
+        self._first_beside: dict[bytes, bytes] = {}
         self._next: dict[bytes, list[bytes]] = {}
         self._first: list[bytes] = []
         for keys in key_lists:
             spelled = [json.dumps(key, ensure_ascii=False).encode(errors="replace") for key in keys]
             self._first.append(spelled[0])
+            self._first_beside = dict.fromkeys(spelled, spelled[0]) | self._first_beside
             for key, following in pairwise(spelled):
                 self._next.setdefault(key, []).append(following)
 
@@ -36,7 +41,10 @@ class KeyDrafter:
         last = members[-1] if members else None
         if last and not _NO_OPEN_STRING.match(tail, last.end(), gap.start()):
             return []
-        keys = self._first if gap[1] or not last else self._next.get(last[2], [])
+        if last and gap[1]:
+            keys = self._opening_keys(last[2], tail[: gap.start()])
+        else:
+            keys = self._next.get(last[2], []) if last else self._first
         blank, quote, begun = gap[2].partition(b'"')
         if not quote:
             usual = last[1] if last and (last[1] or last[0][:1] == b",") else _USUAL_COMMA_BLANK
@@ -49,3 +57,18 @@ class KeyDrafter:
             for text in members_text
             if text.startswith(quote + begun)
         ]
+
+    def _opening_keys(self, last_key: bytes, before: bytes) -> list[bytes]:
+        """In a list, an object is like the one before it. An inner object is unlike the outer one, and the
+        prompt tends to give its keys soon after the last string value, such as the name of a tool.
+        """
+        same = self._first_beside.get(last_key)
+        if before.rstrip().endswith(b","):
+            return sorted(self._first, key=lambda key: key != same)
+        values = _STRING_VALUE.findall(before)
+        start = max(self._prompt.find(values[-1]), 0) if values else 0
+        keys = list(dict.fromkeys(self._first))[:_MAX_SEARCHED]
+        return sorted(
+            keys,
+            key=lambda key: (key == same, self._prompt.find(key + b":", start) % (len(self._prompt) + 1)),
+        )

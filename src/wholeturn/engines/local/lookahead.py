@@ -15,7 +15,7 @@ from wholeturn.engines.local.network import TokenIds
 from wholeturn.grammar.guide import Compiler, Guide, allowed_tokens
 
 _FEW_IDS = 1024  # up to here, scoring only the allowed tokens beats the whole output layer
-_MAX_GUESSES = 12
+_MAX_GUESSES = 23
 _MAX_FORCED_TOKENS = 1024  # then the chain stops, so that the time for one stays bounded
 
 

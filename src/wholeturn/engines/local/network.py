@@ -13,6 +13,11 @@ Logits = NDArray[np.float32]
 TokenIds = NDArray[np.intp]  # ascending
 
 
+def is_among(token: int, ids: TokenIds | None) -> bool:
+    """None stands for all tokens."""
+    return ids is None or bool(ids[min(int(ids.searchsorted(token)), len(ids) - 1)] == token)
+
+
 @dataclass(frozen=True, slots=True)
 class Readout:
     """Logits for the token that follows `Span.tokens[offset]`: of these ids, or of all."""

@@ -20,6 +20,7 @@ from wholeturn.core.limits import Limits
 from wholeturn.engines.local.blocks import BlockPool
 from wholeturn.engines.local.drafts import Drafter
 from wholeturn.engines.local.eyes import Eyes
+from wholeturn.engines.local.habits import Habits
 from wholeturn.engines.local.lookahead import Lookahead
 from wholeturn.engines.local.messages import Counters, Update
 from wholeturn.engines.local.network import Logits, Network, Seen, Span
@@ -64,6 +65,7 @@ class Scheduler:
         self._max_model_len = max_model_len
         self._pool = BlockPool(network.block_count)
         self._shares_prefixes = options.enable_prefix_caching and network.paged
+        self._habits = Habits(compiler.vocabulary)
         self._seeds = random.Random(options.seed)
         self._sequences: dict[int, Sequence] = {}
         self._waiting: list[Sequence] = []  # by rank, and holding no blocks
@@ -119,7 +121,7 @@ class Scheduler:
         seed = self._seeds.getrandbits(64) if job.sampling.seed is None else job.sampling.seed
         drafter = None
         if self._options.drafts and self._network.paged:
-            drafter = Drafter(vocabulary, job.prompt + job.generated, job.key_hints)
+            drafter = Drafter(vocabulary, job.prompt + job.generated, job.key_hints, self._habits)
         sampler, lookahead = Sampler(job, token_count, seed), Lookahead(job, self._compiler, drafter)
         return Sequence(key, job, self._max_model_len, token_count, sampler, drafter, lookahead)
 

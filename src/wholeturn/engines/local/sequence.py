@@ -110,9 +110,9 @@ class Sequence:
         self.chain = self.chain[len(links) :]
         for link in links:
             token = self._resolve(link, next(rows) if self._needs_logits(link) else None)
+            if link.forced is None and self._drafter:
+                self._drafter.learn(self.tokens, link.allowed, link.guess, token)
             self._take(token)
-            if link.guess and self._drafter:
-                self._drafter.learn(link.guess, link.guess.token == token)
             if token != link.expected or self.finished:
                 self.chain = []
                 break

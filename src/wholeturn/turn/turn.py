@@ -102,11 +102,13 @@ class Turn:
     def feed(self, step: Step) -> list[Event]:
         if step.cached_tokens and not self.resumes:
             self._cached_tokens = min(step.cached_tokens, self._plan.prompt.length)
-        for position, wanted in step.overruled:
-            self._observer.overruled(position, wanted)
+        overruled = dict(step.overruled)
         for index, token in enumerate(step.tokens):
             if not self.listening:
                 break
+            # Not all at once: the tokens after a cut are dropped, and how many share its step is chance.
+            if (position := len(self._transcript)) in overruled:
+                self._observer.overruled(position, overruled[position])
             self._take(token, step.scores[index] if step.scores else None)
         if not self.done:
             self._observer.catch_up()

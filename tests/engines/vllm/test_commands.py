@@ -264,6 +264,8 @@ async def test_smollm2_through_a_stock_upstream(tmp_path, glm_folder):
         with serve(SMOLLM2, *attach) as server, serve(glm_folder, *attach) as wrong_tokenizer:
             async with httpx.AsyncClient(base_url=server.url) as http:
                 answer = await chat(http, response_format=json_format(text=STRING), max_tokens=16, seed=1)
+                unlikely = await chat(http, structured_outputs={"choice": ["@@ a", "%% b"]}, temperature=0)
+                assert unlikely.content in ("@@ a", "%% b") and unlikely.closure is None
                 await sweep(http)
             assert isinstance(json.loads(answer.content)["text"], str) and "without the hook" in server.log
             assert wrong_tokenizer.process.wait(60) == 2 and "is not the front end's" in wrong_tokenizer.log

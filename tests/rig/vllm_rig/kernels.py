@@ -94,9 +94,13 @@ def gumbel_sample_cpu(logits, slots, temperatures, seeds, positions, apply_tempe
 
 
 @_kernel
-def apply_logit_bias_cpu(logits, slots, _positions, _allowed_counts, _allowed, counts, tokens, biases, *_):
-    """The real kernel also applies allowed ids and min_tokens, which wholeturn never sends."""
+def apply_logit_bias_cpu(logits, slots, _positions, allowed_counts, allowed, counts, tokens, biases, *_):
+    """The real kernel also applies min_tokens, which wholeturn never sends."""
     for row, slot in enumerate(slots.tolist()):
+        if count := int(allowed_counts[slot]):
+            forbidden = torch.ones(logits.shape[1], dtype=torch.bool)
+            forbidden[allowed[slot, :count].long()] = False
+            logits[row, forbidden] = float("-inf")
         count = int(counts[slot])
         logits[row, tokens[slot, :count].long()] += biases[slot, :count]
 

@@ -198,10 +198,12 @@ def test_rounded_weights_stay_close_on_each_network(name, model_impl):
     errors = {}
     for bits in ("int8", "int4"):
         options = LocalOptions(quantization=bits, model_impl=model_impl)
-        network = choose_network(make_model(name, torch.bfloat16), options)
+        network = choose_network(model := make_model(name, torch.bfloat16), options)
         assert network.paged == (MODELS[name][0] is not StockNetwork)
+        if name == "mixtral":  # no expert is left whole
+            assert not any(weight.ndim == 3 for weight in model.parameters())
         errors[bits] = error(run(network, sequences, [9])[0], expected)
-    assert errors["int8"] < 0.08 and 2 * errors["int8"] < errors["int4"] < 0.5
+    assert errors["int8"] < 0.08 and 2 * errors["int8"] < errors["int4"] < 0.6  # unrelated logits give 1.4
 
 
 @pytest.mark.parametrize("bits", [None, "int8", "int4"])

@@ -35,7 +35,7 @@ class Habits:
     def likeliest(self, before: Sequence[int], allowed: TokenIds | None) -> tuple[int, float] | None:
         """A token and its chance, from the most exact context that has been met."""
         for context in self._contexts(before, allowed):
-            counts = self._counts.get(context, {})
+            counts = self._counts.get(context, Counter())
             possible = {shape: n for shape, n in counts.items() if shape < 0 or is_among(shape, allowed)}
             if possible:
                 token = max(possible, key=lambda shape: possible[shape] * (shape >= 0))

@@ -11,6 +11,7 @@ from wholeturn.engines.local.models.matrices import Floats, Stored
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "granite", "granitemoehybrid")
 EMBEDDINGS, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+_TRAINED_CONTEXT = "original_max_position_embeddings"
 
 
 class Unusual(Exception):
@@ -110,7 +111,7 @@ def _rotary(config: Mapping[str, Any], size: int) -> tuple[Floats, float]:
     if kind == "default":
         return frequencies.astype(np.float32), gain
     factor = rope["factor"]
-    trained = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
+    trained: Any = config.get(_TRAINED_CONTEXT) or rope.get(_TRAINED_CONTEXT)
     if kind == "linear":
         stretched = np.ones(len(pairs))
     elif kind == "llama3":

@@ -19,6 +19,7 @@ from wholeturn.engines.local.network import TokenIds
 logger = logging.getLogger(__name__)
 
 Product = Callable[[Tensor], Tensor]
+Make = Callable[[Tensor, Tensor | None, bool], Product]  # from weights, a bias, and whether it is the head
 
 # Small layers that choose experts or a time step. They are sensitive, and models read their weights directly.
 _LEFT_ALONE = {"gate", "router", "dt_proj"}
@@ -114,7 +115,7 @@ def widen(model: Any) -> None:
     model.float()
 
 
-def _replace(model: Any, make: Callable[[Tensor, Tensor | None, bool], Product]) -> None:
+def _replace(model: Any, make: Make) -> None:
     head = model.get_output_embeddings()
     inner = [
         m for path, m in model.get_decoder().named_modules() if path.rpartition(".")[2] not in _LEFT_ALONE
@@ -122,6 +123,46 @@ def _replace(model: Any, make: Callable[[Tensor, Tensor | None, bool], Product])
     for module in shown([m for m in dict.fromkeys([*inner, head]) if type(m) in (nn.Linear, Conv1D)]):
         weight = module.weight.T if type(module) is Conv1D else module.weight
         _install(module, make(weight, module.bias, module is head))
+    for module in filter(_is_gated_experts, inner):
+        ups, downs = (_split_experts(module, name, make) for name in ("gate_up_proj", "down_proj"))
+        module.forward = functools.partial(_run_experts, ups, module._apply_gate, downs)
+
+
+def _is_gated_experts(module: Any) -> bool:
+    """The layout that transformers gives most mixtures: a stack of matrices for each of two layers."""
+    return (
+        getattr(module, "has_gate", False)
+        and not getattr(module, "has_post_expert_norm", False)
+        and all(
+            hasattr(module, name)
+            for name in ("gate_up_proj", "down_proj", "is_transposed", "has_bias", "_apply_gate")
+        )
+    )
+
+
+def _split_experts(module: Any, name: str, make: Make) -> list[Product]:
+    stack = getattr(module, name)
+    biases = getattr(module, f"{name}_bias") if module.has_bias else [None] * len(stack)
+    setattr(module, name, nn.Parameter(stack.new_empty(0), requires_grad=False))
+    weights = stack.mT if module.is_transposed else stack
+    return [make(weight, bias, False) for weight, bias in zip(weights, biases, strict=True)]
+
+
+def _run_experts(
+    ups: list[Product],
+    gate: Product,
+    downs: list[Product],
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    """The last three have the names under which models pass them."""
+    result = torch.zeros_like(hidden_states)
+    for expert in top_k_index.flatten().bincount().nonzero()[:, 0].tolist():
+        rows, ranks = torch.where(top_k_index == expert)
+        output = downs[expert](gate(ups[expert](hidden_states[rows]))) * top_k_weights[rows, ranks, None]
+        result.index_add_(0, rows, output.to(result.dtype))
+    return result
 
 
 def _install(module: Any, product: Product) -> None:
@@ -137,7 +178,7 @@ def _rounded(weight: Tensor, bias: Tensor | None, bits: int, device: torch.devic
     if bits == 4 and weight.shape[1] % _GROUP:
         bits = 8
     pieces, forget = [], forgetter(weight)
-    for piece in weight.split(_PIECE_ROWS):
+    for piece in torch.split(weight, _PIECE_ROWS):
         pieces.append((_four_bits if bits == 4 else _eight_bits)(piece.to(device).float()))
         forget()
     bias = None if bias is None else bias.to(device)

@@ -67,6 +67,17 @@ MODELS = {
         square,
         None,
     ),
+    "idefics3": (
+        NativeNetwork,
+        {"model_type": "llama"},
+        EYE,
+        {"scale_factor": 2},
+        lambda seed: {
+            "pixel_values": pixels(seed, 1, 4, 3, 32, 32),
+            "pixel_attention_mask": torch.ones(1, 4, 32, 32),
+        },
+        None,
+    ),
     "gemma3": (PagedNetwork, WINDOWS, EYE, {"mm_tokens_per_image": 16}, square, "token_type_ids"),
     "gemma4": (
         PagedNetwork,

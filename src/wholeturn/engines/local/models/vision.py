@@ -18,6 +18,7 @@ from torch import Tensor
 from wholeturn.core.errors import RequestError
 from wholeturn.engines.local.network import Span
 
+_SEPARATE_TILES = ("idefics3", "smolvlm")  # no tile's rows depend on another's
 TOKEN_TYPE_NAMES = frozenset({"token_type_ids", "mm_token_type_ids"})  # arguments that mark the image tokens
 
 
@@ -48,16 +49,22 @@ class TransformersVision:
     def encode(self, file: bytes) -> Encoded:
         inputs = self._process(file).to(device=self._device, dtype=self._dtype)
         taken = inspect.signature(self._encoder.get_image_features).parameters
-        output = self._encoder.get_image_features(
-            **{name: value for name, value in inputs.items() if name in taken}, return_dict=True
-        )
-        layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        rows = torch.stack(
-            [torch.cat([part.reshape(-1, part.shape[-1]) for part in each]) for each in layers]
-        )
+        pixels = {name: value for name, value in inputs.items() if name in taken}
+        parts = [pixels]
+        if self._encoder.config.model_type in _SEPARATE_TILES:  # one at a time, for the sake of memory
+            tiles = range(pixels["pixel_values"].shape[1])
+            parts = [{name: value[:, tile : tile + 1] for name, value in pixels.items()} for tile in tiles]
+        rows = torch.cat([self._rows(part) for part in parts], 1)
         offsets = (inputs["input_ids"][0] == self._image_token).nonzero()[:, 0].cpu()
         assert len(offsets) == rows.shape[1], "the processor and the encoder disagree on a picture's length"
         return Encoded(offsets, rows, inputs.get("image_grid_thw"))
+
+    def _rows(self, pixels: dict[str, Tensor]) -> Tensor:
+        output = self._encoder.get_image_features(**pixels, return_dict=True)
+        layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return torch.stack(
+            [torch.cat([part.reshape(-1, part.shape[-1]) for part in each]) for each in layers]
+        )
 
     def _process(self, file: bytes) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""Runs each workload on wholeturn and then on llama.cpp, saves the figures, and draws the plot.
+"""Runs each workload on wholeturn and then on llama.cpp, and prints the figures.
 
     python -m benchmarks.speed --llama-server PATH --gguf PATH
 
@@ -99,18 +99,19 @@ def main():
     parser.add_argument("--llama-flags", default="", help="more flags for llama-server")
     parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, *EXTRAS], default=[*WORKLOADS, *EXTRAS])
     parser.add_argument("--clients", nargs="+", type=int, default=[1, 8, 32])
-    parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results.json"))
-    parser.add_argument("--plot", type=Path, default=Path(__file__).parents[2] / "docs" / "speed.png")
+    parser.add_argument("--results", type=Path, help="a JSON file that gathers the figures of several runs")
+    parser.add_argument("--plot", type=Path, help="a picture to draw them in")
     args = parser.parse_args()
     if bool(args.llama_server) != bool(args.gguf):
         parser.error("--llama-server and --gguf go together")
 
-    results = json.loads(args.results.read_text()) if args.results.exists() else {}
+    results = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
 
     def record(name, figures):
         print(name, json.dumps(figures), flush=True)
         results[name] = figures
-        args.results.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
+        if args.results:
+            args.results.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
 
     for name in args.only:
         if name in WORKLOADS:
@@ -118,7 +119,8 @@ def main():
                 record(f"{name}/{count}", compare(args, name, count))
         else:
             record(name, time_tool_lists(args) if name == "tool_list" else time_generate(args))
-    draw(results, args.plot)
+    if args.plot:
+        draw(results, args.plot)
 
 
 main()

@@ -1,4 +1,4 @@
-"""The figure in docs/speed.md: one panel for each workload, one pair of bars for each number of clients."""
+"""One panel for each workload, one pair of bars for each number of clients."""
 
 from matplotlib.figure import Figure
 

@@ -21,6 +21,8 @@ _FROM_GRAMMAR, _FROM_KEYS, _FROM_HABIT = 0, -1, None
 # from a match of one token, of two, and so on, and last from the keys of the schema.
 _PRIOR_RATES = (0.9, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
 _UNUSUAL = re.compile(rb"[\\\t\r\n]|  ")
+_OPENS_VALUE = re.compile(rb'"?:? ?"')
+_ENDS_PHRASE = re.compile(rb"[,.:?]( [^\"]|\Z)")
 _PRIOR_WEIGHT = 4.0
 _HABIT_ODDS = 0.5  # the grammar says what the text will be, but a habit says how the model cuts it
 _LONGEST_MATCH = len(_PRIOR_RATES) - 2
@@ -101,19 +103,24 @@ class Drafter:
             text = b"".join(tail[-length:])
             # A word that opens a string had a space before it in the prompt, and maybe no capital.
             opens_word = length < len(tail) and not tail[-length - 1][-1:].isalnum() and text[:1].isalnum()
+            in_json = self._keys is not None and length < _LONGEST_MATCH
+            if in_json and _OPENS_VALUE.fullmatch(text):  # it would guess the value before
+                return None
             for wanted in (b" " + text, text, text.lower()) if opens_word else (text,):
-                token = self._token_after(wanted)
+                following = self._text_after(wanted)
+                if in_json and _ENDS_PHRASE.match(
+                    following
+                ):  # the value ends here, in a way that habits know
+                    return None
+                token = next(iter(self._vocabulary.encode(following.decode(errors="ignore"))), None)
                 if token is not None and is_among(token, allowed):
                     return self._rated(token, length)
         return None
 
-    def _token_after(self, text: bytes) -> int | None:
+    def _text_after(self, text: bytes) -> bytes:
         found = self._text.rfind(text, 0, -1)
-        if found < 0:
-            return None
         start = found + len(text)
-        following = self._text[start : start + _TOKEN_BYTES].partition(_NOT_TEXT)[0]
-        return next(iter(self._vocabulary.encode(following.decode(errors="ignore"))), None)
+        return b"" if found < 0 else bytes(self._text[start : start + _TOKEN_BYTES]).partition(_NOT_TEXT)[0]
 
     def _from_grammar(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:
         """The longest token that every choice agrees with.

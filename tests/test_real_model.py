@@ -65,7 +65,8 @@ def assert_valid_calls(message):
 @pytest.mark.parametrize("tools", [1, 4])
 def test_say_hello_with_a_required_call_always_ends(ask, tools, on_limit):
     extra = {"chat_template_kwargs": {"enable_thinking": False}, "on_limit": on_limit}
-    options = {"tools": TOOLS[:tools], "tool_choice": "required", "extra_body": extra}
+    # Sampled, this model can ramble in a string until the context is full, which takes minutes.
+    options = {"tools": TOOLS[:tools], "tool_choice": "required", "max_tokens": 200, "extra_body": extra}
     for future in at_once(*(lambda seed=seed: ask("Say hello", seed=seed, **options) for seed in range(8))):
         (choice,) = future.result().choices
         assert_valid_calls(choice.message)

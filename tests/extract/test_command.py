@@ -73,6 +73,7 @@ def test_cells_stay_text(url, folder):
         table = list(csv.DictReader(file))
     assert [row["said"] for row in table] == ["plain", "'=1+1", TEXTS[2], "'-5"]
     assert [json.loads(row["value"])["said"] for row in table] == TEXTS
+    assert table[2]["least_sure"] == "/said" and 0 < float(table[2]["confidence"]) < 0.1
     assert (table[0]["id"], table[0]["value.id"], table[0]["error"]) == ("r\n0", "5", "")
 
 

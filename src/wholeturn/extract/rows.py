@@ -57,7 +57,9 @@ class CsvRows:
     def spell(self, own_id: Id, result: Result[Any]) -> bytes:
         fields = _fields(own_id, result)
         value, confidence, error = fields["value"], fields["confidence"] or {}, fields["error"]
-        least_sure = min(confidence, key=confidence.__getitem__, default=None)
+        containers = {pointer.rpartition("/")[0] for pointer in confidence if pointer}
+        leaves = (pointer for pointer in confidence if pointer not in containers)
+        least_sure = min(leaves, key=confidence.__getitem__, default=None)
         return _csv(
             [
                 own_id,

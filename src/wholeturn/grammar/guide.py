@@ -27,10 +27,10 @@ from wholeturn.core.errors import GenerationFault
 from wholeturn.core.job import MaskRules
 from wholeturn.model.vocabulary import Vocabulary
 
-Mask = NDArray[np.int32]  # one bit a token, lowest first
+Mask = NDArray[np.int32]  # one bit a token, lowest first. Those of a guide are shared, and read-only
 _CONTROL_PREFIX = b"\xff"  # how llguidance tells a control token from text
 _GUIDES_A_COMPILE = 1000
-_OVERLAYS_KEPT = 256
+_MASKS_KEPT, _MASK_KEY_BYTES = 256, 48
 # For each mask llguidance tokenises all the text that is forced, and `a{300000}` forces a lot.
 _FORCED_CHARS = 2048
 _FORCED_TEXTS_KEPT = 1024  # the same keys are forced again and again
@@ -69,23 +69,36 @@ class _MatcherTokens:
             self.twins[token] = 32 * word + token % 32
             self.tokens[self.twins[token]] = vocabulary.token_bytes[token]
         self._added = _pack(vocabulary.control_ids - vocabulary.special, vocabulary.size)
-        self.overlay = lru_cache(_OVERLAYS_KEPT)(self._overlay)
+        self.real = _frozen(_pack(range(len(vocabulary.token_bytes)), vocabulary.size))
+        self.quotable = lru_cache(self._quotable)
+        self.nothing = _frozen(np.zeros_like(self.real))
+        # A whole mask is dear to hash, and the bits of the single characters tell most of them apart.
+        first = next((token for token, spelling in enumerate(self.tokens) if len(spelling) == 1), 0) // 8
+        self._key_bytes = slice(first, first + _MASK_KEY_BYTES)
+        self._masks: dict[object, tuple[bytes, Mask]] = {}
 
-    def quotable(self, marker_ids: tuple[int, ...], end_ids: tuple[int, ...]) -> Mask:
+    def _quotable(self, marker_ids: tuple[int, ...], end_ids: tuple[int, ...]) -> Mask:
         """The control tokens that may stand for their spelling."""
         mask = self._added.copy()
         _put(mask, marker_ids, True)
         _put(mask, end_ids, False)
-        return mask
+        return _frozen(mask)
 
-    def _overlay(
-        self, twin_bits: bytes, may_end: bool, marker_ids: tuple[int, ...], end_ids: tuple[int, ...]
-    ) -> Mask:
-        """What a mask allows besides llguidance's own tokens. A grammar has few of these."""
-        mask, words = np.zeros_like(self._added), self.twinned_words
-        mask[words] = np.frombuffer(twin_bits, np.int32, len(words))
-        mask &= self.quotable(marker_ids, end_ids)
-        _put(mask, end_ids, may_end)
+    def mask_of(self, bits: bytes, may_end: bool, rules: MaskRules) -> Mask:
+        """llguidance's mask in the engine's tokens. The same few come again and again, so they are kept."""
+        key = bits[self._key_bytes], may_end, rules.marker_ids, rules.end_ids
+        if (kept := self._masks.get(key)) and kept[0] == bits:
+            return kept[1]
+        words, twinned = np.frombuffer(bits, np.int32), self.twinned_words
+        mask = words[: len(self.real)] & self.real
+        twins = words[self.first_twin_word :][: len(twinned)]
+        if np.count_nonzero(twins):
+            mask[twinned] |= twins & self.quotable(rules.marker_ids, rules.end_ids)[twinned]
+        _put(mask, rules.end_ids, may_end)
+        mask = _frozen(mask) if np.count_nonzero(mask) else self.nothing
+        if len(self._masks) >= _MASKS_KEPT:
+            self._masks.clear()
+        self._masks[key] = bits, mask
         return mask
 
     def __call__(self, text: str) -> list[int]:
@@ -99,13 +112,12 @@ class Compiler:
         self.vocabulary = vocabulary
         self._tokens = _MatcherTokens(vocabulary)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self._tokens), slices=_SLICES)
-        self._real_tokens = _pack(range(len(vocabulary.token_bytes)), vocabulary.size)
         self._compiled: LRUCache[str, _Compiled] = LRUCache(max(cache_entries, 1))
         self._lock = threading.Lock()
 
     def guide(self, rules: MaskRules, generated: Sequence[int] = ()) -> "Guide":
         compiled = self._compile(rules.grammar) if rules.grammar else None
-        guide = Guide(self.vocabulary, self._tokens, self._real_tokens, rules, compiled, len(generated))
+        guide = Guide(self.vocabulary, self._tokens, rules, compiled, len(generated))
         for position, token in enumerate(generated):
             if not guide.advance(token):
                 raise GenerationFault(f"cannot resume: the grammar refuses token {token} at {position}")
@@ -138,7 +150,6 @@ class Guide:
         self,
         vocabulary: Vocabulary,
         matcher_tokens: _MatcherTokens,
-        real_tokens: Mask,
         rules: MaskRules,
         compiled: _Compiled | None,
         ban_position: int,
@@ -147,9 +158,6 @@ class Guide:
         self._vocabulary = vocabulary
         self._matcher_tokens = matcher_tokens
         self._quotable = matcher_tokens.quotable(rules.marker_ids, rules.end_ids)
-        self._real_tokens = real_tokens
-        self._unending = real_tokens.copy()
-        _put(self._unending, rules.end_ids, False)
         self._rules = rules
         self._compiled = compiled
         self._matcher = compiled.matcher.deep_copy() if compiled else None
@@ -216,30 +224,29 @@ class Guide:
         """The tokens that the grammar allows, before bans and wishes."""
         if self._legal is None:
             self._legal = self._compute_legal()
-        return self._legal.copy()
+        return self._legal
 
     def _compute_legal(self) -> Mask:
         if self._compiled is None or self._matcher is None or self.ended:
-            return self._real_tokens
-        rules, tokens = self._rules, self._matcher_tokens
+            return self._matcher_tokens.real
         if self._matcher.is_stopped():
-            bits = bytes(len(tokens.tokens) // 8)
+            bits = bytes(len(self._matcher_tokens.tokens) // 8)
         else:
             bits = self._matcher.compute_bitmask()
             self._last_mask_position = len(self.tokens)
         if self._matcher.is_error():
             self._compiled.guides_left = 0  # others may have filled its lexer, so a resume gets a new one
             _check(self._matcher)
-        mask = np.frombuffer(bits, np.int32, len(self._unending)) & self._unending
-        twin_bits = bits[4 * tokens.first_twin_word :]
-        mask |= tokens.overlay(twin_bits, self._matcher.is_accepting(), rules.marker_ids, rules.end_ids)
-        return mask
+        return self._matcher_tokens.mask_of(bits, self._matcher.is_accepting(), self._rules)
 
     def mask(self) -> Mask:
         mask = self.legal()
-        if len(self.tokens) == self._ban_position:
+        empty = mask is self._matcher_tokens.nothing
+        if self._rules.banned and len(self.tokens) == self._ban_position:
+            mask = mask.copy()
             _put(mask, self._rules.banned, False)
-        if not np.count_nonzero(mask):
+            empty = not mask.any()
+        if empty:
             raise GenerationFault("the grammar allows no token here")
         if not self._has_wishes:
             return mask
@@ -335,6 +342,11 @@ def _pack(tokens: Iterable[int], size: int) -> Mask:
     flags = np.zeros(-(-size // 32) * 32, dtype=np.uint8)
     flags[np.fromiter(tokens, dtype=np.intp)] = 1
     return np.packbits(flags, bitorder="little").view(np.int32)
+
+
+def _frozen(mask: Mask) -> Mask:
+    mask.flags.writeable = False
+    return mask
 
 
 def _has(mask: Mask, token: int) -> bool:

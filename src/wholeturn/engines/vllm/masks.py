@@ -42,9 +42,14 @@ class Masker:
         self._masks: dict[int, Mask | None] = {self._start: guide.mask()}
         self._window = 1  # the most masks that one step has needed
         self._broken = False
+        self._bitmask: Any = None  # vLLM's tensor, the same at each step
+        self._rows: Any = None  # and numpy's view of it, which is slow to make
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        position = self._position
+        position, end = self._position, self._position + len(tokens)
+        if self._guide.tokens[position:end] == tokens and position > self._start and not self._broken:
+            self._position = end  # drafts that have been walked over already
+            return True
         if all(map(self._advance, tokens)):
             return True
         self._position = position
@@ -63,14 +68,16 @@ class Masker:
         self._position = max(self._position - num_tokens, self._start)
 
     def fill_bitmask(self, bitmask: Any, batch_index: int) -> None:
-        row = bitmask.numpy()[batch_index]
+        if bitmask is not self._bitmask:
+            self._bitmask, self._rows = bitmask, bitmask.numpy()
+        rows = self._rows
         if (mask := self._mask()) is None:
-            row[:] = -1  # an empty row would put NaN into the sampler
-        elif len(row) == len(mask):
-            row[:] = mask
+            rows[batch_index] = -1  # an empty row would put NaN into the sampler
+        elif rows.shape[1] == len(mask):
+            rows[batch_index] = mask
         else:
-            shared = min(len(row), len(mask))
-            row[:shared], row[shared:] = mask[:shared], 0
+            shared = min(rows.shape[1], len(mask))
+            rows[batch_index, :shared], rows[batch_index, shared:] = mask[:shared], 0
 
     def is_terminated(self) -> bool:
         return self._position == len(self._guide.tokens) and self._guide.ended
@@ -101,12 +108,13 @@ class Masker:
     def _mask(self) -> Mask | None:
         if self._broken:
             return None
-        if self._position not in self._masks:
-            mask = self._new_mask()
-            self._masks[self._position] = mask
-            if len(self._masks) > self._window:
-                del self._masks[min(self._masks.keys() - {self._position})]
-        return self._masks[self._position]
+        if self._position in self._masks:
+            return self._masks[self._position]
+        mask = self._new_mask()
+        self._masks[self._position] = mask
+        if len(self._masks) > self._window:
+            del self._masks[next(iter(self._masks))]
+        return mask
 
     def _new_mask(self) -> Mask | None:
         started = time.thread_time()

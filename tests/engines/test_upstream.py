@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
-from tests.support.models import compiler_for, smollm2
+from tests.support.models import compiler_for, smollm2, stand_in_folder
 from wholeturn.core.errors import (
     EngineUnavailable,
     GenerationFault,
@@ -18,10 +18,12 @@ from wholeturn.core.errors import (
 )
 from wholeturn.core.job import Job, MaskRules, Step
 from wholeturn.core.limits import Limits
+from wholeturn.core.source import ModelSource
 from wholeturn.engines import EngineStatus
 from wholeturn.engines.remote import Upstream
 from wholeturn.engines.remote.supervisor import RemoteEngine
 from wholeturn.engines.vllm import wire
+from wholeturn.model.tokenizer import load_tokenizer
 
 KEY = "s3cret"
 DONE = b"data: [DONE]\n\n"
@@ -49,7 +51,9 @@ class Imitation:
             return web.json_response({"error": f"{given} is not a key"}, status=401)
         if request.path == "/detokenize":
             ids = [token - self.shift * (token > 30_000) for token in (await request.json())["tokens"]]
-            return web.json_response({"prompt": smollm2().vocabulary.spell(ids).decode(errors="replace")})
+            words = smollm2().vocabulary
+            known = [token for token in ids if token < len(words.token_bytes)]  # as tokenizers' decode does
+            return web.json_response({"prompt": words.spell(known).decode(errors="replace")})
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": "m", "max_model_len": 99}]})
         if request.path == "/health_generate":
@@ -119,6 +123,14 @@ async def test_start_up_says_what_to_change(vllm):
     vllm.hooked, vllm.shift = False, 1
     with pytest.raises(SetupError, match="vocabulary is not the front end's: token 30001 is"):
         await attach(vllm.url).start()
+
+
+async def test_an_upstream_that_lacks_our_added_tokens_is_refused(vllm, tmp_path):
+    vllm.hooked = False
+    tuned = load_tokenizer(ModelSource(str(stand_in_folder(tmp_path / "tuned", "hermes", ""))))
+    engine = RemoteEngine(Upstream(vllm.url, KEY), tuned, compiler_for(smollm2()), Limits())
+    with pytest.raises(SetupError, match=r"token 49152 is '' there and '<\w+>' here"):
+        await engine.start()
 
 
 @pytest.mark.parametrize(

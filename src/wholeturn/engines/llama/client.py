@@ -64,7 +64,7 @@ class LlamaClient:
                 f"its vocabulary is not the front end's: it has {size} tokens, and the front end "
                 f"{len(words.token_bytes)}. Give both the same model"
             )
-        await check_vocabulary(words, client._decode)
+        await check_vocabulary(visit.tokenizer, client._decode)
         if (await visit.http.json("/tokenize", {"content": _SAMPLE}))["tokens"] != words.encoder(_SAMPLE):
             logger.warning(
                 "llama-server splits text into other tokens than the front end does. If the front end read "

@@ -46,8 +46,9 @@ class Client(Protocol):
     async def metrics(self, timeout_s: float) -> str: ...
 
 
-async def check_vocabulary(ours: Vocabulary, decode: Callable[[Sequence[int]], Awaitable[str]]) -> None:
+async def check_vocabulary(tokenizer: Tokenizer, decode: Callable[[Sequence[int]], Awaitable[str]]) -> None:
     """Have the server spell every token that is whole text. Decoders differ in spaces, which are ignored."""
+    ours = tokenizer.vocabulary
 
     async def agrees(tokens: Sequence[int]) -> bool:
         return (await decode(tokens)).replace(" ", "") == ours.spell(tokens).decode().replace(" ", "")
@@ -63,12 +64,19 @@ async def check_vocabulary(ours: Vocabulary, decode: Callable[[Sequence[int]], A
             raise _differs(ours, tokens[0], await decode(tokens))
 
     # A server may spell a control token as nothing, so these are told apart by a separator.
-    controls = [token for spelling, token in ours.control.items() if "\n" not in spelling]
+    controls = sorted(token for spelling, token in ours.control.items() if "\n" not in spelling)
     separator = ours.encode("\n")
     lines = (await decode([each for token in controls for each in (token, *separator)])).split("\n")
     for token, theirs in zip(controls, lines, strict=False):
         if theirs.replace(" ", "") not in ("", ours.token_bytes[token].decode().replace(" ", "")):
             raise _differs(ours, token, theirs)
+    # An id past its vocabulary is nothing too, as when it has the base model of our fine-tune. Other
+    # special tokens may be missing: GGUF files of text models leave out those for pictures.
+    spelled = [token for token, theirs in zip(controls, lines, strict=False) if theirs.strip()]
+    for token in controls if spelled else ():
+        needed = token == tokenizer.end_id or token not in ours.special
+        if needed and token > max(*whole[-1:], *spelled[-1:], 0) and ours.token_bytes[token].strip():
+            raise _differs(ours, token, "")
 
 
 def _differs(ours: Vocabulary, token: int, theirs: str) -> Mismatch:

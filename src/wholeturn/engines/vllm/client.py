@@ -66,7 +66,7 @@ class VllmClient:
         # Left to itself, a greedy model could not give two different answers to one prompt.
         if not (await client._says("q") and await client._says("z")):
             client.name, client.masks = "vLLM without the hook", False
-            await check_vocabulary(client._vocabulary, client._decode)
+            await check_vocabulary(visit.tokenizer, client._decode)
             try:
                 await client._says("q", client.max_alternatives)
             except ServerError as error:

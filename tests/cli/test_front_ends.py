@@ -3,9 +3,10 @@
 import asyncio
 import re
 import signal
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import httpx
+import psutil
 import pytest
 
 from tests.support import llama
@@ -31,7 +32,13 @@ def server(request):
 
 
 def front_ends(server):
-    return [process for process in server.family() if "wholeturn.cli.front_end" in process.cmdline()]
+    """Not their children, which have the same command line between fork and exec."""
+    found = []
+    for process in psutil.Process(server.process.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            if "wholeturn.cli.front_end" in process.cmdline():
+                found.append(process)
+    return found
 
 
 @pytest.fixture

@@ -192,8 +192,7 @@ INLINE void round_row(Format format, const float *x, long inputs, word *records)
             int32_t sum = 0;
             for (int k = 0; k < size; k++) bytes[k] = levels[k], sum += levels[k];
             memcpy(records, bytes, sizeof bytes);
-            /* Weights are stored 8 too high. Each of a word's two sums takes half of that back. */
-            records[input_words(format) + 1] = (uint16_t)(-4 * sum) * 0x10001u;
+            records[input_words(format) + 1] = byte_sum_of(-8 * sum); /* weights are stored 8 too high */
         } else {
             int16_t shorts[64];
             for (int k = 0; k < size; k++) shorts[k] = levels[k];
@@ -228,8 +227,7 @@ INLINE void accumulate_group(Format format, int rows, vec sums[ROWS][2], const w
         vec scale = (vec)spread(records[r * stride + words]);
 #pragma GCC unroll 2
         for (int half = 0; half < 2; half++) {
-            ivec whole = exact[r][half];
-            if (format == INT4) whole = add_short_products(spread(0), whole, spread(0x10001));
+            ivec whole = format == INT4 ? whole_byte_sums(exact[r][half]) : exact[r][half];
             sums[r][half] += floats(whole) * (scales[half] * scale);
         }
     }

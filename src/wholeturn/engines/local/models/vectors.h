@@ -63,6 +63,10 @@ typedef __m256i x86_vec;
 typedef __m128i x86_vec;
 #endif
 
+#if LANES == 16 && defined(X86) && defined(__AVX512VNNI__)
+#define VNNI /* multiplies, and adds into 32 bits, in one instruction */
+#endif
+
 #ifdef X86
 /* Otherwise GCC puts off the additions of a loop, and runs out of registers. */
 INLINE ivec settled(ivec sums) {
@@ -73,7 +77,7 @@ INLINE ivec settled(ivec sums) {
 
 /* To each 32-bit sum, add the two products of the 16-bit numbers in its place. */
 INLINE ivec add_short_products(ivec sums, ivec a, ivec b) {
-#if LANES == 16 && defined(X86) && defined(__AVX512VNNI__)
+#ifdef VNNI
     return (ivec)X86(dpwssd_epi32, (x86_vec)sums, (x86_vec)a, (x86_vec)b);
 #elif defined(X86)
     return settled(sums + (ivec)X86(madd_epi16, (x86_vec)a, (x86_vec)b));
@@ -82,14 +86,25 @@ INLINE ivec add_short_products(ivec sums, ivec a, ivec b) {
 #endif
 }
 
-/* To each 16-bit sum, add the two products of the bytes in its place. Those of `small` are 0 to 15. */
+/* To each word's sum, add the four products of the bytes in its place. Those of `small` are 0 to 15.
+ * Without VNNI such a sum is two halves of 16 bits, from `byte_sum_of` until `whole_byte_sums`. */
 INLINE ivec add_byte_products(ivec sums, ivec small, ivec b) {
-#ifdef X86
+#ifdef VNNI
+    return (ivec)X86(dpbusd_epi32, (x86_vec)sums, (x86_vec)small, (x86_vec)b);
+#elif defined(X86)
     return settled((ivec)X86(add_epi16, (x86_vec)sums, X86(maddubs_epi16, (x86_vec)small, (x86_vec)b)));
 #else
     return (ivec)((svec)sums + ((svec)small & 15) * ((svec)b << 8 >> 8) + ((svec)small >> 8) * ((svec)b >> 8));
 #endif
 }
+
+#ifdef VNNI
+INLINE int32_t byte_sum_of(int32_t even) { return even; }
+INLINE ivec whole_byte_sums(ivec sums) { return sums; }
+#else
+INLINE int32_t byte_sum_of(int32_t even) { return (uint16_t)(even / 2) * 0x10001u; }
+INLINE ivec whole_byte_sums(ivec sums) { return add_short_products(spread(0), sums, spread(0x10001)); }
+#endif
 
 /* e^x as 2^n * e^r with |r| <= ln(2) / 2, good to about one part in five million; 0 below e^-60. */
 INLINE vec exponential(vec x) {

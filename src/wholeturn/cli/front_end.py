@@ -4,7 +4,6 @@ It takes connections only while it can serve them. SIGTERM drains it. Without it
 """
 
 import asyncio
-import gc
 import os
 import signal
 import socket
@@ -19,7 +18,7 @@ from wholeturn.assembly.groups import ListenFlags
 from wholeturn.assembly.settings import Settings
 from wholeturn.cli.lifetime import HttpServer
 from wholeturn.cli.listening import server_config
-from wholeturn.core import logs
+from wholeturn.core import heap, logs
 from wholeturn.core.errors import SetupError
 from wholeturn.model.loading import Model
 from wholeturn.service.link import Caller
@@ -45,7 +44,7 @@ async def _serve(supervisor: Caller, listener: socket.socket) -> None:
     metrics = Metrics(settings.names[0], os.environ[METRICS_FOLDER])
     async with service_for(settings, orders.model, supervisor, metrics) as service:
         server = HttpServer(server_config(create_app(service, orders.http), orders.listen, settings.limits))
-        gc.freeze()
+        heap.settle()
         await supervisor.ask("ready")
         serving = asyncio.create_task(server.serve([listener]))
         try:

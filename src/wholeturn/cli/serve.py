@@ -6,7 +6,6 @@ The port opens first, so that a taken one is reported at once. It answers 503 un
 import argparse
 import asyncio
 import dataclasses
-import gc
 import logging
 import os
 from collections.abc import Sequence
@@ -22,7 +21,7 @@ from wholeturn.assembly.values import flag_name, take
 from wholeturn.cli.front_ends import supervise
 from wholeturn.cli.lifetime import Door, HttpServer, Signals, in_daemon_thread, progress
 from wholeturn.cli.listening import Listener, listening, server_config
-from wholeturn.core import logs
+from wholeturn.core import heap, logs
 from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy
@@ -99,7 +98,7 @@ async def _serve(
             service = await in_daemon_thread(lambda: assemble(settings))
             await service.start()
         door.app = create_app(service, http)
-        gc.freeze()  # or each full collection would hold all streams while it walks the imported modules
+        heap.settle()
         logger.info("Serving %s at %s", service.names[0], listener.url)
         await signals.wait()
         logger.info(

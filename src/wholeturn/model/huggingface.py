@@ -31,7 +31,9 @@ class _PlainEncoder:
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
-        plain = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        plain = tokenizers.Tokenizer(self.backend.model)  # shared, where a copy would take tens of megabytes
+        plain.normalizer, plain.pre_tokenizer = self.backend.normalizer, self.backend.pre_tokenizer
+        plain.add_tokens([token for _, token in sorted(self.backend.get_added_tokens_decoder().items())])
         plain.encode_special_tokens = True
         return plain
 

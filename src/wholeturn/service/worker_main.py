@@ -4,7 +4,6 @@ It holds the model and the matcher's vocabulary, so a new worker is ready in mil
 their memory. A worker sets a timer that kills it, which works even while it is stuck in native code.
 """
 
-import gc
 import os
 import pickle
 import resource
@@ -15,6 +14,7 @@ import traceback
 from pathlib import Path
 from typing import BinaryIO
 
+from wholeturn.core import heap
 from wholeturn.core.errors import RequestError, WholeturnError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, Constraint, Message, Request
@@ -101,7 +101,7 @@ def main(descriptor: int) -> None:
     # Whatever loads on first use should load once, here. The first prompt also makes their shared cache.
     _answer(workshop, pickle.dumps(Commission(Terms(True, Constraint("json", {"type": "object"})), {})))
     _answer(workshop, pickle.dumps(Request("", Chat((Message("user", "Hello"),)))))
-    gc.freeze()  # a collection would write to every shared page
+    heap.settle()
     try:
         control.sendall(NUMBER.pack(0))
         while (order := socket.recv_fds(control, NUMBER.size, 1))[0]:

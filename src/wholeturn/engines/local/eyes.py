@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from cachetools import LRUCache
 
+from wholeturn.core import heap
 from wholeturn.core.errors import RequestError
 from wholeturn.core.job import PictureFile
 from wholeturn.engines.local.network import Features, Vision
@@ -35,6 +36,7 @@ class Eyes:
     def _encode(self, file: PictureFile) -> Features:
         if (features := self._find(file)) is None:
             features = self._vision.encode(file.data)
+            heap.release()
             with self._lock:
                 self._kept[file.digest] = features
         return features

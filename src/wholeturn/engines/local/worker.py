@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NoReturn
 
-from wholeturn.core import logs
+from wholeturn.core import heap, logs
 from wholeturn.core.errors import SetupError
 from wholeturn.core.job import Step
 from wholeturn.engines.local import messages
@@ -44,7 +44,7 @@ def serve(parent: socket.socket) -> NoReturn:
     threads = Threads(executor, time.monotonic)
     eyes = Eyes(vision, limits.image_cache_bytes)
     scheduler = Scheduler(network, compiler.result(), threads, options, limits, max_model_len, eyes)
-    gc.freeze()  # a full collection would walk all of torch and transformers in the middle of a step
+    heap.settle()
     gc.enable()
     try:
         parent.sendall(messages.frame(max_model_len))

@@ -18,7 +18,7 @@ sandbox_mode = "danger-full-access"  # its sandbox needs rights that a container
 """
 
 
-def codex(stage, *turns, then=None, idle_s=60, **catalog):
+def codex(stage, *turns, then=None, idle_s=60, flags=(), **catalog):
     home = stage.home / ".codex"
     home.mkdir(exist_ok=True)
     settings = stage.local(documented("toml", "model_provider")).replace("my-model", "scripted")
@@ -28,7 +28,7 @@ def codex(stage, *turns, then=None, idle_s=60, **catalog):
     models["models"][0] |= catalog
     (home / "models.json").write_text(json.dumps(models))
     asking = ["resume", "--last", then] if then else ["Do the work."]
-    return stage.run([MODULES / ".bin/codex", "exec", "--skip-git-repo-check", *asking], turns)
+    return stage.run([MODULES / ".bin/codex", "exec", "--skip-git-repo-check", *flags, *asking], turns)
 
 
 def patch(*lines, pause_s=0):
@@ -59,6 +59,16 @@ def test_it_finds_an_mcp_tool_by_search(stage):
     assert codex(stage, *turns, supports_search_tool=True).returncode == 0
     first, second, third = stage.actor.prompts
     assert ("Bergen" in first, "Bergen" in second, "Brest has 1.83 m" in third) == (False, True, True)
+
+
+def test_a_second_agent_gets_its_task(stage):
+    spawn = call("collaboration__spawn_agent", task_name="boats", message="Count the boats.")
+    wait = call("exec_command", cmd="sleep 2")  # one for each agent, since either may ask first
+    assert codex(stage, spawn, wait, wait, flags=["--enable", "multi_agent_v2"]).returncode == 0
+    assert any(
+        "Count the boats." in prompt.rpartition("<|user|>")[2].partition("<|assistant|>")[0]
+        for prompt in stage.actor.prompts
+    )
 
 
 def test_a_call_outlasts_its_idle_limit(stage):

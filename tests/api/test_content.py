@@ -151,3 +151,81 @@ async def test_many_scores_leave_the_event_loop_to_others():
         turns > 70
         and [len(each["logprobs"]["content"]) for each in asking.result().json()["choices"]] == [1280] * 4
     )
+
+
+PAST_CALL = {"id": "a", "type": "function", "function": {"name": "look", "arguments": '{"at": 1}'}}
+AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
+
+
+@pytest.mark.parametrize(
+    ("returned", "text"),
+    [
+        ({"degrees": 3, "town": "Tromsø"}, '{"degrees": 3, "town": "Tromsø"}'),
+        ([{"type": "dir", "name": "src"}, 2], '{"type": "dir", "name": "src"}\n2'),
+        ({"text": "Snow", "score": 1}, '{"text": "Snow", "score": 1}'),
+        (False, "false"),
+        ([{"type": "resource", "resource": {"uri": "tide://1", "text": "High"}}], "High"),
+        ([{"type": "resource", "resource": {"blob": "AAAA" * 99}}], "[Left out: resource content"),
+        ([AUDIO], "[Left out: input_audio content"),
+    ],
+)
+async def test_a_result_may_be_whatever_the_function_returned(returned, text):
+    bodies = {
+        CHAT: {"messages": [{"role": "tool", "content": returned}]},
+        RESPONSES: {"input": [{"type": "function_call_output", "output": returned}]},
+        MESSAGES: {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": returned}]}]},
+    }
+    for path, body in bodies.items():
+        (message,) = (await decoded(path, **body)).prompt.messages
+        assert message.role == "tool" and message.content.startswith(text)
+
+
+@pytest.mark.parametrize(
+    ("path", "field"), [(CHAT, "messages"), (RESPONSES, "input"), (MESSAGES, "messages")]
+)
+@pytest.mark.parametrize("part", [AUDIO, IMAGE, {"type": "input_file", "file_id": "f"}])
+async def test_a_refused_attachment_does_not_end_the_session(path, field, part):
+    attached = {"role": "user", "content": ["Hear this:", part]}
+    async with served() as http:
+        refused = await http.ask(path, **{field: [attached]})
+        later = await http.ask(path, **{field: [attached, *HELLO]})
+    assert refused.json()["error"]["param"] == f"{field}[0].content[1]"
+    assert later.json()["warnings"][0].startswith(f"{field}[0].content[1]") and "Hear this:\n[" in http.prompt
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [CALL | {"content": [CALL["content"][0] | {"input": {"at": 1}}]}, result("Snow")],
+        [CALL | {"tool_calls": [PAST_CALL]}, {"role": "tool", "tool_call_id": "a", "content": "Snow"}],
+        [
+            {"role": "assistant", "content": [None], "tool_calls": [{"id": 7, **PAST_CALL["function"]}]},
+            {"role": "tool", "tool_call_id": 7, "content": "Snow", "tool_calls": {}},
+        ],
+    ],
+)
+async def test_calls_in_the_spellings_of_other_formats_are_read_on_chat(history):
+    made, answer = (await decoded(CHAT, messages=history)).prompt.messages
+    assert (made.content, [(call.name, call.arguments) for call in made.calls]) == (
+        "",
+        [("look", '{"at": 1}')],
+    )
+    assert (answer.role, answer.content, answer.call_id) == ("tool", "Snow", made.calls[0].id)
+
+
+async def test_a_hosted_tool_on_chat_costs_no_other():
+    tools = [{"type": "web_search"}, {"type": "function", "function": {"name": "look", "parameters": ""}}]
+    async with served() as http:
+        answer = (await http.ask(CHAT, messages=HELLO, tools=tools)).json()
+    assert '"look"' in http.prompt and "web_search" in answer["warnings"][0]
+
+
+async def test_a_task_from_another_agent_is_read():
+    parts = [
+        {"type": "input_text", "text": "Task:"},
+        {"type": "encrypted_content", "encrypted_content": "Count"},
+    ]
+    (message,) = (
+        await decoded(RESPONSES, input=[{"type": "agent_message", "content": parts}])
+    ).prompt.messages
+    assert (message.role, message.content) == ("user", "Task:\nCount")

@@ -164,3 +164,31 @@ def test_ids_that_are_missing_repeated_or_foreign(ids, result_ids, order, warned
     prompt, warnings = rendered(smollm2(), [ASK, Message("assistant", calls=calls), *results], ())
     assert re.findall("Oslo|Lima|first|second|No|earlier", prompt) == order.split()
     assert bool(warnings) == warned
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        (json.dumps('{"place": "Oslo"}'), '{"place": "Oslo"}'),
+        ('{"place": "Os', '{"place": "Os"}'),
+        ('{"place": "Oslo"}{"place": "Lima"}', "Lima"),
+        ('{"place": "Oslo" "next": "Lima"}', "Lima"),
+    ],
+)
+def test_malformed_arguments_lose_nothing(arguments, shown):
+    prompt, _ = rendered(
+        smollm2(), [ASK, Message("assistant", calls=(ToolCall("a", "look", arguments),))], ()
+    )
+    assert shown in prompt
+
+
+def test_a_question_that_looks_like_a_result_is_a_question(model):
+    assert "Snow" in rendered(model, [Message("user", "<tool_response>Snow</tool_response>")])[0]
+
+
+def test_gpt_oss_keeps_its_reasoning_beside_text_and_a_call(request, tmp_path):
+    turn = Message("assistant", "Looking.", "Musing.", (ToolCall("a", "look", "{}"),))
+    prompt, _ = rendered(
+        model_with("gpt-oss", tmp_path, request), [ASK, turn, Message("tool", "Fog", call_id="a")]
+    )
+    assert "analysis<|message|>Musing.\n\nLooking." in prompt

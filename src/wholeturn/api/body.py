@@ -5,6 +5,7 @@ import math
 import re
 import reprlib
 from collections.abc import Iterable
+from copy import deepcopy
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -97,6 +98,11 @@ def parse_json(text: str, param: str = "", warnings: list[str] | None = None) ->
     return _vetted(value, [param] if param else [], [] if warnings is None else warnings)
 
 
+def mended_history(messages: list[Any], warnings: list[str]) -> list[Any]:
+    """For messages that did not come as JSON text. The caller's own objects stay as they are."""
+    return list(_vetted(deepcopy(messages), ["messages"], warnings))
+
+
 def _vetted(value: Any, path: list[str | int], warnings: list[str]) -> Any:
     """Refuse or mend what Python's parser lets through."""
     if isinstance(value, str):
@@ -104,8 +110,8 @@ def _vetted(value: Any, path: list[str | int], warnings: list[str]) -> Any:
     if isinstance(value, dict | list):
         if len(path) >= MAX_DEPTH:
             raise refusal(_field_name(path[:1]), f"is nested more than {MAX_DEPTH} levels deep")
-        if isinstance(value, dict) and not all(map(str.isascii, value)):
-            value = {_whole_characters(key, path, warnings): item for key, item in value.items()}
+        if isinstance(value, dict) and not all(map(str.isascii, map(str, value))):
+            value = {_whole_characters(str(key), path, warnings): item for key, item in value.items()}
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             path.append(key)
             value[key] = _vetted(item, path, warnings)

@@ -4,27 +4,33 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from wholeturn.api.body import Json, Many, Wire, checked, refusal
 from wholeturn.api.choices import ChoicesEncoder
-from wholeturn.api.content import Content, Parts
+from wholeturn.api.content import Parts, as_result
 from wholeturn.api.conversation import Conversation
 from wholeturn.api.encoding import Exchange, Heading, Passage, Run, token_logprobs
 from wholeturn.api.generation import Alternatives, Count, refuse_unsupported
+from wholeturn.api.message_list import MessageList
 from wholeturn.api.tools import (
     Arguments,
+    CallId,
     InputFormat,
     Name,
     Origin,
     Toolbox,
     custom_tool,
     function_tool,
+    left_out,
     text_as_arguments,
     text_of_arguments,
 )
 from wholeturn.core.events import CallBegun, CallMade
-from wholeturn.core.request import Message, Request, ToolCall
+from wholeturn.core.request import Request, ToolCall
+
+_CALL_PARTS = ("tool_use", "tool_call", "function_call")
+_EMPTY_TABLE = BeforeValidator(lambda given: [] if given == {} else given)  # how Lua writes an empty list
 
 
 class Called(Wire):
@@ -33,15 +39,18 @@ class Called(Wire):
     input: Arguments = ""  # of a custom tool
 
 
-class PastCall(Wire):
-    id: str = ""
-    function: Called = Called()
+class PastCall(Called):
+    """Some clients write the function's name and arguments beside the id."""
+
+    id: CallId = ""
+    function: Called | None = None
     custom: Called | None = None
 
     def call(self) -> ToolCall:
         if self.custom:
             return ToolCall(self.id, self.custom.name, text_as_arguments(self.custom.input))
-        return ToolCall(self.id, self.function.name, self.function.arguments)
+        called = self.function or self
+        return ToolCall(self.id, called.name, called.arguments)
 
 
 class ChatMessage(Wire):
@@ -49,28 +58,41 @@ class ChatMessage(Wire):
     content: Parts = Field(default_factory=list)
     name: str | None = None
     refusal: str = ""
-    reasoning: str = ""
-    reasoning_content: str = ""
-    tool_calls: Many[PastCall] = Field(default_factory=list)
-    tool_call_id: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    tool_calls: Annotated[Many[PastCall], _EMPTY_TABLE] = Field(default_factory=list)
+    tool_call_id: CallId | None = None
     function_call: Called | None = None  # the older spelling of one call, which the role `function` answers
     audio: Any = None
 
-    def message(self, param: str, warnings: list[str]) -> Message:
+    @model_validator(mode="before")
+    @classmethod
+    def _take_any_result(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("role") in ("tool", "function"):
+            return given | {"content": as_result(given.get("content"))}
+        return given
+
+    def add_to(self, history: MessageList, param: str) -> None:
         if self.audio:
             raise refusal(f"{param}.audio", "is not supported; this server reads text and images")
         if self.tool_calls and self.role != "assistant":
             raise refusal(f"{param}.tool_calls", "belongs in an assistant message")
         role = "system" if self.role == "developer" else "tool" if self.role == "function" else self.role
-        content = Content(role, warnings).read(self.content, f"{param}.content")
-        if not any(content.texts):
-            content.texts = [self.refusal]
-        if reasoning := self.reasoning or self.reasoning_content:
-            content.thoughts = [reasoning]
-        content.calls = [each.call() for each in self.tool_calls]
-        if role == "assistant" and not content.calls and self.function_call and self.function_call.name:
-            content.calls = [ToolCall("", self.function_call.name, self.function_call.arguments)]
-        return content.message(self.tool_call_id, self.name)
+        # LangChain leaves a copy of each call among the parts.
+        parts = [part for part in self.content if not (self.tool_calls and part.get("type") in _CALL_PARTS)]
+        said = history.read(role, parts, f"{param}.content")
+        if not said and not said.refusals and any(part.get("type") == "tool_result" for part in parts):
+            return
+        if not any(said.texts):
+            said.texts = [self.refusal]
+        if role == "assistant":
+            if reasoning := self.reasoning or self.reasoning_content:
+                said.thoughts = []
+                said.read_part({"type": "reasoning", "text": reasoning}, param)
+            said.calls += (each.call() for each in self.tool_calls)
+            if not said.calls and self.function_call and self.function_call.name:
+                said.calls = [ToolCall("", self.function_call.name, self.function_call.arguments)]
+        history.add_content(said, self.tool_call_id, self.name)
 
 
 class Function(Wire):
@@ -81,24 +103,29 @@ class Function(Wire):
 
 
 class ChatTool(Wire):
-    type: Literal["function", "custom"] = "function"
+    type: str = "function"
     function: Function | None = None
     custom: Function | None = None
 
+    @property
+    def hosted(self) -> bool:
+        return self.type not in ("function", "custom") and self.function is None
+
     def add_to(self, toolbox: Toolbox, param: str) -> None:
-        param = f"{param}.{self.type}"
-        if (given := self.custom if self.type == "custom" else self.function) is None:
+        kind: Literal["function", "custom"] = "custom" if self.type == "custom" else "function"
+        param = f"{param}.{kind}"
+        if (given := self.custom if kind == "custom" else self.function) is None:
             raise refusal(param, "is required")
-        if self.type == "custom":
+        if kind == "custom":
             tool = custom_tool(given.name, given.description, given.format, param)
         else:
             tool = function_tool(given.name, given.description, given.parameters, param, "parameters")
-        toolbox.add(tool, Origin(given.name, kind=self.type))
+        toolbox.add(tool, Origin(given.name, kind=kind))
 
 
 class ChatBody(Conversation):
     messages: Annotated[Many[ChatMessage], Field(min_length=1)]
-    tools: Many[ChatTool] = Field(default_factory=list)
+    tools: Annotated[Many[ChatTool], _EMPTY_TABLE] = Field(default_factory=list)
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
@@ -107,7 +134,7 @@ class ChatBody(Conversation):
     add_special_tokens: bool = False
     echo: bool = False
 
-    def decoded(self, request_id: str, toolbox: Toolbox, warnings: list[str]) -> Request:
+    def decoded(self, request_id: str, toolbox: Toolbox, history: MessageList) -> Request:
         if self.echo:
             raise refusal("echo", "is supported on /v1/completions only")
         if self.add_special_tokens:
@@ -116,9 +143,10 @@ class ChatBody(Conversation):
             raise refusal("continue_final_message", "cannot be combined with add_generation_prompt")
         if self.top_logprobs and not self.logprobs:
             raise refusal("top_logprobs", "needs logprobs: true")
-        messages = [each.message(f"messages[{at}]", warnings) for at, each in enumerate(self.messages)]
+        for at, each in enumerate(self.messages):
+            each.add_to(history, f"messages[{at}]")
         chat = replace(
-            self.chat(messages, toolbox),
+            self.chat(history.messages(), toolbox),
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
         )
@@ -134,16 +162,18 @@ def decode(body: Json, request_id: str) -> Request:
 def exchange(body: Json, request_id: str) -> Exchange:
     refuse_unsupported(body)
     fields = checked(ChatBody, body)
-    toolbox, warnings = Toolbox(), list(fields.warnings())
+    toolbox, history = Toolbox(), MessageList()
     for at, offered in enumerate(fields.tools):
-        offered.add_to(toolbox, f"tools[{at}]")
-    request = fields.decoded(request_id, toolbox, warnings)
+        if not offered.hosted:
+            offered.add_to(toolbox, f"tools[{at}]")
+    request = fields.decoded(request_id, toolbox, history)
+    hosted = left_out("tools", (each.type for each in fields.tools if each.hosted))
     usage, scored = fields.stream_options.include_usage, fields.logprobs
     return Exchange(
         (request,),
         fields.stream,
         lambda heading: ChatEncoder(heading, usage, scored, toolbox),
-        tuple(warnings),
+        (*fields.warnings(), *hosted, *history.warnings),
     )
 
 

@@ -1,23 +1,29 @@
 """A message's content, in any of the three chat formats, read into text, reasoning and pictures.
 
 Clients send a history again at each turn, so a part that we cannot read must not end the session.
-It becomes a note and a warning, unless a user attached it and must be told.
+It becomes a note and a warning, unless the user has just attached it and must be told.
 """
 
+import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
+from pydantic_core import to_jsonable_python
 
 from wholeturn.api.body import Json, Many, refusal, shown
 from wholeturn.api.encoding import unseal
+from wholeturn.core.errors import RequestError
 from wholeturn.core.request import PICTURE_MARK, Message, Picture, ToolCall
 
 Role = Literal["system", "user", "assistant", "tool"]
 
 _TEXT = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _PICTURES = ("image_url", "input_image", "image")
+_MEDIA = re.compile("audio|video|input_file|encrypted")  # in a part's type
+_PACKED = re.compile(r";base64,|(?<![\w+/])[\w+/]{200}", re.ASCII)
 
 
 def as_parts(given: object) -> list[Any]:
@@ -25,10 +31,21 @@ def as_parts(given: object) -> list[Any]:
     parts = [given] if isinstance(given, str | dict) else given
     if not isinstance(parts, list):
         raise ValueError(f"should be a string or a list of parts, not {shown(given)}")
-    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else part
+        for part in parts
+        if part is not None
+    ]
+
+
+def as_result(given: object) -> list[Any]:
+    """Programs also send whatever their function returned, which the model then reads as JSON."""
+    parts = given if isinstance(given, list) else [given]
+    return as_parts([part if isinstance(part, str | dict | None) else _as_json(part) for part in parts])
 
 
 Parts = Annotated[Many[Json], BeforeValidator(as_parts, json_schema_input_type=str | list[Json])]
+ResultParts = Annotated[Many[Json], BeforeValidator(as_result, json_schema_input_type=Any)]
 
 
 def joined(texts: Iterable[str | None]) -> str:
@@ -50,6 +67,7 @@ class Content:
 
     role: Role
     warnings: list[str]
+    refusals: list[RequestError]  # of parts that became notes
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
@@ -71,15 +89,17 @@ class Content:
         match part:
             case {"type": kind, "text": str(text)} if kind in _TEXT:
                 self.texts.append(text)
-            case {"type": kind} if kind in _TEXT:
-                if self.role == "user":
-                    raise refusal(param, "has no 'text'")
             case {"type": "refusal", "refusal": str(text)} | {
                 "type": "tool_reference",
                 "tool_name": str(text),
             }:
                 self.texts.append(text)
-            case {"type": "thinking" | "reasoning", **fields}:
+            case {"type": "resource", "resource": {"text": str(text)}} | {
+                "type": "compaction",
+                "content": str(text),
+            }:
+                self.texts.append(text)
+            case {"type": "thinking" | "reasoning" | "reasoning_content", **fields}:
                 self._read_reasoning(fields)
             case {"type": "redacted_thinking"}:
                 self.warnings.append("Redacted reasoning was left out, since only its maker can read it.")
@@ -87,18 +107,23 @@ class Content:
                 self._read_document(fields, param)
             case {"type": kind, **fields} if kind in _PICTURES:
                 self._read_picture(kind, fields, param)
-            case {"type": str(kind)}:
-                self._leave_out(kind, param)
-            case {"text": str(text)}:
+            case {"text": str(text), **rest} if "type" not in rest and not (rest and self.role == "tool"):
                 self.texts.append(text)
+            case _ if self.role == "tool" and (data := _as_data(part)):
+                self.texts.append(data)
+            case {"type": kind} if kind in _TEXT:
+                self.refusals.append(refusal(param, "has no 'text'"))
+            case {"type": str(kind)}:
+                self._note(
+                    kind, param, f"{shown(kind)} content is not supported; this server reads text and images"
+                )
             case _:
-                raise refusal(param, f"should be a part with a 'type', not {shown(part)}")
+                self._note("untyped", param, f"should be a part with a 'type', not {shown(part)}")
 
     def _read_reasoning(self, part: dict[Any, Any]) -> None:
         """Anthropic, Mistral, LangChain and the AI SDK each have a name for the text."""
-        given = (
-            _all_text(part.get(name)) for name in ("thinking", "reasoning", "text", "content", "summary")
-        )
+        names = ("thinking", "reasoning", "reasoning_content", "text", "content", "summary")
+        given = (_all_text(part.get(name)) for name in names)
         thought = next(filter(None, given), "") or unseal(
             part.get("signature") or part.get("encrypted_content")
         )
@@ -122,24 +147,38 @@ class Content:
             case {"image_url": str(url) | {"url": str(url)}} | {"source": {"url": str(url)}}:
                 source = url
             case {"source": {"data": str(data)}} | {"data": str(data)} | {"base64": str(data)}:
-                source = f"data:;base64,{data}"
+                source = data if data.startswith("data:") else f"data:;base64,{data}"
             case {"url": str(url)}:
                 source = url
-            case _ if self.role == "user":
-                raise refusal(param, f"{kind} should have a URL or base64 data; file ids are not supported")
             case _:
-                return self._note("image", param)
+                return self._note(
+                    "image", param, f"{kind} should have a URL or base64 data; file ids are not supported"
+                )
         self.texts.append(PICTURE_MARK)
         return self.pictures.append(Picture(source, param))
 
-    def _leave_out(self, kind: str, param: str) -> None:
-        if self.role == "user":
-            raise refusal(param, f"{shown(kind)} content is not supported; this server reads text and images")
-        self._note(kind, param)
-
-    def _note(self, kind: str, param: str) -> None:
+    def _note(self, kind: str, param: str, cause: str = "") -> None:
+        """`cause` is what a user who has just attached the part is told instead."""
+        if cause:
+            self.refusals.append(refusal(param, cause))
         self.texts.append(f"[Left out: {kind[:64]} content, which cannot be read here.]")
         self.warnings.append(f"{param}: {shown(kind)} content cannot be read, so a note took its place.")
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)
+
+
+def _as_data(part: object) -> str | None:
+    """A result's own JSON, unless it is an empty part or one that holds media."""
+    text = _as_json(part)
+    match part:
+        case {"type": "file", "file": _}:
+            return None
+        case {"type": kind, **rest}:
+            is_empty = all(each is None for each in rest.values())
+            return None if is_empty or _MEDIA.search(str(kind)) or _PACKED.search(text) else text
+    return text
 
 
 def _all_text(given: object) -> str:
@@ -151,28 +190,3 @@ def _all_text(given: object) -> str:
         case list(parts):
             return joined(map(_all_text, parts))
     return ""
-
-
-class MessageList:
-    """Messages from a flat list of items, where one assistant turn is several items in a row."""
-
-    def __init__(self) -> None:
-        self.warnings: list[str] = []
-        self.turn = Content("assistant", self.warnings)
-        self._messages: list[Message] = []
-
-    def content(self, role: Role) -> Content:
-        return Content(role, self.warnings)
-
-    def add(self, message: Message) -> None:
-        self._end_turn()
-        self._messages.append(message)
-
-    def messages(self) -> list[Message]:
-        self._end_turn()
-        return self._messages
-
-    def _end_turn(self) -> None:
-        if self.turn:
-            self._messages.append(self.turn.message())
-            self.turn = self.content("assistant")

@@ -25,6 +25,7 @@ def _as_json_text(given: object) -> object:
 
 # Left unparsed: an earlier call may have been cut off.
 Arguments = Annotated[str, BeforeValidator(_as_json_text)]
+CallId = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 def text_as_arguments(text: str) -> str:
@@ -53,7 +54,7 @@ class InputFormat(Wire):
 def function_tool(name: str | None, description: str | None, schema: object, param: str, field: str) -> Tool:
     if not name:
         raise refusal(f"{param}.name", "is required")
-    if schema == []:  # how PHP and Lua write an empty object
+    if schema in ([], ""):  # how PHP, Lua and forms write an empty object
         schema = None
     return Tool(name, description, None if schema is None else read_schema(schema, f"{param}.{field}"))
 

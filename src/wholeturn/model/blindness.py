@@ -1,10 +1,10 @@
 """What becomes of a picture that the model will not get."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from wholeturn.core.errors import RequestError
-from wholeturn.core.request import PICTURE_MARK, Chat, Picture
+from wholeturn.core.request import PICTURE_MARK, Chat, Message, Picture
 
 _NOTE = "[An image was here, but it cannot be shown.]"
 
@@ -17,7 +17,7 @@ def with_pictures(chat: Chat, prepare: Callable[[Picture], Picture], warnings: l
     """
     if not any(message.pictures for message in chat.messages):
         return chat
-    messages, answered = list(chat.messages), _last_answer(chat)
+    messages, latest = list(chat.messages), unanswered_at(chat.messages)
     for at, message in enumerate(messages):
         if not message.pictures:
             continue
@@ -28,7 +28,7 @@ def with_pictures(chat: Chat, prepare: Callable[[Picture], Picture], warnings: l
                 kept.append(prepare(picture))
                 texts.append(PICTURE_MARK + after)
             except RequestError as error:
-                if message.role == "user" and at > answered:
+                if at == latest:
                     raise
                 warnings.append(f"{error.message} A note took its place.")
                 texts.append("\n" * bool(texts[-1]) + _NOTE + ("\n" + after if after else ""))
@@ -37,13 +37,21 @@ def with_pictures(chat: Chat, prepare: Callable[[Picture], Picture], warnings: l
 
 
 def just_attached(chat: Chat) -> list[Picture]:
-    unanswered = chat.messages[_last_answer(chat) + 1 :]
-    return [picture for message in unanswered if message.role == "user" for picture in message.pictures]
+    return [] if (at := unanswered_at(chat.messages)) < 0 else list(chat.messages[at].pictures)
 
 
-def _last_answer(chat: Chat) -> int:
-    """A final assistant message may be the start of the answer, so it does not make the question history."""
-    return max((at for at, each in enumerate(chat.messages[:-1]) if each.role == "assistant"), default=-1)
+def unanswered_at(messages: Sequence[Message]) -> int:
+    """The place of the user's last message, or -1 if that has been answered.
+
+    Only the last counts: a client keeps a refused message, and sends it again before the user's next one.
+    A final assistant message may be the start of the answer, so it does not make the question history.
+    """
+    for at in reversed(range(len(messages))):
+        if messages[at].role == "user":
+            return at
+        if messages[at].role == "assistant" and at < len(messages) - 1:
+            break
+    return -1
 
 
 def unseen(picture: Picture) -> Picture:

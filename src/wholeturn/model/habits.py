@@ -72,10 +72,11 @@ def with_reasoning(message: dict[str, Any], reasoning: str, form: ReasoningForm)
     if form == "part":
         parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
         return message | {"content": parts}
-    if form == "thinking":  # gpt-oss, which refuses text and reasoning together before a call
-        return (
-            message if message["content"] and "tool_calls" in message else message | {"thinking": reasoning}
-        )
+    if form == "thinking":
+        if message["content"] and "tool_calls" in message:
+            # gpt-oss refuses the two together before a call, and shows either one as reasoning.
+            return message | {"thinking": f"{reasoning}\n\n{message['content']}", "content": ""}
+        return message | {"thinking": reasoning}
     return message | {"reasoning": reasoning, "reasoning_content": reasoning}
 
 

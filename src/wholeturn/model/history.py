@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import count
@@ -217,11 +218,18 @@ def _with_results_as_user_text(messages: Sequence[Message]) -> list[Message]:
 
 def _parse(arguments: str) -> dict[str, Any]:
     """Arguments that were cut off keep what they hold. The result that follows tells the model the rest."""
+    whole = _LONE_SURROGATE.sub(lambda found: found[1] or "\ufffd", arguments)
+    parsed: Any = arguments.strip()
     try:
-        whole = _LONE_SURROGATE.sub(lambda found: found[1] or "\ufffd", arguments)
-        parsed = from_json(whole, allow_partial="trailing-strings")
-    except ValueError:
-        parsed = arguments.strip()
+        parsed = from_json(whole)
+    except ValueError as error:
+        # At any other fault, a partial reading would drop the rest without a word.
+        if str(error).startswith("EOF"):
+            with suppress(ValueError):
+                parsed = from_json(whole, allow_partial="trailing-strings")
+    else:
+        if isinstance(parsed, str):  # encoded twice
+            return _parse(parsed)
     return parsed if isinstance(parsed, dict) else {"arguments": parsed} if parsed else {}
 
 

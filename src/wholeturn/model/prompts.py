@@ -20,7 +20,7 @@ from wholeturn.model.token_cache import TokenCache
 from wholeturn.model.tool_schemas import SchemaShower
 
 _OURS = ("messages", "tools", "add_generation_prompt")
-_SPLIT_AT = re.compile(r"""split\(['"](<[^'"]+>)['"]""")
+_LOOKED_FOR = re.compile(r"""(?:split|startswith)\(['"](<[^'"]+>)['"]""")
 _T = TypeVar("_T")
 
 
@@ -56,7 +56,7 @@ class TemplatePrompts:
             if format.reasoning
             else None
         )
-        markup += [tag for tag in _SPLIT_AT.findall(source) if tag not in words]  # even if it is no token
+        markup += [tag for tag in _LOOKED_FOR.findall(source) if tag not in words]  # even if it is no token
         self._escaper = Escaper(markup, words, tags)
         self.habits = learn_habits(self.template, spelled)
         shower = None

@@ -8,33 +8,18 @@ from pydantic import AliasChoices, Field
 
 from wholeturn.api.body import Json, Many, Wire, checked, refusal
 from wholeturn.api.constraints import ResponseFormat
-from wholeturn.api.content import MessageList, Parts
+from wholeturn.api.content import Parts
 from wholeturn.api.conversation import Conversation, Thinking
 from wholeturn.api.encoding import Exchange, Headers
 from wholeturn.api.generation import Strings, TokenId, refuse_unsupported
+from wholeturn.api.message_list import MessageList, is_hosted
 from wholeturn.api.messages.encoder import MessagesEncoder, Showing
-from wholeturn.api.tools import Arguments, Toolbox, function_tool, left_out
-from wholeturn.core.request import Chat, Message, Stopping, ToolCall
+from wholeturn.api.tools import Toolbox, function_tool, left_out
+from wholeturn.core.request import Chat, Message, Stopping
 
 # Claude Code's first system block. It differs in every request, which would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
 _EAGER_BETA = "fine-grained-tool-streaming"
-
-
-def _is_hosted(kind: object) -> bool:
-    return isinstance(kind, str) and kind.endswith(("_tool_use", "_tool_result"))
-
-
-class ToolUse(Wire):
-    id: str = ""
-    name: str = ""
-    input: Arguments = "{}"
-
-
-class ToolResult(Wire):
-    tool_use_id: str = ""
-    content: Parts = Field(default_factory=list)
-    is_error: bool = False
 
 
 class InputMessage(Wire):
@@ -42,23 +27,9 @@ class InputMessage(Wire):
     content: Parts = Field(default_factory=list)
 
     def add_to(self, history: MessageList, param: str) -> None:
-        said = history.content(self.role)
-        for at, block in enumerate(self.content):
-            place, kind = f"{param}.content[{at}]", block.get("type")
-            if kind == "tool_use":
-                use = checked(ToolUse, block, place)
-                history.turn.calls.append(ToolCall(use.id, use.name, use.input))
-            elif kind == "tool_result":
-                given = checked(ToolResult, block, place)
-                result = (
-                    history.content("tool").read(given.content, f"{place}.content").message(given.tool_use_id)
-                )
-                # Chat templates have no flag for a failed call.
-                history.add(replace(result, content="Error: " + result.content) if given.is_error else result)
-            elif not _is_hosted(kind):
-                (history.turn if self.role == "assistant" else said).read_part(block, place)
-        if said:
-            history.add(said.message())
+        said = history.read(self.role, self.content, f"{param}.content")
+        if said is not history.turn and (said or said.refusals):
+            history.add_content(said)
 
 
 class MessagesTool(Wire):
@@ -96,7 +67,7 @@ class MessagesBody(Conversation):
         kinds = (block.get("type", "") for turn in self.messages for block in turn.content)
         return (
             *left_out("tools", (each.type for each in self.tools if each.hosted)),
-            *left_out("messages", filter(_is_hosted, kinds)),
+            *left_out("messages", filter(is_hosted, kinds)),
         )
 
     def prompt(self, history: MessageList) -> Chat:

@@ -7,10 +7,12 @@ from typing import Any, Literal
 from pydantic import Field
 
 from wholeturn.api.body import Json, Many, Wire, checked, refusal
-from wholeturn.api.content import MessageList, Parts
+from wholeturn.api.content import Parts, ResultParts
+from wholeturn.api.message_list import MessageList
 from wholeturn.api.tools import (
     TOOL_SEARCH,
     Arguments,
+    CallId,
     InputFormat,
     Origin,
     Toolbox,
@@ -25,7 +27,7 @@ _SEARCH_DESCRIPTION = "Search for more tools. Those that it finds can be called 
 _SEARCH_PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 _KNOWN_ITEMS = (
     *("message", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
-    *("tool_search_call", "tool_search_output", "additional_tools"),
+    *("tool_search_call", "tool_search_output", "additional_tools", "agent_message"),
 )
 
 
@@ -81,12 +83,12 @@ class Item(Wire):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Parts = Field(default_factory=list)
-    call_id: str = ""
+    call_id: CallId = ""
     name: str = ""
     namespace: str | None = None
     arguments: Arguments = ""
     input: Arguments = ""
-    output: Parts = Field(default_factory=list)
+    output: ResultParts = Field(default_factory=list)
     tools: Many[ResponsesTool] = Field(default_factory=list)
 
 
@@ -145,7 +147,14 @@ class Items:
                 history.turn.read(item.content, f"{param}.content")
             case "message", role:
                 said = history.content("user" if role == "user" else "system")
-                history.add(said.read(item.content, f"{param}.content").message())
+                history.add_content(said.read(item.content, f"{param}.content"))
+            case "agent_message", _:  # from another of Codex's agents, such as the one that gave this task
+                # What it calls encrypted is what a model wrote, which only OpenAI's servers seal.
+                parts = (
+                    {"text": text} if (text := part.get("encrypted_content")) else part
+                    for part in item.content
+                )
+                history.add(history.content("user").read(parts, f"{param}.content").message())
             case "function_call", _:
                 history.turn.calls.append(ToolCall(item.call_id, name, item.arguments))
             case "custom_tool_call", _:

@@ -9,10 +9,10 @@ from pydantic import BeforeValidator, Field
 from wholeturn.api import quirks
 from wholeturn.api.body import Json, Many, Wire, checked, refusal, shown
 from wholeturn.api.constraints import ResponseFormat
-from wholeturn.api.content import MessageList
 from wholeturn.api.conversation import Conversation
 from wholeturn.api.encoding import Exchange, Headers
 from wholeturn.api.generation import Alternatives, Count, refuse_unsupported
+from wholeturn.api.message_list import MessageList
 from wholeturn.api.responses.encoder import ResponsesEncoder
 from wholeturn.api.responses.items import Items, ResponsesTool
 from wholeturn.api.responses.memory import Memory

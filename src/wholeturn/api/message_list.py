@@ -1,0 +1,91 @@
+"""A conversation in any of the three chat formats, gathered into messages."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pydantic import Field
+
+from wholeturn.api.body import Json, Wire, checked
+from wholeturn.api.content import Content, ResultParts, Role
+from wholeturn.api.tools import Arguments, CallId
+from wholeturn.core.errors import RequestError
+from wholeturn.core.request import Message, ToolCall
+from wholeturn.model.blindness import unanswered_at
+
+
+class ToolUse(Wire):
+    id: CallId = ""
+    name: str = ""
+    input: Arguments = "{}"
+
+
+class ToolResult(Wire):
+    tool_use_id: CallId = ""
+    content: ResultParts = Field(default_factory=list)
+    is_error: bool = False
+
+
+class MessageList:
+    """Messages from a flat list of items, where one assistant turn is several items in a row."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self.turn = self.content("assistant")
+        self._messages: list[Message] = []
+        self._refusals: dict[int, RequestError] = {}  # by message
+
+    def content(self, role: Role) -> Content:
+        return Content(role, self.warnings, [])
+
+    def read(self, role: Role, parts: Iterable[Json], param: str) -> Content:
+        """Take the calls and results among the parts, and return the rest, which the caller adds.
+
+        These are Anthropic's blocks, which some clients send on chat too. An assistant's parts join `turn`.
+        """
+        said = self.content(role)
+        for at, part in enumerate(parts):
+            place = f"{param}[{at}]"
+            match part.get("type"):
+                case "tool_use" if role != "tool":
+                    use = checked(ToolUse, part, place)
+                    self.turn.calls.append(ToolCall(use.id, use.name, use.input))
+                case "tool_result":
+                    given = checked(ToolResult, part, place)
+                    result = (
+                        self.content("tool")
+                        .read(given.content, f"{place}.content")
+                        .message(given.tool_use_id)
+                    )
+                    # Chat templates have no flag for a failed call.
+                    self.add(
+                        replace(result, content="Error: " + result.content) if given.is_error else result
+                    )
+                case kind if not is_hosted(kind):
+                    (self.turn if role == "assistant" else said).read_part(part, place)
+        return self.turn if role == "assistant" else said
+
+    def add(self, message: Message) -> None:
+        self._end_turn()
+        self._messages.append(message)
+
+    def add_content(self, said: Content, call_id: str | None = None, name: str | None = None) -> None:
+        if said is self.turn:
+            self.turn = self.content("assistant")
+        self.add(said.message(call_id, name))
+        if said.refusals:
+            self._refusals[len(self._messages) - 1] = said.refusals[0]
+
+    def messages(self) -> list[Message]:
+        self._end_turn()
+        if refused := self._refusals.get(unanswered_at(self._messages)):
+            raise refused
+        return self._messages
+
+    def _end_turn(self) -> None:
+        if self.turn:
+            self._messages.append(self.turn.message())
+            self.turn = self.content("assistant")
+
+
+def is_hosted(kind: object) -> bool:
+    return isinstance(kind, str) and kind.endswith(("_tool_use", "_tool_result"))

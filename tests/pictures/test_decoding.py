@@ -3,6 +3,7 @@
 import base64
 import io
 import random
+import struct
 
 import pytest
 from PIL import ExifTags, Image
@@ -40,6 +41,8 @@ FILES = {
     "16 bits": (saved(flat("I;16", 128 << 8)), GREY),
     "16 bits in tiff": (saved(flat("I;16", 128 << 8), "TIFF"), GREY),
     "one bit": (saved(flat("1", 1)), WHITE),
+    "damaged exif": (saved("red", exif=b"Exif\0\0not a directory"), RED),
+    "megabytes of metadata": (saved("red", icc_profile=b"x" * 2_000_000), RED),
 }
 
 
@@ -107,3 +110,13 @@ def test_damage_anywhere_gives_a_picture_or_a_refusal():
         except RequestError:
             outcomes.add("refused")
     assert outcomes == {"RGB", "refused"}
+
+
+def test_a_photograph_is_turned_although_another_of_its_tags_has_the_wrong_type():
+    tags = struct.pack(
+        "<HHHI4sHHI4sI", 2, ExifTags.Base.Orientation, 3, 1, b"\6", ExifTags.Base.XResolution, 2, 3, b"72", 0
+    )
+    assert read(saved(Image.new("RGB", (64, 32)), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)).size == (
+        32,
+        64,
+    )

@@ -5,10 +5,11 @@ import hashlib
 import io
 import math
 import warnings
+from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from wholeturn.core.errors import RequestError
 from wholeturn.core.job import PictureFile
@@ -25,6 +26,8 @@ def decode(source: str | bytes, limits: Limits) -> PictureFile:
     data = _unpacked(source) if isinstance(source, str) else source
     if len(data) > limits.max_image_bytes:
         raise too_many_bytes(limits)
+    # Editors leave megabytes of metadata in one chunk. Pillow's bound on all chunks together still holds.
+    PngImagePlugin.MAX_TEXT_CHUNK = limits.max_image_bytes
     try:
         with warnings.catch_warnings(action="ignore"):  # of large pictures and of damaged metadata
             data = _normalised(data, limits)
@@ -37,6 +40,16 @@ def decode(source: str | bytes, limits: Limits) -> PictureFile:
     except Exception as error:  # Pillow's readers raise many types
         raise RequestError(f"the image is damaged or cut short ({str(error)[:200]})") from None
     return PictureFile(data, hashlib.sha256(data).digest())
+
+
+def turn_upright(image: Image.Image) -> bool:
+    """Turn it in place. False if it is known to need no turning."""
+    # Damaged EXIF is no reason to refuse good pixels. Pillow turns them before it rewrites the other tags.
+    with suppress(Exception):
+        if image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+            return False
+        ImageOps.exif_transpose(image, in_place=True)
+    return True
 
 
 def too_many_bytes(limits: Limits) -> RequestError:
@@ -70,10 +83,9 @@ def _normalised(data: bytes, limits: Limits) -> bytes:
     if max(image.size) > _MAX_ASPECT * min(image.size):
         raise RequestError(f"the image is {width} by {height} pixels, over the limit of {_MAX_ASPECT} to 1")
     image.load()
-    turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+    turned = turn_upright(image)
     if (image.format, image.mode) == ("JPEG", "RGB") and not turned and pixels <= _KEPT_PIXELS:
         return data  # as a PNG, a photograph is ten times the size
-    ImageOps.exif_transpose(image, in_place=True)
     image = _in_rgb(image)
     if pixels > _KEPT_PIXELS:
         scale = math.sqrt(_KEPT_PIXELS / pixels)

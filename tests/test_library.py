@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import json
 import pickle
@@ -218,3 +219,32 @@ def test_results_can_be_pickled_and_dumped(llm):
     plain = llm.ask(f"||{list(range(50))}||", output=list[int], max_tokens=10, confidence=True, trace=True)
     copy = pickle.loads(pickle.dumps(plain))
     assert (copy, copy.value) == (plain, plain.value)
+
+
+def test_half_a_character_in_a_prompt_is_mended_with_a_warning(llm):
+    result = llm.ask("||a\ud83d||")
+    assert result.text == "a\ufffd" and "lone surrogate" in result.warnings[0]
+
+
+def test_a_function_may_return_any_value(llm):
+    returned = {"pot": Pot("small"), "sown": date(2026, 3, 1), "say": "||ok||"}
+    result = llm.ask([{"role": "tool", "content": returned}], trace=True)
+    assert '{"pot": {"size": "small"}, "sown": "2026-03-01", ' in result.trace.prompt
+
+
+async def test_a_slow_source_holds_back_no_result_and_its_error_comes_after_them(llm):
+    seen = asyncio.Event()
+
+    async def prompts():
+        yield "||one||"
+        await seen.wait()
+        yield "||two||"
+        raise OSError("the source broke")
+
+    texts = []
+    with pytest.raises(OSError, match="broke"):
+        async with asyncio.timeout(30):
+            async for result in llm.map_async(prompts()):
+                texts.append(result.text)
+                seen.set()
+    assert texts == ["one", "two"]

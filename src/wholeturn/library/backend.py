@@ -1,9 +1,11 @@
 """What answers the library's requests."""
 
 import uuid
+from dataclasses import replace
 from typing import Any, Protocol
 
-from wholeturn.api.chat import decode
+from wholeturn.api import chat
+from wholeturn.api.body import mended_history
 from wholeturn.service import Service
 from wholeturn.service.reply import Reply
 
@@ -40,4 +42,9 @@ class InProcess:
         await self._service.stop()
 
     async def submit(self, body: dict[str, Any]) -> Reply:
-        return await self._service.submit(decode(body, uuid.uuid4().hex))
+        warnings: list[str] = []
+        body = body | {"messages": mended_history(body["messages"], warnings)}
+        exchange = chat.exchange(body, uuid.uuid4().hex)
+        reply = await self._service.submit(replace(exchange.requests[0], streamed=True))
+        reply.warnings = (*warnings, *exchange.warnings, *reply.warnings)
+        return reply

@@ -237,16 +237,27 @@ class LLM:
             self._cancel(started)
 
     async def _in_order_async(self, bulk: Bulk, prompts: _Prompts) -> AsyncIterator[Result[Any]]:
-        started: deque[Future[Result[Any]]] = deque()
+        """Prompts are read by a task of their own, so that a slow source holds back no finished result."""
+        started: asyncio.Queue[Future[Result[Any]] | None] = asyncio.Queue()
+        room = asyncio.Semaphore(self._backend.capacity * _READ_AHEAD)
+
+        async def read() -> None:
+            try:
+                async for prompt in prompts if isinstance(prompts, AsyncIterable) else _each(prompts):
+                    await room.acquire()
+                    started.put_nowait(self._start(bulk.ask(prompt)))
+            finally:
+                started.put_nowait(None)
+
+        reader = asyncio.create_task(read())
         try:
-            async for prompt in prompts if isinstance(prompts, AsyncIterable) else _each(prompts):
-                started.append(self._start(bulk.ask(prompt)))
-                while self._is_due(started):
-                    yield await asyncio.wrap_future(started.popleft())
-            while started:
-                yield await asyncio.wrap_future(started.popleft())
+            while future := await started.get():
+                yield await asyncio.wrap_future(future)
+                room.release()
+            await reader  # for the source's own error
         finally:
-            self._cancel(started)
+            reader.cancel()
+            self._cancel(filter(None, (started.get_nowait() for _ in range(started.qsize()))))
 
     def _cancel(self, started: Iterable[Future[Result[Any]]]) -> None:
         if self._close.alive:

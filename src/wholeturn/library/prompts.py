@@ -7,9 +7,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from wholeturn.core.errors import RequestError
+from wholeturn.pictures.decoding import turn_upright
 
 Picture = PathLike[str] | bytes | Image.Image
 # One user message, whole or in parts, or messages as OpenAI's API takes them. A string is always text.
@@ -62,7 +63,7 @@ def _part(given: object) -> object:
 
 def _bytes_of(picture: Picture) -> bytes:
     if isinstance(picture, Image.Image):
-        upright = ImageOps.exif_transpose(picture)
+        turn_upright(upright := picture.copy())
         if upright.mode not in _PNG_MODES:
             upright = upright.convert("RGBA")
         upright.save(file := io.BytesIO(), "PNG", compress_level=1)

@@ -114,3 +114,28 @@ def test_a_folder(tmp_path):
 def test_a_file_that_cannot_be_used_is_refused_with_the_cause(tmp_path, content, options, words):
     with pytest.raises(SetupError, match=words):
         read(tmp_path, content, **options)
+
+
+@pytest.mark.parametrize(
+    "title", ["", "Orders\n\n", "Orders,,\n,,\n", "# Source: the shop, Oslo\n# Rows: 2\n"]
+)
+@pytest.mark.parametrize("separator", ",;")
+def test_the_header_is_found_whatever_its_names_and_the_values_below_it(tmp_path, title, separator):
+    table = title + "sku,kind,state\nA,photo,OR\nB,text,UT\nC,photo,ID\n"
+    (tmp_path / "in.csv").write_text(table.replace(",", separator))
+    inputs = Inputs(tmp_path / "in.csv")
+    items = list(inputs)
+    assert len(items) == 3 and items[1] == Item(2, "sku: B\nkind: text\nstate: UT")
+    assert any("above it is skipped" in note for note in inputs.notes) == bool(title)
+
+
+@pytest.mark.parametrize("texts", [["good, cheap", "bad, late"], ["1,200 sold", "3,400 left"]])
+def test_the_header_of_one_column_is_no_title(tmp_path, texts):
+    assert [item.content for item in read(tmp_path, "\n\n".join(["review", *texts]))] == texts
+
+
+def test_scans_are_pictures_and_a_pdf_is_not_text_in_another_encoding(tmp_path):
+    (tmp_path / "a.TIF").write_bytes(b"II*\0")
+    (tmp_path / "b.pdf").write_bytes(b"%PDF\xe2\xe3")
+    scan, pdf = Inputs(tmp_path, encoding="cp1252")
+    assert scan == Item("a.TIF", tmp_path / "a.TIF") and "neither plain text nor" in pdf.error

@@ -16,7 +16,7 @@ from wholeturn.extract.tables import read_table
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".txt")
-_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif")
+_PICTURES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 _MOST_BYTES = Limits().max_body_bytes
 _UNDECODED = re.compile("[\udc80-\udcff\0]")  # what `surrogateescape` leaves of a bad byte, and binary data
@@ -71,7 +71,7 @@ class Inputs:
         filled = ((number, line) for number, line in enumerate(file, 1) if line.strip())
         for count, (number, line) in enumerate(filled, 1):
             try:
-                record = json.loads(line)
+                record = json.loads(line.lstrip("\ufeff"))  # files that were joined have a mark each
             except (ValueError, RecursionError) as error:
                 reason = (
                     error.msg if isinstance(error, json.JSONDecodeError) else "it is too deep or too long"
@@ -88,7 +88,7 @@ class Inputs:
     def _of_table(self, file: TextIO) -> Iterator[Item]:
         csv.field_size_limit(_MOST_BYTES)
         asked = [*self.columns, *filter(None, [self.id_column])]
-        header, rows = read_table(file, {name.lower() for name in asked} or {"id", "text"})
+        header, rows = read_table(file, {name.lower() for name in asked} or {"id", "text"}, self.notes)
         if _UNDECODED.search("".join(header)):
             raise SetupError(f"the header of {self.path} {self._undecodable()}")
         if header and (missing := [name for name in asked if _key(header, name) is None]):
@@ -131,7 +131,7 @@ class Inputs:
         if None in keys and self.columns:
             return Item(own_id, error=f"{where} has no {self.columns[keys.index(None)]!r}")
         chosen = [key for key in keys if key is not None] or [key for key in record if key != id_key]
-        texts = {key: _as_text(record[key]).strip() for key in chosen}
+        texts = {key: _as_text(record[key]).rstrip("\0").strip() for key in chosen}
         named = (f"{key}: {text}" for key, text in texts.items() if text)
         return self._of_text(own_id, "\n".join(texts.values() if len(texts) == 1 else named), where)
 
@@ -152,11 +152,14 @@ class Inputs:
             if path.stat().st_size > _MOST_BYTES:
                 return Item(name, error=f"The file is larger than {_MOST_BYTES:,} bytes")
             with self._open(path) as file:
-                return (
-                    Item(name, path)
-                    if path.suffix.lower() in _PICTURES
-                    else self._of_text(name, file.read(), "The file")
+                if path.suffix.lower() in _PICTURES:
+                    return Item(name, path)
+                text = file.read()
+            if text.startswith("%PDF") or "\0" in text.rstrip("\0"):
+                return Item(
+                    name, error="The file is neither plain text nor a PNG, JPEG, WebP, GIF, BMP or TIFF"
                 )
+            return self._of_text(name, text, "The file")
         except (OSError, UnicodeError) as error:
             return Item(name, error=f"The file cannot be read: {error}")
 

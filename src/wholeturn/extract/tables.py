@@ -5,7 +5,8 @@ import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
+from typing import NamedTuple
 
 from wholeturn.core.errors import SetupError
 
@@ -21,7 +22,16 @@ class Row:
     fault: str | None = None
 
 
-def read_table(lines: Iterable[str], known: Collection[str]) -> tuple[list[str], Iterator[Row]]:
+class _Line(NamedTuple):
+    at: int
+    text: str
+    separator: str
+    cells: list[str]
+
+
+def read_table(
+    lines: Iterable[str], known: Collection[str], notes: set[str]
+) -> tuple[list[str], Iterator[Row]]:
     """The header and the rows that are not empty. `known` holds likely column names, in lower case."""
     numbered = enumerate(lines, 1)
     top = list(islice((each for each in numbered if each[1].strip()), 1))
@@ -30,13 +40,13 @@ def read_table(lines: Iterable[str], known: Collection[str]) -> tuple[list[str],
         top, separators = [], named[1]
     top += islice(numbered, _TITLE_LINES)
 
-    # The header is the first line that names a known column, or else the first with any text.
-    splits = [(at, *_split(line, separators)) for at, (_, line) in enumerate(top)]
-    filled = [split for split in splits if any(split[2])]
+    splits = (_Line(at, line, *_split(line, separators)) for at, (_, line) in enumerate(top))
+    filled = [line for line in splits if any(line.cells)]
     if not filled:
         return [], iter(())
-    naming = (split for split in filled if any(cell.lower() in known for cell in split[2]))
-    at, separator, cells = next(naming, filled[0])
+    at, _, separator, cells = _by_name(filled, known) or _below_titles(filled) or filled[0]
+    if at > filled[0].at:
+        notes.add(f"Line {top[at][0]} is read as the header, and the text above it is skipped.")
     if len(cells) == 1 and len(separators) > 1:
         # One column has no separator, so a comma is text whether or not the cell is quoted.
         separator = "\x1f"
@@ -46,6 +56,35 @@ def read_table(lines: Iterable[str], known: Collection[str]) -> tuple[list[str],
     if header.fault:
         raise SetupError(f"the header in line {header.line} {header.fault}")
     return [cell.strip() for cell in header.cells], rows
+
+
+def _by_name(lines: list[_Line], known: Collection[str]) -> _Line | None:
+    """The first line that names a known column. Under a line of its own width, `text` may be a value."""
+    for number, line in enumerate(lines):
+        names = {cell.lower() for cell in line.cells} & set(known)
+        in_table = any(
+            1 < len(above.cells) == len(line.cells) and above.cells[-1] for above in lines[:number]
+        )
+        if len(names) >= (min(2, len(known)) if in_table else 1):
+            return line
+    return None
+
+
+def _below_titles(lines: list[_Line]) -> _Line | None:
+    """The first line of several cells, if it looks like a header and not like prose in a single column."""
+    wide = (pair for pair in pairwise(lines) if sum(map(bool, pair[0].cells)) > 1 and not _is_prose(pair[0]))
+    header, below = next(wide, (None, None))
+    if not (header and below) or len(_leniently(below.text, header.separator)) != len(header.cells):
+        return None
+    above = [line for line in lines if line.at < header.at]
+    is_row = any(cell[:1].isdigit() for cell in header.cells) or any(
+        len(line.cells) == len(header.cells) and line.cells[-1] for line in above
+    )
+    return None if is_row else header
+
+
+def _is_prose(line: _Line) -> bool:
+    return f"{line.separator} " in line.text
 
 
 def _split(line: str, separators: str) -> tuple[str, list[str]]:

@@ -16,7 +16,7 @@ from tests.support.models import SMOLLM2
 from wholeturn.assembly import build_service, choosing
 from wholeturn.assembly.flags import from_command_line, from_keywords
 from wholeturn.assembly.groups import ListenFlags
-from wholeturn.assembly.settings import read_settings, take_app_flags
+from wholeturn.assembly.settings import read_settings, take_app_flags, take_http_options
 from wholeturn.assembly.values import take
 from wholeturn.cli import main
 from wholeturn.core.errors import SetupError
@@ -203,6 +203,7 @@ def test_a_config_file_serves_both_sides_and_the_command_line_outranks_it(tmp_pa
         "api-key: [a, null]",
         "api-key:\n- ",
         "ssl-certfile:",
+        'ssl-certfile: ""',
     ],
 )
 def test_a_guard_left_blank_in_a_config_file_stops_the_start(tmp_path, monkeypatch, line):
@@ -225,6 +226,21 @@ def test_values_in_a_config_file_stay_as_typed(tmp_path, typed):
     assert chosen.limits.max_queue == 1000 and shlex.join(chosen.engine.arguments).endswith(
         """--enforce-eager --speculative-config '{"num_speculative_tokens": 3}' --seed 010"""
     )
+
+
+def test_off_dates_and_leading_zeros_mean_what_was_typed_wherever_they_stand(tmp_path):
+    (file := tmp_path / "serve.yaml").write_text(
+        "model: M\nstore: off\n"
+        "default-chat-template-kwargs: {day: 2024-01-01, code: 012, at: 1:30, count: 10}\n"
+    )
+    options = from_command_line(["--config", str(file)])
+    assert take_http_options(options, take_app_flags(options)).store.store == "off"
+    assert options["default-chat-template-kwargs"] == {
+        "day": "2024-01-01",
+        "code": "012",
+        "at": "1:30",
+        "count": 10,
+    }
 
 
 def test_the_stall_limit_is_longer_than_vllm_allows_a_step(monkeypatch):

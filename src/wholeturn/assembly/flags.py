@@ -21,6 +21,7 @@ Options = dict[str, Any]
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _OUR_SWITCHES = frozenset({"drafts", "help", "page", "show-schema", "stream-arguments"})
+_NOT_DECIMAL = re.compile(r"^0\d|:")  # YAML would read 012 as 10, and 1:30 as 90
 _GUARDS = ("api-key", "ssl-certfile", "ssl-cert-reqs")
 _ALWAYS_TEXT = vllm_flags.LISTS | {"model", "revision", "tokenizer", "tokenizer-revision", "upstream-api-key"}
 
@@ -126,14 +127,14 @@ def _named(keywords: Mapping[str, Any]) -> Options:
 def refuse_blank_guards(written: Mapping[str, Any]) -> None:
     """In YAML, a variable that is not set leaves a key with no value. That must not open the server."""
     for key, value in written.items():
-        if value is None and (name := _name(str(key))) in _GUARDS:
+        if value in (None, "") and (name := _name(str(key))) in _GUARDS:
             raise SetupError(f"{name} is empty: if it comes from a variable, that variable is not set")
 
 
 class _AsTyped(yaml.SafeLoader):
     """Reads a flag's value as the command line would: `012345`, `3.10` and a key of `no` stay as they are.
 
-    Inside a mapping, which becomes JSON, YAML's types hold.
+    Inside a mapping, which becomes JSON, YAML's types hold where JSON has them too.
     """
 
     def construct_document(self, node: yaml.Node) -> Any:
@@ -141,6 +142,12 @@ class _AsTyped(yaml.SafeLoader):
             self.flatten_mapping(node)
             node.value = [(key, _as_typed(_name(str(key.value)), value)) for key, value in node.value]
         return super().construct_document(node)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind = node.tag.rpartition(":")[2]
+        if kind in ("timestamp", "value") or (kind == "int" and _NOT_DECIMAL.search(node.value)):
+            return node.value
+        return super().construct_object(node, deep)
 
 
 def _as_typed(name: str, node: yaml.Node) -> yaml.Node:

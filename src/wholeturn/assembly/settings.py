@@ -74,6 +74,8 @@ def take_app_flags(options: Options) -> AppFlags:
 
 
 def take_http_options(options: Options, app: AppFlags) -> HttpOptions:
+    if options.get("store") is False:  # YAML's reading of `off`, in Ray's files too
+        options["store"] = "off"
     store = _positive(take(options, StoreOptions))
     return HttpOptions(app.api_key, app.allowed_origins, app.root_path, store, app.page)
 

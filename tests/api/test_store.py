@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.api.fake import FULL_TURN, FakeService, client_of, listening, post
+from tests.api.scripted import served
 from wholeturn.api.store import ResponseStore, StoreOptions, shared
 from wholeturn.core.errors import SetupError
 
@@ -108,3 +109,14 @@ async def test_a_full_disk_does_not_cost_the_answer(monkeypatch):
     monkeypatch.setattr(ResponseStore, "save", full)
     answer = (await post(FakeService(), RESPONSES)).json()
     assert (answer["status"], answer["store"], len(answer["warnings"])) == ("completed", False, 1)
+
+
+async def test_counted_tokens_take_in_the_stored_conversation():
+    async with served() as http:
+        asked = {
+            "input": "More.",
+            "previous_response_id": (await http.ask(RESPONSES, input="Go.")).json()["id"],
+        }
+        counted = (await http.ask(f"{RESPONSES}/input_tokens", **asked)).json()
+        usage = (await http.ask(RESPONSES, **asked)).json()["usage"]
+    assert counted == {"object": "response.input_tokens", "input_tokens": usage["input_tokens"]}

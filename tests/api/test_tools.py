@@ -112,3 +112,13 @@ async def test_a_bad_tool_costs_no_other_and_is_logged(choice, caplog):
     assert (answer["output"][0]["arguments"], http.prompt.count('"find"')) == ('{"a": [1]}', 1)
     for word in ("web_search", "'empty'", "'run'", "'find'", "#/$defs/A"):
         assert word in " ".join(answer["warnings"]) and word in caplog.text
+
+
+async def test_a_namespace_may_be_left_out_where_the_name_is_clear():
+    past = {"type": "function_call", "call_id": "a", "name": "find", "arguments": "{}"}
+    asked = {"input": [*ASK, past], "tool_choice": {"type": "function", "name": "find"}}
+    async with served(calling("docs__find", text="a")) as http:
+        (call,) = (await http.ask(RESPONSES, tools=[DOCS], **asked)).json()["output"]
+        unclear = await http.ask(RESPONSES, tools=[DOCS, DOCS | {"name": "wiki"}], **asked)
+    assert (call["namespace"], call["name"]) == ("docs", "find") and unclear.status_code == 400
+    assert '{"name": "docs__find", "arguments": {}}' in http.prompt

@@ -62,6 +62,7 @@ def create_app(
         ("POST", "/v1/chat/completions", routes.chat_completions, chat.ChatBody),
         ("POST", "/v1/completions", routes.completions, completions.CompletionBody),
         ("POST", "/v1/responses", routes.responses, responses.ResponsesBody),
+        ("POST", "/v1/responses/input_tokens", routes.input_tokens, responses.ResponsesBody),
         ("GET", "/v1/responses/{id}", routes.stored_response, None),
         ("DELETE", "/v1/responses/{id}", routes.delete_response, None),
         ("POST", "/v1/messages", routes.messages, messages.MessagesBody),
@@ -138,11 +139,11 @@ class _Routes:
         return Delivery(self._service, await self._exchange(await self._read(http), decode))
 
     async def responses(self, http: HttpRequest) -> Response:
-        body, memory = await self._read(http), self._memory(http)
-        earlier = await memory.earlier_items(body.json)
-        decode = partial(responses.exchange, headers=http.headers, memory=memory, earlier=earlier)
-        body = replace(body, size_bytes=body.size_bytes + _INLINE_BYTES * bool(earlier))
-        return Delivery(self._service, await self._exchange(body, decode))
+        return Delivery(self._service, await self._response_exchange(http))
+
+    async def input_tokens(self, http: HttpRequest) -> Response:
+        counted = await self._count(await self._response_exchange(http))
+        return json_response({"object": "response.input_tokens", **counted})
 
     async def stored_response(self, http: HttpRequest) -> Response:
         if http.query_params.get("stream") == "true":
@@ -160,10 +161,8 @@ class _Routes:
         return Delivery(self._service, await self._exchange(await self._read(http), decode))
 
     async def count_tokens(self, http: HttpRequest) -> Response:
-        exchange = await self._exchange(await self._read(http), messages.exchange)
-        warned = {"warnings": told(exchange.warnings)} if exchange.warnings else {}
         return json_response(
-            {"input_tokens": len(await self._service.tokenize(exchange.requests[0])), **warned}
+            await self._count(await self._exchange(await self._read(http), messages.exchange))
         )
 
     async def tokenize(self, http: HttpRequest) -> Response:
@@ -204,6 +203,17 @@ class _Routes:
 
     async def metrics(self, http: HttpRequest) -> Response:
         return Response(await self._service.metrics(), media_type="text/plain; version=0.0.4")
+
+    async def _response_exchange(self, http: HttpRequest) -> Exchange:
+        body, memory = await self._read(http), self._memory(http)
+        earlier = await memory.earlier_items(body.json)
+        decode = partial(responses.exchange, headers=http.headers, memory=memory, earlier=earlier)
+        body = replace(body, size_bytes=body.size_bytes + _INLINE_BYTES * bool(earlier))
+        return await self._exchange(body, decode)
+
+    async def _count(self, exchange: Exchange) -> Json:
+        warned = {"warnings": told(exchange.warnings)} if exchange.warnings else {}
+        return {"input_tokens": len(await self._service.tokenize(exchange.requests[0])), **warned}
 
     def _card(self, name: str) -> Json:
         return {

@@ -97,6 +97,11 @@ class Origin:
     def identity(self) -> tuple[str, str | None, bool]:
         return self.name, self.namespace or None, self.kind == "search"
 
+    @property
+    def flat_name(self) -> str:
+        """Namespaces are joined as vLLM joins them."""
+        return f"{self.namespace}__{self.name}" if self.namespace else self.name
+
 
 class Toolbox:
     """A request's tools under the names that the model knows, and the way back."""
@@ -105,18 +110,25 @@ class Toolbox:
         self.tools = list(tools)
         self.origins: dict[str, Origin] = {}
         self._names: dict[tuple[str, str | None, bool], str] = {}
+        self._members: dict[str, set[str]] = {}  # of namespaces, by their bare names
 
     def add(self, tool: Tool, origin: Origin) -> None:
-        name = self.known_as(origin)
+        name = self._names.get(origin.identity, origin.flat_name)
         while self.origins.setdefault(name, origin).identity != origin.identity:
             name += "_"  # `a__b` beside `b` in the namespace `a`
         self._names[origin.identity] = name
+        if origin.namespace:
+            self._members.setdefault(origin.name, set()).add(name)
         self.tools.append(Tool(name, tool.description, tool.parameters, tool.grammar))
 
     def known_as(self, origin: Origin) -> str:
-        """Namespaces are joined as vLLM joins them."""
-        flat = f"{origin.namespace}__{origin.name}" if origin.namespace else origin.name
-        return self._names.get(origin.identity, flat)
+        """Some clients have no field for a namespace, so a bare name does where only one tool has it."""
+        if known := self._names.get(origin.identity):
+            return known
+        members = (
+            () if origin.namespace or origin.name in self.origins else self._members.get(origin.name, ())
+        )
+        return next(iter(members)) if len(members) == 1 else origin.flat_name
 
     def origin(self, name: str) -> Origin:
         return self.origins.get(name) or Origin(name)

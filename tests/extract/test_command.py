@@ -167,3 +167,17 @@ def test_no_row_is_lost_or_doubled_by_a_kill_or_ctrl_c_and_only_one_may_write(ur
             assert command.process.wait(60) == status and "Traceback" not in command.log
     assert main(words(url)) == 0
     assert [row["value"]["said"] for row in rows(folder)] == texts
+
+
+def test_a_class_gets_a_column_for_each_field_as_it_is_dumped(url, folder):
+    (folder / "nested.py").write_text(
+        "from pydantic import BaseModel, Field\n"
+        "class Record(BaseModel):\n"
+        "    words: str = Field(validation_alias='said')\n"
+        "    id: int\n"
+        "    parts: list['Record'] = []\n"
+    )
+    assert main(words(url, "--schema", "nested.py:Record", output="out.csv")) == 0
+    with (folder / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        first = next(csv.DictReader(file))
+    assert (first["words"], first["value.id"], first["parts"]) == ("plain", "5", "[]")

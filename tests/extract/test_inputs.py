@@ -139,3 +139,15 @@ def test_scans_are_pictures_and_a_pdf_is_not_text_in_another_encoding(tmp_path):
     (tmp_path / "b.pdf").write_bytes(b"%PDF\xe2\xe3")
     scan, pdf = Inputs(tmp_path, encoding="cp1252")
     assert scan == Item("a.TIF", tmp_path / "a.TIF") and "neither plain text nor" in pdf.error
+
+
+def test_a_short_row_is_read_and_pointed_out(tmp_path):
+    (tmp_path / "in.csv").write_text("id,text,note\n1,one,x\n2,two\n3,three\n")
+    inputs = Inputs(tmp_path / "in.csv")
+    assert [item.content for item in inputs] == ["one", "two", "three"]
+    assert [note[:33] for note in inputs.notes] == ["Line 3 is the first with fewer ce"]
+
+
+def test_nan_is_an_empty_cell(tmp_path):
+    lines = '{"id": NaN, "text": "one"}\n\ufeff{"id": 2, "text": NaN}\n'
+    assert read(tmp_path, lines, "in.jsonl") == [Item(None, "one"), Item(2, error="Line 2 has no text")]

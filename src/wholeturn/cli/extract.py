@@ -13,6 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from wholeturn.api import chat
 from wholeturn.assembly import assemble
 from wholeturn.assembly.flags import from_command_line
@@ -28,6 +30,7 @@ from wholeturn.extract.rows import CsvRows, JsonRows, Rows
 from wholeturn.extract.running import Survey, extract, survey
 from wholeturn.library import LLM
 from wholeturn.library.question import Options, Question
+from wholeturn.model.tool_schemas import target
 from wholeturn.turn.examining import examine
 
 _AGAIN = "Run the same command again to go on."
@@ -99,9 +102,7 @@ def run(args: argparse.Namespace) -> int:
     ours = {args.output.resolve(), job_file(args.output).resolve(), Path(args.schema).resolve()}
     inputs = Inputs(args.input, args.column, args.id_column, args.encoding, ours)
     seen = _surveyed(inputs)
-    rows: Rows = (
-        CsvRows(list(schema.get("properties", ()))) if args.output.suffix.lower() == ".csv" else JsonRows()
-    )
+    rows: Rows = CsvRows(_keys(output)) if args.output.suffix.lower() == ".csv" else JsonRows()
     options = Options(
         system=args.system,
         max_tokens=args.max_tokens,
@@ -169,6 +170,13 @@ def _schema(name: str, limits: Limits | None) -> tuple[object, dict[str, Any]]:
     except (RequestError, TypeError) as error:
         raise SetupError(f"--schema {name}: {error}") from error
     return output, schema
+
+
+def _keys(output: Any) -> list[str]:
+    """Those of a value as it is written out. For a class, the model may write others."""
+    schema = output if isinstance(output, dict) else TypeAdapter(output).json_schema(mode="serialization")
+    root = target(schema, schema.get("$ref"))  # as a recursive class has
+    return list((root if isinstance(root, dict) else schema).get("properties") or ())
 
 
 def _filed(name: str) -> object:

@@ -71,7 +71,8 @@ class Inputs:
         filled = ((number, line) for number, line in enumerate(file, 1) if line.strip())
         for count, (number, line) in enumerate(filled, 1):
             try:
-                record = json.loads(line.lstrip("\ufeff"))  # files that were joined have a mark each
+                # Files that were joined have a byte-order mark each, and pandas writes NaN for an empty cell.
+                record = json.loads(line.lstrip("\ufeff"), parse_constant=lambda _: None)
             except (ValueError, RecursionError) as error:
                 reason = (
                     error.msg if isinstance(error, json.JSONDecodeError) else "it is too deep or too long"
@@ -99,6 +100,7 @@ class Inputs:
         if not self.columns and _key(names, "text") is None:  # a file with no header would lose a row unseen
             self.notes.add(f"No column is named text, so all are read. The header is {names!r:.500}")
 
+        short = None
         for count, row in enumerate(rows, 1):
             where = f"Line {row.line}"
             item = self._of_record(
@@ -112,6 +114,11 @@ class Inputs:
                     error=f"{where} has more cells than the header: a separator in a cell needs quotes",
                 )
             else:
+                if not (short or item.error) and any(header[len(row.cells) :]):
+                    short = (
+                        f"{where} is the first with fewer cells than the header. Its last are read as empty."
+                    )
+                    self.notes.add(short)
                 yield item
 
     def _of_record(self, record: Mapping[str, Any], count: int, where: str) -> Item:

@@ -36,7 +36,7 @@ def _mapped(node: Any, visit: Callable[[Any], Any]) -> Any:
     return mapped
 
 
-def _target(root: Any, reference: object) -> Any:
+def target(root: Any, reference: object) -> Any:
     """What a JSON Pointer reference names, or None."""
     if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
         return None
@@ -56,7 +56,7 @@ def without_dangling(schema: Any) -> tuple[Any, list[str]]:
     own_id = schema.get("$id")
 
     def leads_nowhere(reference: object) -> bool:
-        if not isinstance(reference, str) or _target(schema, reference) is not None:
+        if not isinstance(reference, str) or target(schema, reference) is not None:
             return False
         if reference.startswith("#"):
             return (
@@ -121,12 +121,12 @@ def _inlined(root: Schema) -> Schema:
             return node
         reference = node.get("$ref")
         if (
-            isinstance(target := _target(root, reference), dict)
+            isinstance(named := target(root, reference), dict)
             and reference not in within
             and next(inlined) < _MAX_INLINED
         ):
             beside = {word: value for word, value in node.items() if word != "$ref"}
-            return visit(_merged(target, beside), (*within, node["$ref"]))
+            return visit(_merged(named, beside), (*within, node["$ref"]))
         definitions = {word: node[word] for word in _DEFINITIONS if word in node}
         node = _mapped(
             {word: node[word] for word in node if word not in definitions}, lambda child: visit(child, within)

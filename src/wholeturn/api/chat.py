@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from wholeturn.api.body import Json, Many, Wire, checked, refusal
 from wholeturn.api.choices import ChoicesEncoder
-from wholeturn.api.content import Parts, as_result
+from wholeturn.api.content import Parts, all_text, as_result
 from wholeturn.api.conversation import Conversation
 from wholeturn.api.encoding import Exchange, Heading, Passage, Run, token_logprobs
 from wholeturn.api.generation import Alternatives, Count, refuse_unsupported
@@ -68,8 +68,12 @@ class ChatMessage(Wire):
     @model_validator(mode="before")
     @classmethod
     def _take_any_result(cls, given: object) -> object:
-        if isinstance(given, dict) and given.get("role") in ("tool", "function"):
-            return given | {"content": as_result(given.get("content"))}
+        if isinstance(given, dict) and not isinstance(content := given.get("content"), str):
+            return (
+                given | {"content": as_result(content)}
+                if given.get("role") in ("tool", "function")
+                else given
+            )
         return given
 
     def add_to(self, history: MessageList, param: str) -> None:
@@ -87,8 +91,7 @@ class ChatMessage(Wire):
             said.texts = [self.refusal]
         if role == "assistant":
             if reasoning := self.reasoning or self.reasoning_content:
-                said.thoughts = []
-                said.read_part({"type": "reasoning", "text": reasoning}, param)
+                said.thoughts = [all_text(reasoning)]
             said.calls += (each.call() for each in self.tool_calls)
             if not said.calls and self.function_call and self.function_call.name:
                 said.calls = [ToolCall("", self.function_call.name, self.function_call.arguments)]

@@ -123,7 +123,7 @@ class Content:
     def _read_reasoning(self, part: dict[Any, Any]) -> None:
         """Anthropic, Mistral, LangChain and the AI SDK each have a name for the text."""
         names = ("thinking", "reasoning", "reasoning_content", "text", "content", "summary")
-        given = (_all_text(part.get(name)) for name in names)
+        given = (all_text(part.get(name)) for name in names)
         thought = next(filter(None, given), "") or unseal(
             part.get("signature") or part.get("encrypted_content")
         )
@@ -181,12 +181,12 @@ def _as_data(part: object) -> str | None:
     return text
 
 
-def _all_text(given: object) -> str:
+def all_text(given: object) -> str:
     match given:
         case str(text) | {"text": str(text)}:
             return text
         case {"thinking": inner}:
-            return _all_text(inner)
+            return all_text(inner)
         case list(parts):
-            return joined(map(_all_text, parts))
+            return joined(map(all_text, parts))
     return ""

@@ -175,6 +175,11 @@ class TestRepetition:
         assert len(tokens_of(model, text)) > 2500
         assert arrives(model, schema, text)
 
+    def test_equal_items_may_be_sentences(self, model):
+        item = "The item was checked and found to be in order."
+        assert arrives(model, {"type": "array"}, json.dumps([item] * 200))
+        assert say(plan_for(model), f"- {item}\n" * 200).text == f"- {item}\n" * 200
+
     @pytest.mark.parametrize(("loop", "most"), [("I will check again.\n", 1100), ("0, ", 5600), ("\n", 1100)])
     def test_a_true_loop_ends_well_before_the_context(self, model, loop, most):
         outcome = replay(plan_for(model), tokens_of(model, loop) * 8192)

@@ -16,6 +16,7 @@ _GLANCE_TOKENS = 32
 _LINE_BREAK = re.compile(r"\n|\\n")
 _SENTENCE_END = re.compile(r"[^\W\d][.!?。]\s*(?:\n|\\n)")
 _BETWEEN_CELLS = re.compile(r"[,;|\t\[\]{}<>]")
+_NEXT_ITEM = re.compile(r'"[\]}]*,\s*[\[{]*"|":|(?:\n|\\n) *[-*|] ')  # of JSON, a list or a table
 _NOT_WORDS = re.compile(r"[^\w\s]|[\d_]")
 
 
@@ -64,7 +65,8 @@ def find_loop(
 def _is_rows(text: str) -> bool:
     if not _LINE_BREAK.sub("", text).strip():
         return False
-    if _BETWEEN_CELLS.search(text) and len(_NOT_WORDS.findall(text)) * 8 > len(text):
+    is_dense = len(_NOT_WORDS.findall(text)) * 8 > len(text)
+    if _NEXT_ITEM.search(text) or (is_dense and _BETWEEN_CELLS.search(text)):
         return True
     return bool(_LINE_BREAK.search(text) and not _SENTENCE_END.search(text)) or not re.search(
         r"[^\d\s.-]|^\d+$", text

@@ -186,12 +186,17 @@ SLIPS = [
     ("qwen3_xml", "<tool_call>\n<function=look>\n  <parameter=place>\nOslo</parameter></function>"),
     ("deepseek_v4", f"<｜DSML｜toolcalls>\n{_INVOKE}\n</｜DSML｜tool_calls>"),
     ("deepseek_v4", f"<｜DSML｜tool>\n{_INVOKE}\n</｜DSML｜tool>"),
+    ("qwen3_xml", "<tool_call>\n<function=look>\n<parameter=place>Oslo</parameter>\n</function>"),
     ("deepseek_v4", _INVOKE),
+    ("deepseek_v4", _INVOKE.replace('"true">Oslo', '"false">"Oslo"')),
     ("deepseek_v32", f"<｜DSML｜function_calls>{_DSML.format('')}</｜DSML｜function_calls>"),
     ("deepseek_v31", f"<｜tool▁call▁begin｜>look<｜tool▁sep｜>\n{_ARGUMENTS}\n<｜tool▁call▁end｜>"),
     ("minimax_m2", "<invoke name='look'><parameter name=place>Oslo</parameter></invoke>"),
     ("glm47", "<tool_call>\nlook<arg_key>place</arg_key><arg_value>Oslo</arg_value>\n</tool_call>"),
     ("glm47", "<tool_call>look\n<arg_key>place</arg_key><arg_value>Oslo</arg_value></tool_call>"),
+    ("glm47", "<tool_call> look <arg_key>place</arg_key>\n<arg_value>Oslo</arg_value></tool_call>"),
+    ("glm45", "<tool_call>look<arg_key>place</arg_key><arg_value>Oslo</arg_value></tool_call>"),
+    ("llama3_json", f'{{"arguments": {_ARGUMENTS}, "name": "look"}}'),
     ("llama3_json", f'{{"parameters": {_ARGUMENTS}, "name": "look"}}'),
     ("llama3_json", f'{{"type": "function", "name": "look", "arguments": {_ARGUMENTS}}}'),
     ("gemma4", '<|tool_call>:look{place: "Oslo"}<tool_call|>'),
@@ -200,11 +205,19 @@ SLIPS = [
     ("harmony", f"<|channel|>analysis to=functions.look code<|message|>{_ARGUMENTS}"),
     ("harmony", f" to=functions.look<|channel|>analysis<|message|>{_ARGUMENTS}"),
     ("harmony", f"<|channel|>commentary to=look <|constrain|> json<|message|>{_ARGUMENTS}"),
+    ("harmony", f"<|channel|>commentary to=look json<|message|>{_ARGUMENTS}"),
+    ("harmony", f" to=look<|channel|>commentary json<|message|>{_ARGUMENTS}"),
+    ("harmony", f" to=functions.look json<|message|>{_ARGUMENTS}"),
+    ("harmony", f"<|channel|>commentary to=functions.look<|channel|>commentary<|message|>{_ARGUMENTS}"),
+    ("harmony", f"<|channel|>commentary to=functions.look <|message|>{_ARGUMENTS}<|end|>"),
     ("hermes", f'<tool_call>{{"name":"look","arguments":{_ARGUMENTS}}}</tool_call>'),
     ("hermes", f'<tool_call>\n{{"arguments": {_ARGUMENTS}, "name": "look"}}\n</tool_call>'),
     ("kimi_k2", f"<|tool_calls_section_begin|> <|tool_call_begin|> look:0 <|tool_call_argument_begin|>"
      f" {_ARGUMENTS} <|tool_calls_section_end|>"),
     ("mistral_v13", f"[TOOL_CALLS]look{_ARGUMENTS}"),
+    ("mistral_v13", f"[TOOL_CALLS] look[ARGS]{_ARGUMENTS}"),
+    ("mistral_v11", f"[TOOL_CALLS]look {_ARGUMENTS}"),
+    ("mistral_v3", f'[TOOL_CALLS][{{"id": "call_1", "name": "look", "arguments": {_ARGUMENTS}}}]'),
     ("mistral_v3", f'[TOOL_CALLS] {{"arguments": {_ARGUMENTS}, "name": "look"}}'),
     ("pythonic", '[\n  look(\n    place = """Oslo""",\n  ),\n]'),
 ]  # fmt: skip
@@ -236,6 +249,47 @@ def test_a_string_whose_closer_is_forgotten_ends_at_the_next_key(family):
     # The validator judges the value that the grammar took for text.
     outcome = say(plan_for(model, tools=TOOLS, start="closed"), forgetting(trip | {"days": "[many"}))
     assert all(type(read.get("days", 0)) is int for _, read in outcome.calls) and outcome.end
+
+
+@pytest.mark.parametrize("family", ["qwen3_xml", "minimax_m2"])
+def test_a_last_string_whose_closer_is_forgotten_ends_with_the_call(family):
+    model = stand_in(family)
+    layout = spelled(model)
+    written = calling(model, OSLO).replace(layout.encoding.value_end.spell(), "\n")
+    assert heard(model, f"{written}\nDone.") == ("", "Done.", [OSLO])
+    quoting = ("look", {"place": f"Oslo\n{layout.tail.spell()}\n</b>"})
+    assert heard(model, calling(model, quoting))[2] == [quoting]
+
+
+@pytest.mark.parametrize("family", ["qwen3_xml", "glm47", "minimax_m2"])
+def test_a_value_that_can_be_no_string_may_be_padded_or_a_python_word(family):
+    model, tools = stand_in(family), (tool("set", on={"type": "boolean"}, days=INTEGER),)
+    written = calling(model, ("set", {"on": "True", "days": "\n 5\n"}))
+    assert heard(model, written, tools=tools)[2] == [("set", {"on": True, "days": 5})]
+
+
+@pytest.mark.parametrize("rest", ["", ', "arguments": null'])
+def test_a_call_may_leave_out_arguments_only_if_its_tool_needs_none(rest):
+    model = stand_in("mistral_v3")
+    written = calling(model, REST, OSLO).replace(', "arguments": {}', rest)
+    assert heard(model, written) == ("", "", [REST, OSLO])
+    tokens = tokens_of(model, written.replace("rest", "look"))
+    assert replay(plan_for(model, tools=TOOLS), [*tokens, model.end_ids[0]]).turn.illegal_tokens
+
+
+def test_harmony_reads_any_message_after_a_call():
+    model, then = stand_in("harmony"), "<|end|><|start|>assistant"
+    thought, answer = "<|channel|>analysis<|message|>Hm.", "<|channel|>final<|message|>Done."
+    written = then.join([calling(model, OSLO), thought, calling(model, REST), answer])
+    assert heard(model, written, "undecided") == ("Hm.", "Done.", [OSLO, REST])
+
+
+def test_a_code_span_may_quote_a_call_of_several_lines(model):
+    example = calling(model, OSLO).strip()
+    if not example.startswith("<") or "`" in example:
+        pytest.skip("no span can hold its calls")
+    answer = f"Write `{example}` to call."
+    assert heard(model, spelled(model).text_open.spell() + answer) == ("", answer, [])
 
 
 def test_json_content_that_begins_as_a_nameless_call_does_is_content():

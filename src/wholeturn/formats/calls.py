@@ -56,6 +56,9 @@ class CallReader:
         call = ParsedCall(name or "")
         if name:
             announce(call)
+        if self._is_bare(head):
+            call.arguments.add("{}")
+            return
         schema = (
             ValueSchema.of(self.schemas[name]) if name and name in self.schemas else ValueSchema(True, {})
         )
@@ -67,13 +70,21 @@ class CallReader:
             call.name = late["name"] if late else ""
             announce(call)
 
+    def read_tail(self, cursor: Cursor, head: regex.Match[str]) -> Reading[None]:
+        if not self._is_bare(head):
+            yield from cursor.take(self.layout.tail)
+
+    def _is_bare(self, head: regex.Match[str]) -> bool:
+        found = self.layout.bare_call.pattern.search(head[0])
+        return found is not None and found.end() == len(head[0])
+
     def read_all(self, cursor: Cursor, calls: list[ParsedCall]) -> Reading[None]:
         """Read calls up to the first character that belongs to none."""
         layout = self.layout
         head = yield from cursor.take(layout.spaced_first_head)
         while head and head.groupdict().get("name") in (None, *self.schemas):
             yield from self.read(cursor, head, calls.append)
-            yield from cursor.take(layout.tail)
+            yield from self.read_tail(cursor, head)
             if not (head := (yield from cursor.take(layout.spaced_next_head))):
                 yield from cursor.take(layout.calls_close)
                 yield from cursor.skip_blanks()

@@ -46,6 +46,7 @@ class Calls(_Section):
     tail: Spelling = NOTHING
     separator: Spelling = NOTHING
     close: Spelling = NOTHING
+    bare: Spelling | None = None  # a whole call, head to tail, that leaves its empty arguments out
     indented_head: Spelling | None = None  # more heads; any JSON may be indented, so `head` would do
     name_last: Block | None = None  # around arguments that come before the name; `tail` follows
     parallel: bool = True
@@ -56,7 +57,7 @@ class Calls(_Section):
     @model_validator(mode="after")
     def _head_names_the_tool(self) -> Self:
         naming = self.head + (self.indented_head or ()) + (self.name_last.close if self.name_last else ())
-        if not all("$name" in spelling for spelling in naming):
+        if not all("$name" in spelling for spelling in naming + (self.bare or ())):
             raise ValueError("each head needs $name")
         return self
 
@@ -71,7 +72,7 @@ class TaggedArguments(_Section):
     json_key: KeySpelling | None = None  # where markup tells JSON from strings; `key[0]` then means a string
     value_end: Spelling
     may_run_on: bool = False  # the model may forget `value_end` before the next key
-    python_words: bool = False  # True, False and None are accepted too
+    python_words: bool = False  # True, False and None are not strings, even where one is allowed
     quoted: bool = False  # strings are JSON too
     wrapper: Block | None = None  # may stand around a string, as CDATA does
     python_values: bool = False  # lists and objects are written as Python prints them
@@ -80,6 +81,7 @@ class TaggedArguments(_Section):
 class ElementArguments(_Section):
     encoding: Literal["elements"]
     prefix: str = ""  # before every tag
+    padding: str = ""  # on both sides of a value, such as a line break
     item: str | None = None  # the element around an item of a list; without one, lists and objects are JSON
 
 
@@ -116,7 +118,9 @@ class Format(_Section):
         needs_marker["preamble.close"] = self.preamble.close if self.preamble else ()
         needs_marker["text_close"] = self.text_close or ()
         if not calls.only_at_start:
-            needs_marker["calls.open (or calls.head)"] = tuple(a + b for a in calls.open for b in calls.head)
+            needs_marker["calls.open (or calls.head)"] = tuple(
+                a + b for a in calls.open for b in calls.head + (calls.bare or ())
+            )
         for field, spellings in needs_marker.items():
             if not all(re.sub(r"^(~\s*)+", "", spelling).startswith(self.markers) for spelling in spellings):
                 raise ValueError(f"{field} must begin with one of `markers`")

@@ -7,7 +7,7 @@ from typing import Literal
 
 from wholeturn.core.request import ToolCall
 from wholeturn.formats.cursor import END
-from wholeturn.formats.description import Format
+from wholeturn.formats.description import NOTHING, Format
 from wholeturn.formats.encodings import JsonEncoding, make_encoding
 from wholeturn.formats.pieces import (
     BLANK,
@@ -27,6 +27,7 @@ from wholeturn.formats.quoting import opening_quote
 # Where the prompt leaves the model: inside reasoning, past it, free to begin it, or in mid-answer.
 Start = Literal["open", "closed", "undecided", "text"]
 _NAME = Slot("name")
+_TAG_START = re.compile(r"[<\[]\W*\w")
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,9 +81,12 @@ class Layout:
         self.head = piece(*calls.head, *calls.indented_head or ())
         self.nameless_head = piece(*calls.name_last.open) if calls.name_last else NEVER
         self.late_name = piece(*calls.name_last.close) if calls.name_last else NEVER
-        self.any_head = self.head | self.nameless_head
+        self.bare_call = piece(*calls.bare or ())
+        self.any_head = self.head | self.nameless_head | self.bare_call
         self.first_head = self.calls_open + self.any_head
         self.separator = piece(*calls.separator)
+        # Where a call ends as any message does, any message may follow it.
+        self.calls_are_messages = calls.separator[0] in (format.text_close or ()) and calls.open == NOTHING
         self.calls_close = piece(*calls.close)
         self.tail = piece(*calls.tail)
         self.encoding = make_encoding(format.arguments, self.markers, self.tail)
@@ -104,12 +108,15 @@ class Layout:
         self.spaced_next_head = BLANK + self.next_head
 
     def _cue_in_text(self) -> Cue:
-        """The usual opener commits the model to a call. A slip in plain text must name a tool too."""
+        """The usual opener commits the model to a call. What text could hold must name a tool too."""
         heads = self.first_head.marked
         usual = heads.alternatives[0][0] if heads else None
 
         def is_sure(atoms: tuple[Atom, ...]) -> bool:
-            return atoms[0] == usual or is_token(atoms[0]) or _NAME not in atoms
+            if atoms[1:3] == (" ", _NAME):  # as in a sentence about the marker
+                return False
+            is_tag = isinstance(atoms[0], Marker) and _TAG_START.match(atoms[0].spelling)
+            return bool(atoms[0] == usual and is_tag) or is_token(atoms[0]) or _NAME not in atoms
 
         # Where a call needs no marker at all, the one that it may have is not a word that text would use.
         sure = heads.triggers if self.format.calls.only_at_start else heads.where(is_sure).cue

@@ -15,14 +15,15 @@ def _fence(sign: str) -> str:
 
 def _outside_code() -> str:
     # Each part begins and ends with a whole run of its sign, so two of one kind never touch.
-    ticks = rf"(?:`{{1,2}}[^`\n]+`+|{_fence('`')})"
+    ticks = rf"(?:`{{1,2}}(?:<[^`]*|[^`\n<][^`\n]*)`+|{_fence('`')})"
     tildes = f"(?:~{{1,2}}|{_fence('~')})"
     parts = f"(?:{ticks}(?:{tildes}{ticks})*{tildes}?|{tildes}(?:{ticks}{tildes})*{ticks}?)"
-    span_left_open = rf"(?:{ticks}?(?:{tildes}{ticks})*{tildes})?`{{1,2}}[^`\n]*\n"
+    span_left_open = rf"(?:{ticks}?(?:{tildes}{ticks})*{tildes})?`{{1,2}}(?:[^`\n<][^`\n]*)?\n"
     return f"[^`~]*(?:(?:{parts}[^`~]|{span_left_open})[^`~]*)*{parts}?"
 
 
-# Text that does not end inside a Markdown code span or fence. A span ends with its line at the latest.
+# Text that does not end inside a Markdown code span or fence. A span ends with its line at the latest,
+# unless it begins with a tag: a call that it quotes may take several lines.
 OUTSIDE_CODE = re.compile(_outside_code())
 QUOTE_CHARS = 128  # how far back `opening_quote` can reach
 

@@ -55,6 +55,10 @@ class ValueSchema:
             [*map(kind_of, values), *("number" if kind == "integer" else kind for kind in types)]
         )
 
+    @property
+    def accepts_any_string(self) -> bool:
+        return {"type": "string"} in self.branches
+
     @cached_property
     def objects(self) -> list[Node]:
         """The alternatives that are objects, with constant ones spelled out as properties."""

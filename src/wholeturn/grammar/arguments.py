@@ -97,12 +97,12 @@ class _TaggedValues:
         openers: dict[str, list[KeyMarkup]] = {}
         for markup in encoding.keys:
             if markup.holds == "json":
-                rules = [self._json(value)] if others or encoding.quoted else []
+                rules = [self._json(value, value.branches)]
             elif markup.holds == "string" and strings:
                 rules = [self._raw(value, beside_json=False)]
             else:
                 rules = [self._raw(value, beside_json=bool(others))] if strings else []
-                rules += [self._json(value)] if others else []
+                rules += [self._json(value, _without_strings(value.branches))] if others else []
             if rules:
                 openers.setdefault(lark.rule(*rules), []).append(markup)
         end = lark.piece(encoding.after_closer + encoding.after_value)
@@ -119,11 +119,12 @@ class _TaggedValues:
         return self._lark.piece(self._encoding.before_markup + spellings, key=name)
 
     def _words(self, value: ValueSchema) -> list[str]:
+        as_python = self._encoding.python_words or "string" not in value.kinds
         return [
             text(spelling)
             for python, word in PYTHON_WORDS.items()
             if value.accepts(json.loads(word))
-            for spelling in ([word, python] if self._encoding.python_words else [word])
+            for spelling in ([word, python] if as_python else [word])
         ]
 
     def _raw(self, value: ValueSchema, beside_json: bool) -> str:
@@ -131,20 +132,25 @@ class _TaggedValues:
         # must not hide the other readings: it leaves brackets to them, and takes in their words.
         brackets = [text(start) for kind, start in _BRACKETS.items() if beside_json and kind in value.kinds]
         words = self._words(value) if beside_json else []
-        return raw_text_rule(self._lark, self._encoding.raw, value.branches, brackets, words)
+        rule = raw_text_rule(self._lark, self._encoding.raw, value.branches, brackets, words)
+        if self._encoding.unclosed_end and value.accepts_any_string:
+            # Its next token is the call's end, which is then markup and not more of the string.
+            unclosed = self._lark.piece(slot("value") + self._encoding.unclosed_end, value="/[^<]*/")
+            return self._lark.rule(rule, unclosed)
+        return rule
 
-    def _json(self, value: ValueSchema) -> str:
+    def _json(self, value: ValueSchema, others: list[Node]) -> str:
         lark = self._lark
-        others = value.branches if self._encoding.quoted else _without_strings(value.branches)
         if self._python:
             spellings = self._python.value(value.child({"anyOf": others}))
         else:
             spellings = lark.embed(
                 {"lark_grammar": write_grammar(value.standalone(others), self._style).lark}
             )
-        return lark.rule(
-            f"{either([spellings, *self._words(value)])} {lark.piece(BLANK + self._encoding.closer)}"
-        )
+        # Beside a raw string, whitespace is part of that string.
+        lead = "" if "string" in value.kinds else lark.piece(BLANK)
+        written = either([spellings, *self._words(value)])
+        return lark.rule(f"{lead} {written} {lark.piece(BLANK + self._encoding.closer)}")
 
 
 class _ElementValues:

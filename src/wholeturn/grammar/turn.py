@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from wholeturn.constraints import JsonChecker
 from wholeturn.formats.layout import Closing, Cue, Layout, Start
-from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Piece, begins_with_marker, names_tool
+from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Atom, Piece, Slot, begins_with_marker, names_tool
 from wholeturn.formats.quoting import OUTSIDE_CODE
 from wholeturn.grammar.answer import Answer
 from wholeturn.grammar.arguments import arguments_rule
@@ -52,6 +52,9 @@ class _Builder:
             name: arguments_rule(self._lark, layout.encoding, tool, loose=name in loose)
             for name, tool in answer.tools.items()
         }
+        self._taking_nothing = [
+            name for name, tool in answer.tools.items() if layout.bare_call and tool.accepts("{}")
+        ]
         # Then text may stand before, between and after calls, with no markup of its own.
         self._in_prose = answer.free_text and not layout.text_closing
         fixed = any(tool.style.separator_blank is not None for tool in answer.tools.values())
@@ -140,6 +143,8 @@ class _Builder:
         close = self._spaced(layout.calls_close)
         if not (self._answer.parallel and layout.format.calls.parallel):
             return lark.piece(close)
+        if self._answer.free_text and layout.calls_are_messages and layout.text_closing:
+            return f"{lark.piece(BLANK)} ({lark.piece(layout.text_closing.piece)} from_closed?)?"
         if not self._in_prose or layout.message_open:
             # A line break after the last call must not commit the model to another.
             end = close + BLANK if close.optional and not self._usual_spacing else close
@@ -158,6 +163,8 @@ class _Builder:
     def _call(self, heads: Piece, beside: JsonChecker | None = None) -> str:
         """`beside` is JSON content that could stand in the same place, and must not be shut out."""
         lark, layout = self._lark, self._layout
+        bare = heads.where(self._is_bare)
+        heads = heads.where(lambda atoms: not self._is_bare(atoms))
         named = heads.where(names_tool)
         nameless = heads.where(lambda atoms: not names_tool(atoms))
         in_step = named.where(lambda atoms: beside and not begins_with_marker(atoms))
@@ -172,7 +179,17 @@ class _Builder:
                 options.append(
                     f"{lark.piece(nameless)} {arguments} {lark.piece(layout.late_name.fill('name', name))}"
                 )
-        return lark.rule(f"{lark.rule(*options)} {lark.piece(self._spaced(layout.tail))}")
+        calls = [f"{lark.rule(*options)} {lark.piece(self._spaced(layout.tail))}"] if options else []
+        if bare and not beside:
+            calls += (lark.piece(bare.fill("name", name)) for name in self._taking_nothing)
+        return lark.rule(*calls)
+
+    def _is_bare(self, atoms: tuple[Atom, ...]) -> bool:
+        """Whether a head, whatever has been put before it or taken off its start, is a whole call."""
+        return names_tool(atoms) and any(
+            atoms[atoms.index(Slot("name")) :] == bare[bare.index(Slot("name")) :]
+            for bare in self._layout.bare_call.alternatives
+        )
 
     def _spaced(self, piece: Piece) -> Piece:
         json_arguments = self._layout.format.arguments.encoding == "json"

@@ -155,7 +155,16 @@ class Parser:
             yield from self._read_reasoning()
         if answer.free_text and start != "text":
             yield from cursor.take(layout.stray_reasoning_close)
-        in_message = start == "text"
+        yield from self._read_up_to_calls(in_message=start == "text")
+        while True:
+            yield from self._read_calls()
+            if layout.calls_are_messages:
+                yield from self._read_up_to_calls(in_message=False)
+            else:
+                yield from self._read_text()
+
+    def _read_up_to_calls(self, in_message: bool) -> Reading[None]:
+        cursor, layout, answer = self._cursor, self._layout, self._answer
         while not (yield from self._calls_begin()):
             if layout.text_closing and answer.free_text and (yield from cursor.take(layout.reasoning_cue)):
                 yield from self._read_reasoning()
@@ -166,9 +175,6 @@ class Parser:
             yield from self._read_text()
             if not layout.text_closing:
                 break
-        while True:
-            yield from self._read_calls()
-            yield from self._read_text()
 
     def _calls_begin(self) -> Reading[bool]:
         layout, answer = self._layout, self._answer
@@ -242,7 +248,7 @@ class Parser:
             yield from cursor.until(layout.call_trigger, receive)
             marker = layout.call_trigger.pattern.match(cursor.unread)
             assert marker
-            if not OUTSIDE_CODE.fullmatch("".join(stretch)):
+            if not OUTSIDE_CODE.fullmatch(layout.markers.spell_out("".join(stretch))):
                 receive(cursor.skip(marker.end()))
                 continue
             self.phase, self._in_head = Phase.MARKUP, True
@@ -264,7 +270,10 @@ class Parser:
         text_may_follow = self._answer.free_text and not layout.message_open
         while True:
             yield from self._read_call()
-            yield from cursor.take(layout.tail)
+            if self._answer.free_text and layout.calls_are_messages:
+                yield from cursor.take(layout.separator)
+                self.phase = Phase.UNDECIDED
+                return
             if text_may_follow and not (yield from self._call_reader.comes_next(cursor, layout.next_cue)):
                 yield from cursor.take(layout.calls_close)
                 return
@@ -285,6 +294,7 @@ class Parser:
         yield from self._call_reader.read(cursor, head, self._begin_call)
         self.whole_calls += 1
         self.phase = Phase.MARKUP
+        yield from self._call_reader.read_tail(cursor, head)
 
     def _begin_call(self, call: ParsedCall) -> None:
         self.calls.append(call)

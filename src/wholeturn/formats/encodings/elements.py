@@ -14,8 +14,10 @@ from wholeturn.formats.value_schema import ValueSchema
 class ElementEncoding:
     def __init__(self, arguments: ElementArguments, markers: Markers, tail: Piece) -> None:
         self.prefix = markers.piece(arguments.prefix)
-        self.open = self.prefix + literal("<") + slot("key") + literal(">")
-        self.close = self.prefix + literal("</") + slot("key") + literal(">")
+        self.open = self.prefix + literal("<") + slot("key") + literal(">" + arguments.padding)
+        self.close = (
+            markers.piece(arguments.padding) + self.prefix + literal("</") + slot("key") + literal(">")
+        )
         self.item = arguments.item
         self.tail = BLANK + tail
         self._next_open = BLANK + self.open

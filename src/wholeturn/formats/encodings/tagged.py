@@ -82,6 +82,11 @@ class TaggedEncoding:
         self._key_line = literal("\n") + _union(
             (NEVER, *(k.open + slot("key") + k.close for k in usual_keys))
         )
+        # A last string may run on into the call's tail. That is certain only if a token then ends the call.
+        last_token = tail.where(lambda atoms: len(atoms) == 1 and is_token(atoms[0]))
+        usual_tail = Piece(tail.alternatives[:1])
+        self.unclosed_end = usual_tail + BLANK if arguments.may_run_on and last_token else NEVER
+        self._unclosed_call = literal("\n", "") + self.unclosed_end + last_token
 
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
         written: list[str] = []
@@ -140,6 +145,7 @@ class TaggedEncoding:
         return self._markers.spell_out("".join(parts)), markup
 
     def _read_json(self, cursor: Cursor, emit: Sink) -> Reading[None]:
+        yield from cursor.skip_blanks()
         if self.python_values:
             yield from self.python_values.read_value(cursor, emit, self._json_stop)
         elif word := (yield from cursor.take(WORDS)):
@@ -154,8 +160,10 @@ class TaggedEncoding:
     def _read_text(self, cursor: Cursor, unwritten: Collection[str], sink: Sink) -> Reading[bool]:
         """True if it *runs on*: it has held no tag, and a line with an `unwritten` key comes, unclosed."""
         wrapped = yield from cursor.take(self._wrapper_open)
-        if unwritten and self._key_line and not wrapped:
+        if self._key_line and not wrapped:
             yield from cursor.until(self._first_tag, sink)
+            if (yield from cursor.peek(self._unclosed_call)):
+                return False
             if (line := (yield from cursor.peek(self._key_line))) and line["key"] in unwritten:
                 return True
         yield from (self._wrapped if wrapped else self.raw).read(cursor, sink)

@@ -6,6 +6,7 @@ A bundled description wins where it reads what the template writes, since it als
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
@@ -19,12 +20,11 @@ from wholeturn.formats.layout import Layout
 from wholeturn.formats.learning.arguments import NotLearned
 from wholeturn.formats.learning.derive import LEARNED, Framing, derive_format, derive_framing
 from wholeturn.formats.learning.markup import Markup
-from wholeturn.formats.learning.samples import NAMES, SAMPLES, Rendered
-from wholeturn.formats.learning.turns import Thinking, Tokens, Turns, without_thinking
+from wholeturn.formats.learning.samples import NAMES, SAMPLES, VALUES, Rendered
+from wholeturn.formats.learning.turns import Thinking, Tokens, Turns, hinted_thinking, without_thinking
 from wholeturn.model.bounded import WorkerFailed, run_bounded
 
 Origin = Literal["named", "bundled", "learned", "generic"]
-_THINKING_TAG = re.compile(r"</([\w:|.-]*(?:think|thought|reason)[\w:|.-]*)>", re.IGNORECASE)
 _VALUE_SAMPLES = {name for name, sample in SAMPLES.items() if any(sample.calls)}
 _ESCAPES_QUOTES = (
     "The chat template garbles calls, writing &#34; for some quotes. The model is held to plain ones"
@@ -73,7 +73,7 @@ def choose_format(
 
     bundled = None if tool_parser == LEARNED else named or _likely_family(evidence, tool_parser)
     turns = _turns(evidence, bundled)
-    framing = derive_framing(turns, _likely_thinking(evidence, asked))
+    framing = derive_framing(turns, _likely_thinking(evidence, turns, asked))
     if named:
         choice = Choice(_fitted(named, evidence, framing), "named")
         if turns.writes_calls and not (named.taught or _reads_calls(named, turns, framing)):
@@ -110,6 +110,10 @@ def _choose_by_template(
 ) -> Choice:
     writes_calls = turns.writes_calls
     if bundled and (not writes_calls or _reads_calls(bundled, turns, framing)):
+        if writes_calls and _frames_strings_otherwise(bundled, turns):
+            with suppress(NotLearned):  # unless the template only garbles them
+                if not (learned := _learn(turns, framing)).warnings:
+                    return learned
         return Choice(_fitted(bundled, evidence, framing), "bundled")
     try:
         learned = _learn(turns, framing)
@@ -147,7 +151,7 @@ def _learn(turns: Turns, framing: Framing) -> Choice:
 def misread_samples(format: Format, evidence: Evidence) -> dict[str, str]:
     """What goes wrong with each of the template's sample turns that `format` does not read back."""
     turns = _turns(evidence, format)
-    return _round_trip(format, turns, derive_framing(turns, _likely_thinking(evidence, [])))
+    return _round_trip(format, turns, derive_framing(turns, _likely_thinking(evidence, turns, [])))
 
 
 def _round_trip(format: Format, turns: Turns, framing: Framing) -> dict[str, str]:
@@ -175,6 +179,15 @@ def _reads_calls(format: Format, turns: Turns, framing: Framing) -> bool:
     return True
 
 
+def _frames_strings_otherwise(format: Format, turns: Turns) -> bool:
+    """A template may keep a family's tags and differ in the quotes or line breaks around a raw string."""
+    usual = Layout(format, {}).encoding.write(json.dumps(SAMPLES["one string"].calls[0]))
+    framed = re.search(f"(?s).{VALUES[0]}.", usual)
+    return format.arguments.encoding == "tagged" and bool(
+        framed and framed[0] not in turns.texts["one string"]
+    )
+
+
 def _fitted(format: Format, evidence: Evidence, framing: Framing) -> Format:
     """A family's members differ in whether they reason, and other models borrow its calls."""
     thinking, own = framing.thinking, format.reasoning
@@ -183,8 +196,11 @@ def _fitted(format: Format, evidence: Evidence, framing: Framing) -> Format:
         closer = own.close[0]
         if any(word in evidence.template or word in evidence.tokens.control for word in (opener, closer)):
             same_frame = format.text_open != ("",) or "text_open" not in framing.fields
+            # With an end token that nothing else names, the model would write on past its turn.
+            ends = set(framing.fields["end"])
+            same_end = not ends or ends & {*format.end, *evidence.tokens.ends}
             if same_frame and "trailer" not in framing.fields:
-                return format
+                return format if same_end else format.model_copy(update={"end": (*format.end, *sorted(ends))})
     if format.text_open != ("",):
         return format
     try:
@@ -193,11 +209,11 @@ def _fitted(format: Format, evidence: Evidence, framing: Framing) -> Format:
         return format.model_copy(update={"reasoning": None})
 
 
-def _likely_thinking(evidence: Evidence, asked: list[Reasoning]) -> list[Thinking]:
+def _likely_thinking(evidence: Evidence, turns: Turns, asked: list[Reasoning]) -> list[Thinking]:
     def is_shown(text: str) -> bool:
         return text in evidence.template or text in evidence.tokens.control
 
-    tagged = (Thinking(f"<{name}>", f"</{name}>") for name in _THINKING_TAG.findall(evidence.template))
+    tagged = hinted_thinking(evidence.template, turns)
     known = (Thinking(known.open[0], known.close[0]) for known in (*asked, *catalog.known_reasoning()))
     shown = [pair for pair in (*known, *tagged) if is_shown(pair.open) or is_shown(pair.close)]
     return sorted(

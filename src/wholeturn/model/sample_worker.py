@@ -19,6 +19,7 @@ from wholeturn.model.template import Template
 _EITHER = (False, True)
 _MAX_TURN_CHARS = 4000
 _REMINDER_WORDS = 20
+_REASONING_FIELDS = ("reasoning", "reasoning_content", "reasoning_text", "thinking", "thought", "analysis")
 _NO_QUESTION = "it leaves out the user's message"
 _PLAIN_PARAMETERS = {
     "type": "object",
@@ -76,7 +77,7 @@ class _Form:
             ]
             result = self._content(samples.RESULT)
             following = {"role": "tool", "tool_call_id": self.ids[0], "name": NAMES[0], "content": result}
-        fields = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), sample.reasoning)
+        fields = dict.fromkeys(_REASONING_FIELDS, sample.reasoning)
         if not sample.reasoning:
             answer |= fields if self.always_reasoning else {}
             return self.render(answer, *[following] * sample.followed, thinking=sample.thinking)
@@ -114,12 +115,15 @@ def render_samples(template: Template) -> Rendered:
             errors.append(str(error)[:200] or type(error).__name__)
             return None
 
-    def writes_a_call(form: _Form) -> bool:
+    def writes_a_call(form: _Form, quoted: bool = False) -> bool:
         written = attempt(form, "one string") or ""
-        return all(word in written for word in (NAMES[0], samples.KEYS[0])) and '\\"' not in written
+        return all(word in written for word in (NAMES[0], samples.KEYS[0])) and (
+            quoted or '\\"' not in written
+        )
 
     calling = next(filter(writes_a_call, forms), None)
     refusal = errors[0] if len(errors) == len(forms) else ""
+    calling = calling or (forms[0] if writes_a_call(forms[0], quoted=True) else None)
     form = calling or next((form for form in forms if attempt(form) is not None), forms[0])
     with suppress(Exception):  # each sample below finds out for itself what the template raises
         form = replace(form, example=None if calling else Example.find(form.whole())).without_reminder()

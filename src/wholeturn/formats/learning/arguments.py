@@ -27,6 +27,8 @@ def find_arguments(texts: dict[str, str], markup: Markup) -> Arguments:
     one = texts["one string"]
     if _VALUE not in one:
         raise NotLearned("it leaves out the arguments of a call")
+    if f'\\"{_KEY}\\"' in one:
+        raise NotLearned("it writes a call's arguments as a string that holds JSON")
     as_json = rf"\{{\s*{_QUOTE}{_KEY}{_QUOTE}\s*:\s*{_QUOTE}{_VALUE}{_QUOTE}\s*\}}"
     if re.search(as_json, one):
         return Arguments({"encoding": "json"}, as_json)
@@ -34,15 +36,15 @@ def find_arguments(texts: dict[str, str], markup: Markup) -> Arguments:
         return Arguments({"encoding": "pythonic"}, pythonic)
     if found := re.search(rf"(?<=\{{){_KEY}:\s*(\S+){_VALUE}\1(?=\}})", one):
         return Arguments({"encoding": "gemma", "quote": found[1]}, re.escape(found[0]), (found[1],))
-    if found := re.search(rf"{_VALUE}(\S*)</{_KEY}>", one):
-        return _elements(texts, found[1])
+    if found := re.search(rf"{_VALUE}(\n?)(\S*)</{_KEY}>", one):
+        return _elements(texts, *found.groups())
     return _tagged(texts, markup)
 
 
-def _elements(texts: dict[str, str], prefix: str) -> Arguments:
+def _elements(texts: dict[str, str], padding: str, prefix: str) -> Arguments:
     item = re.search(rf"<(\w+)>{_VALUE}", texts.get("array", ""))
-    description = {"encoding": "elements", "prefix": prefix, "item": item[1] if item else None}
-    pair = re.escape(f"{prefix}<{_KEY}>{_VALUE}{prefix}</{_KEY}>")
+    description = {"encoding": "elements", "prefix": prefix, "padding": padding, "item": item and item[1]}
+    pair = re.escape(f"{prefix}<{_KEY}>{padding}{_VALUE}{padding}{prefix}</{_KEY}>")
     return Arguments(
         {key: value for key, value in description.items() if value}, pair, (prefix,) if prefix else ()
     )

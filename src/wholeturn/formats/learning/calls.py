@@ -9,7 +9,7 @@ from wholeturn.formats.learning.markup import Markup
 from wholeturn.formats.learning.samples import IDS, NAMES
 
 _MAX_WORDS = 20
-_COUNTER = re.compile(r"(?<![\w$])[012](?!\w)")
+_COUNTER = re.compile(r"(?:(?<![\w$])|(?<=call_)|(?<=\$name_))[012](?!\w)")
 
 
 def find_calls(texts: dict[str, str], arguments: Arguments, markup: Markup, ids: str) -> dict[str, Any]:
@@ -44,6 +44,12 @@ def find_calls(texts: dict[str, str], arguments: Arguments, markup: Markup, ids:
         "parallel": parallel,
         "ids": "numbered" if "functions.$name:$index" in head else ids,
     }
+    nothing = "{}" if arguments.description["encoding"] == "json" else ""
+    bare = markup.before(
+        closing, markup.after(opening, _with_slots(texts.get("no arguments", ""), ids)) or ""
+    )
+    if bare and not markup.same(bare, head + nothing + tail):
+        calls["bare"] = spelling(bare.strip())
     if "$name" not in head:
         head, tail, calls["name_last"] = _name_first(head, tail, spelling)
     # Whitespace before a marker belongs to no one. Before a word it may be part of the markup.

@@ -34,6 +34,8 @@ class Framing:
             return texts
         opened = turns.markup.before(thinking.open, turns.header) is not None
         for name, turn in texts.items():
+            if THOUGHT in turn and NAMES[0] in turn and thinking.close not in turn:
+                continue  # the call itself ends the reasoning
             if thinking.close not in lead(turn.replace(THOUGHT, "")):  # the template may leave a block open
                 texts[name] = thinking.close * opened + without_thinking(turn, thinking)
             elif THOUGHT in turn and not (opened or lead(turn).strip()):  # or leave its start to the prompt

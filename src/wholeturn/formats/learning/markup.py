@@ -5,6 +5,10 @@ from collections.abc import Collection, Iterable
 from itertools import takewhile
 
 _TAG = r"<[^<>\s][^<>\n]{0,80}>|\[/?[A-Z_][A-Z_ ]+\]"
+# The start of a tag, a label such as `Action:`, a run of signs, or a word behind one, as in `[CALL`.
+_OPENER = re.compile(
+    r"""<[^\s$~]+(?: \w+=\W?)?|[A-Za-z]\w+[:\[]|[^\w\s$~{\["]{2,}|[^\w\s$~{"'][A-Za-z_]{3,}[^\w\s$~]*"""
+)
 SLOT = re.compile(r"\$(?:name|key|id|index|word)")
 
 
@@ -49,7 +53,7 @@ class Markup:
         text = spelling.lstrip("~ \t\r\n")
         if tag := self._tag.match(text):
             return SLOT.split(tag[0])[0].partition("~")[0]
-        found = re.match(r"<[^\s$~]+(?: \w+=\W?)?|[A-Za-z]\w+[:\[]|[^\w\s$~{\[\"]{2,}", text)
+        found = _OPENER.match(text)
         return found[0] if found else None
 
     def flexible(self, text: str, as_json: bool = False) -> str:
@@ -58,6 +62,7 @@ class Markup:
         for atom in self.atoms(text):
             gap = text[position : atom.start()]
             loose = previous in ("{", "[", ",", '":') or atom[0] in ("}", "]")
+            loose &= not (previous == "[" and atom[0][0].isalpha())  # that opens a tag, and no list
             ends_name = previous == "$name" and gap == " "  # a name may hold spaces
             parts += ["~" * bool((gap and not ends_name) or (as_json and loose)), gap, atom[0]]
             position, previous = atom.end(), '":' if previous + atom[0] == '":' else atom[0]

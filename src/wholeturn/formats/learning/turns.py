@@ -9,6 +9,9 @@ from wholeturn.formats.learning.markup import Markup
 from wholeturn.formats.learning.samples import FOLLOW_UP, NAMES, RESULT, SAMPLES, TEXT, THOUGHT, Rendered
 
 _SENTINEL = re.compile("[Zz]q[a-z]")
+_TAG = re.compile(r"[<◁][\w:|./-]+[>▷]")
+_THINKING_WORD = re.compile("think|thought|reason", re.IGNORECASE)
+_ANSWER_WORD = re.compile("answer|response|final|text|content|message|turn|header", re.IGNORECASE)
 _LEAKED_BLANKS = re.compile(r"(\s{8})\s+")  # a template's own indentation
 
 
@@ -147,6 +150,28 @@ def find_thinking(turns: Turns) -> Thinking | None:
     opens = (written, *prefilled, *markup.tags(turns.header)[-1:])
     opener = next((text.strip() for text in opens if text.strip()), None)
     return Thinking(opener, close) if opener and close else None
+
+
+def hinted_thinking(template: str, turns: Turns) -> list[Thinking]:
+    """Pairs of tags that look like reasoning's: by their name, or because only the prompt opens them."""
+    prefilled = [tag for prefill in turns.prefills[:1] for tag in turns.markup.tags(prefill)[-1:]]
+    named = [tag for tag in (*_TAG.findall(template), *turns.control) if _THINKING_WORD.search(tag)]
+    found = []
+    for tag in dict.fromkeys(prefilled + named):
+        if not _ANSWER_WORD.search(tag):
+            found += [
+                Thinking(tag, close) for close in _closers(tag) if close in template or close in turns.control
+            ]
+        if (opener := tag.replace("/", "", 1)) != tag and tag in template:
+            found.append(Thinking(opener, tag))
+    return found
+
+
+def _closers(tag: str) -> list[str]:
+    ends = (("begin", "end"), ("start", "end"), ("open", "close"))
+    closers = [re.sub(r"^(\W+)(?=\w)", r"\1/", tag), f"{tag[0]}/{tag[1:]}"]
+    closers += [tag.replace(case(a), case(b)) for a, b in ends for case in (str.lower, str.upper)]
+    return [closer for closer in dict.fromkeys(closers) if closer != tag]
 
 
 def without_thinking(turn: str, thinking: Thinking | None) -> str:

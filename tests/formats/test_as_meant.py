@@ -194,8 +194,8 @@ SLIPS = [
     ("minimax_m2", "<invoke name='look'><parameter name=place>Oslo</parameter></invoke>"),
     ("glm47", "<tool_call>\nlook<arg_key>place</arg_key><arg_value>Oslo</arg_value>\n</tool_call>"),
     ("glm47", "<tool_call>look\n<arg_key>place</arg_key><arg_value>Oslo</arg_value></tool_call>"),
-    ("glm47", "<tool_call> look <arg_key>place</arg_key>\n<arg_value>Oslo</arg_value></tool_call>"),
-    ("glm45", "<tool_call>look<arg_key>place</arg_key><arg_value>Oslo</arg_value></tool_call>"),
+    ("glm47", "<tool_call> look <arg_key>place</arg_key><arg_value>Oslo</arg_value></tool_call>"),
+    ("glm45", "<tool_call> look <arg_key>place</arg_key>\n<arg_value>Oslo</arg_value></tool_call>"),
     ("llama3_json", f'{{"arguments": {_ARGUMENTS}, "name": "look"}}'),
     ("llama3_json", f'{{"parameters": {_ARGUMENTS}, "name": "look"}}'),
     ("llama3_json", f'{{"type": "function", "name": "look", "arguments": {_ARGUMENTS}}}'),
@@ -282,6 +282,17 @@ def test_harmony_reads_any_message_after_a_call():
     thought, answer = "<|channel|>analysis<|message|>Hm.", "<|channel|>final<|message|>Done."
     written = then.join([calling(model, OSLO), thought, calling(model, REST), answer])
     assert heard(model, written, "undecided") == ("Hm.", "Done.", [OSLO, REST])
+
+
+def test_reasoning_may_name_its_own_pair_of_markers(model):
+    layout = spelled(model)
+    if not layout.reasoning_open or layout.text_open:
+        pytest.skip("the family has no such pair")
+    opener, close = layout.reasoning_open.spell().strip(), layout.reasoning_close.spell()
+    thought = (
+        f"Strip {opener}...{close} by r'{opener}(.*?){close}', so {opener} and {close} go. No {opener} stays."
+    )
+    assert heard(model, f"{thought}{close}Done.", "open") == (thought, "Done.", [])
 
 
 def test_a_code_span_may_quote_a_call_of_several_lines(model):

@@ -37,6 +37,9 @@ STYLES = {
     "padded elements": "<|call|>{{ name }}\n"
     + each_argument("<{{ key }}>\n" + RAW + "\n</{{ key }}>\n")
     + "<|/call|>",
+    "the type before the key": "<|call|>{{ name }}\n"
+    + each_argument("<arg type={{ 'text' if value is string else 'json' }} name={{ key }}>" + RAW + "</arg>")
+    + "<|/call|>",
     "a word in brackets": "[CALL {{ name }}]" + JSON + "[/CALL]",
     "a word in signs": "⟦call:{{ name }}⟧" + JSON + "⟦/call⟧",
     "a fence": '```json\n{"tool": "{{ name }}", "args": ' + JSON + "}\n```",
@@ -71,6 +74,21 @@ def test_a_new_style_of_call_is_learned_and_told_from_text(tmp_path, caplog, sty
 def test_reasoning_in_new_tags_is_found(tmp_path, thinking, prefill, markup):
     reasoning = load(tmp_path, template(thinking=thinking, prefill=prefill)).layout.format.reasoning
     assert (*reasoning.open, *reasoning.close) == markup
+
+
+def test_cdata_around_every_string_is_no_part_of_it(tmp_path):
+    wrapped = RAW.replace("value if", "'<![CDATA[' ~ value ~ ']]>' if")
+    call = "<|call|>{{ name }}\n" + each_argument("<arg name={{ key }}>" + wrapped + "</arg>") + "<|/call|>"
+    assert read_back(load(tmp_path, template(call)), "", "", CALLS) == ("", "", CALLS)
+
+
+def test_reasoning_between_plain_words_is_learned(tmp_path):
+    thinking = "{% if m.reasoning %}Reasoning:\n{{ m.reasoning }}\n\nAnswer:\n{% endif %}"
+    assert read_back(load(tmp_path, template(thinking=thinking)), "Hm.", "Go.", CALLS) == (
+        "Hm.",
+        "Go.",
+        CALLS,
+    )
 
 
 def test_reasoning_that_a_call_ends_is_learned(tmp_path):

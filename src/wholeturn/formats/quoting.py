@@ -33,7 +33,9 @@ def opening_quote(block_open: str, block_close: str) -> re.Pattern[str]:
 
     This is narrower than `OUTSIDE_CODE`: a stray backtick must not keep reasoning from ending.
     """
-    opener, stop = ("".join(map(_escaped, text)) for text in (block_open.strip(), block_close.strip()[:1]))
+    # Neither marker may begin between the two: counts that overlap would drain the lexer's fuel.
+    firsts = block_open.strip()[:1] + block_close.strip()[:1]
+    opener, stop = ("".join(map(_escaped, text)) for text in (block_open.strip(), firsts))
     quoted = rf"""[ \n(][`"'](?:{opener}[^`"'\n{stop}]{{0,40}})?"""
     # With no quote, only a pair is sure: around one word, or before a space, where no thought would end.
     paired = rf"""(?:[ "'(]|`\n?){opener}(?:[^ \n{stop}]{{0,16}}|[^\n{stop}]{{0,16}} )"""

@@ -5,10 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from wholeturn.formats.learning.markup import Markup
-from wholeturn.formats.learning.samples import AWKWARD, KEYS, NOT_STRINGS, NUMBER, VALUES
+from wholeturn.formats.learning.samples import AWKWARD, KEYS, NUMBER, VALUES
 
 _KEY, _VALUE = KEYS[0], VALUES[0]
 _QUOTE = r"""(?:["']|&quot;)"""
+_VALUE_STARTS = {
+    "number": str(NUMBER),
+    "object": r"\{",
+    "array": r"\[",
+    "boolean": "[Tt]rue",
+    "null": "null|None",
+}
 _CDATA = ("<![CDATA[", "]]>")
 
 
@@ -50,6 +57,16 @@ def _elements(texts: dict[str, str], padding: str, prefix: str) -> Arguments:
     )
 
 
+def _other_keys(texts: dict[str, str], head: str, usual: str) -> list[str]:
+    """The markup of a key whose value is no string, where that differs. `head` comes before it."""
+    found = (
+        re.match(f'(?s){re.escape(head)}(.*)zq{kind}(.*?)(?<!")(?:{start})', texts.get(kind, ""))
+        for kind, start in _VALUE_STARTS.items()
+    )
+    spellings = dict.fromkeys(f"{key[1]}$key{key[2]}" for key in found if key)
+    return [spelling for spelling in spellings if spelling != usual]
+
+
 def _tagged(texts: dict[str, str], markup: Markup) -> Arguments:
     parts = re.fullmatch(
         f"(?s)(.*){_KEY}(.*){_VALUE}(.*){KEYS[1]}.*{VALUES[1]}(.*)", texts.get("two strings", "")
@@ -62,8 +79,11 @@ def _tagged(texts: dict[str, str], markup: Markup) -> Arguments:
         value_end = value_end[: markup.atoms(value_end)[-1].start()].rstrip()
     key_open = between[len(value_end) :].lstrip()
     value_end = between.removesuffix(key_open)
+    pair = re.escape(key_open + _KEY + key_close + _VALUE + value_end.rstrip())
     quoted = key_close.endswith('"') and value_end.startswith('"')
-    key_close, value_end = key_close.removesuffix('"' * quoted), value_end.removeprefix('"' * quoted)
+    wrapped = key_close.endswith(_CDATA[0]) and value_end.startswith(_CDATA[1])
+    left, right = ('"', '"') if quoted else _CDATA if wrapped else ("", "")
+    key_close, value_end = key_close.removesuffix(left), value_end.removeprefix(right)
     closer = markup.opening_marker(value_end)
     if not (closer and key_open and key_close):
         raise NotLearned("its arguments have no markup that ends a value")
@@ -71,26 +91,14 @@ def _tagged(texts: dict[str, str], markup: Markup) -> Arguments:
     description: dict[str, Any] = {"encoding": "tagged", "key": f"{key_open}$key{key_close}"}
     # A line break before the closing marker is the template's, and a model may leave it out.
     description["value_end"] = list(dict.fromkeys([value_end, value_end.lstrip()]))
-    value_starts = {
-        "number": str(NUMBER),
-        "object": r"\{",
-        "array": r"\[",
-        "boolean": "[Tt]rue",
-        "null": "null|None",
-    }
-    closes = (
-        re.search(f'(?s)zq{kind}(.*?)(?<!")(?:{value_starts[kind]})', texts.get(kind, ""))
-        for kind in NOT_STRINGS
-    )
-    if others := [found[1] for found in closes if found and found[1] != key_close]:
-        description["json_key"] = [f"{key_open}$key{close}" for close in dict.fromkeys(others)]
+    if others := _other_keys(texts, before.removesuffix(key_open), f"{key_open}$key{key_close}"):
+        description["json_key"] = others
     description |= {
         "quoted": quoted,
         "python_words": "True" in texts.get("boolean", ""),
         "python_values": "'zqinner'" in texts.get("object", ""),
     }
-    if AWKWARD.join(_CDATA) in texts.get("awkward string", ""):
+    if wrapped or AWKWARD.join(_CDATA) in texts.get("awkward string", ""):
         description["wrapper"] = dict(zip(("open", "close"), _CDATA, strict=True))
-    pair = rf'{re.escape(key_open + _KEY + key_close)}"?{_VALUE}"?{re.escape(value_end.rstrip())}'
     usual_gap = value_end[len(value_end.rstrip()) :]
     return Arguments(description, f"{pair}(?:{re.escape(usual_gap)})?", (closer,))

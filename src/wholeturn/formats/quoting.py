@@ -15,14 +15,15 @@ def _fence(sign: str) -> str:
 
 def _outside_code() -> str:
     # Each part begins and ends with a whole run of its sign, so two of one kind never touch.
-    ticks = rf"(?:`{{1,2}}[^`\n]+`+|{_fence('`')})"
+    ticks = rf"(?:`{{1,2}}(?:<[^`]*|[^`\n<][^`\n]*)`+|{_fence('`')})"
     tildes = f"(?:~{{1,2}}|{_fence('~')})"
     parts = f"(?:{ticks}(?:{tildes}{ticks})*{tildes}?|{tildes}(?:{ticks}{tildes})*{ticks}?)"
-    span_left_open = rf"(?:{ticks}?(?:{tildes}{ticks})*{tildes})?`{{1,2}}[^`\n]*\n"
+    span_left_open = rf"(?:{ticks}?(?:{tildes}{ticks})*{tildes})?`{{1,2}}(?:[^`\n<][^`\n]*)?\n"
     return f"[^`~]*(?:(?:{parts}[^`~]|{span_left_open})[^`~]*)*{parts}?"
 
 
-# Text that does not end inside a Markdown code span or fence. A span ends with its line at the latest.
+# Text that does not end inside a Markdown code span or fence. A span ends with its line at the latest,
+# unless it begins with a tag: a call that it quotes may take several lines.
 OUTSIDE_CODE = re.compile(_outside_code())
 QUOTE_CHARS = 128  # how far back `opening_quote` can reach
 
@@ -32,8 +33,13 @@ def opening_quote(block_open: str, block_close: str) -> re.Pattern[str]:
 
     This is narrower than `OUTSIDE_CODE`: a stray backtick must not keep reasoning from ending.
     """
-    opener, stop = ("".join(map(_escaped, text)) for text in (block_open.strip(), block_close.strip()[:1]))
-    return re.compile(rf"""[ \n(][`"'](?:{opener}[^`"'\n{stop}]{{0,40}})?""")
+    # Neither marker may begin between the two: counts that overlap would drain the lexer's fuel.
+    firsts = block_open.strip()[:1] + block_close.strip()[:1]
+    opener, stop = ("".join(map(_escaped, text)) for text in (block_open.strip(), firsts))
+    quoted = rf"""[ \n(][`"'](?:{opener}[^`"'\n{stop}]{{0,40}})?"""
+    # With no quote, only a pair is sure: around one word, or before a space, where no thought would end.
+    paired = rf"""(?:[ "'(]|`\n?){opener}(?:[^ \n{stop}]{{0,16}}|[^\n{stop}]{{0,16}} )"""
+    return re.compile(f"(?:{quoted}|{paired})" if opener else quoted)
 
 
 def _escaped(char: str) -> str:

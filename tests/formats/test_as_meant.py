@@ -129,6 +129,17 @@ def test_a_marker_that_a_sentence_names_forces_no_call(model):
     assert heard(model, f"{answer}\n- and\n{calling(model, OSLO)}") == ("", f"{answer}\n- and", [OSLO])
 
 
+@pytest.mark.parametrize(
+    ("family", "tag"),
+    [("qwen3_xml", "<function=look>"), ("minimax_m2", '<invoke name="look">'), ("glm47", "<tool_call> look")],
+)
+@pytest.mark.parametrize("rest", [" takes a place", ". Then wait.", ", with days", ""])
+def test_a_sentence_may_hold_a_whole_tag_with_a_tools_name(family, tag, rest):
+    model, answer = stand_in(family, False), f"The tag is {tag}{rest}"
+    assert heard(model, answer) == ("", answer, [])
+    assert heard(model, f"{answer}!\n{calling(model, OSLO)}") == ("", f"{answer}!", [OSLO])
+
+
 def test_text_before_between_and_after_calls_is_kept(model):
     if model.layout.format.calls.only_at_start:
         pytest.skip("its calls open the turn")

@@ -9,6 +9,7 @@ from wholeturn.core.request import ToolCall
 from wholeturn.formats.cursor import END
 from wholeturn.formats.description import NOTHING, Format
 from wholeturn.formats.encodings import JsonEncoding, make_encoding
+from wholeturn.formats.encodings.tagged import TaggedEncoding
 from wholeturn.formats.pieces import (
     BLANK,
     NEVER,
@@ -120,8 +121,12 @@ class Layout:
 
         # Where a call needs no marker at all, the one that it may have is not a word that text would use.
         sure = heads.triggers if self.format.calls.only_at_start else heads.where(is_sure).cue
-        named = heads.where(lambda atoms: _NAME in atoms).each(lambda atoms: atoms[: atoms.index(_NAME) + 1])
-        return Cue(sure, named)
+        named, tags = heads.where(names_tool), NEVER
+        if isinstance(self.encoding, TaggedEncoding):
+            # A sentence may hold a whole tag, as in "<function=read> takes a path".
+            named, tags = named.where(is_sure), named.where(lambda atoms: not is_sure(atoms))
+            tags += literal("\n", "<", "{") | self.encoding.first_markup
+        return Cue(sure, named.each(lambda atoms: atoms[: atoms.index(_NAME) + 1]) | tags)
 
     def start_after(self, prompt_tail: str) -> Start:
         if self.format.reasoning and self.format.reasoning.prefilled:

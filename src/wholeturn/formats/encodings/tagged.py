@@ -70,6 +70,7 @@ class TaggedEncoding:
         by_token = all(atoms and is_token(atoms[0]) for atoms in (key_open | tail).alternatives)
         self.before_markup, self.after_value = (EMPTY, BLANK) if by_token else (BLANK, EMPTY)
         self.tail = self.before_markup + tail
+        self.first_markup = (key_open | tail).trimmed.each(lambda atoms: atoms[:1])
 
         self._untyped = UntypedText(markers, self.python_words, self.python_values)
         self._wrapper_open = markers.piece(*arguments.wrapper.open) if arguments.wrapper else NEVER

@@ -126,8 +126,9 @@ class Bench:
         spent, wrong = {side: Counter() for side in self.urls}, {side: [] for side in self.urls}
         for start in range(0, len(tasks), TASKS_A_TURN):
             for side, url in self.urls.items():
+                apart = {"cache_salt": side.replace(" ", "-")} if self.args.engine == "vllm" else {}
                 with self.metered(spent[side]):
-                    outcomes, _ = run(url, tasks[start : start + TASKS_A_TURN], self.args.clients, {})
+                    outcomes, _ = run(url, tasks[start : start + TASKS_A_TURN], self.args.clients, apart)
                 wrong[side] += [outcome["id"] for outcome in outcomes if not outcome["right"]]
             self.report_calls(min(start + TASKS_A_TURN, len(tasks)), spent, wrong)
 
@@ -153,7 +154,7 @@ class Bench:
 
 
 def engine_command(args, port):
-    """With no cache of earlier requests, which would favour the side that comes second."""
+    """A shared cache would favour the side that comes second: llama-server has none, and vLLM gets salts."""
     if args.engine == "llama":
         words = [llama.PROGRAM, "--model", args.model, "--threads", 1, "--jinja", "--cache-ram", 0]
         words += ["--ctx-size", CONTEXT_TOKENS * args.clients, "--parallel", args.clients]

@@ -214,7 +214,10 @@ INLINE void accumulate_group(Format format, int rows, vec sums[ROWS][2], const w
         if (format == INT16) low = lines[2 * k], high = lines[2 * k + 1];
         else if (format == INT8) low = (ivec)((svec)lines[k] << 8 >> 8), high = (ivec)((svec)lines[k] >> 8);
         else low = lines[k] & 0x0f0f0f0f, high = lines[k] >> 4 & 0x0f0f0f0f;
-        if (format == INT16 || k % 2 == 0) __builtin_prefetch(ahead + k * ahead_step, 0, 2);
+        /* One fetch for each cache line that is read. */
+        const long read_bytes = sizeof(ivec) * (format == INT16 ? 2 : 1);
+        if (k * read_bytes % 64 == 0) __builtin_prefetch(ahead + k * ahead_step, 0, 2);
+        if (read_bytes > 64) __builtin_prefetch(ahead + k * ahead_step + ahead_step / 2, 0, 2);
         EACH_ROW(r, rows) {
             ivec x = spread(records[r * stride + k]);
             exact[r][0] = (format == INT4 ? add_byte_products : add_short_products)(exact[r][0], low, x);

@@ -76,10 +76,12 @@ def test_reasoning_in_new_tags_is_found(tmp_path, thinking, prefill, markup):
     assert (*reasoning.open, *reasoning.close) == markup
 
 
-def test_cdata_around_every_string_is_no_part_of_it(tmp_path):
+def test_cdata_around_every_string_is_no_part_of_it(tmp_path, caplog):
     wrapped = RAW.replace("value if", "'<![CDATA[' ~ value ~ ']]>' if")
     call = "<|call|>{{ name }}\n" + each_argument("<arg name={{ key }}>" + wrapped + "</arg>") + "<|/call|>"
-    assert read_back(load(tmp_path, template(call)), "", "", CALLS) == ("", "", CALLS)
+    model = load(tmp_path, template(call))
+    assert read_back(model, "", "", CALLS) == ("", "", CALLS)
+    assert (model.prompts.habits.arguments, caplog.text) == ("object", "")
 
 
 def test_reasoning_between_plain_words_is_learned(tmp_path):

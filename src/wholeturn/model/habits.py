@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Literal
 
 from wholeturn.core.request import PICTURE_MARK
+from wholeturn.formats.description import TaggedArguments
 from wholeturn.formats.layout import Layout
 from wholeturn.model.template import Template
 
@@ -118,8 +119,13 @@ def learn_habits(template: Template, spelled: Layout) -> Habits:
     as_text, as_parts = ("A question." in try_template(template, parts) for parts in (False, True))
     render = partial(try_template, template, as_parts and not as_text)
 
+    encoding = spelled.format.arguments
+    wrapper = encoding.wrapper if isinstance(encoding, TaggedArguments) else None
+    wrapping = (*wrapper.open, *wrapper.close) if wrapper else ()
+    optional = re.compile("|".join([*map(re.escape, wrapping), r"\s"]))
+
     def shows(wanted: str, *messages: dict[str, Any], times: int = 1) -> bool:
-        return "".join(render(*messages).split()).count("".join(wanted.split())) >= times
+        return optional.sub("", render(*messages)).count(optional.sub("", wanted)) >= times
 
     def exchange(form: ArgumentForm, count: int = 1) -> list[dict[str, Any]]:
         arguments = SAMPLE_ARGUMENTS if form == "object" else json.dumps(SAMPLE_ARGUMENTS)

@@ -15,6 +15,7 @@ from wholeturn.assembly.settings import Settings, read_settings
 from wholeturn.engines import Engine
 from wholeturn.engines.llama import LlamaLaunch
 from wholeturn.engines.local import LocalEngine, LocalOptions
+from wholeturn.engines.threads import Offload
 from wholeturn.engines.vllm import VllmLaunch
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.gguf import gguf_file
@@ -24,7 +25,7 @@ from wholeturn.service.link import Caller
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.sharing import SharedEngine, SharedLedger, SharedServer
 
-__all__ = ["assemble", "build_service", "engine_for", "service_for"]
+__all__ = ["assemble", "assemble_early", "build_service", "engine_for", "service_for"]
 
 
 def build_service(model: str, **options: Any) -> Service:
@@ -40,11 +41,31 @@ def assemble(settings: Settings) -> Service:
     return service_for(settings, load_model(settings.source))
 
 
+async def assemble_early(settings: Settings, offload: Offload) -> Service:
+    """Embedded weights begin to load beside the small files, so the service must be started or stopped."""
+    if not isinstance(settings.engine, LocalOptions):
+        service: Service = await offload(lambda: assemble(settings))
+        return service
+    engine = LocalEngine(settings.source, lambda: model.vocabulary, settings.engine, settings.limits)
+    await engine.preload()
+    try:
+        model: Model = await offload(lambda: load_model(settings.source))
+        return _service(settings, model, engine)
+    except BaseException:
+        await engine.stop()
+        raise
+
+
 def service_for(
     settings: Settings, model: Model, supervisor: Caller | None = None, metrics: Metrics | None = None
 ) -> Service:
     """With a supervisor, it is one of several front ends, and the engine is the supervisor's."""
     engine, compiler = engine_for(settings, model, supervisor)
+    ledger = SharedLedger(supervisor) if supervisor else None
+    return _service(settings, model, engine, ledger=ledger, metrics=metrics, compiler=compiler)
+
+
+def _service(settings: Settings, model: Model, engine: Engine, **parts: Any) -> Service:
     return Service(
         model,
         engine,
@@ -53,9 +74,7 @@ def service_for(
         settings.on_limit,
         policy=settings.policy,
         media=settings.media,
-        ledger=SharedLedger(supervisor) if supervisor else None,
-        metrics=metrics,
-        compiler=compiler,
+        **parts,
     )
 
 
@@ -65,9 +84,9 @@ def engine_for(
     """And the compiler, if the engine checks tokens in this process: a grammar is then compiled once."""
     target, source, limits = settings.engine, settings.source, settings.limits
     if isinstance(target, LocalOptions):
-        return SharedEngine(supervisor) if supervisor else LocalEngine(
-            source, model.vocabulary, target, limits
-        ), None
+        if supervisor:
+            return SharedEngine(supervisor), None
+        return LocalEngine(source, model.vocabulary, target, limits), None
     from wholeturn.engines.remote.supervisor import RemoteEngine  # only these engines need aiohttp
 
     compiler = Compiler(model.vocabulary, limits.grammar_cache_entries)

@@ -13,7 +13,7 @@ from typing import Any
 
 from wholeturn.api import HttpOptions, create_app
 from wholeturn.api.store import StoreOptions, shared
-from wholeturn.assembly import assemble
+from wholeturn.assembly import assemble_early
 from wholeturn.assembly.flags import from_command_line
 from wholeturn.assembly.groups import AppFlags, EngineFlags, ListenFlags, ModelFlags
 from wholeturn.assembly.settings import Settings, read_settings, take_app_flags, take_http_options
@@ -95,7 +95,7 @@ async def _serve(
     async def live() -> None:
         nonlocal service
         async with progress(settings.source.model):
-            service = await in_daemon_thread(lambda: assemble(settings))
+            service = await assemble_early(settings, in_daemon_thread)
             await service.start()
         door.app = create_app(service, http)
         heap.settle()

@@ -16,6 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engines.local.fakes import PERSON_GRAMMAR
 from tests.support.models import SMOLLM2, smollm2
+from wholeturn.assembly import assemble_early
+from wholeturn.assembly.flags import from_keywords
+from wholeturn.assembly.settings import read_settings
 from wholeturn.core.errors import EngineUnavailable, SetupError
 from wholeturn.core.job import Job, MaskRules
 from wholeturn.core.limits import Limits
@@ -149,6 +152,26 @@ def _has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+async def test_weights_load_beside_the_small_files_and_a_fault_in_those_leaves_no_process():
+    before, loading = set(psutil.Process().children()), set()
+
+    async def offload(work):
+        loading.update(set(psutil.Process().children()) - before)
+        return work()
+
+    options = {"model": SMOLLM2, "engine": "local", "chat_template": "{{ 'nothing' }}"}
+    with pytest.raises(SetupError, match="template"):
+        await assemble_early(read_settings(from_keywords(options)), offload)
+    assert len(loading) == 1 and all(map(_has_ended, loading))
+
+
+async def test_a_fault_in_weights_that_load_early_is_told_at_the_start(tmp_path):
+    engine = make_engine(str(tmp_path))
+    await engine.preload()
+    with pytest.raises(SetupError, match="as a causal language model"):
+        await engine.start()
 
 
 async def test_a_missing_torch_says_what_to_install(tmp_path: Path, monkeypatch):

@@ -109,8 +109,8 @@ class _Mailbox:
 class LocalEngine:
     """Runs a transformers model in a child process, and restarts it when it dies.
 
-    `vocabulary` may be a function of no arguments. `start` then calls it on a thread while the child
-    imports torch, which saves the time of loading the tokenizer.
+    `vocabulary` may be a function of no arguments, which `start` calls on a thread. The weights can so be
+    loading, by `preload`, before there is a tokenizer.
     """
 
     def __init__(
@@ -123,11 +123,16 @@ class LocalEngine:
         self._load = Load(source, options, limits, logger.getEffectiveLevel())
         self._vocabulary = vocabulary
         self._child: _Child | None = None  # only while it can generate
+        self._preloading: _Child | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._mailboxes: dict[int, _Mailbox] = {}
         self._keys = itertools.count()
         self._report = Report([], 0, 0.0, Counters())
         self._restarts = 0
+
+    async def preload(self) -> None:
+        """Have the weights begin to load, and return at once. `start` or `stop` must follow."""
+        self._preloading = await self._spawn()
 
     async def start(self) -> EngineInfo:
         started_s = time.monotonic()
@@ -140,7 +145,7 @@ class LocalEngine:
         return EngineInfo(max_model_len, options.max_num_seqs, fields=frozenset({"cache_salt", "priority"}))
 
     async def stop(self) -> None:
-        child = self._child
+        child, self._preloading = self._child or self._preloading, None
         self._fail_all("the engine is shutting down")
         if supervisor := self._supervisor:
             self._supervisor = None
@@ -190,10 +195,14 @@ class LocalEngine:
     async def metrics(self) -> str:
         return generate_latest(_Metrics(self._load.source.model, self._report)).decode()
 
-    async def _launch(self) -> tuple[_Child, int]:
+    async def _spawn(self) -> _Child:
         child = await _Child.spawn()
+        child.send(self._load)
+        return child
+
+    async def _launch(self) -> tuple[_Child, int]:
+        child, self._preloading = self._preloading or await self._spawn(), None
         try:
-            child.send(self._load)
             if callable(self._vocabulary):
                 self._vocabulary = await asyncio.to_thread(self._vocabulary)
             child.send(self._vocabulary)

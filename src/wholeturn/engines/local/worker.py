@@ -39,6 +39,7 @@ def serve(parent: socket.socket) -> NoReturn:
     try:
         network, max_model_len, vision = load_network(load.source, options)
     except SetupError as error:
+        compiler.result()  # a parent that is still writing to us would lose our last words
         parent.sendall(messages.frame(SetupError(str(error))))
         os._exit(1)
     threads = Threads(executor, time.monotonic)

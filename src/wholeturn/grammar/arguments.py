@@ -15,9 +15,10 @@ from wholeturn.formats.encodings.json import PYTHON_WORDS, quote
 from wholeturn.formats.encodings.literal import BARE_KEY, LiteralEncoding
 from wholeturn.formats.encodings.tagged import KeyMarkup, TaggedEncoding
 from wholeturn.formats.pieces import BLANK, BLANK_PATTERN, SLOT_PATTERNS, Piece, is_token, slot
-from wholeturn.formats.value_schema import Node, ValueSchema, constant_object, other_members
+from wholeturn.formats.value_schema import Node, ValueSchema, constant_object, kind_of, other_members
 from wholeturn.grammar.lark import ANYTHING, Lark, class_of, either, not_starting, pattern, text
 from wholeturn.grammar.raw_text import raw_strings, raw_text_rule
+from wholeturn.grammar.rivals import rivalries
 from wholeturn.regex import writer
 from wholeturn.schema.compile.any_order import Once, any_order
 from wholeturn.schema.compile.grammar import ANY_BLANK, Style, write_grammar
@@ -62,14 +63,25 @@ class _Unlisted:
 _Pair = Callable[[str | _Unlisted, ValueSchema], str]
 
 
-def _members(lark: Lark, schema: ValueSchema, node: Node, pair: _Pair, comma: str = "") -> str | None:
-    """The members of an object in any order, each at most once. None: no object fits."""
+def _members(
+    lark: Lark, schema: ValueSchema, node: Node, pair: _Pair, comma: str = "", untyped: bool = False
+) -> str | None:
+    """The members of an object in any order, each at most once. None: no object fits.
+
+    `untyped` says that the markup does not tell a string from other values.
+    """
     required = dict.fromkeys(node.get("required", ()))
     listed = {key: other_members(node) for key in required} | dict(node.get("properties", {}))
     values = {key: schema.child(value) for key, value in listed.items() if schema.child(value).branches}
     if not values.keys() >= required.keys():
         return None
     members = [Once(pair(key, value), key in required) for key, value in values.items()]
+    places = {key: place for place, key in enumerate(values)}
+    for key, rivalry in (rivalries(schema, node, values) if untyped else {}).items():
+        until = [places[settling] for settling in rivalry.settled_by]
+        members[places[key]] = replace(
+            members[places[key]], early=pair(key, rivalry.strings), early_until=until
+        )
     others = schema.child(other_members(node))
     other = pair(_Unlisted(list(listed)), others) if others.branches else ""
     if not members and not other:
@@ -88,7 +100,8 @@ class _TaggedValues:
         self._python = _LiteralValues(lark, encoding.python_values) if encoding.python_values else None
 
     def arguments(self, schema: ValueSchema) -> str:
-        objects = (_members(self._lark, schema, node, self._pair) for node in schema.objects)
+        untyped = self._encoding.keys[0].holds == "either"
+        objects = (_members(self._lark, schema, node, self._pair, untyped=untyped) for node in schema.objects)
         return self._lark.rule(*filter(None, objects))
 
     def _pair(self, key: str | _Unlisted, value: ValueSchema) -> str:
@@ -118,20 +131,11 @@ class _TaggedValues:
             name = text(key)
         return self._lark.piece(self._encoding.before_markup + spellings, key=name)
 
-    def _words(self, value: ValueSchema) -> list[str]:
-        as_python = self._encoding.python_words or "string" not in value.kinds
-        return [
-            text(spelling)
-            for python, word in PYTHON_WORDS.items()
-            if value.accepts(json.loads(word))
-            for spelling in ([word, python] if as_python else [word])
-        ]
-
     def _raw(self, value: ValueSchema, beside_json: bool) -> str:
         # The lexer follows raw text as far as it goes and never backs up, so a string with limits
-        # must not hide the other readings: it leaves brackets to them, and takes in their words.
+        # must not hide the other readings: it leaves brackets to them, and takes in words and numbers.
         brackets = [text(start) for kind, start in _BRACKETS.items() if beside_json and kind in value.kinds]
-        words = self._words(value) if beside_json else []
+        words = [*_words(value, self._encoding.python_words), *_numbers(value)] if beside_json else []
         rule = raw_text_rule(self._lark, self._encoding.raw, value.branches, brackets, words)
         if self._encoding.unclosed_end and value.accepts_any_string:
             # Its next token is the call's end, which is then markup and not more of the string.
@@ -149,7 +153,8 @@ class _TaggedValues:
             )
         # Beside a raw string, whitespace is part of that string.
         lead = "" if "string" in value.kinds else lark.piece(BLANK)
-        written = either([spellings, *self._words(value)])
+        words = _words(value, self._encoding.python_words or "string" not in value.kinds)
+        written = either([spellings, *words])
         return lark.rule(f"{lead} {written} {lark.piece(BLANK + self._encoding.closer)}")
 
 
@@ -161,7 +166,7 @@ class _ElementValues:
         self._rules: dict[str, str] = {}
 
     def arguments(self, schema: ValueSchema) -> str:
-        objects = (_members(self._lark, schema, node, self._element) for node in schema.objects)
+        objects = (_members(self._lark, schema, node, self._element, untyped=True) for node in schema.objects)
         return self._lark.rule(*filter(None, objects))
 
     def _element(self, key: str | _Unlisted, value: ValueSchema) -> str:
@@ -177,6 +182,11 @@ class _ElementValues:
         """Each kind of content, through the closing tag."""
         lark, encoding = self._lark, self._encoding
         if strings := raw_strings(value.branches):
+            if not value.accepts_any_string:  # it must not hide other readings, just as in `_TaggedValues`
+                nests = [text(encoding.open.spell(key="")[0])] if encoding.item else []
+                starts = nests or [text(start) for kind, start in _BRACKETS.items() if kind in value.kinds]
+                limited = not_starting(either(strings), starts if value.kinds & _BRACKETS.keys() else [])
+                strings = [limited, *_words(value, as_python=False), *_numbers(value)]
             closers = lark.as_text(encoding.close.as_text, key=name)
             body = f"({either(strings)} & ~({ANYTHING} {either(closers)} {ANYTHING}))"
             yield lark.piece(slot("value") + encoding.close, value=body, key=name)
@@ -192,7 +202,7 @@ class _ElementValues:
                 counts = writer.counts(node.get("minItems", 0), node.get("maxItems"))
                 elements = self._element(encoding.item or "", items) + counts if items.branches else ""
                 yield f"{elements} {close}"
-            elif members := _members(lark, value, node, self._element):
+            elif members := _members(lark, value, node, self._element, untyped=True):
                 yield f"{members} {close}"
 
 
@@ -316,6 +326,21 @@ class _LiteralValues:
             return f"{either(names)} {self.value(value)}"
 
         return _members(lark, schema, node, pair, self._comma)
+
+
+def _words(value: ValueSchema, as_python: bool) -> list[str]:
+    return [
+        text(spelling)
+        for python, word in PYTHON_WORDS.items()
+        if value.accepts(json.loads(word))
+        for spelling in ([word, python] if as_python else [word])
+    ]
+
+
+def _numbers(value: ValueSchema) -> list[str]:
+    free = [node for node in value.branches if "enum" not in node and node["type"] in ("integer", "number")]
+    listed = [v for node in value.branches for v in node.get("enum", ()) if kind_of(v) == "number"]
+    return [f"/{regex}/" for regex in (*map(number_regex, free), *map(listed_number_regex, listed))]
 
 
 def _quoted(sign: str) -> str:

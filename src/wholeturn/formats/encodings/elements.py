@@ -3,9 +3,12 @@
 Where lists have an element for their items, lists and objects nest as elements too. Otherwise they are JSON.
 """
 
+from functools import partial
+
 from wholeturn.formats.cursor import Cursor, Reading, Sink
 from wholeturn.formats.description import ElementArguments
-from wholeturn.formats.encodings.json import lex, quote
+from wholeturn.formats.encodings.json import lex
+from wholeturn.formats.encodings.members import Members
 from wholeturn.formats.encodings.untyped import UntypedText
 from wholeturn.formats.pieces import BLANK, Markers, Piece, literal, slot
 from wholeturn.formats.value_schema import ValueSchema
@@ -25,34 +28,41 @@ class ElementEncoding:
         self._untyped = UntypedText(markers)
 
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
-        yield from self._read_members(cursor, schema, emit, is_list=False)
+        members = Members(schema, self._untyped, emit)
+        while opener := (yield from cursor.take(self._next_open)):
+            key, value = opener["key"], members.schema.member(opener["key"])
+            if (yield from self._nests(cursor, value)):
+                yield from members.read_json(key, partial(self._read_nested, cursor, value))
+            else:
+                yield from members.read_text(key, partial(self._read_text, cursor, key))
+        members.close()
 
-    def _read_members(self, cursor: Cursor, schema: ValueSchema, emit: Sink, is_list: bool) -> Reading[None]:
-        emit("[" if is_list else "{")
+    def _read_list(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
+        emit("[")
         count = 0
         while opener := (yield from cursor.take(self._next_open)):
-            key = opener["key"]
-            emit(", " * bool(count) + ("" if is_list else f"{quote(key)}: "))
-            yield from self._read_value(
-                cursor, key, schema.item(count) if is_list else schema.member(key), emit
-            )
+            emit(", " * bool(count))
+            if (yield from self._nests(cursor, value := schema.item(count))):
+                yield from self._read_nested(cursor, value, emit)
+            else:
+                yield from self._untyped.read(partial(self._read_text, cursor, opener["key"]), value, emit)
             count += 1
-        emit("]" if is_list else "}")
+        emit("]")
 
-    def _read_value(self, cursor: Cursor, key: str, value: ValueSchema, emit: Sink) -> Reading[None]:
+    def _nests(self, cursor: Cursor, value: ValueSchema) -> Reading[bool]:
         may_nest = self.item and value.kinds & {"array", "object"}
-        if may_nest and (child := (yield from cursor.peek(self._next_open))):
-            is_list = child["key"] == self.item and "array" in value.kinds
-            yield from self._read_members(cursor, value, emit, is_list)
-            yield from cursor.take(self._any_close)
-            return
+        return bool(may_nest and (yield from cursor.peek(self._next_open)))
+
+    def _read_nested(self, cursor: Cursor, value: ValueSchema, emit: Sink) -> Reading[None]:
+        child = yield from cursor.peek(self._next_open)
+        is_list = child and child["key"] == self.item and "array" in value.kinds
+        yield from (self._read_list if is_list else self.read)(cursor, value, emit)
+        yield from cursor.take(self._any_close)
+
+    def _read_text(self, cursor: Cursor, key: str, sink: Sink) -> Reading[None]:
         close = self.close.fill("key", key)
-
-        def read_text(sink: Sink) -> Reading[None]:
-            yield from cursor.until(close, sink)
-            yield from cursor.take(close)
-
-        yield from self._untyped.read(read_text, value, emit)
+        yield from cursor.until(close, sink)
+        yield from cursor.take(close)
 
     def write(self, prefix: str) -> str:
         parts: list[str] = []

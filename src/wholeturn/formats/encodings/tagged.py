@@ -4,18 +4,17 @@ Strings are raw and other values are JSON. Unless the markup says which, the sch
 Raw text has no escapes, so its closing marker ends it only where the next markup follows.
 """
 
-import json
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from operator import or_
 from typing import Literal
 
 from wholeturn.formats.cursor import Cursor, Reading, Sink
 from wholeturn.formats.description import LiteralArguments, TaggedArguments
-from wholeturn.formats.encodings.json import PYTHON_WORDS, lex, quote
+from wholeturn.formats.encodings.json import PYTHON_WORDS, lex
 from wholeturn.formats.encodings.literal import LiteralEncoding
+from wholeturn.formats.encodings.members import Members
 from wholeturn.formats.encodings.raw import RawText
 from wholeturn.formats.encodings.untyped import WORDS, UntypedText
 from wholeturn.formats.pieces import (
@@ -90,48 +89,39 @@ class TaggedEncoding:
         self._unclosed_call = literal("\n", "") + self.unclosed_end + last_token
 
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
-        written: list[str] = []
         run_on = False
-
-        def emit_value(text: str) -> None:
-            written.append(text)
-            emit(text)
 
         def read_text(sink: Sink) -> Reading[None]:
             nonlocal run_on
             run_on = yield from self._read_text(cursor, unwritten, sink)
 
-        emit("{")
-        comma = ""
+        def read_unjudged(value: ValueSchema, sink: Sink) -> Reading[None]:
+            parts: list[str] = []
+            yield from read_text(parts.append)
+            sink(self._untyped.judge("".join(parts), value))
+
+        members = Members(schema, self._untyped, emit)
         unwritten = {key for node in schema.objects for key in node.get("properties", ())}
         while opener := (yield from cursor.take(self._next_key)):
             key, markup = yield from self._read_key(cursor, opener[0])
-            value = schema.member(key)
+            value = members.schema.member(key)
             # The grammar took a key that ran on for more of the last string. So it has not judged this
             # value, and will have the model write it again if it is required.
             unjudged, run_on = run_on, False
-            if unjudged and any(key in node.get("required", ()) for node in schema.objects):
+            if unjudged and any(key in node.get("required", ()) for node in members.schema.objects):
                 yield from self.raw.read(cursor, lambda text: None)
                 continue
             unwritten.discard(key)
-            emit(f"{comma}{quote(key)}: ")
-            comma = ", "
             if unjudged:
-                parts: list[str] = []
-                yield from read_text(parts.append)
-                emit_value(self._untyped.judge("".join(parts), value))
+                yield from members.read_json(key, partial(read_unjudged, value))
             elif markup.holds == "json" or "string" not in value.kinds:
-                yield from self._read_json(cursor, emit_value)
+                yield from members.read_json(key, partial(self._read_json, cursor))
+            elif markup.holds == "string":
+                yield from members.read_json(key, partial(self._untyped.read, read_text, None))
             else:
-                typed_by = value if markup.holds == "either" else None
-                yield from self._untyped.read(read_text, typed_by, emit_value)
-            if len(schema.objects) > 1:  # a discriminator decides how later values are read
-                with suppress(ValueError, RecursionError):
-                    value_text = self._markers.spell_out("".join(written), in_json=True)
-                    schema = schema.having(key, json.loads(value_text))
-            written.clear()
+                yield from members.read_text(key, read_text)
             yield from cursor.take(self.after_closer)
-        emit("}")
+        members.close()
         if found := (yield from cursor.peek(BLANK)):
             cursor.skip(found.end())
 

@@ -27,7 +27,14 @@ class UntypedText:
     def read(
         self, read_text: Callable[[Sink], Reading[None]], value: ValueSchema | None, emit: Sink
     ) -> Reading[None]:
-        """The text is held for as long as it could be another type of `value`. With None, it is a string."""
+        """With no `value`, it is a string."""
+        if (held := (yield from self.stream(read_text, value, emit))) is not None:
+            emit(self.settle(held, value))
+
+    def stream(
+        self, read_text: Callable[[Sink], Reading[None]], value: ValueSchema | None, emit: Sink
+    ) -> Reading[str | None]:
+        """Emits a string once the text can be no other type of `value`. If it can to its end, returns it."""
         held: str | None = ""
 
         def receive(text: str) -> None:
@@ -43,8 +50,10 @@ class UntypedText:
         yield from read_text(receive)
         if held is None:
             emit('"')
-        else:
-            emit((value and self._as_json(held, value)) or quote(held))
+        return held
+
+    def settle(self, text: str, value: ValueSchema | None) -> str:
+        return (value and self._as_json(text, value)) or quote(text)
 
     def judge(self, text: str, value: ValueSchema) -> str:
         """Well-formed JSON for whole text that no grammar has held to `value`."""

@@ -18,6 +18,8 @@ class Once:
     required: bool = False
     after: int | None = None  # a member that must have come
     before_later: bool = False  # it may not follow any member that is listed after it
+    early: str = ""  # another rule for it, which holds until one of `early_until` has come
+    early_until: Sequence[int] = ()
 
 
 def any_order(
@@ -44,10 +46,12 @@ def any_order(
     enough = [f"is_ones({span})" for span in required] + [f"bit_count_ge(_, {least})"] * (least > 1)
     room = _room(members, most)
     whens = [_when(bit, member, len(members), room) for bit, member in enumerate(members)]
-    moves = (
-        f"{member.rule} {name}_rest::set_bit({bit}) %if {when}"
-        for bit, (member, when) in enumerate(zip(members, whens, strict=True))
-    )
+    moves = []
+    for bit, (member, when) in enumerate(zip(members, whens, strict=True)):
+        moves.append(f"{member.rule} {name}_rest::set_bit({bit}) %if {when}")
+        if member.early:
+            clear = [f"bit_clear({place})" for place in member.early_until if place < MAX_BITS]
+            moves.append(f"{member.early} {name}_rest::set_bit({bit}) %if {_joined('and', [when, *clear])}")
     # `other` loops to the left, so that the parser's work does not grow with each one written.
     others = f"{name}_others" if other else ""
     between, last = ("", others) if other_last else (others, "")

@@ -1,0 +1,53 @@
+"""Unions whose alternatives disagree on whether a key holds raw text.
+
+The lexer follows raw text as far as it goes and never backs up, so an alternative that wants a number or a
+list there would be lost to its *rival*, which wants a string. It therefore admits strings too,
+until a member has ruled the rival out. The parser then reads the text as the alternative that is left.
+"""
+
+from dataclasses import dataclass
+
+from wholeturn.formats.value_schema import Node, ValueSchema
+
+_MOST_ALTERNATIVES = 32  # each is compared with every other
+
+
+@dataclass(frozen=True, slots=True)
+class Rivalry:
+    strings: ValueSchema
+    settled_by: list[str]  # keys
+
+
+def rivalries(union: ValueSchema, node: Node, values: dict[str, ValueSchema]) -> dict[str, Rivalry]:
+    """For the keys of the alternative `node` that need one. `values` are its members."""
+    if len(union.objects) > _MOST_ALTERNATIVES:
+        return {}
+    others = [union.child(other) for other in union.objects if other is not node]
+    theirs = [{key: other.member(key) for key in values} for other in others]
+    found = {}
+    for key, value in values.items():
+        rivals = [members for members in theirs if "string" in members[key].kinds]
+        if rivals and value.kinds != {"string"} and not value.accepts_any_string:
+            strings = [branch for members in rivals for branch in _strings(members[key])]
+            settled_by = [k for k in values if all(_are_apart(values[k], members[k]) for members in rivals)]
+            found[key] = Rivalry(union.child({"anyOf": strings}), settled_by)
+    return found
+
+
+def _strings(value: ValueSchema) -> list[Node]:
+    """A string with limits may hide a longer value that begins as it could, so it counts as any string."""
+    if any("enum" not in branch and branch["type"] == "string" for branch in value.branches):
+        return [{"type": "string"}]
+    return [{"enum": [v for branch in value.branches for v in branch.get("enum", ()) if isinstance(v, str)]}]
+
+
+def _are_apart(ours: ValueSchema, theirs: ValueSchema) -> bool:
+    """Whether our member rules theirs out, as a tag does, or a key that they may not hold."""
+    if not theirs.branches:
+        return True
+    if not all("enum" in branch for branch in (*ours.branches, *theirs.branches)):
+        return False
+    our_texts, their_texts = (
+        {str(value) for branch in side.branches for value in branch["enum"]} for side in (ours, theirs)
+    )
+    return our_texts.isdisjoint(their_texts)

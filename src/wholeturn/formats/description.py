@@ -22,7 +22,7 @@ KeySpelling = Annotated[
     tuple[Annotated[str, Field(pattern=r"(?s).\$key.")], ...], _ONE_OR_MORE, Field(min_length=1)
 ]
 NOTHING = ("",)
-_LISTS = ("markers", "end", "detect", "parsers")
+_LISTS = ("markers", "end", "detect", "parsers", "envelopes")
 
 
 class _Section(BaseModel):
@@ -72,6 +72,7 @@ class TaggedArguments(_Section):
     json_key: KeySpelling | None = None  # where markup tells JSON from strings; `key[0]` then means a string
     value_end: Spelling
     may_run_on: bool = False  # the model may forget `value_end` before the next key
+    envelopes: Names = ()  # keys under which the model may put all the arguments, as one JSON object
     python_words: bool = False  # True, False and None are not strings, even where one is allowed
     quoted: bool = False  # strings are JSON too
     wrapper: Block | None = None  # may stand around a string, as CDATA does

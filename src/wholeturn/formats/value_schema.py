@@ -68,6 +68,10 @@ class ValueSchema:
         values = (value for branch in self.branches for value in branch.get("enum", ()))
         return found + [constant_object(value) for value in values if isinstance(value, dict)]
 
+    @cached_property
+    def listed_keys(self) -> frozenset[str]:
+        return frozenset(key for node in self.objects for key in node.get("properties", ()))
+
     def member(self, key: str) -> "ValueSchema":
         """What the value under `key` may be, in any alternative."""
         return self.child({"anyOf": [_member(node, key) for node in self.objects]})

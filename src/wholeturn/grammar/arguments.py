@@ -11,6 +11,7 @@ from typing import Any
 
 from wholeturn.constraints import JsonChecker
 from wholeturn.formats.encodings import ElementEncoding, Encoding, JsonEncoding
+from wholeturn.formats.encodings.envelope import envelope_keys
 from wholeturn.formats.encodings.json import PYTHON_WORDS, quote
 from wholeturn.formats.encodings.literal import BARE_KEY, LiteralEncoding
 from wholeturn.formats.encodings.tagged import KeyMarkup, TaggedEncoding
@@ -26,6 +27,7 @@ from wholeturn.schema.compile.numbers import listed_number_regex, number_regex
 from wholeturn.schema.compile.strings import literal_terminal, raw_string_terminal, string_terminal
 
 _ANY_OBJECT = {"type": "object"}
+_OBJECT_AS_TEXT = {"type": "string", "pattern": r"\s*\{[\s\S]*"}  # in normal form, so it matches whole
 _BRACKETS = {"array": "[", "object": "{"}
 _HEX = "[0-9a-fA-F]"
 # Python keeps an unknown escape as it stands, as in a regex. Masks would be slow if any letter could be one.
@@ -102,7 +104,19 @@ class _TaggedValues:
     def arguments(self, schema: ValueSchema) -> str:
         untyped = self._encoding.keys[0].holds == "either"
         objects = (_members(self._lark, schema, node, self._pair, untyped=untyped) for node in schema.objects)
-        return self._lark.rule(*filter(None, objects))
+        envelopes = (self._envelope(key, schema) for key in envelope_keys(self._encoding.envelopes, schema))
+        return self._lark.rule(*filter(None, objects), *envelopes)
+
+    def _envelope(self, key: str, schema: ValueSchema) -> str:
+        """It admits any object, so that all tools share one rule for this rare slip."""
+        contents = ValueSchema.of(_ANY_OBJECT)
+        as_json = as_text = self._json(contents, contents.branches)
+        if "string" in schema.member(key).kinds:  # that raw string would hide the JSON from the lexer
+            as_text = self._raw(schema.child(_OBJECT_AS_TEXT), beside_json=False)
+        openers: dict[str, list[KeyMarkup]] = {}
+        for markup in self._encoding.keys:
+            openers.setdefault(as_json if markup.holds == "json" else as_text, []).append(markup)
+        return self._any_of(key, openers)
 
     def _pair(self, key: str | _Unlisted, value: ValueSchema) -> str:
         lark, encoding = self._lark, self._encoding
@@ -118,6 +132,11 @@ class _TaggedValues:
                 rules += [self._json(value, _without_strings(value.branches))] if others else []
             if rules:
                 openers.setdefault(lark.rule(*rules), []).append(markup)
+        return self._any_of(key, openers)
+
+    def _any_of(self, key: str | _Unlisted, openers: dict[str, list[KeyMarkup]]) -> str:
+        """A member: each rule for its value, behind the markups that may open it."""
+        lark, encoding = self._lark, self._encoding
         end = lark.piece(encoding.after_closer + encoding.after_value)
         return lark.rule(*(f"{self._opener(key, markups)} {rule} {end}" for rule, markups in openers.items()))
 

@@ -12,6 +12,7 @@ from typing import Literal
 
 from wholeturn.formats.cursor import Cursor, Reading, Sink
 from wholeturn.formats.description import LiteralArguments, TaggedArguments
+from wholeturn.formats.encodings.envelope import Unwrapper, envelope_keys
 from wholeturn.formats.encodings.json import PYTHON_WORDS, lex
 from wholeturn.formats.encodings.literal import LiteralEncoding
 from wholeturn.formats.encodings.members import Members
@@ -46,6 +47,7 @@ class TaggedEncoding:
 
         usual, *slips = arguments.key
         self.quoted = arguments.quoted
+        self.envelopes = arguments.envelopes
         self.keys = [
             key_markup(usual, "json" if self.quoted else "string" if arguments.json_key else "either")
         ]
@@ -100,8 +102,9 @@ class TaggedEncoding:
             yield from read_text(parts.append)
             sink(self._untyped.judge("".join(parts), value))
 
-        members = Members(schema, self._untyped, emit)
-        unwritten = {key for node in schema.objects for key in node.get("properties", ())}
+        unwrapper = Unwrapper(envelope_keys(self.envelopes, schema), schema, self._markers, emit)
+        members = Members(schema, self._untyped, unwrapper.write)
+        unwritten = set(schema.listed_keys)
         while opener := (yield from cursor.take(self._next_key)):
             key, markup = yield from self._read_key(cursor, opener[0])
             value = members.schema.member(key)
@@ -122,6 +125,7 @@ class TaggedEncoding:
                 yield from members.read_text(key, read_text)
             yield from cursor.take(self.after_closer)
         members.close()
+        unwrapper.close()
         if found := (yield from cursor.peek(BLANK)):
             cursor.skip(found.end())
 

@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from wholeturn.core.source import ModelSource
 from wholeturn.service import Service
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

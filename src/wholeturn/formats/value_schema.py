@@ -48,11 +48,14 @@ class ValueSchema:
         return found
 
     @cached_property
+    def listed_values(self) -> list[Any]:
+        return [value for branch in self.branches for value in branch.get("enum", ())]
+
+    @cached_property
     def kinds(self) -> frozenset[str]:
-        values = (value for branch in self.branches for value in branch.get("enum", ()))
         types = (branch["type"] for branch in self.branches if "enum" not in branch)
         return frozenset(
-            [*map(kind_of, values), *("number" if kind == "integer" else kind for kind in types)]
+            [*map(kind_of, self.listed_values), *("number" if kind == "integer" else kind for kind in types)]
         )
 
     @property
@@ -65,8 +68,7 @@ class ValueSchema:
         found = [
             branch for branch in self.branches if branch.get("type") == "object" and "enum" not in branch
         ]
-        values = (value for branch in self.branches for value in branch.get("enum", ()))
-        return found + [constant_object(value) for value in values if isinstance(value, dict)]
+        return found + [constant_object(value) for value in self.listed_values if isinstance(value, dict)]
 
     @cached_property
     def listed_keys(self) -> frozenset[str]:

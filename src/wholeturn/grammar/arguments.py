@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from wholeturn.constraints import JsonChecker
@@ -107,10 +108,14 @@ class _TaggedValues:
         envelopes = (self._envelope(key, schema) for key in envelope_keys(self._encoding.envelopes, schema))
         return self._lark.rule(*filter(None, objects), *envelopes)
 
+    @cached_property
+    def _any_object(self) -> str:
+        contents = ValueSchema.of(_ANY_OBJECT)
+        return self._json(contents, contents.branches)
+
     def _envelope(self, key: str, schema: ValueSchema) -> str:
         """It admits any object, so that all tools share one rule for this rare slip."""
-        contents = ValueSchema.of(_ANY_OBJECT)
-        as_json = as_text = self._json(contents, contents.branches)
+        as_json = as_text = self._any_object
         if "string" in schema.member(key).kinds:  # that raw string would hide the JSON from the lexer
             as_text = self._raw(schema.child(_OBJECT_AS_TEXT), beside_json=False)
         openers: dict[str, list[KeyMarkup]] = {}
@@ -153,7 +158,7 @@ class _TaggedValues:
     def _raw(self, value: ValueSchema, beside_json: bool) -> str:
         # The lexer follows raw text as far as it goes and never backs up, so a string with limits
         # must not hide the other readings: it leaves brackets to them, and takes in words and numbers.
-        brackets = [text(start) for kind, start in _BRACKETS.items() if beside_json and kind in value.kinds]
+        brackets = _brackets(value) if beside_json else []
         words = [*_words(value, self._encoding.python_words), *_numbers(value)] if beside_json else []
         rule = raw_text_rule(self._lark, self._encoding.raw, value.branches, brackets, words)
         if self._encoding.unclosed_end and value.accepts_any_string:
@@ -202,9 +207,9 @@ class _ElementValues:
         lark, encoding = self._lark, self._encoding
         if strings := raw_strings(value.branches):
             if not value.accepts_any_string:  # it must not hide other readings, just as in `_TaggedValues`
-                nests = [text(encoding.open.spell(key="")[0])] if encoding.item else []
-                starts = nests or [text(start) for kind, start in _BRACKETS.items() if kind in value.kinds]
-                limited = not_starting(either(strings), starts if value.kinds & _BRACKETS.keys() else [])
+                brackets = _brackets(value)
+                starts = [text(encoding.open.spell(key="")[0])] if brackets and encoding.item else brackets
+                limited = not_starting(either(strings), starts)
                 strings = [limited, *_words(value, as_python=False), *_numbers(value)]
             closers = lark.as_text(encoding.close.as_text, key=name)
             body = f"({either(strings)} & ~({ANYTHING} {either(closers)} {ANYTHING}))"
@@ -347,6 +352,10 @@ class _LiteralValues:
         return _members(lark, schema, node, pair, self._comma)
 
 
+def _brackets(value: ValueSchema) -> list[str]:
+    return [text(start) for kind, start in _BRACKETS.items() if kind in value.kinds]
+
+
 def _words(value: ValueSchema, as_python: bool) -> list[str]:
     return [
         text(spelling)
@@ -358,7 +367,7 @@ def _words(value: ValueSchema, as_python: bool) -> list[str]:
 
 def _numbers(value: ValueSchema) -> list[str]:
     free = [node for node in value.branches if "enum" not in node and node["type"] in ("integer", "number")]
-    listed = [v for node in value.branches for v in node.get("enum", ()) if kind_of(v) == "number"]
+    listed = [each for each in value.listed_values if kind_of(each) == "number"]
     return [f"/{regex}/" for regex in (*map(number_regex, free), *map(listed_number_regex, listed))]
 
 

@@ -38,7 +38,7 @@ def _strings(value: ValueSchema) -> list[Node]:
     """A string with limits may hide a longer value that begins as it could, so it counts as any string."""
     if any("enum" not in branch and branch["type"] == "string" for branch in value.branches):
         return [{"type": "string"}]
-    return [{"enum": [v for branch in value.branches for v in branch.get("enum", ()) if isinstance(v, str)]}]
+    return [{"enum": [listed for listed in value.listed_values if isinstance(listed, str)]}]
 
 
 def _are_apart(ours: ValueSchema, theirs: ValueSchema) -> bool:
@@ -47,7 +47,4 @@ def _are_apart(ours: ValueSchema, theirs: ValueSchema) -> bool:
         return True
     if not all("enum" in branch for branch in (*ours.branches, *theirs.branches)):
         return False
-    our_texts, their_texts = (
-        {str(value) for branch in side.branches for value in branch["enum"]} for side in (ours, theirs)
-    )
-    return our_texts.isdisjoint(their_texts)
+    return set(map(str, ours.listed_values)).isdisjoint(map(str, theirs.listed_values))

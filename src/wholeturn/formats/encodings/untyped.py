@@ -81,8 +81,7 @@ class UntypedText:
             json.dumps(parsed, allow_nan=False)
         except (ValueError, RecursionError):
             return None
-        listed = any(string in branch.get("enum", ()) for branch in value.branches)
-        if listed or (_loses_digits(parsed, text) and value.accepts(string)):
+        if string in value.listed_values or (_loses_digits(parsed, text) and value.accepts(string)):
             return None
         return text if value.accepts(parsed) else None
 

@@ -109,7 +109,7 @@ def test_a_key_markup_the_keyboard_a_narrow_dark_screen_and_the_snippets(page, t
         expect(page.locator("#check")).to_contain_text("This is refused")
         page.get_by_label("Answer with").select_option("text")
         Image.new("RGB", (8, 8)).save(tmp_path / "black.png")
-        page.get_by_label("Picture,").set_input_files(tmp_path / "black.png")
+        page.get_by_label("Image,").set_input_files(tmp_path / "black.png")
         expect(page.locator("#curl")).to_contain_text(
             base64.b64encode((tmp_path / "black.png").read_bytes()).decode()
         )

@@ -100,7 +100,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, *EXTRAS], default=[*WORKLOADS, *EXTRAS])
     parser.add_argument("--clients", nargs="+", type=int, default=[1, 8, 32])
     parser.add_argument("--results", type=Path, help="a JSON file that gathers the figures of several runs")
-    parser.add_argument("--plot", type=Path, help="a picture to draw them in")
+    parser.add_argument("--plot", type=Path, help="an image to draw them in")
     args = parser.parse_args()
     if bool(args.llama_server) != bool(args.gguf):
         parser.error("--llama-server and --gguf go together")

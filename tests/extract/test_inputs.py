@@ -134,7 +134,7 @@ def test_the_header_of_one_column_is_no_title(tmp_path, texts):
     assert [item.content for item in read(tmp_path, "\n\n".join(["review", *texts]))] == texts
 
 
-def test_scans_are_pictures_and_a_pdf_is_not_text_in_another_encoding(tmp_path):
+def test_scans_are_images_and_a_pdf_is_not_text_in_another_encoding(tmp_path):
     (tmp_path / "a.TIF").write_bytes(b"II*\0")
     (tmp_path / "b.pdf").write_bytes(b"%PDF\xe2\xe3")
     scan, pdf = Inputs(tmp_path, encoding="cp1252")

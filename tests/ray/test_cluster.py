@@ -18,8 +18,8 @@ import yaml
 
 from tests.support import vllm
 from tests.support.commands import running, status_of, wait_for
+from tests.support.images import part, saved, user
 from tests.support.models import SMOLLM2, SMOLVLM
-from tests.support.pictures import part, saved, user
 from tests.support.scripted import Script
 from wholeturn.core.source import ModelSource
 from wholeturn.model.loading import load_model
@@ -135,7 +135,7 @@ async def test_the_glm_config_does_the_same_on_vllm(tmp_path):
 
 
 @pytest.mark.slow
-def test_replicas_see_pictures_and_share_stored_responses():
+def test_replicas_see_images_and_share_stored_responses():
     args = {"model": SMOLVLM, "max_model_len": 512, "mm_processor_kwargs": {"do_image_splitting": False}}
     with (
         cluster("smollm2.yaml", args) as (url, _),
@@ -143,7 +143,7 @@ def test_replicas_see_pictures_and_share_stored_responses():
     ):
         ask = partial(client.responses.create, model="", temperature=0, max_output_tokens=16)
         for colour in ("red", "blue"):
-            first = ask(input=[user(part(saved(colour), "/v1/responses"), "What colour is this picture?")])
+            first = ask(input=[user(part(saved(colour), "/v1/responses"), "What colour is this image?")])
             second = ask(input="Name that colour again.", previous_response_id=first.id)
             assert (
                 colour in first.output_text.lower() and second.usage.input_tokens > first.usage.total_tokens

@@ -13,7 +13,7 @@ from wholeturn.grammar.guide import allowed_tokens
 from wholeturn.service import Service
 from wholeturn.service.planning import Workshop
 
-PICTURE_TOKENS = 40
+IMAGE_TOKENS = 40
 
 
 @dataclass(frozen=True)
@@ -114,9 +114,9 @@ class ScriptedEngine:
     async def metrics(self):
         return ""
 
-    async def expand(self, picture):
-        self.expanded.append(picture)
-        return (self.model.picture_placeholder,) * PICTURE_TOKENS
+    async def expand(self, image):
+        self.expanded.append(image)
+        return (self.model.image_placeholder,) * IMAGE_TOKENS
 
     async def generate(self, job):
         script = self.script

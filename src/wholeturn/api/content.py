@@ -1,4 +1,4 @@
-"""A message's content, in any of the three chat formats, read into text, reasoning and pictures.
+"""A message's content, in any of the three chat formats, read into text, reasoning and images.
 
 Clients send a history again at each turn, so a part that we cannot read must not end the session.
 It becomes a note and a warning, unless the user has just attached it and must be told.
@@ -16,12 +16,12 @@ from pydantic_core import to_jsonable_python
 from wholeturn.api.body import Json, Many, refusal, shown
 from wholeturn.api.encoding import unseal
 from wholeturn.core.errors import RequestError
-from wholeturn.core.request import PICTURE_MARK, Message, Picture, ToolCall
+from wholeturn.core.request import IMAGE_MARK, ImageInput, Message, ToolCall
 
 Role = Literal["system", "user", "assistant", "tool"]
 
 _TEXT = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-_PICTURES = ("image_url", "input_image", "image")
+_IMAGES = ("image_url", "input_image", "image")
 _MEDIA = re.compile("audio|video|input_file|encrypted")  # in a part's type
 _PACKED = re.compile(r";base64,|(?<![\w+/])[\w+/]{200}", re.ASCII)
 
@@ -49,16 +49,16 @@ ResultParts = Annotated[Many[Json], BeforeValidator(as_result, json_schema_input
 
 
 def joined(texts: Iterable[str | None]) -> str:
-    """One text a line. A picture needs no line of its own: the template says what stands around it."""
+    """One text a line. An image needs no line of its own: the template says what stands around it."""
     text = "\n".join(filter(None, texts))
-    return text if text.isascii() else PICTURE_MARK.join(_without_joins(text.split(PICTURE_MARK)))
+    return text if text.isascii() else IMAGE_MARK.join(_without_joins(text.split(IMAGE_MARK)))
 
 
 def _without_joins(stretches: list[str]) -> Iterable[str]:
     last = len(stretches) - 1
     for at, stretch in enumerate(stretches):
-        after_picture = stretch.removeprefix("\n") if at else stretch
-        yield after_picture.removesuffix("\n") if at < last else after_picture
+        after_image = stretch.removeprefix("\n") if at else stretch
+        yield after_image.removesuffix("\n") if at < last else after_image
 
 
 @dataclass(slots=True)
@@ -71,14 +71,14 @@ class Content:
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
-    pictures: list[Picture] = field(default_factory=list)
+    images: list[ImageInput] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(self.texts or self.thoughts or self.calls)
 
     def message(self, call_id: str | None = None, name: str | None = None) -> Message:
         text, reasoning = joined(self.texts), joined(self.thoughts)
-        return Message(self.role, text, reasoning, tuple(self.calls), call_id, name, tuple(self.pictures))
+        return Message(self.role, text, reasoning, tuple(self.calls), call_id, name, tuple(self.images))
 
     def read(self, parts: Iterable[Json], param: str) -> "Content":
         for at, part in enumerate(parts):
@@ -105,8 +105,8 @@ class Content:
                 self.warnings.append("Redacted reasoning was left out, since only its maker can read it.")
             case {"type": "document" | "search_result", **fields}:
                 self._read_document(fields, param)
-            case {"type": kind, **fields} if kind in _PICTURES:
-                self._read_picture(kind, fields, param)
+            case {"type": kind, **fields} if kind in _IMAGES:
+                self._read_image(kind, fields, param)
             case {"text": str(text), **rest} if "type" not in rest and not (rest and self.role == "tool"):
                 self.texts.append(text)
             case _ if self.role == "tool" and (data := _as_data(part)):
@@ -142,7 +142,7 @@ class Content:
             case _:
                 self._note("document", param)
 
-    def _read_picture(self, kind: str, part: dict[Any, Any], param: str) -> None:
+    def _read_image(self, kind: str, part: dict[Any, Any], param: str) -> None:
         match part:
             case {"image_url": str(url) | {"url": str(url)}} | {"source": {"url": str(url)}}:
                 source = url
@@ -154,8 +154,8 @@ class Content:
                 return self._note(
                     "image", param, f"{kind} should have a URL or base64 data; file ids are not supported"
                 )
-        self.texts.append(PICTURE_MARK)
-        return self.pictures.append(Picture(source, param))
+        self.texts.append(IMAGE_MARK)
+        return self.images.append(ImageInput(source, param))
 
     def _note(self, kind: str, param: str, cause: str = "") -> None:
         """`cause` is what a user who has just attached the part is told instead."""

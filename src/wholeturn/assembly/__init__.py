@@ -92,8 +92,8 @@ def engine_for(
     compiler = Compiler(model.vocabulary, limits.grammar_cache_entries)
     if supervisor:
         return RemoteEngine(SharedServer(supervisor), model.tokenizer, compiler, limits), compiler
-    if isinstance(target, VllmLaunch) and model.picture_placeholder is None:
-        target = replace(target, pictures=False)
+    if isinstance(target, VllmLaunch) and model.image_placeholder is None:
+        target = replace(target, images=False)
     if isinstance(target, LlamaLaunch):
         target = replace(target, file=str(gguf_file(source.model, source.revision, source.download_dir)))
     return RemoteEngine(target, model.tokenizer, compiler, limits), compiler

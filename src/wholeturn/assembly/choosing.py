@@ -100,7 +100,7 @@ def _vllm(flags: ModelFlags, media: MediaOptions, options: Options) -> VllmLaunc
     return VllmLaunch(
         (os.path.expanduser(flags.model), *to_command_line(shared | options)),
         sequences and sequences * (count(options, "data-parallel-size") or 1),
-        pictures=media.max_pictures > 0 and _vllm_release() >= (0, 35),
+        images=media.max_images > 0 and _vllm_release() >= (0, 35),
     )
 
 

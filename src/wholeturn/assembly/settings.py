@@ -147,7 +147,7 @@ def _refuse_other_spellings(options: Options, abbreviations: bool) -> None:
 
 def _take_media(options: Options) -> MediaOptions:
     media = take(options, MediaOptions)
-    if type(media.max_pictures) is not int or media.max_pictures < 0:
+    if type(media.max_images) is not int or media.max_images < 0:
         raise SetupError('--limit-mm-per-prompt takes a count of images, such as {"image": 4}')
     if (folder := media.allowed_local_media_path) and not os.path.isdir(os.path.expanduser(folder)):
         raise SetupError(f"--allowed-local-media-path {folder} is not a folder")

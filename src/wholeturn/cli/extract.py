@@ -39,7 +39,7 @@ _AGAIN = "Run the same command again to go on."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Without --server, the flags of `wholeturn serve` work too."
     add = parser.add_argument
-    add("input", type=Path, help="a .jsonl, .csv or .tsv file, or a folder of texts or pictures")
+    add("input", type=Path, help="a .jsonl, .csv or .tsv file, or a folder of texts or images")
     add(
         "--schema",
         required=True,

@@ -31,18 +31,18 @@ class MaskRules:
 
 
 @dataclass(frozen=True, slots=True)
-class PictureFile:
-    """An upright RGB picture, as PNG or JPEG, that a worker has decoded to its end."""
+class ImageFile:
+    """An upright RGB image, as PNG or JPEG, that a worker has decoded to its end."""
 
     data: bytes = field(repr=False)
     digest: bytes  # of the data: the only name by which anything may cache it
 
 
 @dataclass(frozen=True, slots=True)
-class PlacedPicture:
-    """`prompt[start:end]` is this picture. The template wrote one `placeholder` there."""
+class PlacedImage:
+    """`prompt[start:end]` is this image. The template wrote one `placeholder` there."""
 
-    file: PictureFile
+    file: ImageFile
     start: int
     end: int
     placeholder: int
@@ -60,7 +60,7 @@ class Job:
     sampling: Sampling  # with the model's defaults filled in; only `seed` and `logprobs` may be None
     adapter: str | None = None
     engine_fields: Mapping[str, Any] = field(default_factory=dict)
-    pictures: tuple[PlacedPicture, ...] = ()
+    images: tuple[PlacedImage, ...] = ()
     stride: int = 1  # a hint: the engine may gather this many tokens into one step
     key_hints: tuple[tuple[str, ...], ...] = ()  # the keys of each object in their likely order, for drafts
 

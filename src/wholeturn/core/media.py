@@ -1,9 +1,9 @@
-"""Where pictures may come from, and how many. Each field is a flag, under vLLM's name."""
+"""Where images may come from, and how many. Each field is a flag, under vLLM's name."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-_DEFAULT_MAX_PICTURES = 100
+_DEFAULT_MAX_IMAGES = 100
 
 
 def _option(default: Any, meaning: str) -> Any:
@@ -15,12 +15,12 @@ class MediaOptions:
     allowed_media_domains: tuple[str, ...] = _option((), "hosts that images may be fetched from")
     allowed_local_media_path: str = _option("", "a folder whose files may be opened as images")
     limit_mm_per_prompt: dict[str, Any] | None = _option(  # noqa: RUF009
-        None, f'images in a request, as JSON (default: {{"image": {_DEFAULT_MAX_PICTURES}}})'
+        None, f'images in a request, as JSON (default: {{"image": {_DEFAULT_MAX_IMAGES}}})'
     )
     language_model_only: bool = _option(False, "serve a model that sees as one that reads only text")
 
     @property
-    def max_pictures(self) -> int:
+    def max_images(self) -> int:
         limit = (self.limit_mm_per_prompt or {}).get("image", {})
-        count: int = limit.get("count", _DEFAULT_MAX_PICTURES) if isinstance(limit, dict) else limit
+        count: int = limit.get("count", _DEFAULT_MAX_IMAGES) if isinstance(limit, dict) else limit
         return 0 if self.language_model_only else count

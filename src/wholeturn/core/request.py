@@ -10,7 +10,7 @@ JsonSchema = Mapping[str, Any] | bool
 OnLimit = Literal["report", "accept", "truncate"]
 
 TEXT_INPUT = "input"
-PICTURE_MARK = "\udffc"  # a picture's place in a message; no valid text holds a lone surrogate
+IMAGE_MARK = "\udffc"  # an image's place in a message; no valid text holds a lone surrogate
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +37,8 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
-    """As the caller gave it: a URL, or a file's bytes. An engine gets only a `PictureFile`."""
+class ImageInput:
+    """As the caller gave it: a URL, or a file's bytes. An engine gets only a `ImageFile`."""
 
     source: str | bytes = field(repr=False)
     param: str = "messages"  # the part to name in a refusal
@@ -52,7 +52,7 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None  # the call that a tool message answers
     name: str | None = None
-    pictures: tuple[Picture, ...] = ()  # one for each `PICTURE_MARK` in the content
+    images: tuple[ImageInput, ...] = ()  # one for each `IMAGE_MARK` in the content
 
 
 @dataclass(frozen=True, slots=True)

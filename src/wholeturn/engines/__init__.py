@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from wholeturn.core.job import Job, PictureFile, Step
+from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.request import Request
 
 BAN = -100  # the logit bias that means "never"
@@ -54,10 +54,10 @@ class Engine(Protocol):
         when it would fail again, and `EngineUnavailable` when the engine died.
         """
 
-    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
-        """The tokens that take the place of a picture's placeholder. Asked only for a model that sees.
+    async def expand(self, image: ImageFile) -> tuple[int, ...]:
+        """The tokens that take the place of an image's placeholder. Asked only for a model that sees.
 
-        Raises `RequestError` if it cannot take this picture, or any.
+        Raises `RequestError` if it cannot take this image, or any.
         """
 
     async def metrics(self) -> str:

@@ -16,7 +16,7 @@ from wholeturn.extract.tables import read_table
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".txt")
-_PICTURES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+_IMAGES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 _MOST_BYTES = Limits().max_body_bytes
 _UNDECODED = re.compile("[\udc80-\udcff\0]")  # what `surrogateescape` leaves of a bad byte, and binary data
@@ -27,7 +27,7 @@ Id = str | int | float | None
 @dataclass(frozen=True, slots=True)
 class Item:
     id: Id
-    content: str | Path = ""  # a path is a picture
+    content: str | Path = ""  # a path is an image
     error: str | None = None
 
 
@@ -159,7 +159,7 @@ class Inputs:
             if path.stat().st_size > _MOST_BYTES:
                 return Item(name, error=f"The file is larger than {_MOST_BYTES:,} bytes")
             with self._open(path) as file:
-                if path.suffix.lower() in _PICTURES:
+                if path.suffix.lower() in _IMAGES:
                     return Item(name, path)
                 text = file.read()
             if text.startswith("%PDF") or "\0" in text.rstrip("\0"):

@@ -72,7 +72,7 @@ class Question:
         }
 
     async def messages(self, prompt: Prompt) -> list[dict[str, Any]]:
-        # Reading and packing pictures would hold up every other answer.
+        # Reading and packing images would hold up every other answer.
         own = messages_of(prompt) if isinstance(prompt, str) else await asyncio.to_thread(messages_of, prompt)
         return [{"role": "system", "content": self._system}, *own] if self._system else own
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from wholeturn.core.request import PICTURE_MARK
+from wholeturn.core.request import IMAGE_MARK
 from wholeturn.formats.description import TaggedArguments
 from wholeturn.formats.layout import Layout
 from wholeturn.model.template import Template
@@ -66,7 +66,7 @@ class Habits:
     reasoning: ReasoningForm = "reasoning"
     shows_schemas: bool = True  # whole, whatever they hold
     parts_only: bool = False  # content must be a list of parts, even if it is only text
-    picture: str | None = None  # what it writes for one
+    image: str | None = None  # what it writes for one
 
 
 def with_reasoning(message: dict[str, Any], reasoning: str, form: ReasoningForm) -> dict[str, Any]:
@@ -82,12 +82,12 @@ def with_reasoning(message: dict[str, Any], reasoning: str, form: ReasoningForm)
 
 
 def with_parts(message: dict[str, Any], always: bool) -> dict[str, Any]:
-    """Content as a list of parts, if it holds a picture or the template takes nothing else."""
+    """Content as a list of parts, if it holds an image or the template takes nothing else."""
     content = message["content"]
-    if not isinstance(content, str) or not (always or PICTURE_MARK in content):
+    if not isinstance(content, str) or not (always or IMAGE_MARK in content):
         return message
-    texts = [text for text in re.split(f"({PICTURE_MARK})", content) if text] or [""]
-    parts = [{"type": "image"} if text == PICTURE_MARK else {"type": "text", "text": text} for text in texts]
+    texts = [text for text in re.split(f"({IMAGE_MARK})", content) if text] or [""]
+    parts = [{"type": "image"} if text == IMAGE_MARK else {"type": "text", "text": text} for text in texts]
     return message | {"content": parts}
 
 
@@ -153,9 +153,7 @@ def learn_habits(template: Template, spelled: Layout) -> Habits:
     )
     remark = (user, call, result, call | {"content": "A remark."}, result)
     hard = render(parameters=_HARD_SCHEMA)
-    picture = re.search(
-        "Before(.+)After", render(user | {"content": f"Before{PICTURE_MARK}After"}), re.DOTALL
-    )
+    image = re.search("Before(.+)After", render(user | {"content": f"Before{IMAGE_MARK}After"}), re.DOTALL)
     return Habits(
         shows_tools=shows("A sample description.", user),
         needs_tools=not render(offering=False),
@@ -184,6 +182,6 @@ def learn_habits(template: Template, spelled: Layout) -> Habits:
         reasoning=next(shown, "reasoning"),
         shows_schemas=all(word in hard for word in _HARD_WORDS),
         parts_only=as_parts and not as_text,
-        # One that prints the list of parts as it is knows nothing of pictures.
-        picture=picture[1] if picture and picture[1].strip() and "type" not in picture[1] else None,
+        # One that prints the list of parts as it is knows nothing of images.
+        image=image[1] if image and image[1].strip() and "type" not in image[1] else None,
     )

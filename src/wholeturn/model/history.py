@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from wholeturn.core.request import PICTURE_MARK, Chat, Message, Picture, Tool, ToolCall
+from wholeturn.core.request import IMAGE_MARK, Chat, ImageInput, Message, Tool, ToolCall
 from wholeturn.formats.ids import past_call_id
 from wholeturn.formats.layout import Layout
 from wholeturn.model import repairs
@@ -41,7 +41,7 @@ class _Care(IntEnum):
 class Arrangement:
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]  # for the template, if it shows them
-    pictures: tuple[Picture, ...]
+    images: tuple[ImageInput, ...]
     warnings: tuple[str, ...]
 
 
@@ -81,7 +81,7 @@ class History:
             yield Arrangement(
                 [with_parts(message, habits.parts_only) for message in messages],
                 tools if habits.shows_tools else [],
-                tuple(picture for message in ordered for picture in message.pictures),
+                tuple(image for message in ordered for image in message.images),
                 tuple(dict.fromkeys(warnings)),
             )
 
@@ -132,8 +132,8 @@ class History:
         if message.role == "assistant" and not message.reasoning:
             return self._escaper.escape_answer(message.content, continued=message.content.endswith(CUT_HERE))
         content: str = self._escaper.escape(message.content)
-        # Few templates take parts in a result, so a picture is written there as it would be elsewhere.
-        return content.replace(PICTURE_MARK, habits.picture or "") if message.role == "tool" else content
+        # Few templates take parts in a result, so an image is written there as it would be elsewhere.
+        return content.replace(IMAGE_MARK, habits.image or "") if message.role == "tool" else content
 
     def _with_tools_note(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], habits: Habits
@@ -153,7 +153,7 @@ def _in_order(
     messages: list[Message], habits: Habits, care: _Care, answering: bool, warnings: list[str]
 ) -> list[Message]:
     strict = care >= _Care.MERGED
-    messages = list(_with_pictures_from_user(messages, habits))
+    messages = list(_with_images_from_user(messages, habits))
     if strict:
         messages = list(repairs.without_empty_messages(messages))
     elif not habits.empty_answers:  # such as the answer whose call was withheld
@@ -179,20 +179,18 @@ def _in_order(
     return list(repairs.taking_turns(messages, warnings)) if care >= _Care.TURNS else messages
 
 
-def _with_pictures_from_user(messages: Sequence[Message], habits: Habits) -> Iterator[Message]:
-    """A picture that its own message cannot hold follows in a user message, once no result is due."""
-    moved: list[Picture] = []
+def _with_images_from_user(messages: Sequence[Message], habits: Habits) -> Iterator[Message]:
+    """An image that its own message cannot hold follows in a user message, once no result is due."""
+    moved: list[ImageInput] = []
     for message in (*messages, None):
         if moved and not (message and message.role == "tool"):
-            yield Message(
-                "user", "[The images from above:]" + PICTURE_MARK * len(moved), pictures=tuple(moved)
-            )
+            yield Message("user", "[The images from above:]" + IMAGE_MARK * len(moved), images=tuple(moved))
             moved.clear()
         if message is None:
             return
-        if message.pictures and message.role != "user" and not (message.role == "tool" and habits.picture):
-            moved += message.pictures
-            yield replace(message, content=message.content.replace(PICTURE_MARK, "[image]"), pictures=())
+        if message.images and message.role != "user" and not (message.role == "tool" and habits.image):
+            moved += message.images
+            yield replace(message, content=message.content.replace(IMAGE_MARK, "[image]"), images=())
         else:
             yield message
 
@@ -205,11 +203,11 @@ def _with_results_as_user_text(messages: Sequence[Message]) -> list[Message]:
         is_result = message.role == "tool"
         if is_result:
             text = f"<tool_response>\n{message.content}\n</tool_response>"
-            message = Message("user", text, pictures=message.pictures)
+            message = Message("user", text, images=message.images)
         if after_result and message.role == "user":
             last = shown.pop()
             message = Message(
-                "user", f"{last.content}\n{message.content}", pictures=last.pictures + message.pictures
+                "user", f"{last.content}\n{message.content}", images=last.images + message.images
             )
         shown.append(message)
         after_result = is_result

@@ -39,7 +39,7 @@ class Model:
     max_new_tokens: int | None = None  # for a request that sets no limit
     token_cap: int | None = None  # for every request
     origin: Origin = "bundled"  # of the format
-    picture_placeholder: int | None = None  # None: it reads only text
+    image_placeholder: int | None = None  # None: it reads only text
 
     @property
     def vocabulary(self) -> Vocabulary:

@@ -13,7 +13,7 @@ from wholeturn.model.token_cache import TokenCache
 from wholeturn.model.vocabulary import Vocabulary
 
 _FILE_NAME = re.compile(r"tekken.*\.json|.*\.model\.v\d+(m1)?")
-_NO_PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
+_NO_IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -23,7 +23,7 @@ def find_mistral_file(folder: Path) -> Path | None:
 
 
 class _PlaceholderEncoder:
-    """Writes one token for a picture, as a template does. The library's own would open any URL."""
+    """Writes one token for an image, as a template does. The library's own would open any URL."""
 
     def __init__(self, special_ids: Any) -> None:
         self.special_ids = special_ids
@@ -111,9 +111,7 @@ class MistralTokenizer:
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in message.items() if key in ("role", "content", "tool_calls")}
         if isinstance(message["content"], list):
-            kept["content"] = [
-                _NO_PICTURE if part["type"] == "image" else part for part in message["content"]
-            ]
+            kept["content"] = [_NO_IMAGE if part["type"] == "image" else part for part in message["content"]]
         if message["role"] == "tool":
             kept["tool_call_id"] = message["tool_call_id"]
         if message.get("tool_calls") and not message["content"].strip():

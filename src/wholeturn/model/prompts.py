@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from wholeturn.core.errors import RequestError
-from wholeturn.core.request import Chat, Picture
+from wholeturn.core.request import Chat, ImageInput
 from wholeturn.formats.description import Format
 from wholeturn.formats.layout import Layout
 from wholeturn.model.escaping import Escaper
@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 @dataclass(frozen=True, slots=True)
 class Rendering:
     tokens: list[int]
-    pictures: tuple[Picture, ...] = ()  # in the order of the prompt
+    images: tuple[ImageInput, ...] = ()  # in the order of the prompt
     warnings: tuple[str, ...] = ()
 
 
@@ -84,7 +84,7 @@ class TemplatePrompts:
         prompt, given = _first_taken(self._history.arrangements(chat), write, "The model's chat template")
         encode = partial(self._escaper.encode, tokenizer=self._tokenizer)
         return Rendering(
-            self._cache.encode(prompt.partition(CUT_HERE)[0], encode), given.pictures, given.warnings
+            self._cache.encode(prompt.partition(CUT_HERE)[0], encode), given.images, given.warnings
         )
 
 
@@ -118,7 +118,7 @@ class MistralPrompts:
             return self._tokenizer.encode_chat([*earlier, last], given.tools, effort, resume)
 
         tokens, given = _first_taken(self._history.arrangements(chat), write, "mistral-common")
-        return Rendering(tokens, given.pictures, given.warnings)
+        return Rendering(tokens, given.images, given.warnings)
 
 
 def _prompt_for(template: Template, parts_only: bool, parameters: dict[str, Any]) -> str:

@@ -22,7 +22,7 @@ def joined(first: Message, second: Message) -> Message:
         content="\n\n".join(filter(None, (first.content, second.content))),
         reasoning="\n\n".join(filter(None, (first.reasoning, second.reasoning))),
         calls=first.calls + second.calls,
-        pictures=first.pictures + second.pictures,
+        images=first.images + second.images,
     )
 
 
@@ -124,7 +124,7 @@ def _strays(results: Sequence[Message], warnings: list[str]) -> list[Message]:
         Message(
             "user",
             f"[The result of an earlier call of {each.name or 'a tool'}:]\n{each.content}",
-            pictures=each.pictures,
+            images=each.images,
         )
         for each in results
     ]

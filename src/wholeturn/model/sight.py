@@ -1,11 +1,11 @@
-"""Whether a model sees, and which token holds a picture's place in its prompt."""
+"""Whether a model sees, and which token holds an image's place in its prompt."""
 
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from wholeturn.core.errors import RequestError
-from wholeturn.core.request import PICTURE_MARK, Chat, Message, Picture
+from wholeturn.core.request import IMAGE_MARK, Chat, ImageInput, Message
 from wholeturn.model.prompts import MistralPrompts, TemplatePrompts
 from wholeturn.model.vocabulary import Vocabulary
 
@@ -16,12 +16,12 @@ _TOKEN_KEYS = ("image_token_id", "image_token_index", "media_placeholder_token_i
 def find_placeholder(
     config: Mapping[str, Any], prompts: TemplatePrompts | MistralPrompts | None, vocabulary: Vocabulary
 ) -> int | None:
-    """The control token that a picture adds to a prompt. None if the model reads only text."""
+    """The control token that an image adds to a prompt. None if the model reads only text."""
     if prompts is None or not any(config.get(key) for key in _ENCODER_KEYS):
         return None
     asking, showing = (
         Message("user", "Look."),
-        Message("user", f"Look.{PICTURE_MARK}", pictures=(Picture(b""),)),
+        Message("user", f"Look.{IMAGE_MARK}", images=(ImageInput(b""),)),
     )
     try:
         added = Counter(prompts.encode(Chat((showing,)))) - Counter(prompts.encode(Chat((asking,))))

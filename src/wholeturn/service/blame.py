@@ -40,8 +40,8 @@ def traits_of(plan: Plan, contract_param: str, contract_key: bytes) -> tuple[Tra
     # Integers hash alike in every process, and a long prompt would be slow to pickle.
     told = (
         hash(prompt.tokens),
-        [each.file.digest for each in prompt.pictures],
-        replace(prompt, tokens=(), pictures=()),
+        [each.file.digest for each in prompt.images],
+        replace(prompt, tokens=(), images=()),
     )
     values["messages" if plan.chat.messages else "prompt"] = told
     traits = [Trait(contract_param, contract_key, provable=False)] if plan.contract.grammar else []

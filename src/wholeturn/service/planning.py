@@ -13,12 +13,12 @@ from cachetools import LRUCache
 
 from wholeturn.constraints import JsonChecker
 from wholeturn.core.errors import EngineUnavailable, RequestError
-from wholeturn.core.job import PictureFile
+from wholeturn.core.job import ImageFile
 from wholeturn.core.limits import Limits
-from wholeturn.core.request import Picture, Request, Tool
+from wholeturn.core.request import ImageInput, Request, Tool
 from wholeturn.grammar.guide import Compiler
+from wholeturn.images.decoding import decode
 from wholeturn.model.loading import Model
-from wholeturn.pictures.decoding import decode
 from wholeturn.turn.contract import Contract, draw_up
 from wholeturn.turn.examining import Report, examine
 from wholeturn.turn.offer import Terms, admit_offered, admit_tools
@@ -84,7 +84,7 @@ class Examination:
     limit_s: float
 
 
-Task = Request | Picture | ToolBatch | Commission | Examination
+Task = Request | ImageInput | ToolBatch | Commission | Examination
 
 
 def digest(value: object) -> bytes:
@@ -124,7 +124,7 @@ class Workshop:
             return render_prompt(task, self._model)
         if isinstance(task, Examination):
             return examine(task.request, self._limits, self.least_budget)
-        if isinstance(task, Picture):
+        if isinstance(task, ImageInput):
             return decode(task.source, self._limits)
         started = time.thread_time()
         known = task.known if isinstance(task, Commission) else {}
@@ -174,7 +174,7 @@ class Workers(Protocol):
     @overload
     async def do(self, task: Request) -> Prompt: ...
     @overload
-    async def do(self, task: Picture) -> PictureFile: ...
+    async def do(self, task: ImageInput) -> ImageFile: ...
     @overload
     async def do(self, task: ToolBatch) -> Mapping[bytes, PackedTool]: ...
     @overload

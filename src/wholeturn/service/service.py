@@ -266,9 +266,9 @@ class Service:
     async def _prepare(self, request: Request, policy: Policy) -> tuple[Entry, Prompt]:
         entry = await self._contracts.get(Terms.of(request, policy.json_layout))
         left_out = {name for name, _ in entry.contract.left_out}
-        request, placeholder = brief(request, policy), self.model.picture_placeholder
+        request, placeholder = brief(request, policy), self.model.image_placeholder
         chat = request.prompt
-        if placeholder is None or not (isinstance(chat, Chat) and any(m.pictures for m in chat.messages)):
+        if placeholder is None or not (isinstance(chat, Chat) and any(m.images for m in chat.messages)):
             return entry, await self._render(request, left_out)
         shown = await self._gallery.show(chat)
         return entry, shown.expand(

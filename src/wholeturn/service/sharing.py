@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from wholeturn.core.job import Job, PictureFile, Step
+from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.engines import Engine, EngineInfo, EngineStatus
 from wholeturn.engines.remote import Upstream
 from wholeturn.service.blame import Trait
@@ -126,8 +126,8 @@ class SharedEngine:
     def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         return self._supervisor.stream("generate", job)
 
-    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
-        return tuple(await self._supervisor.ask("expand", picture))
+    async def expand(self, image: ImageFile) -> tuple[int, ...]:
+        return tuple(await self._supervisor.ask("expand", image))
 
     async def metrics(self) -> str:
         return str(await self._supervisor.ask("metrics"))

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from wholeturn.core.errors import Overloaded, WholeturnError
 from wholeturn.core.limits import MIB, Limits
-from wholeturn.core.request import Picture, Request
+from wholeturn.core.request import ImageInput, Request
 from wholeturn.model.loading import Model
 from wholeturn.service.forker import Forker, Worker
 from wholeturn.service.planning import (
@@ -53,7 +53,7 @@ class WorkerPool:
     def __init__(self, model: Model, limits: Limits, forker: Forker | None = None) -> None:
         self._limits = limits
         self._forker = forker or Forker(model, limits)
-        self._for_prompts, self._for_pictures, self._for_schemas = (
+        self._for_prompts, self._for_images, self._for_schemas = (
             [
                 _Lane(asyncio.Semaphore(limits.prepare_workers), keeps_workers=size < len(_LANE_BOUNDS_S))
                 for size in range(len(_LANE_BOUNDS_S) + 1)
@@ -67,7 +67,7 @@ class WorkerPool:
 
     async def stop(self) -> None:
         await self._forker.stop()
-        for lane in (*self._for_prompts, *self._for_pictures, *self._for_schemas):
+        for lane in (*self._for_prompts, *self._for_images, *self._for_schemas):
             self._dismiss_idle(lane)
         while self._chores:
             await asyncio.wait(self._chores)
@@ -77,8 +77,8 @@ class WorkerPool:
         guess_s = _TASK_S + _MIB_S * len(payload) / MIB
         if isinstance(task, Request):
             lanes, limit_s = self._for_prompts, self._limits.prepare_timeout_s + guess_s - _TASK_S
-        elif isinstance(task, Picture):
-            lanes, limit_s = self._for_pictures, self._limits.prepare_timeout_s + guess_s - _TASK_S
+        elif isinstance(task, ImageInput):
+            lanes, limit_s = self._for_images, self._limits.prepare_timeout_s + guess_s - _TASK_S
         elif isinstance(task, Commission):
             lanes, limit_s = self._for_schemas, time_limit_s(len(task.terms.tools), self._limits)
             guess_s += _NEW_TOOL_S * task.new_tools

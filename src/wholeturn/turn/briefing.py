@@ -23,7 +23,7 @@ def brief(request: Request, policy: Policy) -> Request:
     if len(shown) > _MAX_SHOWN_CHARS:
         return request
     # A small model that sees copies from the schema instead of looking, so it must have something to tell.
-    if any(message.pictures for message in chat.messages) and '"description": "' not in shown:
+    if any(message.images for message in chat.messages) and '"description": "' not in shown:
         return request
     return replace(request, prompt=replace(chat, messages=_with_note(chat.messages, _INSTRUCTION + shown)))
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from wholeturn.core.job import PlacedPicture
-from wholeturn.core.request import Chat, Picture, RawPrompt, Request
+from wholeturn.core.job import PlacedImage
+from wholeturn.core.request import Chat, ImageInput, RawPrompt, Request
 from wholeturn.formats.layout import Start
-from wholeturn.model.blindness import unseen, with_pictures
+from wholeturn.model.blindness import unseen, with_images
 from wholeturn.model.loading import Model
 from wholeturn.model.prompts import Rendering
 from wholeturn.model.token_cache import TokenCache
@@ -21,8 +21,8 @@ class Prompt:
     start: Start
     bad_words: tuple[tuple[int, ...], ...] = ()
     warnings: tuple[str, ...] = ()
-    unplaced: tuple[Picture, ...] = ()  # one for each placeholder, until the service expands those
-    pictures: tuple[PlacedPicture, ...] = ()
+    unplaced: tuple[ImageInput, ...] = ()  # one for each placeholder, until the service expands those
+    images: tuple[PlacedImage, ...] = ()
 
     @property
     def length(self) -> int:
@@ -52,14 +52,14 @@ def render_prompt(request: Request, model: Model) -> Prompt:
     )
     bad_words = (tuple(model.tokenizer.encode(spelling)) for spelling in spellings if spelling.strip())
     warned = (*warnings, *rendering.warnings)
-    return Prompt(tuple(tokens), start, tuple(filter(None, bad_words)), warned, rendering.pictures)
+    return Prompt(tuple(tokens), start, tuple(filter(None, bad_words)), warned, rendering.images)
 
 
 def _render(source: Chat | RawPrompt, model: Model, warnings: list[str]) -> Rendering:
     if isinstance(source, Chat) and model.prompts:
         chat = replace(source, tools=each_once(source.tools, warnings))
-        sees = model.picture_placeholder is not None
-        return model.prompts.render(chat if sees else with_pictures(chat, unseen, warnings))
+        sees = model.image_placeholder is not None
+        return model.prompts.render(chat if sees else with_images(chat, unseen, warnings))
     if isinstance(source, RawPrompt) and isinstance(source.source, str) and len(source.source) > _LONG_CHARS:
         # A tokenizer's time and memory grow faster than one long text does.
         encode = model.tokenizer.encode

@@ -95,7 +95,7 @@ class Turn:
             self._sampling,
             plan.adapter,
             plan.request.engine_fields,
-            plan.prompt.pictures,
+            plan.prompt.images,
             key_hints=plan.key_hints,
         )
 

@@ -1,4 +1,4 @@
-"""Pictures on each network against transformers' own `generate`, on tiny models with random weights."""
+"""Images on each network against transformers' own `generate`, on tiny models with random weights."""
 
 import io
 
@@ -98,11 +98,11 @@ MODELS = {
     ),
     "qwen3_5": (StockNetwork, HYBRID, QWEN_EYE, {}, patches, "mm_token_type_ids"),
 }
-PICTURE = [OPEN, *[IMAGE] * 16, CLOSE]
+IMAGE = [OPEN, *[IMAGE] * 16, CLOSE]
 
 
 class Processor:
-    """Real ones need a family's tokenizer. This one seeds its pixels with the picture's width."""
+    """Real ones need a family's tokenizer. This one seeds its pixels with the image's width."""
 
     image_token = "<image>"
 
@@ -110,7 +110,7 @@ class Processor:
         self._process = process
 
     def __call__(self, images, **_):
-        return BatchFeature({"input_ids": torch.tensor([PICTURE]), **self._process(images[0].width)})
+        return BatchFeature({"input_ids": torch.tensor([IMAGE]), **self._process(images[0].width)})
 
 
 def png(width):
@@ -119,15 +119,15 @@ def png(width):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_two_pictures_among_text_give_the_logits_of_generate(name):
+def test_two_images_among_text_give_the_logits_of_generate(name):
     kind, text, eye, rest, process, types = MODELS[name]
     transformers.set_seed(0)
     config = AutoConfig.for_model(name, text_config=TEXT | text, vision_config=dict(eye), **rest)
     config.image_token_id, config.vision_start_token_id = IMAGE, OPEN
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
-    if name == "gemma3":  # it starts as zeros, which would make all pictures alike
+    if name == "gemma3":  # it starts as zeros, which would make all images alike
         model.model.multi_modal_projector.mm_input_projection_weight.normal_()
-    prompt = torch.tensor([[5, 6, 7, *PICTURE, 8, 9, *PICTURE, 10, 11]])
+    prompt = torch.tensor([[5, 6, 7, *IMAGE, 8, 9, *IMAGE, 10, 11]])
     inputs = {key: torch.cat([process(1)[key], process(2)[key]]) for key in process(1)}
     inputs |= {types: (prompt == IMAGE).long()} if types else {}
     greedy = {"do_sample": False, "max_new_tokens": 4, "eos_token_id": None, "suppress_tokens": [IMAGE]}
@@ -138,9 +138,9 @@ def test_two_pictures_among_text_give_the_logits_of_generate(name):
     network = choose_network(model, LocalOptions(dtype="float32"))
     network.allocate(8)
     vision = TransformersVision(model, Processor(process), {})
-    seen = [Seen(start, start + len(PICTURE), vision.encode(png(n))) for n, start in ((1, 3), (2, 23))]
+    seen = [Seen(start, start + len(IMAGE), vision.encode(png(n))) for n, start in ((1, 3), (2, 23))]
     tokens, start, rows = expected.sequences[0, :-1].tolist(), 0, []
-    while start < len(tokens):  # in chunks that would cut the pictures
+    while start < len(tokens):  # in chunks that would cut the images
         end = min(network.span_end(start + 7, seen), len(tokens))
         shown = [each for each in seen if each.start < end and start < each.end]
         readouts = [Readout(offset) for offset in range(end - start)]

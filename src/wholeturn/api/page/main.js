@@ -9,7 +9,7 @@ const ENFORCERS = { grammar: "by the grammar", validator: "by the validator", no
 
 const examples = await (await fetch("examples.json")).json();
 let model = "";
-let picture = null; // as a data URL
+let image = null; // as a data URL
 let sending = new AbortController();
 let checking = new AbortController();
 let typing;
@@ -38,7 +38,7 @@ function constraint() {
 
 function request() {
   const text = byId("prompt").value;
-  const content = picture ? [{ type: "image_url", image_url: { url: picture } }, { type: "text", text }] : text;
+  const content = image ? [{ type: "image_url", image_url: { url: image } }, { type: "text", text }] : text;
   const number = (name, id) => (byId(id).value === "" ? {} : { [name]: byId(id).valueAsNumber });
   return {
     model,
@@ -124,7 +124,7 @@ async function check() {
 
 function showSnippets() {
   for (const [id, written] of [["curl", asCurl], ["python", asPython]]) {
-    if (!byId(id).parentElement.open) continue; // with a picture they are long
+    if (!byId(id).parentElement.open) continue; // with an image they are long
     try {
       byId(id).textContent = written(root, request(), !byId("key-row").hidden);
     } catch (error) {
@@ -137,7 +137,7 @@ function refresh() {
   const kind = byId("kind").value;
   byId("definition-row").hidden = kind === "text";
   byId("definition-label").textContent = kind === "schema" ? "JSON Schema" : "Tools";
-  byId("preview").hidden = byId("remove").hidden = !picture;
+  byId("preview").hidden = byId("remove").hidden = !image;
   showSnippets();
   clearTimeout(typing);
   if (model && kind !== "text") typing = setTimeout(check, TYPING_PAUSE_MS);
@@ -151,10 +151,10 @@ function load({ prompt, kind, definition, budget }) {
   refresh();
 }
 
-function setPicture(url) {
-  picture = url;
+function setImage(url) {
+  image = url;
   if (url) byId("preview").src = url;
-  else byId("picture").value = "";
+  else byId("image").value = "";
   refresh();
 }
 
@@ -170,13 +170,13 @@ byId("key").addEventListener("change", () => connect().catch(showError));
 byId("stop").addEventListener("click", () => sending.abort());
 byId("example").addEventListener("change", ({ target }) => load(examples[target.selectedIndex]));
 byId("remove").addEventListener("click", () => {
-  setPicture(null);
-  byId("picture").focus();
+  setImage(null);
+  byId("image").focus();
 });
-byId("picture").addEventListener("change", ({ target: { files } }) => {
-  if (!files.length) return setPicture(null);
+byId("image").addEventListener("change", ({ target: { files } }) => {
+  if (!files.length) return setImage(null);
   const reader = new FileReader();
-  reader.onload = () => setPicture(reader.result);
+  reader.onload = () => setImage(reader.result);
   reader.onerror = () => showError(reader.error);
   reader.readAsDataURL(files[0]);
 });

@@ -17,7 +17,7 @@ from typing import Any, Self
 import msgspec
 
 from wholeturn.core.errors import RequestError
-from wholeturn.core.job import Job, MaskRules, PictureFile, Step, TokenScore
+from wholeturn.core.job import ImageFile, Job, MaskRules, Step, TokenScore
 from wholeturn.core.request import Sampling
 from wholeturn.engines import BAN, EngineInfo
 from wholeturn.engines.llama.characters import Characters
@@ -111,7 +111,7 @@ class LlamaClient:
         if not received:
             yield await self._choose_here(job, body)
 
-    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
+    async def expand(self, image: ImageFile) -> tuple[int, ...]:
         raise RequestError("images are served on vLLM and the embedded engine, but not on llama-server")
 
     async def check_working(self, timeout_s: float) -> None:

@@ -3,7 +3,7 @@
 engine.py     the parent's side: starts, watches and restarts the child
 worker.py     the child's side: loads the model and turns the loop
 scheduler.py  who runs in each step; does no I/O
-eyes.py       encodes pictures beside it, and keeps the results
+eyes.py       encodes images beside it, and keeps the results
 models/       the networks, and the only code that imports torch
 """
 

@@ -16,7 +16,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from wholeturn.core.errors import EngineUnavailable, SetupError, WholeturnError
-from wholeturn.core.job import Job, PictureFile, Step, TokenScore
+from wholeturn.core.job import ImageFile, Job, Step, TokenScore
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
 from wholeturn.engines import EngineInfo, EngineStatus
@@ -166,8 +166,8 @@ class LocalEngine:
     def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         return self._steps(Add(next(self._keys), job))
 
-    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
-        async with contextlib.aclosing(self._steps(Expand(next(self._keys), picture))) as steps:
+    async def expand(self, image: ImageFile) -> tuple[int, ...]:
+        async with contextlib.aclosing(self._steps(Expand(next(self._keys), image))) as steps:
             return tuple([token async for step in steps for token in step.tokens])
 
     async def _steps(self, order: Add | Expand) -> AsyncGenerator[Step, None]:

@@ -1,4 +1,4 @@
-"""Work on pictures, which takes far longer than a step and so runs beside the scheduler."""
+"""Work on images, which takes far longer than a step and so runs beside the scheduler."""
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +8,7 @@ from cachetools import LRUCache
 
 from wholeturn.core import heap
 from wholeturn.core.errors import RequestError
-from wholeturn.core.job import PictureFile
+from wholeturn.core.job import ImageFile
 from wholeturn.engines.local.network import Features, Vision
 
 
@@ -23,17 +23,17 @@ class Eyes:
         )
         self._lock = threading.Lock()
 
-    def expand(self, file: PictureFile) -> Future[tuple[int, ...]]:
+    def expand(self, file: ImageFile) -> Future[tuple[int, ...]]:
         return self._expanding.submit(self._vision.expand, file.data)
 
-    def encode(self, file: PictureFile) -> Future[Features]:
+    def encode(self, file: ImageFile) -> Future[Features]:
         if (features := self._find(file)) is None:
             return self._encoding.submit(self._encode, file)
         known: Future[Features] = Future()
         known.set_result(features)
         return known
 
-    def _encode(self, file: PictureFile) -> Features:
+    def _encode(self, file: ImageFile) -> Features:
         if (features := self._find(file)) is None:
             features = self._vision.encode(file.data)
             heap.release()
@@ -41,7 +41,7 @@ class Eyes:
                 self._kept[file.digest] = features
         return features
 
-    def _find(self, file: PictureFile) -> Features | None:
+    def _find(self, file: ImageFile) -> Features | None:
         with self._lock:
             return self._kept.get(file.digest)
 

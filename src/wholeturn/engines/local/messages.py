@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from wholeturn.core.errors import WholeturnError
-from wholeturn.core.job import Job, PictureFile, Step
+from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.local.options import LocalOptions
@@ -35,10 +35,10 @@ class Add:
 
 @dataclass(frozen=True, slots=True)
 class Expand:
-    """Answered by one `Update`, whose step holds the picture's tokens."""
+    """Answered by one `Update`, whose step holds the image's tokens."""
 
     key: int
-    picture: PictureFile
+    image: ImageFile
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,14 +27,14 @@ class Readout:
 
 
 class Features(Protocol):
-    """What a `Vision` made of one picture. Only networks look inside."""
+    """What a `Vision` made of one image. Only networks look inside."""
 
     @property
     def size_bytes(self) -> int: ...
 
 
 class Vision(Protocol):
-    """Both methods take a `PictureFile`'s data, and may run at once, beside the network."""
+    """Both methods take a `ImageFile`'s data, and may run at once, beside the network."""
 
     def expand(self, file: bytes) -> tuple[int, ...]: ...
 
@@ -43,7 +43,7 @@ class Vision(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Seen:
-    """A picture, and the positions of its tokens."""
+    """An image, and the positions of its tokens."""
 
     start: int
     end: int
@@ -57,7 +57,7 @@ class Span:
     start: int  # the position of the first token; every earlier one is in the cache
     blocks: Sequence[int]  # position p is kept in blocks[p // block_tokens]
     readouts: Sequence[Readout] = ()
-    pictures: Sequence[Seen] = ()  # those that have tokens in the span
+    images: Sequence[Seen] = ()  # those that have tokens in the span
 
 
 class Network(Protocol):
@@ -70,8 +70,8 @@ class Network(Protocol):
     def forward(self, spans: Sequence[Span]) -> list[list[Logits]]:
         """For each span, one vector for each of its readouts."""
 
-    def span_end(self, wanted: int, pictures: Sequence[Seen]) -> int:
-        """The first position, from `wanted` on, at which a span may end among these pictures."""
+    def span_end(self, wanted: int, images: Sequence[Seen]) -> int:
+        """The first position, from `wanted` on, at which a span may end among these images."""
 
     def release(self, owner: int) -> None:
         """Forget whatever is kept for a sequence outside the blocks."""

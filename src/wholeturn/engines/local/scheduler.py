@@ -100,7 +100,7 @@ class Scheduler:
     def step(self) -> list[Update]:
         self._admit()
         self._collect_chains()
-        self._collect_pictures()
+        self._collect_images()
         self._make_room()
         if batch := self._schedule():
             self._run(batch)
@@ -250,19 +250,19 @@ class Scheduler:
                 self._pool.publish(sequence.blocks[index], sequence.digest(index, size))
         self._continue(sequence)
 
-    # Pictures
+    # Images
 
-    def _collect_pictures(self) -> None:
-        """A job asks for one picture at a time, so that a job with many does not keep the others waiting."""
-        for sequence in [sequence for sequence in self._running if sequence.job.pictures]:
+    def _collect_images(self) -> None:
+        """A job asks for one image at a time, so that a job with many does not keep the others waiting."""
+        for sequence in [sequence for sequence in self._running if sequence.job.images]:
             with self._isolating(sequence):
-                assert self._eyes, "a job with pictures needs an engine that sees"
+                assert self._eyes, "a job with images needs an engine that sees"
                 while unseen := sequence.unseen:
                     sequence.looking = sequence.looking or (unseen, self._eyes.encode(unseen.file))
-                    picture, features = sequence.looking
+                    image, features = sequence.looking
                     if not features.done():
                         break
-                    sequence.seen[picture.start] = Seen(picture.start, picture.end, features.result())
+                    sequence.seen[image.start] = Seen(image.start, image.end, features.result())
                     sequence.looking = None
 
     def _awaited(self) -> list[futures.Future[Any]]:

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from wholeturn.core.job import Job, PlacedPicture, Step, TokenScore
+from wholeturn.core.job import Job, PlacedImage, Step, TokenScore
 from wholeturn.engines.local.blocks import chain_digest
 from wholeturn.engines.local.drafts import Drafter
 from wholeturn.engines.local.lookahead import Link, Lookahead
@@ -48,7 +48,7 @@ class Sequence:
         self.pending: PendingChain | None = None
         self.chained_at: int | None = None  # the length of `tokens` when the last chain was asked for
         self.seen: dict[int, Seen] = {}  # by where they start
-        self.looking: tuple[PlacedPicture, Future[Features]] | None = None
+        self.looking: tuple[PlacedImage, Future[Features]] | None = None
         self._token_count = token_count
         self._sampler = sampler
         self._drafter = drafter
@@ -63,16 +63,14 @@ class Sequence:
         return self.room <= 0
 
     @property
-    def unseen(self) -> PlacedPicture | None:
-        """The first picture that must still be encoded. One whose tokens are in the cache need not be."""
-        return next(
-            (p for p in self.job.pictures if p.end > self.computed and p.start not in self.seen), None
-        )
+    def unseen(self) -> PlacedImage | None:
+        """The first image that must still be encoded. One whose tokens are in the cache need not be."""
+        return next((p for p in self.job.images if p.end > self.computed and p.start not in self.seen), None)
 
     @property
     def feedable(self) -> int:
         """Tokens worth feeding now. The last real one waits for a chain, which says what to read there."""
-        if self.job.pictures and self.unseen:
+        if self.job.images and self.unseen:
             return 0
         links = len(self.chain)
         while links and not self._needs_logits(self.chain[links - 1]):
@@ -82,8 +80,8 @@ class Sequence:
     def digest(self, block_index: int, block_tokens: int) -> bytes:
         while (start := (len(self._digests) - 1) * block_tokens) <= block_index * block_tokens:
             end = start + block_tokens
-            # All pictures of one size have the same tokens.
-            shown = b"".join(p.file.digest for p in self.job.pictures if p.start < end and start < p.end)
+            # All images of one size have the same tokens.
+            shown = b"".join(p.file.digest for p in self.job.images if p.start < end and start < p.end)
             self._digests.append(chain_digest(self._digests[-1] + shown, self.tokens[start:end]))
         return self._digests[block_index + 1]
 
@@ -98,8 +96,8 @@ class Sequence:
         tokens += [link.expected for link in links[:-1] if link.expected is not None]
         assert len(tokens) == count
         start = self.computed
-        pictures = [seen for seen in self.seen.values() if seen.start < start + count and start < seen.end]
-        return Span(self.key, tokens, start, self.blocks, readouts, sorted(pictures, key=attrgetter("start")))
+        images = [seen for seen in self.seen.values() if seen.start < start + count and start < seen.end]
+        return Span(self.key, tokens, start, self.blocks, readouts, sorted(images, key=attrgetter("start")))
 
     def guesses_reached(self, count: int) -> int:
         return sum(link.fed for link in self._links_reached(count))

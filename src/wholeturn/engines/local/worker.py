@@ -79,8 +79,8 @@ def _turn(scheduler: Scheduler, eyes: Eyes, inbox: queue.SimpleQueue[Any], paren
             match order:
                 case Add(key, job):
                     scheduler.add(key, job)
-                case Expand(key, picture):
-                    eyes.expand(picture).add_done_callback(partial(_post_expansion, inbox, key))
+                case Expand(key, image):
+                    eyes.expand(image).add_done_callback(partial(_post_expansion, inbox, key))
                 case Abort(key):
                     scheduler.abort(key)
         updates = [order for order in orders if isinstance(order, Update)] + scheduler.step()

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from wholeturn.core.job import Job, PictureFile, Step
+from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines import EngineInfo
 from wholeturn.engines.remote.connection import Connection, Mismatch
@@ -37,7 +37,7 @@ class Client(Protocol):
         Without masks it ignores all rules but `allowed_ids` and as many of `excluded` as it has room for.
         """
 
-    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
+    async def expand(self, image: ImageFile) -> tuple[int, ...]:
         """As `Engine.expand`. Raises `ServerError`, or a typed error."""
 
     async def check_working(self, timeout_s: float) -> None:
@@ -71,7 +71,7 @@ async def check_vocabulary(tokenizer: Tokenizer, decode: Callable[[Sequence[int]
         if theirs.replace(" ", "") not in ("", ours.token_bytes[token].decode().replace(" ", "")):
             raise _differs(ours, token, theirs)
     # An id past its vocabulary is nothing too, as when it has the base model of our fine-tune. Other
-    # special tokens may be missing: GGUF files of text models leave out those for pictures.
+    # special tokens may be missing: GGUF files of text models leave out those for images.
     spelled = [token for token, theirs in zip(controls, lines, strict=False) if theirs.strip()]
     for token in controls if spelled else ():
         needed = token == tokenizer.end_id or token not in ours.special

@@ -18,7 +18,7 @@ from wholeturn.core.errors import (
     SetupError,
     WholeturnError,
 )
-from wholeturn.core.job import Job, PictureFile, Step
+from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines import BAN, EngineInfo, EngineStatus
 from wholeturn.engines.backoff import Backoff
@@ -157,10 +157,10 @@ class RemoteEngine:
         finally:
             del self._heard[key]
 
-    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
+    async def expand(self, image: ImageFile) -> tuple[int, ...]:
         server = self._live_server()
         try:
-            return await server.client.expand(picture)
+            return await server.client.expand(image)
         except ServerError as error:
             raise await _explain(server, error) from error
 

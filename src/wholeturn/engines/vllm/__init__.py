@@ -1,7 +1,7 @@
 """vLLM as an engine, reached through /v1/completions with token ids.
 
 client.py    one server's interface; bounds.py keeps from it what would kill it
-pictures.py  the other route, which takes pictures with the ids
+images.py  the other route, which takes images with the ids
 launcher.py  `vllm serve`, with our scheduler class if that vLLM can take it
 hook.py      that class: the only code that imports vLLM's internals; masks.py is its logic
 wire.py      what the client and the hook send each other
@@ -17,7 +17,7 @@ class VllmLaunch:
     max_num_seqs: int | None = None
     python: str = sys.executable  # an interpreter that has both vLLM and wholeturn
     hook: bool = True
-    pictures: bool = False  # open the routes for them, which older releases lack
+    images: bool = False  # open the routes for them, which older releases lack
     name = "vLLM"
 
     def command(self, socket_path: str) -> list[str]:
@@ -25,7 +25,7 @@ class VllmLaunch:
         return [
             *(self.python, "-P", "-m", module, "serve", *self.arguments),
             *("--uds", socket_path, "--disable-uvicorn-access-log", "--enable-prompt-tokens-details"),
-            *["--enable-scale-out"] * self.pictures,
+            *["--enable-scale-out"] * self.images,
         ]
 
     def plainer(self) -> "VllmLaunch | None":

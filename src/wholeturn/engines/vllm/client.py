@@ -14,12 +14,12 @@ from typing import Any, Self
 import msgspec
 
 from wholeturn.core.errors import GenerationFault, TooSlow
-from wholeturn.core.job import Job, MaskRules, PictureFile, Step, TokenScore
+from wholeturn.core.job import ImageFile, Job, MaskRules, Step, TokenScore
 from wholeturn.core.request import Sampling
 from wholeturn.engines import BAN, EngineInfo
 from wholeturn.engines.remote.client import Visit, check_vocabulary
 from wholeturn.engines.remote.connection import UNREADABLE, Mismatch, ServerError
-from wholeturn.engines.vllm import bounds, pictures, wire
+from wholeturn.engines.vllm import bounds, images, wire
 from wholeturn.model.mistral import MistralTokenizer
 
 _FIELDS = frozenset({"priority", "cache_salt", "vllm_xargs", "watermarking"})
@@ -79,8 +79,8 @@ class VllmClient:
         """All tokens that have arrived are one step. The last waits for the usage, which follows at once."""
         reader = _Reader(job)
         try:
-            route = pictures.ROUTE if job.pictures else "/v1/completions"
-            body = await self._picture_body(job) if job.pictures else self._body(job)
+            route = images.ROUTE if job.images else "/v1/completions"
+            body = await self._image_body(job) if job.images else self._body(job)
             async with aclosing(self._http.events(route, body)) as arrivals:
                 async for events in arrivals:
                     reader.read(events)
@@ -97,8 +97,8 @@ class VllmClient:
         except ServerError as error:
             raise _in_our_terms(error) from None
 
-    async def expand(self, picture: PictureFile) -> tuple[int, ...]:
-        return await pictures.expand(self._http, picture)
+    async def expand(self, image: ImageFile) -> tuple[int, ...]:
+        return await images.expand(self._http, image)
 
     async def check_working(self, timeout_s: float) -> None:
         await self._http.fetch(f"/health_generate?timeout_s={timeout_s}", timeout_s=timeout_s + 1)
@@ -131,18 +131,18 @@ class VllmClient:
         }
         return {name: value for name, value in body.items() if value is not None}
 
-    async def _picture_body(self, job: Job) -> dict[str, Any]:
+    async def _image_body(self, job: Job) -> dict[str, Any]:
         fields = {name: value for name, value in job.engine_fields.items() if name != "vllm_xargs"}
         sampling = self._sampling(job) | {"extra_args": self._extra_args(job) or None, "detokenize": False}
-        expanded = self._may_take_expanded and await pictures.uses_mistral_common(self._http)
-        prompt = job.prompt if expanded else pictures.unexpanded(job)
+        expanded = self._may_take_expanded and await images.uses_mistral_common(self._http)
+        prompt = job.prompt if expanded else images.unexpanded(job)
         return {
             "sampling_params": sampling | {"watermarking": fields.pop("watermarking", None)},
             **fields,
             "model": job.adapter,
             "request_id": job.id,
             "token_ids": prompt + job.generated,
-            "content_parts": [{"type": "image_url", "url": pictures.data_url(p.file)} for p in job.pictures],
+            "content_parts": [{"type": "image_url", "url": images.data_url(p.file)} for p in job.images],
             "stream": True,
             "stream_options": None if job.generated else {"include_usage": True},
         }
@@ -223,7 +223,7 @@ class _Reader:
 
     def _scored(self, logprobs: dict[str, Any]) -> list[TokenScore]:
         if "content" in logprobs:
-            return [pictures.score(entry, self._alternatives) for entry in logprobs["content"]]
+            return [images.score(entry, self._alternatives) for entry in logprobs["content"]]
         scores = []
         for own, others in zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True):
             ranked = sorted(others.items(), key=lambda item: -item[1])[: self._alternatives]

@@ -78,7 +78,7 @@ def _matching(folder: str, patterns: list[str]) -> list[Path]:
 
 
 def _models(files: list[Path]) -> list[Path]:
-    """Without projectors for pictures, and without the later parts of a split model."""
+    """Without projectors for images, and without the later parts of a split model."""
     return [
         file
         for file in files

@@ -5,5 +5,5 @@ paged.py       any model whose only state is keys and values: transformers' laye
 stock.py       anything else: transformers' own cache, one for each sequence
 matrices.py    packed and rounded weights, for all three; `linears.py` puts them in a torch model
 load.py        reads a Llama-shaped model without torch; `pretrained.py` loads any other
-vision.py      turns a picture into rows, which take the place of embeddings in any of the three
+vision.py      turns an image into rows, which take the place of embeddings in any of the three
 """

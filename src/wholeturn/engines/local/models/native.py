@@ -1,4 +1,4 @@
-"""Llama-shaped models on a CPU, run by `kernels.c`. Needs torch only for pictures.
+"""Llama-shaped models on a CPU, run by `kernels.c`. Needs torch only for images.
 
 For a small model much of a step in torch is Python and dispatch. Here a step is one call.
 """
@@ -73,7 +73,7 @@ class NativeNetwork:
         for layer, cache in zip(self._layers, self._cache, strict=True):
             layer.cache = cache.ctypes.data
 
-    def span_end(self, wanted: int, pictures: Sequence[Seen]) -> int:
+    def span_end(self, wanted: int, images: Sequence[Seen]) -> int:
         return wanted
 
     def release(self, owner: int) -> None:
@@ -132,10 +132,10 @@ class NativeNetwork:
         states[:] = widened(self._embeddings[tokens])
         if len(tokens) > _FEW_TOKENS:  # or in time the whole table would be in memory
             self._forget()
-        if any(span.pictures for span in spans):
-            from wholeturn.engines.local.models.vision import picture_rows
+        if any(span.images for span in spans):
+            from wholeturn.engines.local.models.vision import image_rows
 
-            if found := picture_rows(spans):
+            if found := image_rows(spans):
                 places, (rows,) = found
                 states[places.numpy()] = rows.float().numpy()
         states *= self._plan.embedding_gain

@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from wholeturn.engines.local.models.linears import scoring_only
-from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, picture_rows, sees, showing
+from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, image_rows, sees, showing
 from wholeturn.engines.local.network import Logits, Seen, Span, TokenIds
 
 _ATTENTION = "wholeturn"
@@ -117,7 +117,7 @@ def _windows(config: Any) -> list[int | None]:
 
 
 def _two_way_windows(model: Any, windows: list[int | None]) -> set[int | None]:
-    """The windows of the layers in which a picture's tokens all see each other."""
+    """The windows of the layers in which an image's tokens all see each other."""
     if not sees(model):
         return set()
     if hasattr(model.base_model, "get_rope_index"):
@@ -128,11 +128,11 @@ def _two_way_windows(model: Any, windows: list[int | None]) -> set[int | None]:
         two_way = model.config.get_text_config().use_bidirectional_attention == "vision"
         return set(windows) - {None} if two_way else set()
     if not TOKEN_TYPE_NAMES.isdisjoint(inspect.signature(model.forward).parameters):
-        raise Unfit("its attention treats pictures in a way of its own")
+        raise Unfit("its attention treats images in a way of its own")
     return set()
 
 
-def _rest_of_picture(places: Tensor, count: int) -> Tensor:
+def _rest_of_image(places: Tensor, count: int) -> Tensor:
     """For each of `count` tokens, how many image tokens follow in the same run."""
     ends = places[torch.diff(places, append=places[-1:]) != 1]
     rest = torch.zeros(count, dtype=torch.int32)
@@ -173,8 +173,8 @@ class PagedNetwork:
         ]
         self.block_count = block_count
 
-    def span_end(self, wanted: int, pictures: Sequence[Seen]) -> int:
-        cut = (seen.end for seen in pictures if self._two_way_windows and seen.start < wanted < seen.end)
+    def span_end(self, wanted: int, images: Sequence[Seen]) -> int:
+        cut = (seen.end for seen in images if self._two_way_windows and seen.start < wanted < seen.end)
         return next(cut, wanted)
 
     def release(self, owner: int) -> None:
@@ -200,8 +200,8 @@ class PagedNetwork:
             positions += range(span.start, end)
         groups = [_group(count, members, device) for (count, _), members in alike.items()]
         ahead = {}
-        if self._two_way_windows and (found := picture_rows(spans)) and len(found[0]):
-            ahead = dict.fromkeys(self._two_way_windows, _rest_of_picture(found[0], len(tokens)).to(device))
+        if self._two_way_windows and (found := image_rows(spans)) and len(found[0]):
+            ahead = dict.fromkeys(self._two_way_windows, _rest_of_image(found[0], len(tokens)).to(device))
         reset = _step.set(_Step(self._caches, self._windows, torch.cat(slots).to(device), groups, ahead))
         try:
             with showing(self._model, spans), scoring_only(self._model, _wanted_ids(spans)):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, Encoded, picture_rows, showing
+from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, Encoded, image_rows, showing
 from wholeturn.engines.local.network import Logits, Seen, Span
 
 # transformers has renamed the argument, and recurrent models have had names of their own.
@@ -31,7 +31,7 @@ class StockNetwork:
         self._trims_logits = "logits_to_keep" in parameters
         self._token_type_names = TOKEN_TYPE_NAMES & parameters.keys()
         self._caches: dict[int, Any] = {}
-        self._positions: dict[int, int] = {}  # the next one, where pictures have put it out of step
+        self._positions: dict[int, int] = {}  # the next one, where images have put it out of step
         self.block_count = 0
         # An estimate, as if every layer were attention.
         heads = getattr(config, "num_attention_heads", 1)
@@ -42,9 +42,9 @@ class StockNetwork:
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
 
-    def span_end(self, wanted: int, pictures: Sequence[Seen]) -> int:
-        """transformers builds masks and positions for pictures only on an empty cache."""
-        return max(wanted, *(seen.end for seen in pictures))
+    def span_end(self, wanted: int, images: Sequence[Seen]) -> int:
+        """transformers builds masks and positions for images only on an empty cache."""
+        return max(wanted, *(seen.end for seen in images))
 
     def release(self, owner: int) -> None:
         self._positions.pop(owner, None)
@@ -62,21 +62,21 @@ class StockNetwork:
             logits = torch.cat([self._feed(span.owner, [token], 1) for token in span.tokens])
         else:
             with showing(self._model, [span]):
-                logits = self._feed(span.owner, span.tokens, wanted, **self._about_pictures(span))
+                logits = self._feed(span.owner, span.tokens, wanted, **self._about_images(span))
         rows = logits[-wanted:].float().cpu().numpy()
         return [
             rows[readout.offset - len(span.tokens)][slice(None) if readout.ids is None else readout.ids]
             for readout in span.readouts
         ]
 
-    def _about_pictures(self, span: Span) -> dict[str, Any]:
-        if (found := picture_rows([span])) is None:
+    def _about_images(self, span: Span) -> dict[str, Any]:
+        if (found := image_rows([span])) is None:
             return {}
         tokens = torch.tensor([span.tokens], device=self._model.device)
         types = torch.zeros_like(tokens).index_fill(1, found[0].to(tokens.device), 1)
         arguments = dict.fromkeys(self._token_type_names, types)
         if lay_out := getattr(self._model.base_model, "get_rope_index", None):
-            encoded = (seen.features for seen in span.pictures if isinstance(seen.features, Encoded))
+            encoded = (seen.features for seen in span.images if isinstance(seen.features, Encoded))
             grids = torch.cat([each.grid for each in encoded if each.grid is not None])
             arguments["position_ids"], _ = lay_out(tokens, mm_token_type_ids=types, image_grid_thw=grids)
         return arguments

@@ -1,6 +1,6 @@
 """A model's processor and vision encoder, and how their output gets into the text decoder.
 
-A picture is encoded once, apart from any sequence. Its rows then overwrite the embeddings of the image
+An image is encoded once, apart from any sequence. Its rows then overwrite the embeddings of the image
 tokens, whichever network runs the decoder.
 """
 
@@ -24,7 +24,7 @@ TOKEN_TYPE_NAMES = frozenset({"token_type_ids", "mm_token_type_ids"})  # argumen
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
-    offsets: Tensor  # of the image tokens, among the picture's tokens; the others are markup
+    offsets: Tensor  # of the image tokens, among the image's tokens; the others are markup
     rows: Tensor  # [layers, image tokens, width]: embeddings, then any rows that later layers add
     grid: Tensor | None  # the patches' layout, for a model whose positions have three axes
 
@@ -56,7 +56,7 @@ class TransformersVision:
             parts = [{name: value[:, tile : tile + 1] for name, value in pixels.items()} for tile in tiles]
         rows = torch.cat([self._rows(part) for part in parts], 1)
         offsets = (inputs["input_ids"][0] == self._image_token).nonzero()[:, 0].cpu()
-        assert len(offsets) == rows.shape[1], "the processor and the encoder disagree on a picture's length"
+        assert len(offsets) == rows.shape[1], "the processor and the encoder disagree on an image's length"
         return Encoded(offsets, rows, inputs.get("image_grid_thw"))
 
     def _rows(self, pixels: dict[str, Tensor]) -> Tensor:
@@ -83,11 +83,11 @@ def sees(model: Any) -> bool:
     return hasattr(model.base_model, "get_image_features") and hasattr(model.config, "image_token_id")
 
 
-def picture_rows(spans: Sequence[Span]) -> tuple[Tensor, Tensor] | None:
+def image_rows(spans: Sequence[Span]) -> tuple[Tensor, Tensor] | None:
     """Where the image tokens are among the spans' tokens, laid end to end, and the rows for them."""
     places, rows, first = [], [], 0
     for span in spans:
-        for seen in span.pictures:
+        for seen in span.images:
             assert isinstance(seen.features, Encoded)
             offsets = seen.features.offsets + (seen.start - span.start)
             inside = (offsets >= 0) & (offsets < len(span.tokens))
@@ -99,8 +99,8 @@ def picture_rows(spans: Sequence[Span]) -> tuple[Tensor, Tensor] | None:
 
 @contextmanager
 def showing(model: Any, spans: Sequence[Span]) -> Iterator[None]:
-    """Meanwhile, the model's decoder gets these spans' pictures."""
-    if (found := picture_rows(spans)) is None:
+    """Meanwhile, the model's decoder gets these spans' images."""
+    if (found := image_rows(spans)) is None:
         yield
         return
     places, (rows, *later) = found[0].to(model.device), found[1].to(model.dtype)

@@ -1,4 +1,4 @@
-"""Reads a picture as people save it, and gives it back upright, opaque and in 8-bit RGB."""
+"""Reads an image as people save it, and gives it back upright, opaque and in 8-bit RGB."""
 
 import binascii
 import hashlib
@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from wholeturn.core.errors import RequestError
-from wholeturn.core.job import PictureFile
+from wholeturn.core.job import ImageFile
 from wholeturn.core.limits import Limits
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's others run outside programs
@@ -21,7 +21,7 @@ _MAX_ASPECT = 200  # a processor that scales the short side up would run out of 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
-def decode(source: str | bytes, limits: Limits) -> PictureFile:
+def decode(source: str | bytes, limits: Limits) -> ImageFile:
     """`source` is a data URL or a file's bytes. A refusal speaks of "the image", and names no part."""
     data = _unpacked(source) if isinstance(source, str) else source
     if len(data) > limits.max_image_bytes:
@@ -29,7 +29,7 @@ def decode(source: str | bytes, limits: Limits) -> PictureFile:
     # Editors leave megabytes of metadata in one chunk. Pillow's bound on all chunks together still holds.
     PngImagePlugin.MAX_TEXT_CHUNK = limits.max_image_bytes
     try:
-        with warnings.catch_warnings(action="ignore"):  # of large pictures and of damaged metadata
+        with warnings.catch_warnings(action="ignore"):  # of large images and of damaged metadata
             data = _normalised(data, limits)
     except (RequestError, MemoryError):
         raise
@@ -39,7 +39,7 @@ def decode(source: str | bytes, limits: Limits) -> PictureFile:
         raise RequestError("the image is not a PNG, JPEG, WebP, GIF, BMP or TIFF file") from None
     except Exception as error:  # Pillow's readers raise many types
         raise RequestError(f"the image is damaged or cut short ({str(error)[:200]})") from None
-    return PictureFile(data, hashlib.sha256(data).digest())
+    return ImageFile(data, hashlib.sha256(data).digest())
 
 
 def turn_upright(image: Image.Image) -> bool:

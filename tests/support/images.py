@@ -1,4 +1,4 @@
-"""Pictures as files, and as each API's parts."""
+"""Images as files, and as each API's parts."""
 
 import base64
 import io

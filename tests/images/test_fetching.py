@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from tests.support.pictures import CHAT, MESSAGES, part, saved, user
+from tests.support.images import CHAT, MESSAGES, part, saved, user
 
 HERE = {"allowed_media_domains": ("127.0.0.1",)}
 
@@ -54,7 +54,7 @@ async def test_an_allowed_url_is_fetched_anew_and_the_engine_gets_bytes(seeing, 
     async with seeing(HERE) as http:
         for host.colour in ("red", "blue", "red"):
             await http.ask(MESSAGES, messages=[user(part(f"{host.url}/redirect?to=/a", MESSAGES))])
-    first, second, third = (job.pictures[0].file for job in http.engine.jobs)
+    first, second, third = (job.images[0].file for job in http.engine.jobs)
     assert first == third != second and first.data.startswith(b"\x89PNG")
 
 

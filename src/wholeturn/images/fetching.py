@@ -1,4 +1,4 @@
-"""Gets a picture from a URL or a local file, if the operator allows that place. By default none is."""
+"""Gets an image from a URL or a local file, if the operator allows that place. By default none is."""
 
 import asyncio
 import os
@@ -13,7 +13,7 @@ import httpx
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
-from wholeturn.pictures.decoding import too_many_bytes
+from wholeturn.images.decoding import too_many_bytes
 
 _MAX_REDIRECTS = 5
 _SEND_DATA = "send it as a data URL"

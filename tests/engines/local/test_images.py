@@ -1,4 +1,4 @@
-"""The scheduler with pictures, whose encoder runs beside it."""
+"""The scheduler with images, whose encoder runs beside it."""
 
 import threading
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import pytest
 from tests.engines.local.fakes import Bench, ToyNetwork, job
 from tests.support.commands import wait_for
 from wholeturn.core.errors import RequestError
-from wholeturn.core.job import PictureFile, PlacedPicture
+from wholeturn.core.job import ImageFile, PlacedImage
 from wholeturn.engines.local.eyes import Eyes
 
 
@@ -31,8 +31,8 @@ class Vision:
 
 
 class TwoWayNetwork(ToyNetwork):
-    def span_end(self, wanted, pictures):
-        return next((seen.end for seen in pictures if seen.start < wanted < seen.end), wanted)
+    def span_end(self, wanted, images):
+        return next((seen.end for seen in images if seen.start < wanted < seen.end), wanted)
 
 
 @pytest.fixture
@@ -47,14 +47,14 @@ def bench(vision):
 
 def showing(file, **options):
     plain = job("the cat sat on the mat " * 4, length=2, **options)
-    return replace(plain, pictures=(PlacedPicture(PictureFile(file, file), 5, 19, 0),))
+    return replace(plain, images=(PlacedImage(ImageFile(file, file), 5, 19, 0),))
 
 
 def finish(bench, *outcomes):
     wait_for(lambda: bench.step(20) or all(outcome.done for outcome in outcomes), 60)
 
 
-def test_others_go_on_while_a_picture_is_encoded_and_a_bad_one_ends_its_own_job(bench, vision):
+def test_others_go_on_while_a_image_is_encoded_and_a_bad_one_ends_its_own_job(bench, vision):
     bad, good, text = bench.add(showing(b"bad")), bench.add(showing(b"red")), bench.add(job())
     finish(bench, text)
     assert not (bad.done or good.tokens)
@@ -63,7 +63,7 @@ def test_others_go_on_while_a_picture_is_encoded_and_a_bad_one_ends_its_own_job(
     assert (type(bad.error), good.error, bench.scheduler.kv_usage) == (RequestError, None, 0)
 
 
-def test_only_the_same_picture_shares_blocks_or_an_encoding(bench, vision):
+def test_only_the_same_image_shares_blocks_or_an_encoding(bench, vision):
     vision.may_finish.set()
     for each in (
         showing(b"red"),
@@ -72,8 +72,8 @@ def test_only_the_same_picture_shares_blocks_or_an_encoding(bench, vision):
         showing(b"red", fields={"cache_salt": "a"}),
     ):
         finish(bench, bench.add(each))
-    spans = [span for batch in bench.network.batches for span in batch if span.pictures]
-    assert [(span.owner, span.pictures[0].features.file) for span in spans] == [
+    spans = [span for batch in bench.network.batches for span in batch if span.images]
+    assert [(span.owner, span.images[0].features.file) for span in spans] == [
         (0, b"red"),
         (1, b"blue"),
         (3, b"red"),

@@ -1,4 +1,4 @@
-"""SmolVLM on each engine. To be quick, a picture is one tile here; by default it is 17."""
+"""SmolVLM on each engine. To be quick, an image is one tile here; by default it is 17."""
 
 import asyncio
 import json
@@ -10,8 +10,8 @@ import pytest
 
 from tests.support import vllm
 from tests.support.commands import serve
+from tests.support.images import CHAT, MESSAGES, RESPONSES, claiming, part, saved, user
 from tests.support.models import SMOLVLM, smolvlm
-from tests.support.pictures import CHAT, MESSAGES, RESPONSES, claiming, part, saved, user
 from tests.support.server import serving
 from wholeturn.assembly import service_for
 from wholeturn.assembly.flags import from_command_line
@@ -21,7 +21,7 @@ from wholeturn.engines.vllm import VllmLaunch
 ONE_TILE = "--mm-processor-kwargs", '{"do_image_splitting": false}', "--max-model-len", "1024"
 ON_VLLM = *vllm.CPU_FLAGS, "--skip-mm-profiling"
 SLOW_VLLM = pytest.param("vllm", marks=[pytest.mark.slow, vllm.needs_vllm])
-QUESTION = {"type": "text", "text": "What colour is this picture?"}
+QUESTION = {"type": "text", "text": "What colour is this image?"}
 COLOURS = ["red", "blue", "green"]
 
 
@@ -42,7 +42,7 @@ def service(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "vllm":
             settings = replace(
-                settings, engine=VllmLaunch((SMOLVLM, *ONE_TILE, *ON_VLLM), python=vllm.PYTHON, pictures=True)
+                settings, engine=VllmLaunch((SMOLVLM, *ONE_TILE, *ON_VLLM), python=vllm.PYTHON, images=True)
             )
             for name, value in vllm.REAL_WEIGHTS.items():
                 patch.setenv(name, value)
@@ -72,7 +72,7 @@ def value(answer, index=0):
     return json.loads(answer["choices"][index]["message"]["content"])
 
 
-async def test_pictures_sent_at_once_each_get_their_own_answer(http):
+async def test_images_sent_at_once_each_get_their_own_answer(http):
     schema = shaped(colour={"enum": COLOURS})
     for _ in range(2):
         answers = await asyncio.gather(*(ask(http, colour, **schema, n=2) for colour in COLOURS))
@@ -80,8 +80,8 @@ async def test_pictures_sent_at_once_each_get_their_own_answer(http):
     assert all(each["usage"]["prompt_tokens"] > 64 for each in answers)
 
 
-async def test_the_next_turn_finds_the_picture_in_the_cache(http):
-    history = [user(part(saved()), QUESTION, "Think of the whole picture. " * 12)]
+async def test_the_next_turn_finds_the_image_in_the_cache(http):
+    history = [user(part(saved()), QUESTION, "Think of the whole image. " * 12)]
     await ask(http, messages=history, max_tokens=1)
     later = await ask(
         http, messages=[*history, {"role": "assistant", "content": "Red."}, user("Sure?")], max_tokens=1
@@ -131,10 +131,10 @@ async def test_an_answer_resumes_after_an_illegal_token(http, service, monkeypat
 
     monkeypatch.setattr(service.engine, "generate", faulty)
     assert value(await ask(http, "blue", **shaped(colour={"enum": COLOURS}))) == {"colour": "blue"}
-    assert len(jobs) == 2 and jobs[1].generated and jobs[1].pictures == jobs[0].pictures
+    assert len(jobs) == 2 and jobs[1].generated and jobs[1].images == jobs[0].images
 
 
-async def test_a_picture_that_claims_to_be_vast_is_refused_beside_a_neighbour(http):
+async def test_a_image_that_claims_to_be_vast_is_refused_beside_a_neighbour(http):
     vast = http.post(CHAT, json={"messages": [user(part(claiming(50_000, 50_000)))]})
     neighbour, refused = await asyncio.gather(ask(http), vast)
     assert refused.status_code == 400 and "--max-image-pixels" in refused.text
@@ -143,7 +143,7 @@ async def test_a_picture_that_claims_to_be_vast_is_refused_beside_a_neighbour(ht
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["local", SLOW_VLLM])
-async def test_the_command_needs_no_flag_for_pictures(engine):
+async def test_the_command_needs_no_flag_for_images(engine):
     rig = {"python": vllm.PYTHON, "environment": vllm.REAL_WEIGHTS} if engine == "vllm" else {}
     with serve(SMOLVLM, *((*ONE_TILE, *ON_VLLM, "--api-server-count", 2) if rig else ()), **rig) as server:
         async with httpx.AsyncClient(base_url=server.url, timeout=900) as http:

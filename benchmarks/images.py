@@ -1,6 +1,6 @@
-"""A question about a picture, through the embedded engine and through transformers' `generate`.
+"""A question about an image, through the embedded engine and through transformers' `generate`.
 
-python -m benchmarks.pictures [--one-tile]
+python -m benchmarks.images [--one-tile]
 
 Both run in float32, one after the other, and are warmed up on text. Memory is the peak of the proportional
 set size, summed over all of a side's processes. CPU time says more than wall time on a busy machine.
@@ -20,18 +20,18 @@ import psutil
 from PIL import Image, ImageDraw
 
 from tests.support.commands import running, serve
+from tests.support.images import CHAT, claiming, part, saved, user
 from tests.support.models import SMOLVLM
-from tests.support.pictures import CHAT, claiming, part, saved, user
 
-QUESTION, NEW_TOKENS = "Describe this picture.", 32
+QUESTION, NEW_TOKENS = "Describe this image.", 32
 PROCESSOR = {"do_image_splitting": False} if "--one-tile" in sys.argv else {}
 
 
-def picture() -> bytes:
-    draw = ImageDraw.Draw(image := Image.new("RGB", (640, 480), "white"))
+def image() -> bytes:
+    draw = ImageDraw.Draw(canvas := Image.new("RGB", (640, 480), "white"))
     draw.ellipse((60, 60, 300, 300), "red")
     draw.text((340, 340), "OPEN", "blue", font_size=80)
-    return saved(image)
+    return saved(canvas)
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def generate():
     model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype="float32")
     model.generate(**processor(text="Hello", return_tensors="pt"), max_new_tokens=2)
     messages = [user({"type": "image"}, {"type": "text", "text": QUESTION})]
-    file, times = picture(), [(time.perf_counter(), time.process_time())]
+    file, times = image(), [(time.perf_counter(), time.process_time())]
 
     def note_time(_, scores):
         times.append((time.perf_counter(), time.process_time()))
@@ -79,7 +79,7 @@ def generate():
 
 def theirs():
     figures = {}
-    with running(sys.executable, "-m", "benchmarks.pictures", "--peer", *sys.argv[1:]) as peer:
+    with running(sys.executable, "-m", "benchmarks.images", "--peer", *sys.argv[1:]) as peer:
         with watching_memory(peer, figures):
             peer.process.wait()
         return figures | json.loads(re.search("^figures (.*)", peer.log, re.MULTILINE)[1])
@@ -98,11 +98,11 @@ def ours():
         def cpu_s():
             return sum(sum(process.cpu_times()[:2]) for process in server.family())
 
-        body = {"messages": [user(part(picture()), QUESTION)], "temperature": 0, "max_tokens": NEW_TOKENS}
+        body = {"messages": [user(part(image()), QUESTION)], "temperature": 0, "max_tokens": NEW_TOKENS}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         started_cpu_s, started_s = cpu_s(), time.perf_counter()
         with http.stream("POST", CHAT, json=body) as answer:
-            asked_s = time.perf_counter()  # the picture is being encoded now
+            asked_s = time.perf_counter()  # the image is being encoded now
             assert (
                 http.post(CHAT, json={"messages": [user(part(claiming(50_000, 50_000)))]}).status_code == 400
             )
@@ -123,7 +123,7 @@ def main():
     peer, own = theirs(), ours()
     for name in ("first_token_s", "first_token_cpu_s", "peak_mib", "prompt_tokens"):
         print(f"{name}: {own[name]:.1f} against {peer[name]:.1f}, {own[name] / peer[name]:.2f} times")
-    print(f"a vast picture refused in {own['refusal_s']:.3f} s, a neighbour in {own['neighbour_s']:.2f} s")
+    print(f"a vast image refused in {own['refusal_s']:.3f} s, a neighbour in {own['neighbour_s']:.2f} s")
     print(f"the same text: {own['text'] == peer['text']}\n{own['text']!r}\n{peer['text']!r}")
 
 

@@ -1,4 +1,4 @@
-"""Where pictures stand in the prompt, what they count for, and what happens past a limit."""
+"""Where images stand in the prompt, what they count for, and what happens past a limit."""
 
 import io
 import json
@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 import wholeturn
+from tests.support.images import CHAT, MESSAGES, RESPONSES, part, saved, user
 from tests.support.models import mistral_folder, smollm2, smolvlm, stand_in_folder
-from tests.support.pictures import CHAT, MESSAGES, RESPONSES, part, saved, user
-from tests.support.scripted import PICTURE_TOKENS, scripted_service
+from tests.support.scripted import IMAGE_TOKENS, scripted_service
 from wholeturn.assembly.flags import from_command_line
 from wholeturn.assembly.settings import read_settings
 from wholeturn.core.errors import SetupError
@@ -22,14 +22,14 @@ COLOURS = {(255, 0, 0): "red", (0, 0, 255): "blue", (0, 255, 0): "lime"}
 
 
 def prompt_of(http):
-    """The last prompt, with each picture's tokens replaced by its colour."""
+    """The last prompt, with each image's tokens replaced by its colour."""
     job, spell = http.engine.jobs[-1], http.engine.model.vocabulary.spell
     text, read = "", 0
-    for picture in job.pictures:
-        assert job.prompt[picture.start : picture.end] == (picture.placeholder,) * PICTURE_TOKENS
-        colour = COLOURS[Image.open(io.BytesIO(picture.file.data)).getpixel((0, 0))]
-        text += f"{spell(job.prompt[read : picture.start]).decode()}({colour})"
-        read = picture.end
+    for image in job.images:
+        assert job.prompt[image.start : image.end] == (image.placeholder,) * IMAGE_TOKENS
+        colour = COLOURS[Image.open(io.BytesIO(image.file.data)).getpixel((0, 0))]
+        text += f"{spell(job.prompt[read : image.start]).decode()}({colour})"
+        read = image.end
     return text + spell(job.prompt[read:]).decode()
 
 
@@ -49,7 +49,7 @@ def after_a_call(path, *parts):
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
-async def test_pictures_keep_their_places_in_messages_and_results(seeing, path):
+async def test_images_keep_their_places_in_messages_and_results(seeing, path):
     field = "input" if path == RESPONSES else "messages"
     async with seeing() as http:
         await http.ask(path, **{field: [user("One", part(RED, path), "two", part(BLUE, path), "end")]})
@@ -60,17 +60,17 @@ async def test_pictures_keep_their_places_in_messages_and_results(seeing, path):
 
 async def test_counts_and_the_context_check_take_in_the_expanded_prompt(seeing):
     body = {"messages": [user(part(RED), "Hm?")]}
-    async with seeing(context_tokens=PICTURE_TOKENS + 20) as http:
+    async with seeing(context_tokens=IMAGE_TOKENS + 20) as http:
         used = (await http.ask(CHAT, **body, n=2)).json()["usage"]["prompt_tokens"]
         counted = (await http.ask(f"{MESSAGES}/count_tokens", **body)).json()["input_tokens"]
         tokens = (await http.ask("/tokenize", **body)).json()["tokens"]
         full = await http.ask(CHAT, messages=[user(part(RED), part(BLUE))])
     job = http.engine.jobs[-1]
-    assert (tuple(tokens), counted, used + job.max_new_tokens) == (job.prompt, used, PICTURE_TOKENS + 20)
-    assert used > PICTURE_TOKENS and full.json()["error"]["code"] == "context_length_exceeded"
+    assert (tuple(tokens), counted, used + job.max_new_tokens) == (job.prompt, used, IMAGE_TOKENS + 20)
+    assert used > IMAGE_TOKENS and full.json()["error"]["code"] == "context_length_exceeded"
 
 
-async def test_beside_a_picture_a_schema_is_shown_only_if_it_describes_something(seeing):
+async def test_beside_a_image_a_schema_is_shown_only_if_it_describes_something(seeing):
     async with seeing() as http:
         for schema in ({"enum": ["red"]}, {"enum": ["red"], "description": "The wall's colour"}):
             await http.ask(CHAT, messages=[user(part(RED))], structured_outputs={"json": schema})
@@ -81,10 +81,10 @@ async def test_text_that_spells_the_placeholder_stays_text(seeing):
     async with seeing() as http:
         await http.ask(CHAT, messages=[user("<image><fake_token_around_image>", part(RED), "<image>")])
     assert "<image><fake_token_around_image>(red)<image>" in prompt_of(http)
-    assert http.engine.jobs[-1].prompt.count(smolvlm().picture_placeholder) == PICTURE_TOKENS
+    assert http.engine.jobs[-1].prompt.count(smolvlm().image_placeholder) == IMAGE_TOKENS
 
 
-async def test_a_picture_is_known_by_its_bytes_and_prepared_once(seeing):
+async def test_a_image_is_known_by_its_bytes_and_prepared_once(seeing):
     async with seeing() as http:
         history = [user(part(RED) | {"uuid": "same"})]
         await http.ask(CHAT, messages=history)
@@ -96,10 +96,10 @@ async def test_a_picture_is_known_by_its_bytes_and_prepared_once(seeing):
     ("options", "flag"),
     [
         ({"media": {"limit_mm_per_prompt": {"image": 2}}}, "--limit-mm-per-prompt"),
-        ({"image_cache_bytes": 2 * (8 * PICTURE_TOKENS + 250)}, "--image-cache-bytes"),
+        ({"image_cache_bytes": 2 * (8 * IMAGE_TOKENS + 250)}, "--image-cache-bytes"),
     ],
 )
-async def test_past_a_limit_new_pictures_are_refused_and_old_ones_give_way(seeing, options, flag):
+async def test_past_a_limit_new_images_are_refused_and_old_ones_give_way(seeing, options, flag):
     async with seeing(**options) as http:
         error = (await http.ask(CHAT, messages=[user(part(RED), part(BLUE), part(LIME))])).json()["error"]
         later = await http.ask(CHAT, messages=[user(part(RED), part(BLUE)), ANSWER, user(part(LIME))])
@@ -109,7 +109,7 @@ async def test_past_a_limit_new_pictures_are_refused_and_old_ones_give_way(seein
     assert "(lime)" in prompt_of(http)
 
 
-async def test_a_broken_picture_in_the_history_does_not_end_the_session(seeing):
+async def test_a_broken_image_in_the_history_does_not_end_the_session(seeing):
     async with seeing() as http:
         new = await http.ask(CHAT, messages=[user("Hm", part(RED[:60]))])
         old = await http.ask(CHAT, messages=after_a_call(CHAT, part(RED[:60]), part(BLUE)))
@@ -124,7 +124,7 @@ async def test_audio_and_video_are_refused_by_name(seeing, kind):
     assert answer.status_code == 400 and kind in answer.json()["error"]["message"]
 
 
-async def test_mistral_common_places_pictures_without_opening_any(seeing, tmp_path):
+async def test_mistral_common_places_images_without_opening_any(seeing, tmp_path):
     model = load_model(ModelSource(str(mistral_folder(tmp_path, 3, sees=True))))
     async with seeing(model=model) as http:
         await http.ask(CHAT, messages=[user("[IMG]", part(RED), "and", part(BLUE))], max_tokens=1)
@@ -140,11 +140,11 @@ async def test_mistral_common_places_pictures_without_opening_any(seeing, tmp_pa
         ("gemma-4", "gemma4", ("", "<|image|>", "")),
     ],
 )
-async def test_real_templates_place_pictures(seeing, shared, tmp_path, template, family, marks):
+async def test_real_templates_place_images(seeing, shared, tmp_path, template, family, marks):
     source = min((shared / "formats/templates").glob(f"{template}*")).read_text(encoding="utf-8")
     folder = stand_in_folder(tmp_path, family, source, [mark for mark in marks if mark])
     text_only = load_model(ModelSource(str(folder)))
-    assert text_only.picture_placeholder is None
+    assert text_only.image_placeholder is None
     sight = {"vision_config": {"depth": 1}, "image_token_id": text_only.vocabulary.control[marks[1]]}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_bytes()) | sight))
     async with seeing(model=load_model(ModelSource(str(folder)))) as http:
@@ -177,8 +177,8 @@ def test_the_flags_are_vllms(tmp_path):
         return read_settings(from_command_line(["M", "--upstream", "unix:x", *words.split()])).media
 
     given = media("--limit-mm-per-prompt.image 3 --allowed-media-domains a.test b.test")
-    assert (given.max_pictures, given.allowed_media_domains) == (3, ("a.test", "b.test"))
-    assert media('--limit-mm-per-prompt {"image":{"count":2},"video":0}').max_pictures == 2
+    assert (given.max_images, given.allowed_media_domains) == (3, ("a.test", "b.test"))
+    assert media('--limit-mm-per-prompt {"image":{"count":2},"video":0}').max_images == 2
     for wrong in (
         "--allowed-media-domains https://a.test/",
         f"--allowed-local-media-path {tmp_path}/no",

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.models import mistral, smolvlm
-from wholeturn.core.job import Job, MaskRules, PictureFile, PlacedPicture
+from wholeturn.core.job import ImageFile, Job, MaskRules, PlacedImage
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Sampling
 from wholeturn.engines.remote.client import Visit
@@ -30,11 +30,11 @@ class Recorder:
         (lambda: mistral("spm"), 3, (1, 10, 12, 2, 10, 13, 3)),
     ],
 )
-async def test_a_picture_is_expanded_exactly_once(model, tokens_in_a_mark, sent):
-    http, file = Recorder(tokens_in_a_mark), PictureFile(b"\x89PNG", b"")
+async def test_a_image_is_expanded_exactly_once(model, tokens_in_a_mark, sent):
+    http, file = Recorder(tokens_in_a_mark), ImageFile(b"\x89PNG", b"")
     client = VllmClient(Visit(http, model().tokenizer, Limits(), None), [{"max_model_len": 99}])
-    pictures = PlacedPicture(file, 1, 3, 10), PlacedPicture(file, 4, 6, 10)
-    job = Job("a", (1, 10, 12, 2, 10, 13), (3,), 5, MaskRules((0,)), Sampling(), pictures=pictures)
+    images = PlacedImage(file, 1, 3, 10), PlacedImage(file, 4, 6, 10)
+    job = Job("a", (1, 10, 12, 2, 10, 13), (3,), 5, MaskRules((0,)), Sampling(), images=images)
     assert [step async for step in client.complete(job)] == []
     assert http.body["token_ids"] == sent
     assert http.body["content_parts"] == [{"type": "image_url", "url": "data:image/png;base64,iVBORw=="}] * 2

@@ -1,4 +1,4 @@
-"""Pictures as people save them."""
+"""Images as people save them."""
 
 import base64
 import io
@@ -8,10 +8,10 @@ import struct
 import pytest
 from PIL import ExifTags, Image
 
-from tests.support.pictures import claiming, data_url, saved
+from tests.support.images import claiming, data_url, saved
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
-from wholeturn.pictures.decoding import decode
+from wholeturn.images.decoding import decode
 
 RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
 NOISE = Image.frombytes("RGB", (64, 64), random.Random(0).randbytes(64 * 64 * 3))
@@ -63,7 +63,7 @@ def test_a_photograph_is_turned_upright_once(format):
     assert image.getpixel((16, 8)) == pytest.approx(RED, abs=3)
 
 
-def test_every_spelling_of_base64_gives_the_same_picture():
+def test_every_spelling_of_base64_gives_the_same_image():
     data = saved(NOISE)
     plain = base64.b64encode(data).decode()
     spellings = (
@@ -91,16 +91,16 @@ def test_every_spelling_of_base64_gives_the_same_picture():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_picture_is_refused_with_its_cause(source, limits, said):
+def test_a_bad_image_is_refused_with_its_cause(source, limits, said):
     with pytest.raises(RequestError, match=said):
         read(source, **limits)
 
 
-def test_a_huge_picture_is_shrunk_to_what_a_processor_would_keep():
+def test_a_huge_image_is_shrunk_to_what_a_processor_would_keep():
     assert read(saved(Image.new("1", (8192, 2304)))).size == pytest.approx((7723, 2172), abs=2)
 
 
-def test_damage_anywhere_gives_a_picture_or_a_refusal():
+def test_damage_anywhere_gives_a_image_or_a_refusal():
     rng, outcomes = random.Random(0), set()
     for _ in range(300):
         data = bytearray(rng.choice(list(FILES.values()))[0])

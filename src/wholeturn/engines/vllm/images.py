@@ -1,4 +1,4 @@
-"""Pictures on vLLM. /v1/completions takes none, so a job that has any goes to the route for split serving.
+"""Images on vLLM. /v1/completions takes none, so a job that has any goes to the route for split serving.
 
 vLLM would fetch any URL and trust any `uuid` as a cache key, so it gets only data URLs and never a uuid.
 """
@@ -7,20 +7,20 @@ import base64
 from typing import Any
 
 from wholeturn.core.errors import RequestError
-from wholeturn.core.job import Job, PictureFile, TokenScore
+from wholeturn.core.job import ImageFile, Job, TokenScore
 from wholeturn.engines.remote.connection import UNREADABLE, Connection, ServerError
 
 ROUTE = "/inference/v1/generate"
 
 
-def data_url(picture: PictureFile) -> str:
-    kind = "png" if picture.data.startswith(b"\x89PNG") else "jpeg"
-    return f"data:image/{kind};base64,{base64.b64encode(picture.data).decode()}"
+def data_url(image: ImageFile) -> str:
+    kind = "png" if image.data.startswith(b"\x89PNG") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(image.data).decode()}"
 
 
-async def expand(http: Connection, picture: PictureFile) -> tuple[int, ...]:
-    """Has vLLM render a message that holds only the picture. Its encoder does not run for that."""
-    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url(picture)}}]}
+async def expand(http: Connection, image: ImageFile) -> tuple[int, ...]:
+    """Has vLLM render a message that holds only the image. Its encoder does not run for that."""
+    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url(image)}}]}
     body = {"messages": [message], "max_tokens": 1, "mm_payload": "none"}  # or the tensors would come too
     try:
         rendered = await http.json("/v1/chat/completions/render", body)
@@ -35,7 +35,7 @@ async def expand(http: Connection, picture: PictureFile) -> tuple[int, ...]:
 
 
 async def uses_mistral_common(http: Connection) -> bool:
-    """vLLM then wants pictures already expanded. A model may ship both tokenizers, and it chooses by itself.
+    """vLLM then wants images already expanded. A model may ship both tokenizers, and it chooses by itself.
 
     mistral-common never reads a control token from text.
     """
@@ -45,9 +45,9 @@ async def uses_mistral_common(http: Connection) -> bool:
 def unexpanded(job: Job) -> tuple[int, ...]:
     """The prompt as the template wrote it. vLLM expands each placeholder, and would do so a second time."""
     tokens, read = list[int](), 0
-    for picture in job.pictures:
-        tokens += (*job.prompt[read : picture.start], picture.placeholder)
-        read = picture.end
+    for image in job.images:
+        tokens += (*job.prompt[read : image.start], image.placeholder)
+        read = image.end
     return (*tokens, *job.prompt[read:])
 
 

@@ -35,8 +35,8 @@ from wholeturn.core.request import Constraint
 from wholeturn.core.source import ModelSource
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.loading import load_model
-from wholeturn.turn.contract import draw_up
-from wholeturn.turn.offer import Terms
+from wholeturn.planning.compiling import draw_up
+from wholeturn.planning.tool_admission import Terms
 
 ALONE, OURS = "the engine alone", "wholeturn"
 CONTEXT_TOKENS, CLIENTS = 4096, 8

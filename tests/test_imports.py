@@ -16,6 +16,7 @@ LAYERS = [
     {"formats"},
     {"model", "constraints"},
     {"grammar"},
+    {"parsing", "planning"},
     {"turn", "engines"},
     {"service"},
     {"api", "probe"},

@@ -20,10 +20,10 @@ from wholeturn.core.events import Finished
 from wholeturn.core.limits import Limits
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, Constraint, Message, Request
-from wholeturn.turn.contract import draw_up
-from wholeturn.turn.offer import Terms
-from wholeturn.turn.plan import Plan
-from wholeturn.turn.prompt import Prompt
+from wholeturn.planning.compiling import draw_up
+from wholeturn.planning.plan import Plan
+from wholeturn.planning.prompt import Prompt
+from wholeturn.planning.tool_admission import Terms
 
 SPACINGS = [{}, {"separators": (",", ":")}, {"indent": 2}, {"indent": "\t"}, {"indent": 4}]
 

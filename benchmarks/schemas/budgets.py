@@ -19,10 +19,10 @@ from wholeturn.core.request import Chat, Constraint, Message, Request
 from wholeturn.core.source import ModelSource
 from wholeturn.grammar.guide import Compiler, allowed_tokens
 from wholeturn.model.loading import load_model
-from wholeturn.turn.contract import draw_up
-from wholeturn.turn.offer import Terms
-from wholeturn.turn.plan import Plan
-from wholeturn.turn.prompt import Prompt
+from wholeturn.planning.compiling import draw_up
+from wholeturn.planning.plan import Plan
+from wholeturn.planning.prompt import Prompt
+from wholeturn.planning.tool_admission import Terms
 from wholeturn.turn.turn import Turn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,7 +11,7 @@ from wholeturn.constraints import admit
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Constraint, Tool, ToolCall
 from wholeturn.formats.layout import Layout
-from wholeturn.turn.offer import Terms, admit_offered
+from wholeturn.planning.tool_admission import Terms, admit_offered
 
 PATCH = r"""
 start: "*** Begin" LF hunk+ "*** End" LF?  // a comment

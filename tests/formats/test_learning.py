@@ -21,7 +21,7 @@ from wholeturn.formats.learning.turns import Tokens
 from wholeturn.model import bounded
 from wholeturn.model.choosing import Evidence, choose_format
 from wholeturn.model.loading import load_model
-from wholeturn.turn.prompt import render_prompt
+from wholeturn.planning.prompt import render_prompt
 
 STRING = {"type": "string"}
 STOPS = {"type": "array", "items": tool("", town=STRING, nights={"type": "integer"}).parameters}

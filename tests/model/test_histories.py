@@ -14,7 +14,7 @@ from tests.support.models import mistral, smollm2
 from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
 from wholeturn.core.source import ModelSource
 from wholeturn.model.loading import load_model
-from wholeturn.turn.prompt import render_prompt
+from wholeturn.planning.prompt import render_prompt
 
 LOOK = Tool("look", "Looks.", {"type": "object", "properties": {"place": {"type": "string"}}})
 QUOTES = [

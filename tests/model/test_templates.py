@@ -11,7 +11,7 @@ from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
 from wholeturn.core.source import ModelSource
 from wholeturn.formats.catalog import families
 from wholeturn.model.loading import load_model
-from wholeturn.turn.prompt import render_prompt
+from wholeturn.planning.prompt import render_prompt
 
 FAMILIES = {
     "deepseek_v3": "deepseek-r1 deepseek-r1-vllm deepseek-v3-0324 deepseek-v3-vllm",

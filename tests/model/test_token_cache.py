@@ -9,7 +9,7 @@ import pytest
 from tests.support.models import mistral, smollm2
 from wholeturn.core.request import Chat, Message, RawPrompt, Request
 from wholeturn.model.token_cache import TokenCache
-from wholeturn.turn.prompt import render_prompt
+from wholeturn.planning.prompt import render_prompt
 
 BITS = [
     "don't",

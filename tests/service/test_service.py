@@ -23,7 +23,7 @@ from wholeturn.core.request import (
     Stopping,
     Tool,
 )
-from wholeturn.turn.offer import Terms
+from wholeturn.planning.tool_admission import Terms
 
 NOTE = Constraint("json", tool("note", text={"type": "string"}).parameters)
 COUNTING = '{"text": "' + " ".join(map(str, range(2000)))

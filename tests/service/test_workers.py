@@ -11,7 +11,7 @@ import pytest
 from tests.support.scripted import scripted_service
 from wholeturn.core.limits import MIB
 from wholeturn.core.request import Chat, Constraint, Message, Request, Tool
-from wholeturn.service.planning import PreparationFailed, WorkerLost
+from wholeturn.service.tasks import PreparationFailed, WorkerLost
 
 
 class Trap:

@@ -23,7 +23,7 @@ from wholeturn.core.events import Failed, Finished
 from wholeturn.core.limits import Limits
 from wholeturn.core.policy import Policy
 from wholeturn.service import Service
-from wholeturn.service.planning import PreparationFailed, WorkerLost
+from wholeturn.service.tasks import PreparationFailed, WorkerLost
 from wholeturn.service.workers import WorkerPool
 
 FAMILIES = ["glm47", "mistral_v13", "llama3_json", "hermes", "qwen3_xml", "gemma4", "harmony", "pythonic"]

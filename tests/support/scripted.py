@@ -11,7 +11,7 @@ from wholeturn.core.limits import Limits
 from wholeturn.engines import EngineInfo, EngineStatus
 from wholeturn.grammar.guide import allowed_tokens
 from wholeturn.service import Service
-from wholeturn.service.planning import Workshop
+from wholeturn.service.tasks import Workshop
 
 IMAGE_TOKENS = 40
 

@@ -12,10 +12,10 @@ from wholeturn.core.job import Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.policy import Extras, Policy
 from wholeturn.core.request import Chat, Constraint, Message, Request, Stopping, Tool
-from wholeturn.turn.contract import draw_up
-from wholeturn.turn.offer import Terms
-from wholeturn.turn.plan import Plan
-from wholeturn.turn.prompt import Prompt
+from wholeturn.planning.compiling import draw_up
+from wholeturn.planning.plan import Plan
+from wholeturn.planning.prompt import Prompt
+from wholeturn.planning.tool_admission import Terms
 from wholeturn.turn.turn import Turn
 
 _contracts = {}

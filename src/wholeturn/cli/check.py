@@ -11,7 +11,7 @@ from wholeturn.cli.documents import as_request, read_document
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
-from wholeturn.turn.examining import Budget, Report, examine
+from wholeturn.planning.check import Budget, Report, examine
 
 _SHOWN_CHARS = 2000
 
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
 def _budget_for(name: str) -> Budget:
     # These load transformers, which a check with no model can do without.
     from wholeturn.model.loading import load_model
-    from wholeturn.service.planning import Workshop
+    from wholeturn.service.tasks import Workshop
 
     return Workshop(load_model(ModelSource(name)), Limits()).least_budget
 

@@ -31,7 +31,7 @@ from wholeturn.extract.running import Survey, extract, survey
 from wholeturn.library import LLM
 from wholeturn.library.question import Options, Question
 from wholeturn.model.tool_schemas import target
-from wholeturn.turn.examining import examine
+from wholeturn.planning.check import examine
 
 _AGAIN = "Run the same command again to go on."
 

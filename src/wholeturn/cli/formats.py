@@ -19,10 +19,10 @@ from wholeturn.model.choosing import ODD_SAMPLES, misread_samples
 from wholeturn.model.habits import SAMPLE_ARGUMENTS, SAMPLE_TOOL
 from wholeturn.model.loading import Model, evidence_of, load_model
 from wholeturn.model.vocabulary import Vocabulary
-from wholeturn.turn.contract import draw_up
-from wholeturn.turn.offer import Terms
-from wholeturn.turn.plan import Plan
-from wholeturn.turn.prompt import render_prompt
+from wholeturn.planning.compiling import draw_up
+from wholeturn.planning.plan import Plan
+from wholeturn.planning.prompt import render_prompt
+from wholeturn.planning.tool_admission import Terms
 from wholeturn.turn.turn import Turn
 
 _CONTEXT_TOKENS = 1 << 16

@@ -159,7 +159,7 @@ def _round_trip(format: Format, turns: Turns, framing: Framing) -> dict[str, str
     samples = framing.checkable(turns, format)
     given = {"format": format.model_dump(), "tokens": tokens, "header": turns.header, "turns": samples}
     try:
-        return dict(run_bounded("wholeturn.turn.round_trip", given))
+        return dict(run_bounded("wholeturn.parsing.round_trip", given))
     except WorkerFailed as error:
         return dict.fromkeys(samples, f"the round trip failed: {error}")
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from cachetools import LRUCache, TTLCache
 
 from wholeturn.core.limits import Limits
-from wholeturn.service.planning import digest
-from wholeturn.turn.plan import Plan
+from wholeturn.planning.plan import Plan
+from wholeturn.service.tasks import digest
 
 _TRAITS_KEPT = 1 << 16
 

@@ -12,8 +12,10 @@ from wholeturn.constraints import JsonChecker
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import NamedTool, Tool
+from wholeturn.planning.compiling import Contract
+from wholeturn.planning.tool_admission import Terms
 from wholeturn.service.metrics import Metrics
-from wholeturn.service.planning import (
+from wholeturn.service.tasks import (
     Commission,
     PackedTool,
     ToolBatch,
@@ -23,8 +25,6 @@ from wholeturn.service.planning import (
     time_limit_s,
     tool_key,
 )
-from wholeturn.turn.contract import Contract
-from wholeturn.turn.offer import Terms
 
 # The memory of a checker against its pickle, and of a contract against its grammar: rough, high guesses.
 _BYTES_A_BYTE, _BYTES_A_TOOL, _BYTES_AN_ENTRY = 16, 8 * 1024, 128 * 1024

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from wholeturn.core.errors import EngineUnavailable, SetupError
 from wholeturn.core.limits import Limits
 from wholeturn.model.loading import Model
-from wholeturn.service.planning import PreparationFailed
+from wholeturn.service.tasks import PreparationFailed
 from wholeturn.service.worker_main import HEADER, NUMBER, frame
 
 logger = logging.getLogger(__name__)

@@ -20,8 +20,8 @@ from wholeturn.core.request import Chat, ImageInput
 from wholeturn.engines import Engine
 from wholeturn.images.fetching import fetch
 from wholeturn.model.blindness import just_attached, with_images
-from wholeturn.service.planning import Workers
-from wholeturn.turn.prompt import Prompt
+from wholeturn.planning.prompt import Prompt
+from wholeturn.service.tasks import Workers
 
 _AT_ONCE = 4  # of one request's images, so that those of others get their turn
 _DATA_URL = re.compile(r"\s*data:", re.IGNORECASE)

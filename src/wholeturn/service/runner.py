@@ -23,13 +23,13 @@ from wholeturn.core.limits import Limits
 from wholeturn.engines import Engine, Repair
 from wholeturn.engines.threads import Offload, in_thread
 from wholeturn.grammar.guide import Compiler
+from wholeturn.planning.plan import Plan
 from wholeturn.service.blame import Trait
 from wholeturn.service.contracts import Entry
 from wholeturn.service.ledger import Ledger
 from wholeturn.service.metrics import Metrics
-from wholeturn.service.planning import time_limit_s
 from wholeturn.service.reply import Reply
-from wholeturn.turn.plan import Plan
+from wholeturn.service.tasks import time_limit_s
 from wholeturn.turn.turn import Turn
 
 logger = logging.getLogger(__name__)

@@ -17,21 +17,21 @@ from wholeturn.engines import Engine, EngineInfo
 from wholeturn.engines.threads import Offload
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.loading import Model
+from wholeturn.planning.check import Report
+from wholeturn.planning.plan import Plan
+from wholeturn.planning.prompt import Prompt
+from wholeturn.planning.schema_prompt import brief
+from wholeturn.planning.tool_admission import Terms
 from wholeturn.service.blame import Trait, traits_of
 from wholeturn.service.checks import check_request, check_token_ids
 from wholeturn.service.contracts import Contracts, Entry
 from wholeturn.service.gallery import Gallery
 from wholeturn.service.ledger import Books, Ledger, Load, LocalLedger
 from wholeturn.service.metrics import Metrics
-from wholeturn.service.planning import Examination, WorkerLost, Workers, time_limit_s
 from wholeturn.service.reply import Reply
 from wholeturn.service.runner import Choice, Runner
+from wholeturn.service.tasks import Examination, WorkerLost, Workers, time_limit_s
 from wholeturn.service.workers import WorkerPool
-from wholeturn.turn.briefing import brief
-from wholeturn.turn.examining import Report
-from wholeturn.turn.offer import Terms
-from wholeturn.turn.plan import Plan
-from wholeturn.turn.prompt import Prompt
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from wholeturn.core import heap
 from wholeturn.core.errors import RequestError, WholeturnError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, Constraint, Message, Request
-from wholeturn.service.planning import Commission, Workshop
-from wholeturn.turn.offer import Terms
+from wholeturn.planning.tool_admission import Terms
+from wholeturn.service.tasks import Commission, Workshop
 
 HEADER = struct.Struct("!Qd")  # the size of what follows, then the CPU seconds that it may take
 # To the forking process: 0 and a socket to make a worker, or a worker's id to end it.

@@ -20,7 +20,7 @@ from wholeturn.core.limits import MIB, Limits
 from wholeturn.core.request import ImageInput, Request
 from wholeturn.model.loading import Model
 from wholeturn.service.forker import Forker, Worker
-from wholeturn.service.planning import (
+from wholeturn.service.tasks import (
     Commission,
     PreparationFailed,
     Task,

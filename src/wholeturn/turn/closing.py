@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from wholeturn.constraints import JsonChecker, Witness
-from wholeturn.turn.parser import Phase
-from wholeturn.turn.plan import Plan
+from wholeturn.parsing.parser import Phase
+from wholeturn.planning.plan import Plan
 from wholeturn.turn.transcript import Transcript
 from wholeturn.turn.value import Value
 

@@ -9,10 +9,10 @@ from bisect import bisect_left
 from dataclasses import replace
 
 from wholeturn.constraints import JsonChecker, Witness
+from wholeturn.planning.plan import Plan
 from wholeturn.schema.complete.partial import Scalar, members_of
 from wholeturn.schema.track.tracker import Foothold, Tracker
 from wholeturn.turn.closing import MAX_SEARCHES, Close, Closer
-from wholeturn.turn.plan import Plan
 from wholeturn.turn.steering import Helm, Steer
 from wholeturn.turn.transcript import Transcript
 from wholeturn.turn.value import Value, allowance_tokens

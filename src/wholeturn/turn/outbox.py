@@ -19,7 +19,7 @@ from wholeturn.core.events import (
 from wholeturn.core.job import TokenScore
 from wholeturn.core.request import ToolCall
 from wholeturn.formats.ids import new_call_id
-from wholeturn.turn.plan import Plan
+from wholeturn.planning.plan import Plan
 from wholeturn.turn.stops import StopStrings
 from wholeturn.turn.transcript import Transcript
 from wholeturn.turn.value import Checkpoint

@@ -6,8 +6,8 @@ from itertools import accumulate
 
 from wholeturn.constraints import Violation
 from wholeturn.grammar.guide import Guide, allowed_tokens
+from wholeturn.planning.plan import Plan
 from wholeturn.schema.validate.faults import NumberFault
-from wholeturn.turn.plan import Plan
 from wholeturn.turn.steering import Helm, Steer
 from wholeturn.turn.transcript import Transcript
 

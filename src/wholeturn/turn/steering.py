@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from wholeturn.constraints.checker import Witness
 from wholeturn.core.insight import SteerReason
-from wholeturn.turn.plan import Plan
+from wholeturn.planning.plan import Plan
 from wholeturn.turn.transcript import Transcript
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from wholeturn.core.job import TokenScore
 from wholeturn.formats.calls import Part
 from wholeturn.grammar.guide import Guide
-from wholeturn.turn.parser import Parser, Phase
-from wholeturn.turn.plan import Plan
+from wholeturn.parsing.parser import Parser, Phase
+from wholeturn.planning.plan import Plan
 
 _REASONING = Phase.REASONING
 

@@ -15,13 +15,13 @@ from wholeturn.core.insight import SteerReason
 from wholeturn.core.job import Job, Step, TokenScore
 from wholeturn.core.limits import Limits
 from wholeturn.grammar.guide import Compiler
+from wholeturn.parsing.parser import Phase
+from wholeturn.planning.plan import Plan
 from wholeturn.turn.closing import Close, Closer
 from wholeturn.turn.economy import Economy
 from wholeturn.turn.insight.observer import Observer
 from wholeturn.turn.loops import LOOP_REPEATS, Loop, Patience, find_loop
 from wholeturn.turn.outbox import Outbox
-from wholeturn.turn.parser import Phase
-from wholeturn.turn.plan import Plan
 from wholeturn.turn.rewinding import Rewinder
 from wholeturn.turn.steering import Helm, Steer
 from wholeturn.turn.transcript import Transcript

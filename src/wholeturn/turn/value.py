@@ -8,9 +8,9 @@ sent, so whatever comes after it can still be taken back.
 from typing import NamedTuple
 
 from wholeturn.constraints import Checker, JsonChecker, Violation
+from wholeturn.planning.plan import Plan
 from wholeturn.schema.track.atlas import Debt
 from wholeturn.schema.track.tracker import Foothold, Tracker
-from wholeturn.turn.plan import Plan
 from wholeturn.turn.steering import Helm
 from wholeturn.turn.transcript import Transcript
 

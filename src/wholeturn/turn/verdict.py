@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from wholeturn.core.errors import NoValidOutput
 from wholeturn.core.events import Cause, Closure, Failed, Finished, FinishReason, WithheldCall, WithheldReason
+from wholeturn.planning.plan import Plan
 from wholeturn.turn.closing import Close, Closer
 from wholeturn.turn.outbox import Outbox
-from wholeturn.turn.plan import Plan
 from wholeturn.turn.steering import Helm, Steer
 from wholeturn.turn.transcript import Transcript
 

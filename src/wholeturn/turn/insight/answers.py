@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from wholeturn.constraints import Checker, JsonChecker
+from wholeturn.planning.plan import Plan
 from wholeturn.schema.complete.partial import Malformed, Member, members_of
 from wholeturn.turn.closing import Close
-from wholeturn.turn.plan import Plan
 from wholeturn.turn.transcript import Transcript
 
 

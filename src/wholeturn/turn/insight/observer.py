@@ -7,11 +7,11 @@ from dataclasses import replace
 from wholeturn.core.events import Finished
 from wholeturn.core.insight import FieldConfidence
 from wholeturn.core.job import OVERRULED_CHOSEN, OVERRULED_PREFERRED, TokenScore
+from wholeturn.planning.plan import Plan
 from wholeturn.turn.closing import Close
 from wholeturn.turn.insight.answers import Spelled, spelled_values
 from wholeturn.turn.insight.confidence import confidences, with_containers
 from wholeturn.turn.insight.tracing import Tracer
-from wholeturn.turn.plan import Plan
 from wholeturn.turn.steering import Steer
 from wholeturn.turn.transcript import Transcript
 

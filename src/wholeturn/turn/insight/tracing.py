@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from wholeturn.core.insight import Origin, OtherToken, Trace, TracedSteer, TracedToken
 from wholeturn.core.job import TokenScore
-from wholeturn.turn.plan import Plan
+from wholeturn.planning.plan import Plan
 from wholeturn.turn.steering import said_before
 from wholeturn.turn.transcript import Transcript
 

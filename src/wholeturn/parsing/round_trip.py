@@ -22,7 +22,7 @@ from wholeturn.grammar.guide import Compiler
 from wholeturn.grammar.turn import build_grammar
 from wholeturn.model.bounded import limit_this_process
 from wholeturn.model.vocabulary import Vocabulary
-from wholeturn.turn.parser import Parser
+from wholeturn.parsing.parser import Parser
 
 _END = 256
 

@@ -19,11 +19,11 @@ from wholeturn.core.request import ImageInput, Request, Tool
 from wholeturn.grammar.guide import Compiler
 from wholeturn.images.decoding import decode
 from wholeturn.model.loading import Model
-from wholeturn.turn.contract import Contract, draw_up
-from wholeturn.turn.examining import Report, examine
-from wholeturn.turn.offer import Terms, admit_offered, admit_tools
-from wholeturn.turn.plan import Plan
-from wholeturn.turn.prompt import Prompt, render_prompt
+from wholeturn.planning.check import Report, examine
+from wholeturn.planning.compiling import Contract, draw_up
+from wholeturn.planning.plan import Plan
+from wholeturn.planning.prompt import Prompt, render_prompt
+from wholeturn.planning.tool_admission import Terms, admit_offered, admit_tools
 
 _TOOLS_A_TIMEOUT = 128  # each tool is a schema of its own, so a long list honestly needs longer
 _WORKERS_TOOL_BYTES = 4 << 20  # as pickles; they are ten times that in memory

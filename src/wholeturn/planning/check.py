@@ -11,8 +11,8 @@ from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, NamedTool, Request, Tool
 from wholeturn.formats.pieces import TOOL_NAME
+from wholeturn.planning.tool_admission import Terms, admit_offered
 from wholeturn.schema.compile.report import Enforcement
-from wholeturn.turn.offer import Terms, admit_offered
 
 # For a request: the least max_tokens for which the server takes it. Raises RequestError if it would not.
 Budget = Callable[[Request], int]

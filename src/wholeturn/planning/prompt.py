@@ -9,7 +9,7 @@ from wholeturn.model.blindness import unseen, with_images
 from wholeturn.model.loading import Model
 from wholeturn.model.prompts import Rendering
 from wholeturn.model.token_cache import TokenCache
-from wholeturn.turn.offer import each_once
+from wholeturn.planning.tool_admission import each_once
 
 _TAIL_TOKENS = 24
 _LONG_CHARS = 1 << 17

@@ -13,8 +13,8 @@ from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, OnLimit, Request, Sampling
 from wholeturn.formats.layout import Layout
 from wholeturn.model.loading import Model
-from wholeturn.turn.contract import Contract
-from wholeturn.turn.prompt import Prompt
+from wholeturn.planning.compiling import Contract
+from wholeturn.planning.prompt import Prompt
 
 # Beyond the shortest answer, reasoning leaves it a quarter of the budget, up to this.
 ANSWER_RESERVE_TOKENS = 1024

@@ -18,7 +18,7 @@ from wholeturn.grammar.answer import Answer
 from wholeturn.grammar.guide import Compiler, Guide
 from wholeturn.grammar.turn import TurnGrammar, build_grammar
 from wholeturn.model.loading import Model
-from wholeturn.turn.offer import Terms, admit_offered, admit_tools
+from wholeturn.planning.tool_admission import Terms, admit_offered, admit_tools
 
 _TRIAL_MASKS = 4  # llguidance builds its lexer lazily, and some grammars fail only at their second token
 

@@ -14,7 +14,7 @@ from wholeturn.formats.layout import Closing, Layout, Start
 from wholeturn.formats.pieces import NEVER, Markers, Piece
 from wholeturn.formats.quoting import OUTSIDE_CODE, QUOTE_CHARS
 from wholeturn.grammar.answer import Answer
-from wholeturn.turn.held_calls import HeldCalls
+from wholeturn.parsing.held_calls import HeldCalls
 
 __all__ = ["ParsedCall", "Parser", "Part", "Phase"]
 _NAME_ENDS = re.compile(r"""[\s"'\[(]""")

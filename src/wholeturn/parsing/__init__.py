@@ -1,0 +1,1 @@
+"""Splits a turn into reasoning, text and calls."""

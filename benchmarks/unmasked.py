@@ -35,8 +35,8 @@ from wholeturn.core.request import Constraint
 from wholeturn.core.source import ModelSource
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.loading import load_model
-from wholeturn.planning.compiling import draw_up
-from wholeturn.planning.tool_admission import Terms
+from wholeturn.planning.compiling import compile_constraint
+from wholeturn.planning.tool_admission import ConstraintSpec
 
 ALONE, OURS = "the engine alone", "wholeturn"
 CONTEXT_TOKENS, CLIENTS = 4096, 8
@@ -73,9 +73,11 @@ class Bench:
         for schema in (row["schema"] for row in rows if len(json.dumps(row["schema"])) <= SCHEMA_CHARS):
             with suppress(RequestError, ValueError, jsonschema_rs.ReferencingError):
                 judge = jsonschema_rs.validator_for(schema, validate_formats=True, offline=True)
-                contract = draw_up(Terms(True, Constraint("json", schema)), model, compiler, Limits())
-                if contract.shortest and len(contract.shortest.tokens) in SHORTEST_TOKENS:
-                    yield schema, judge, len(contract.shortest.tokens)
+                compiled = compile_constraint(
+                    ConstraintSpec(True, Constraint("json", schema)), model, compiler, Limits()
+                )
+                if compiled.shortest and len(compiled.shortest.tokens) in SHORTEST_TOKENS:
+                    yield schema, judge, len(compiled.shortest.tokens)
 
     def fill(self, side, cases, budget, **fields):
         if side not in self.args.sides:

@@ -21,7 +21,7 @@ WORDS = [
     "heard",
     "from",
     "seven",
-    "witnesses",
+    "suffixes",
     "about",
     "a",
     "missing",

@@ -20,10 +20,10 @@ from wholeturn.core.events import Finished
 from wholeturn.core.limits import Limits
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, Constraint, Message, Request
-from wholeturn.planning.compiling import draw_up
+from wholeturn.planning.compiling import compile_constraint
 from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt
-from wholeturn.planning.tool_admission import Terms
+from wholeturn.planning.tool_admission import ConstraintSpec
 
 SPACINGS = [{}, {"separators": (",", ":")}, {"indent": 2}, {"indent": "\t"}, {"indent": 4}]
 
@@ -91,14 +91,16 @@ def main():
         valid = [test["data"] for test in row["tests"] if test["valid"]]
         request = Request("b", Chat((Message("user", "Hi"),)), constraint=Constraint("json", row["schema"]))
         try:
-            contract = draw_up(Terms.of(request, args.layout), model, compiler_for(model), Limits())
+            compiled = compile_constraint(
+                ConstraintSpec.of(request, args.layout), model, compiler_for(model), Limits()
+            )
         except RequestError:
             counts["schema refused"] += 3 * len(valid)
             continue
         plan = Plan(
             request,
             model,
-            contract,
+            compiled,
             Prompt((100,), "undecided"),
             1 << 20,
             "report",

@@ -84,7 +84,7 @@ def try_template(template, parser):
     rendered, format = evidence_of(model).rendered, model.layout.format
     writes_calls = "one string" in rendered.turns and not rendered.by_example
     literal = format.arguments.encoding in ("json", "pythonic", "gemma") and not format.taught
-    garbles = literal and (model.prompts.habits.writes_other_calls or "&#34;" in str(rendered.turns))
+    garbles = literal and (model.prompts.capabilities.writes_other_calls or "&#34;" in str(rendered.turns))
     fault = check_against_template(model)
     return Row(model.origin, format.name, writes_calls, fault, " ".join(warnings), garbles)
 

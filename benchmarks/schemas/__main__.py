@@ -102,9 +102,7 @@ def main():
             print(f"| {measure} | {' | '.join(column[measure] for column in columns.values())} |")
     if ours := results.get("wholeturn", [])[: len(real)]:
         solvable = [result for row, result in ours if any(test["valid"] for test in row["tests"])]
-        print(
-            f"\nFirst witness found: {_share(sum(r.get('witness', False) for r in solvable), len(solvable))}"
-        )
+        print(f"\nFirst suffix found: {_share(sum(r.get('suffix', False) for r in solvable), len(solvable))}")
         print(
             f"Enforced by the grammar alone: {_share(sum(r.get('exact', False) for _, r in ours), len(ours))}"
         )
@@ -113,7 +111,7 @@ def main():
         print(f"Valid and within budget: {_share(counts['valid'], counts['runs'])}")
         print(f"Replayed unchanged at their exact length: {_share(counts['unchanged'], counts['replays'])}")
         print(
-            f"Not played: {counts['no_witness']} with no first witness, {counts['lost']} timed out or crashed"
+            f"Not played: {counts['no_suffix']} with no first suffix, {counts['lost']} timed out or crashed"
         )
 
 

@@ -19,10 +19,10 @@ from wholeturn.core.request import Chat, Constraint, Message, Request
 from wholeturn.core.source import ModelSource
 from wholeturn.grammar.guide import Compiler, allowed_tokens
 from wholeturn.model.loading import load_model
-from wholeturn.planning.compiling import draw_up
+from wholeturn.planning.compiling import compile_constraint
 from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt
-from wholeturn.planning.tool_admission import Terms
+from wholeturn.planning.tool_admission import ConstraintSpec
 from wholeturn.turn.turn import Turn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,10 +64,10 @@ def _sampled(choose, chance):
     return source
 
 
-def _play(contract, schema, budget, source):
+def _play(compiled, schema, budget, source):
     """The text that was delivered, and the terminal event. Raises RequestError if the budget is refused."""
     model, compiler, *_ = _workbench()
-    plan = Plan(_request(schema, budget), model, contract, Prompt((100,), "undecided"), 1 << 20, "report")
+    plan = Plan(_request(schema, budget), model, compiled, Prompt((100,), "undecided"), 1 << 20, "report")
     plan.check_budget()
     turn = Turn(plan, compiler, Limits(), 0, "benchmark")
     events = turn.begin()
@@ -105,38 +105,38 @@ def budgets(row):
     model, compiler, *_ = _workbench()
     schema, counts, faults = row["schema"], Counter(), []
     try:
-        contract = draw_up(Terms.of(_request(schema)), model, compiler, Limits())
+        compiled = compile_constraint(ConstraintSpec.of(_request(schema)), model, compiler, Limits())
     except RequestError:
         return {"counts": counts, "faults": faults}
-    if contract.shortest is None:
-        return {"counts": Counter(no_witness=1), "faults": faults}
-    checker = contract.answer.content
+    if compiled.shortest is None:
+        return {"counts": Counter(no_suffix=1), "faults": faults}
+    checker = compiled.answer.content
     is_valid, chance = _judge(schema, checker), random.Random(row["id"])
     for choose in (_random, _hostile):
         for factor in FACTORS:
-            budget = math.ceil(len(contract.shortest.tokens) * factor)
-            text, end = _play(contract, schema, budget, _sampled(choose, chance))
+            budget = math.ceil(len(compiled.shortest.tokens) * factor)
+            text, end = _play(compiled, schema, budget, _sampled(choose, chance))
             good = isinstance(end, Finished) and end.completion_tokens <= budget and is_valid(text)
             counts.update(runs=1, valid=good)
             faults += [] if good else [f"{choose.__name__} at {budget} tokens: {end} {text[-200:]}"]
     matcher = byte_matcher(checker.grammar)
     for text in (spelled(test) for test in row["tests"] if test["valid"]):
         if allows(matcher, text):
-            fault = _replay(contract, schema, text)
+            fault = _replay(compiled, schema, text)
             counts.update(replays=1, unchanged=fault is None)
             faults += [fault] if fault else []
     return {"counts": counts, "faults": faults}
 
 
-def _replay(contract, schema, text):
+def _replay(compiled, schema, text):
     model = _workbench()[0]
     tokens = model.vocabulary.encode(text)
     try:
         delivered, end = _play(
-            contract, schema, len(tokens), lambda job: [*tokens, model.end_ids[0]][len(job.generated) :]
+            compiled, schema, len(tokens), lambda job: [*tokens, model.end_ids[0]][len(job.generated) :]
         )
     except RequestError as error:
-        return f"replay refused: {error} {contract.shortest.witness.text[:200]} {text[:200]}"
+        return f"replay refused: {error} {compiled.shortest.suffix.text[:200]} {text[:200]}"
     if delivered == text and isinstance(end, Finished) and end.closure is None:
         return None
     return f"replay changed: {end} {delivered[-200:]}"

@@ -26,7 +26,7 @@ def wholeturn(row):
     matcher = byte_matcher(checker.grammar)
     return {
         "accepted": [allows(matcher, text) and checker.accepts(text) for text in map(spelled, row["tests"])],
-        "witness": checker.witness("", shortest=True) is not None,
+        "suffix": checker.suffix("", shortest=True) is not None,
         "exact": checker.exact,
     }
 

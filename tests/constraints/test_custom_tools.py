@@ -11,7 +11,7 @@ from wholeturn.constraints import admit
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Constraint, Tool, ToolCall
 from wholeturn.formats.layout import Layout
-from wholeturn.planning.tool_admission import Terms, admit_offered
+from wholeturn.planning.tool_admission import ConstraintSpec, admit_offered
 
 PATCH = r"""
 start: "*** Begin" LF hunk+ "*** End" LF?  // a comment
@@ -36,7 +36,7 @@ def tool_for(source, kind="grammar"):
 
 @pytest.mark.parametrize(("grammar", "valid"), GRAMMARS.items())
 def test_it_is_judged_as_the_same_grammar_is_elsewhere(grammar, valid):
-    checker = admit_offered(tool_for(grammar), "tools", Terms(True), Limits())
+    checker = admit_offered(tool_for(grammar), "tools", ConstraintSpec(True), Limits())
     reference, chance = admit(Constraint("grammar", grammar), Limits()), random.Random(0)
     assert reference.accepts(valid)
     for _ in range(150):

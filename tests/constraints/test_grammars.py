@@ -15,7 +15,7 @@ def test_blanks_may_hold_the_line_break_that_ends_a_line():
     """
     checker = admit(Constraint("grammar", source), Limits())
     assert checker.accepts("1=(2)\n3 =4 \n\n") and not checker.accepts("1=2")
-    assert checker.witness("1=(2").text == ")\n"
+    assert checker.suffix("1=(2").text == ")\n"
 
 
 def test_text_that_overruns_nothing_stays_one_lexeme():
@@ -32,4 +32,4 @@ def test_text_that_overruns_nothing_stays_one_lexeme():
     ],
 )
 def test_nested_free_text_is_closed(source, prefix, ending):
-    assert admit(Constraint("grammar", source), Limits()).witness(prefix).text == ending
+    assert admit(Constraint("grammar", source), Limits()).suffix(prefix).text == ending

@@ -181,9 +181,9 @@ def test_the_grammar_and_the_judge_agree(kind, source, good, bad):
 def test_every_prefix_of_a_match_can_be_ended(kind, source, good, bad):
     checker = checker_for(kind, source)
     for end in range(len(good) + 1):
-        witness = checker.witness(good[:end])
-        assert witness is not None and checker.accepts(good[:end] + witness.text), good[:end]
-        assert len(witness.text) <= len(good) - end + 8, (good[:end], witness.text)
+        suffix = checker.suffix(good[:end])
+        assert suffix is not None and checker.accepts(good[:end] + suffix.text), good[:end]
+        assert len(suffix.text) <= len(good) - end + 8, (good[:end], suffix.text)
         assert checker.violation(good[:end]) is None, good[:end]
 
 
@@ -199,20 +199,18 @@ def test_whatever_an_exact_grammar_begins_can_be_ended(kind, source, good, bad):
             if allowed:
                 matcher.consume_token(byte := rng.choice(marks or allowed))
                 text += chr(byte)
-        witness = checker.witness(text)
-        assert checker.accepts(text + witness.text) if witness else not checker.exact, text
+        suffix = checker.suffix(text)
+        assert checker.accepts(text + suffix.text) if suffix else not checker.exact, text
 
 
 def test_deep_nesting_is_closed():
-    assert (
-        checker_for("grammar", JSON_GBNF).witness('{"a": ' + '[[{"k": ' * 30 + "1").text == "}]]" * 30 + "}"
-    )
-    assert checker_for("grammar", BLOCKS_LARK).witness("begin " * 40).text.replace(" ", "") == "end" * 40
+    assert checker_for("grammar", JSON_GBNF).suffix('{"a": ' + '[[{"k": ' * 30 + "1").text == "}]]" * 30 + "}"
+    assert checker_for("grammar", BLOCKS_LARK).suffix("begin " * 40).text.replace(" ", "") == "end" * 40
 
 
 def test_a_grammar_with_no_known_ending_is_still_served():
     checker = checker_for("grammar", 'start: "(" start ")"')
-    assert checker.witness("") is None
+    assert checker.suffix("") is None
     assert checker.violation("(((") is None
 
 

@@ -81,7 +81,7 @@ def test_cdata_around_every_string_is_no_part_of_it(tmp_path, caplog):
     call = "<|call|>{{ name }}\n" + each_argument("<arg name={{ key }}>" + wrapped + "</arg>") + "<|/call|>"
     model = load(tmp_path, template(call))
     assert read_back(model, "", "", CALLS) == ("", "", CALLS)
-    assert (model.prompts.habits.arguments, caplog.text) == ("object", "")
+    assert (model.prompts.capabilities.arguments, caplog.text) == ("object", "")
 
 
 def test_reasoning_between_plain_words_is_learned(tmp_path):

@@ -152,7 +152,7 @@ def test_the_validator_enforces_what_the_grammar_cannot(schema, good, bad):
     assert not checker.exact
     assert grammar_allows(checker, good) and checker.accepts(json.dumps(good))
     assert not checker.accepts(json.dumps(bad))
-    assert checker.witness("") is not None
+    assert checker.suffix("") is not None
 
 
 @pytest.mark.parametrize(
@@ -252,7 +252,7 @@ def test_a_refusal_names_the_place_and_the_reason(schema, message):
 )
 def test_large_schemas_within_the_limits_are_served(schema):
     checker = checker_for(schema)
-    assert allows(byte_matcher(checker.grammar), checker.witness("").text)
+    assert allows(byte_matcher(checker.grammar), checker.suffix("").text)
 
 
 def test_a_schema_is_not_refused_because_a_guess_failed():
@@ -267,7 +267,7 @@ def test_a_tools_arguments_are_always_an_object():
 
     assert tool(None).accepts("{}") and not tool(None).accepts('{"a": 1}')
     assert tool({}).accepts('{"a": 1}') and not tool({}).accepts("1")
-    assert tool({"required": ["a"]}).witness("", shortest=True).text == '{"a": null}'
+    assert tool({"required": ["a"]}).suffix("", shortest=True).text == '{"a": null}'
     with pytest.raises(RequestError, match=r"tool 'f'.*no value satisfies"):
         tool(STRING)
 
@@ -350,7 +350,7 @@ def test_what_is_filled_in_loads_into_the_pydantic_model():
     adapter = TypeAdapter(Annotated[Cat | Dog, Field(discriminator="kind")])
     checker = checker_for(adapter.json_schema())
     for prefix, pet in [('{"kind": "c', Cat), ("", Dog)]:
-        assert isinstance(adapter.validate_json(prefix + checker.witness(prefix).text), pet)
+        assert isinstance(adapter.validate_json(prefix + checker.suffix(prefix).text), pet)
     assert not grammar_allows(checker, {"home": "::1"})
 
 
@@ -387,7 +387,7 @@ def test_a_string_node_can_be_matched_as_raw_text():
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_formats_grammar_agrees_with_the_validator(name):
     checker = checker_for({"type": "string", "format": name})
-    assert json.loads(checker.witness("").text) == FORMATS[name].sample
+    assert json.loads(checker.suffix("").text) == FORMATS[name].sample
     start, rng, endings = byte_matcher(checker.grammar), random.Random(name), 0
     for _ in range(40):
         matcher, text = start.deep_copy(), ""
@@ -397,5 +397,5 @@ def test_a_formats_grammar_agrees_with_the_validator(name):
             matcher.consume_token(byte)
             text += chr(byte)
         assert has_format(name, json.loads(text)) or not checker.exact, text
-        endings += checker.witness(text[: len(text) // 2]) is not None
+        endings += checker.suffix(text[: len(text) // 2]) is not None
     assert endings == 40 if checker.exact else endings > 0

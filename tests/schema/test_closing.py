@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from wholeturn.constraints import Witness, admit
+from wholeturn.constraints import Suffix, admit
 from wholeturn.core.errors import TooSlow
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Constraint
@@ -44,8 +44,8 @@ def test_every_prefix_of_a_valid_instance_can_be_ended(options):
     }
     checker, text = checker_for(schema), json.dumps(value, **options)
     for end in range(len(text) + 1):
-        witness = checker.witness(text[:end])
-        assert witness is not None and checker.accepts(text[:end] + witness.text), text[:end]
+        suffix = checker.suffix(text[:end])
+        assert suffix is not None and checker.accepts(text[:end] + suffix.text), text[:end]
         assert checker.violation(text[:end]) is None, text[:end]
 
 
@@ -73,36 +73,36 @@ def test_every_prefix_of_a_valid_instance_can_be_ended(options):
     ],
 )
 def test_the_ending_is_short_and_plain(schema, prefix, ending):
-    assert checker_for(schema).witness(prefix).text == ending
+    assert checker_for(schema).suffix(prefix).text == ending
 
 
 def test_conditions_too_many_for_the_grammar_are_still_met():
     rules = [{"if": {"required": [f"a{n}"]}, "then": record(**{f"b{n}": {"const": n}})} for n in range(12)]
     checker = checker_for({"type": "object", "allOf": rules})
     assert not checker.exact
-    assert checker.witness('{"a11": 1, "a9": 1').text == ', "b9": 9, "b11": 11}'
+    assert checker.suffix('{"a11": 1, "a9": 1').text == ', "b9": 9, "b11": 11}'
 
 
 def test_a_valid_default_is_filled_in_unless_the_shortest_is_asked_for():
     checker = checker_for(record(unit={**STRING, "default": "metres"}, n={**INTEGER, "default": "wrong"}))
-    assert checker.witness("").text == '{"unit": "metres", "n": 0}'
-    assert checker.witness("{", shortest=True).text == '"unit": "", "n": 0}'
+    assert checker.suffix("").text == '{"unit": "metres", "n": 0}'
+    assert checker.suffix("{", shortest=True).text == '"unit": "", "n": 0}'
 
 
-def test_a_witness_points_at_what_was_cut_and_filled():
+def test_a_suffix_points_at_what_was_cut_and_filled():
     checker = checker_for(
         record(**{"a/b": {"type": "array", "items": record(x=STRING, y=INTEGER)}, "c": INTEGER})
     )
-    assert checker.witness('{"a/b": [{"x": "he') == Witness(
+    assert checker.suffix('{"a/b": [{"x": "he') == Suffix(
         '", "y": 0}], "c": 0}', ("/a~1b/0/x",), ("/a~1b/0/y", "/c")
     )
 
 
-def test_an_instance_too_large_to_write_has_no_witness():
+def test_an_instance_too_large_to_write_has_no_suffix():
     schema = INTEGER
     for _ in range(4):
         schema = {"type": "array", "items": schema, "minItems": 200}
-    assert checker_for(schema).witness("") is None
+    assert checker_for(schema).suffix("") is None
 
 
 @pytest.mark.parametrize(
@@ -129,21 +129,21 @@ def test_a_fault_is_placed_where_the_model_should_choose_again(schema, before, a
     checker = checker_for(schema)
     assert checker.violation(before) is None
     assert checker.violation(before + after).offset == len(before)
-    assert checker.witness(before + after) is None
+    assert checker.suffix(before + after) is None
 
 
 def test_only_text_that_may_yet_be_refused_is_held_back():
     checker = checker_for(record(story=STRING, tags=UNIQUE_WORDS, code={**STRING, "pattern": "^(?!x)"}))
-    assert checker.witness('{"story": "Once').settled
-    assert not checker.witness('{"story": "", "tags": ["plum", "pl').settled
-    assert checker.witness('{"story": "", "tags": ["plum", "pe').settled
-    assert not checker.witness('{"story": "", "tags": [], "code": "a').settled
+    assert checker.suffix('{"story": "Once').settled
+    assert not checker.suffix('{"story": "", "tags": ["plum", "pl').settled
+    assert checker.suffix('{"story": "", "tags": ["plum", "pe').settled
+    assert not checker.suffix('{"story": "", "tags": [], "code": "a').settled
 
 
 def test_what_even_a_plain_grammar_lets_through_is_held_back():
     anything = checker_for({"type": "object"})
-    assert not anything.witness('{"plum": 1, "pl').settled and anything.witness('{"plum": 1, "pe').settled
-    assert not checker_for({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}).witness("0").settled
+    assert not anything.suffix('{"plum": 1, "pl').settled and anything.suffix('{"plum": 1, "pe').settled
+    assert not checker_for({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}).suffix("0").settled
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_pattern_that_backtracks_without_end_gives_an_error_and_no_verdict(neg
 def test_a_forbidden_back_reference_is_a_fault_as_soon_as_it_matches():
     checker = checker_for({"type": "string", "not": {"pattern": r"(.+)\1"}, "minLength": 40})
     assert checker.violation('"abc bc bd').offset == len('"abc bc')
-    assert checker.witness('"abc bc bd') is None
+    assert checker.suffix('"abc bc bd') is None
 
 
 def test_repetition_that_the_schema_demands_is_declared():

@@ -96,13 +96,13 @@ def check(seed):
         if not valid and checker.exact:
             assert not allows(matcher, text), (source, text)
         prefix = text[: rng.randrange(len(text))]
-        witness = checker.witness(prefix)
-        if witness is not None:
-            assert judge.is_valid(json.loads(prefix + witness.text)), (source, prefix)
-        if valid or witness is not None:
+        suffix = checker.suffix(prefix)
+        if suffix is not None:
+            assert judge.is_valid(json.loads(prefix + suffix.text)), (source, prefix)
+        if valid or suffix is not None:
             assert checker.violation(prefix) is None, (source, prefix)
         tried += valid
-        missed += [(source, prefix, text)] * (valid and witness is None)
+        missed += [(source, prefix, text)] * (valid and suffix is None)
     return tried, missed
 
 

@@ -23,7 +23,7 @@ from wholeturn.core.request import (
     Stopping,
     Tool,
 )
-from wholeturn.planning.tool_admission import Terms
+from wholeturn.planning.tool_admission import ConstraintSpec
 
 NOTE = Constraint("json", tool("note", text={"type": "string"}).parameters)
 COUNTING = '{"text": "' + " ".join(map(str, range(2000)))
@@ -252,7 +252,7 @@ async def test_a_fault_of_ours_ends_one_request_with_a_typed_error():
 
 async def test_one_slow_step_is_forgotten_after_enough_quick_ones():
     async with scripted_service(Script(COUNTING)) as service:
-        entry = await service._contracts.get(Terms(True, NOTE))
+        entry = await service._constraints.get(ConstraintSpec(True, NOTE))
     entry.heavy = False
     entry.charge(cpu_s=0.2, tokens=1)
     assert entry.slow
@@ -268,7 +268,7 @@ async def test_slow_checking_leaves_the_event_loop_and_ends_its_own_request():
 
     async with scripted_service(Script(COUNTING), step_timeout_s=0.05) as service:
         await answer(service, ask(constraint=NOTE, max_tokens=9))
-        for entry in service._contracts._ready.values():
+        for entry in service._constraints._ready.values():
             entry.charge(cpu_s=1.0, tokens=1)
         service._runner._offload = stuck
         slow, plain = await asyncio.gather(
@@ -281,7 +281,7 @@ async def test_the_cache_of_contracts_stays_within_its_size():
     async with scripted_service(plan_cache_bytes=400_000) as service:
         for n in range(8):
             await service.tokenize(ask(constraint=Constraint("choice", [str(n)])))
-        assert len(service._contracts._ready) == 2
+        assert len(service._constraints._ready) == 2
 
 
 async def test_metrics_count_what_we_did():

@@ -9,7 +9,7 @@ from tests.simulation.requests import KILLS_ITS_WORKER
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Request
-from wholeturn.service.tasks import Workshop
+from wholeturn.service.tasks import TaskHandler
 
 FAULTS = {"workers killed": -signal.SIGKILL, "workers paused": None}
 _PROMPT_S, _SCHEMA_S = 0.002, 0.05
@@ -17,7 +17,7 @@ _PROMPT_S, _SCHEMA_S = 0.002, 0.05
 
 @cache
 def _workshop(model):
-    return Workshop(model, Limits())
+    return TaskHandler(model, Limits())
 
 
 def _work(model, task):

@@ -11,7 +11,7 @@ from wholeturn.core.limits import Limits
 from wholeturn.engines import EngineInfo, EngineStatus
 from wholeturn.grammar.guide import allowed_tokens
 from wholeturn.service import Service
-from wholeturn.service.tasks import Workshop
+from wholeturn.service.tasks import TaskHandler
 
 IMAGE_TOKENS = 40
 
@@ -141,7 +141,7 @@ class ScriptedEngine:
 
 class InlineWorkers:
     def __init__(self, model, limits):
-        self._workshop = Workshop(model, limits)
+        self._workshop = TaskHandler(model, limits)
 
     async def start(self):
         pass

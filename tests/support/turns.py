@@ -12,13 +12,13 @@ from wholeturn.core.job import Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.policy import Extras, Policy
 from wholeturn.core.request import Chat, Constraint, Message, Request, Stopping, Tool
-from wholeturn.planning.compiling import draw_up
+from wholeturn.planning.compiling import compile_constraint
 from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt
-from wholeturn.planning.tool_admission import Terms
+from wholeturn.planning.tool_admission import ConstraintSpec
 from wholeturn.turn.turn import Turn
 
-_contracts = {}
+_constraints = {}
 
 
 def tool(name, required=None, /, **properties):
@@ -52,10 +52,10 @@ def plan_for(
         extras=extras,
         streamed=streamed,
     )
-    terms = Terms.of(request, policy.json_layout)
-    if (key := (model, repr(terms))) not in _contracts:
-        _contracts[key] = draw_up(terms, model, compiler_for(model), Limits())
-    plan = Plan(request, model, _contracts[key], Prompt((100,), start), 8192, on_limit, policy=policy)
+    spec = ConstraintSpec.of(request, policy.json_layout)
+    if (key := (model, repr(spec))) not in _constraints:
+        _constraints[key] = compile_constraint(spec, model, compiler_for(model), Limits())
+    plan = Plan(request, model, _constraints[key], Prompt((100,), start), 8192, on_limit, policy=policy)
     plan.check_budget()
     return plan
 

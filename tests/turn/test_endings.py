@@ -214,7 +214,7 @@ class TestValidatorKeywords:
 
     def test_under_auto_a_tool_that_cannot_be_served_is_left_out(self, model):
         broken = Tool("broken", None, {"properties": {"a": {"enum": []}}, "required": ["a"]})
-        assert [name for name, _ in plan_for(model, tools=(broken, *SHELL)).contract.left_out] == ["broken"]
+        assert [name for name, _ in plan_for(model, tools=(broken, *SHELL)).compiled.left_out] == ["broken"]
         with pytest.raises(RequestError, match="broken") as refusal:
             plan_for(model, tools=(broken,), tool_choice="required")
         assert refusal.value.param == "tools[0].function.parameters"
@@ -290,4 +290,4 @@ def test_the_answer_does_not_depend_on_how_tokens_are_grouped(model, constraint,
         one, many = drive(plan, source), drive(plan, source, group=7)
         assert one.whole == many.whole
         assert one.end.completion_tokens <= plan.budget_tokens
-        assert on_limit == "truncate" or plan.contract.answer.content.accepts(one.text)
+        assert on_limit == "truncate" or plan.compiled.answer.content.accepts(one.text)

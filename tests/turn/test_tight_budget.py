@@ -14,9 +14,7 @@ from tests.support.turns import drive, plan_for, say, tool
 from wholeturn.core.events import Closure, TextDelta
 
 STRING = {"type": "string"}
-STORY = (
-    "The court heard " + " ".join(f"witness {word} and then" for word in "abcdefghijklmnopqrst") + " rose."
-)
+STORY = "The court heard " + " ".join(f"suffix {word} and then" for word in "abcdefghijklmnopqrst") + " rose."
 RULING = tool(
     "t", summary=STRING, verdict={"enum": ["guilty", "not guilty"]}, score={"type": "integer"}
 ).parameters
@@ -150,10 +148,10 @@ def test_filler_and_cut_values_load_into_pydantics_strict_types(model):
             "wakes": "06:30:00Z",
         }
     )
-    checker = plan_for(model, schema).contract.answer.content
+    checker = plan_for(model, schema).compiled.answer.content
     for end in range(len(text)):
         for shortest in (True, False):
-            Contact.model_validate_json(text[:end] + checker.witness(text[:end], shortest=shortest).text)
+            Contact.model_validate_json(text[:end] + checker.suffix(text[:end], shortest=shortest).text)
     least = plan_for(model, schema).needed_tokens
     for budget in range(least, least + 30, 3):
         Contact.model_validate_json(say(plan_for(model, schema, max_tokens=budget), Script(text)).text)

@@ -11,7 +11,7 @@ from wholeturn.cli.documents import as_request, read_document
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
-from wholeturn.planning.check import Budget, Report, examine
+from wholeturn.planning.check import Budget, CheckReport, examine
 
 _SHOWN_CHARS = 2000
 
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             report = examine(chat.decode(as_request(read_document(name)), "check"), Limits(), budget)
         except RequestError as error:
-            report = Report(error=error.message)
+            report = CheckReport(error=error.message)
         refused |= not report.servable
         print(json.dumps({"file": name} | asdict(report)) if args.json else _shown(name, report))
     return int(refused)
@@ -44,12 +44,12 @@ def run(args: argparse.Namespace) -> int:
 def _budget_for(name: str) -> Budget:
     # These load transformers, which a check with no model can do without.
     from wholeturn.model.loading import load_model
-    from wholeturn.service.tasks import Workshop
+    from wholeturn.service.tasks import TaskHandler
 
-    return Workshop(load_model(ModelSource(name)), Limits()).least_budget
+    return TaskHandler(load_model(ModelSource(name)), Limits()).least_budget
 
 
-def _shown(file: str, report: Report) -> str:
+def _shown(file: str, report: CheckReport) -> str:
     lines = [f"{file}: {'can be served' if report.servable else 'REFUSED'}"]
     if report.error:
         lines.append(f"  {report.error}")

@@ -15,14 +15,14 @@ from wholeturn.core.source import ModelSource
 from wholeturn.formats.catalog import families
 from wholeturn.formats.description import as_toml
 from wholeturn.grammar.guide import Compiler
+from wholeturn.model.capabilities import SAMPLE_ARGUMENTS, SAMPLE_TOOL
 from wholeturn.model.choosing import ODD_SAMPLES, misread_samples
-from wholeturn.model.habits import SAMPLE_ARGUMENTS, SAMPLE_TOOL
 from wholeturn.model.loading import Model, evidence_of, load_model
 from wholeturn.model.vocabulary import Vocabulary
-from wholeturn.planning.compiling import draw_up
+from wholeturn.planning.compiling import compile_constraint
 from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import render_prompt
-from wholeturn.planning.tool_admission import Terms
+from wholeturn.planning.tool_admission import ConstraintSpec
 from wholeturn.turn.turn import Turn
 
 _CONTEXT_TOKENS = 1 << 16
@@ -89,10 +89,15 @@ def _facts(model: Model) -> list[tuple[str, str]]:
         ("ends", ", ".join(f"{model.vocabulary.token_bytes[end].decode()} = {end}" for end in model.end_ids)),
     ]
     if model.prompts:
-        habits = model.prompts.habits
-        facts.append(("tools", "shown by the template" if habits.shows_tools else "shown by wholeturn"))
+        capabilities = model.prompts.capabilities
+        facts.append(("tools", "shown by the template" if capabilities.shows_tools else "shown by wholeturn"))
         facts.append(
-            ("history", f"arguments as {habits.arguments}" if habits.arguments else "written by wholeturn")
+            (
+                "history",
+                f"arguments as {capabilities.arguments}"
+                if capabilities.arguments
+                else "written by wholeturn",
+            )
         )
     return facts
 
@@ -114,7 +119,7 @@ def check_against_template(model: Model) -> str | None:
         written = model.encode(replace(question, messages=answered))
     except RequestError as error:
         return error.message
-    if model.prompts.habits.writes_other_calls and model.layout.format.taught:
+    if model.prompts.capabilities.writes_other_calls and model.layout.format.taught:
         return "the template spells calls in another way than this format does"
     misread = misread_samples(model.layout.format, evidence) if (evidence := evidence_of(model)) else {}
     if faults := [name for name in misread if name not in ODD_SAMPLES]:
@@ -122,11 +127,11 @@ def check_against_template(model: Model) -> str | None:
 
     compiler, limits = Compiler(model.vocabulary), Limits()
     request = Request("", replace(question, tool_choice="required"))
-    contract = draw_up(Terms.of(request), model, compiler, limits)
+    compiled = compile_constraint(ConstraintSpec.of(request), model, compiler, limits)
     plan = Plan(
         request,
         model,
-        contract,
+        compiled,
         replace(asked, start="text" if asked.start == "text" else "closed"),
         _CONTEXT_TOKENS,
         "report",

@@ -11,7 +11,7 @@ from wholeturn.schema.validate.faults import NumberFault
 
 
 @dataclass(frozen=True, slots=True)
-class Witness:
+class Suffix:
     """Text that turns a prefix into a valid whole. Pointers are JSON Pointers; "" is the whole value."""
 
     text: str
@@ -54,13 +54,13 @@ class Checker(Protocol):
     def violation(self, prefix: str, *, final: bool = False) -> Violation | None:
         """The first fault that no continuation can mend. With `final`, None only if `accepts`."""
 
-    def witness(self, prefix: str, *, shortest: bool = False) -> Witness | None:
+    def suffix(self, prefix: str, *, shortest: bool = False) -> Suffix | None:
         """A short ending that `accepts` has approved, or None if none was found.
 
         It fills in the least surprising values, such as a schema's `default`, unless `shortest` is set.
         """
 
-    def leave_loop(self, prefix: str, loop_start: int) -> Witness | None:
+    def leave_loop(self, prefix: str, loop_start: int) -> Suffix | None:
         """Text that ends only the innermost value that spans `prefix[loop_start:]`.
 
         None when there is no such smaller value. The text need not complete the whole.

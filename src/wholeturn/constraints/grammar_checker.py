@@ -9,7 +9,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from wholeturn.constraints.checker import Violation, Witness
+from wholeturn.constraints.checker import Suffix, Violation
 from wholeturn.constraints.matching import byte_matcher, feed
 from wholeturn.constraints.search import Phrase, Phrasebook, find_ending
 from wholeturn.core.fuel import Fuel
@@ -63,16 +63,16 @@ class GrammarChecker:
             return Violation(length, "the grammar does not allow this")
         return Violation(length, "the text is unfinished") if final and not matcher.is_accepting() else None
 
-    def witness(self, prefix: str, *, shortest: bool = False) -> Witness | None:
+    def suffix(self, prefix: str, *, shortest: bool = False) -> Suffix | None:
         ending = self._first
         if prefix:
             matcher, length = self.matcher_after(prefix)
             ending = (
                 find_ending(matcher, prefix, self._book, Fuel(self._steps)) if length == len(prefix) else None
             )
-        return None if ending is None else text_witness(prefix, ending)
+        return None if ending is None else text_suffix(prefix, ending)
 
-    def leave_loop(self, prefix: str, loop_start: int) -> Witness | None:
+    def leave_loop(self, prefix: str, loop_start: int) -> Suffix | None:
         return None
 
 
@@ -81,6 +81,6 @@ def shared_length(one: str, other: str) -> int:
     return next((at for at, (mine, theirs) in pairs if mine != theirs), min(len(one), len(other)))
 
 
-def text_witness(prefix: str, ending: str, *, settled: bool = True) -> Witness:
+def text_suffix(prefix: str, ending: str, *, settled: bool = True) -> Suffix:
     """For a constraint whose text is one value."""
-    return Witness(ending, cut=("",), settled=settled) if prefix else Witness(ending, filled=("",))
+    return Suffix(ending, cut=("",), settled=settled) if prefix else Suffix(ending, filled=("",))

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from wholeturn.constraints.checker import Violation, Witness
+from wholeturn.constraints.checker import Suffix, Violation
 from wholeturn.constraints.matching import compile_error
 from wholeturn.core.fuel import Fuel, OutOfFuel
 from wholeturn.schema.compile.grammar import Style, write_grammar
@@ -23,7 +23,7 @@ from wholeturn.schema.read.algebra import Algebra
 from wholeturn.schema.read.document import SchemaError
 from wholeturn.schema.read.graph import load
 from wholeturn.schema.read.shapes import Arrays, Goal, Objects, Shape, Strings, goal_of
-from wholeturn.schema.track.atlas import Atlas
+from wholeturn.schema.track.index import SchemaIndex
 from wholeturn.schema.track.tracker import Tracker
 from wholeturn.schema.validate.faults import Fault, Inspector
 from wholeturn.schema.validate.judge import Judge
@@ -60,7 +60,7 @@ class JsonChecker:
         self._choose_grammar(max_depth)
         self._steps = FIRST_SEARCH_STEPS
         fuel = Fuel(FIRST_SEARCH_STEPS)
-        self._first: Witness | None = None
+        self._first: Suffix | None = None
         with suppress(Undecided):  # on a guess of ours, which is no reason to refuse
             self._first = self._search("", None, fuel, shortest=True)
         self._steps = LATER_SEARCH_STEPS + (2 * (FIRST_SEARCH_STEPS - fuel.left) if self._first else 0)
@@ -122,8 +122,8 @@ class JsonChecker:
         return {False: {}, True: {}}
 
     @cached_property
-    def _atlas(self) -> Atlas:
-        return Atlas(self._algebra, self._filler)
+    def _index(self) -> SchemaIndex:
+        return SchemaIndex(self._algebra, self._filler)
 
     def _filler(self, goal: Goal) -> Ending | None:
         try:
@@ -134,17 +134,17 @@ class JsonChecker:
     def track(self, *, steered: bool = False, insist: bool = False) -> Tracker:
         """`steered`: someone acts on its mends. `insist`: required keys come before any unlisted one."""
         steered = steered and self.style.tracked
-        return Tracker(self._atlas, self._root, steered, steered and self.style.order == "required", insist)
+        return Tracker(self._index, self._root, steered, steered and self.style.order == "required", insist)
 
     def tracked(self, prefix: str) -> Tracker:
         """One look at a prefix."""
-        tracker = Tracker(self._atlas, self._root, skim=True)
+        tracker = Tracker(self._index, self._root, skim=True)
         tracker.feed(prefix)
         return tracker
 
     def listed_values(self, place: str) -> list[Any]:
         """What the value at a JSON Pointer may be, if the schema lists it all."""
-        return self._atlas.listed_at(self._root, place)
+        return self._index.listed_at(self._root, place)
 
     @cached_property
     def repeats_demanded(self) -> int:
@@ -190,7 +190,7 @@ class JsonChecker:
             fault = Fault(len(prefix), "the JSON is unfinished, or does not meet the schema")
         return Violation(*fault) if fault else None
 
-    def witness(self, prefix: str, *, shortest: bool = False) -> Witness | None:
+    def suffix(self, prefix: str, *, shortest: bool = False) -> Suffix | None:
         if shortest and not prefix:
             return self._first
         try:
@@ -198,13 +198,13 @@ class JsonChecker:
         except Malformed:
             return None
         if isinstance(root, Member):
-            return Witness("") if self.accepts(prefix) else None
+            return Suffix("") if self.accepts(prefix) else None
         found = self._search(prefix, root, Fuel(self._steps), shortest=shortest)
         return found or (self._first if root is None else None)
 
-    def leave_loop(self, prefix: str, loop_start: int) -> Witness | None:
-        witness = self.witness(prefix)
-        if witness is None or isinstance(root := partial.read(prefix), Member | None):
+    def leave_loop(self, prefix: str, loop_start: int) -> Suffix | None:
+        suffix = self.suffix(prefix)
+        if suffix is None or isinstance(root := partial.read(prefix), Member | None):
             return None
         spine = partial.spine(root)
         # A loop that starts on a bracket or a quote repeats whole values, so it belongs to their parent.
@@ -212,23 +212,23 @@ class JsonChecker:
             (at for at, begun in enumerate(spine) if begun.start < loop_start + (begun.kind == "number")),
             default=0,
         )
-        found = partial.finished(prefix + witness.text, spine[depth].start)
+        found = partial.finished(prefix + suffix.text, spine[depth].start)
         if depth == 0 or found is None:
             return None
         place = _pointer(spine[: depth + 1])
-        filled = tuple(each for each in witness.filled if each.startswith(f"{place}/"))
-        return Witness(
-            witness.text[: found[1] - len(prefix)], tuple(dict.fromkeys((place, *witness.cut))), filled
+        filled = tuple(each for each in suffix.filled if each.startswith(f"{place}/"))
+        return Suffix(
+            suffix.text[: found[1] - len(prefix)], tuple(dict.fromkeys((place, *suffix.cut))), filled
         )
 
-    def _search(self, prefix: str, root: Open | None, fuel: Fuel, *, shortest: bool) -> Witness | None:
+    def _search(self, prefix: str, root: Open | None, fuel: Fuel, *, shortest: bool) -> Suffix | None:
         finder = Finder(self._algebra, self._known[shortest], fuel, shortest=shortest)
         try:
             for ending in islice(finder.endings(self._root, root), _CANDIDATES):
                 if not self.accepts(prefix + ending.text):
                     continue
                 if root is None:
-                    return Witness(ending.text, filled=("",))
+                    return Suffix(ending.text, filled=("",))
                 spine = partial.spine(root)
                 last = spine[-1]
                 in_key = isinstance(last, Container) and last.after == "part of key"  # it may be a repeat
@@ -236,7 +236,7 @@ class JsonChecker:
                 settled = (self.exact and not in_key) or self._inspector(prefix).is_settled(
                     [self._root], root
                 )
-                return Witness(" " * spaced + ending.text, (_pointer(spine),), ending.filled, settled)
+                return Suffix(" " * spaced + ending.text, (_pointer(spine),), ending.filled, settled)
         except (OutOfFuel, RecursionError):
             pass
         return None

@@ -10,8 +10,8 @@ from typing import Any
 
 import regex
 
-from wholeturn.constraints.checker import Violation, Witness
-from wholeturn.constraints.grammar_checker import GrammarChecker, shared_length, text_witness
+from wholeturn.constraints.checker import Suffix, Violation
+from wholeturn.constraints.grammar_checker import GrammarChecker, shared_length, text_suffix
 from wholeturn.core.fuel import Fuel, OutOfFuel
 from wholeturn.regex import writer
 from wholeturn.regex.automaton import Automaton, TooManyThreads
@@ -97,7 +97,7 @@ class RegexChecker:
         except TimeoutError:
             return True
 
-    def witness(self, prefix: str, *, shortest: bool = False) -> Witness | None:
+    def suffix(self, prefix: str, *, shortest: bool = False) -> Suffix | None:
         try:
             ending = (
                 self._search(prefix, LATER_SEARCH_STEPS + 2 * len(self._first or ""))
@@ -105,11 +105,11 @@ class RegexChecker:
                 else self._first
             )
         except (TooManyThreads, RecursionError):
-            found = self._fallback.witness(prefix) if self.exact and self._first is not None else None
+            found = self._fallback.suffix(prefix) if self.exact and self._first is not None else None
             ending = found.text if found else None
         except OutOfFuel:
             ending = None
-        return None if ending is None else text_witness(prefix, ending)
+        return None if ending is None else text_suffix(prefix, ending)
 
     def _search(self, prefix: str, steps: int) -> str | None:
         endings = self._automaton.endings(prefix, Fuel(steps))
@@ -127,7 +127,7 @@ class RegexChecker:
         ]
         return next((ending for ending in sorted(candidates, key=len) if self.accepts(prefix + ending)), None)
 
-    def leave_loop(self, prefix: str, loop_start: int) -> Witness | None:
+    def leave_loop(self, prefix: str, loop_start: int) -> Suffix | None:
         return None
 
 
@@ -168,9 +168,9 @@ class ChoiceChecker:
             return Violation(length, "this is not one of the choices")
         return None
 
-    def witness(self, prefix: str, *, shortest: bool = False) -> Witness | None:
+    def suffix(self, prefix: str, *, shortest: bool = False) -> Suffix | None:
         choice = min(self._starting(prefix), key=len, default=None) if prefix else self._shortest
-        return None if choice is None else text_witness(prefix, choice[len(prefix) :])
+        return None if choice is None else text_suffix(prefix, choice[len(prefix) :])
 
-    def leave_loop(self, prefix: str, loop_start: int) -> Witness | None:
+    def leave_loop(self, prefix: str, loop_start: int) -> Suffix | None:
         return None

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from wholeturn.constraints.checker import Checker, Violation, Witness
-from wholeturn.constraints.grammar_checker import shared_length, text_witness
+from wholeturn.constraints.checker import Checker, Suffix, Violation
+from wholeturn.constraints.grammar_checker import shared_length, text_suffix
 from wholeturn.constraints.json_checker import JsonChecker
 from wholeturn.constraints.regex_checker import RegexChecker
 from wholeturn.constraints.tags import END, START, Edges, FreeText, Label
@@ -63,8 +63,8 @@ class TagChecker:
         incoming: dict[int, list[tuple[str, int]]] = defaultdict(list)
         for state, outgoing in self._edges.items():
             for label, target in outgoing:
-                if (witness := _ending(label, "", shortest=True)) is not None:
-                    incoming[target].append((witness.text, state))
+                if (suffix := _ending(label, "", shortest=True)) is not None:
+                    incoming[target].append((suffix.text, state))
         rests: dict[int, str] = {}
         queue = [(0, "", state) for state in sorted(self._final)]
         while queue:
@@ -151,10 +151,10 @@ class TagChecker:
             return Violation(len(prefix), "the structure could not be read") if final else None
         return max(reading.faults, key=lambda fault: (fault[0], fault[1].offset))[1]
 
-    def witness(self, prefix: str, *, shortest: bool = False) -> Witness | None:
+    def suffix(self, prefix: str, *, shortest: bool = False) -> Suffix | None:
         reading = self._read(prefix)
         if reading.accepted:
-            return Witness("")
+            return Suffix("")
         options = [
             (ending.text + self._rest[target], ending.settled)
             for label, start, target in reading.in_hand
@@ -162,21 +162,21 @@ class TagChecker:
         ]
         for text, settled in sorted(options, key=lambda option: len(option[0]))[:_CANDIDATES]:
             if self.accepts(prefix + text):
-                return text_witness(prefix, text, settled=settled)
+                return text_suffix(prefix, text, settled=settled)
         return None
 
-    def leave_loop(self, prefix: str, loop_start: int) -> Witness | None:
+    def leave_loop(self, prefix: str, loop_start: int) -> Suffix | None:
         for label, start, target in self._read(prefix).in_hand:
             if start > loop_start or isinstance(label, str):
                 continue
             if isinstance(label, JsonChecker):
-                inner = label.leave_loop(prefix[start:], loop_start - start) or label.witness(prefix[start:])
+                inner = label.leave_loop(prefix[start:], loop_start - start) or label.suffix(prefix[start:])
                 if inner is not None:
-                    return text_witness(prefix, inner.text)
+                    return text_suffix(prefix, inner.text)
             elif target not in self._final and (ending := _ending(label, prefix[start:], shortest=False)):
                 closers = [closer for closer, _ in self._edges[target] if isinstance(closer, str)]
                 if closers:
-                    return text_witness(prefix, ending.text + closers[0])
+                    return text_suffix(prefix, ending.text + closers[0])
         return None
 
 
@@ -206,10 +206,10 @@ def _reach(label: Label, text: str, at: int) -> int:
     return len(text) if fault is None else at + fault.offset
 
 
-def _ending(label: Label, written: str, *, shortest: bool) -> Witness | None:
+def _ending(label: Label, written: str, *, shortest: bool) -> Suffix | None:
     if isinstance(label, str | FreeText):
-        return Witness(label[len(written) :] if isinstance(label, str) else "")
-    return label.witness(written, shortest=shortest)
+        return Suffix(label[len(written) :] if isinstance(label, str) else "")
+    return label.suffix(written, shortest=shortest)
 
 
 class _Lark:

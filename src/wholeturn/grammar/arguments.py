@@ -20,7 +20,7 @@ from wholeturn.formats.pieces import BLANK, BLANK_PATTERN, SLOT_PATTERNS, Piece,
 from wholeturn.formats.value_schema import Node, ValueSchema, constant_object, kind_of, other_members
 from wholeturn.grammar.lark import ANYTHING, Lark, class_of, either, not_starting, pattern, text
 from wholeturn.grammar.raw_text import raw_strings, raw_text_rule
-from wholeturn.grammar.rivals import rivalries
+from wholeturn.grammar.union_conflicts import rivalries
 from wholeturn.regex import writer
 from wholeturn.schema.compile.any_order import Once, any_order
 from wholeturn.schema.compile.grammar import ANY_BLANK, Style, write_grammar

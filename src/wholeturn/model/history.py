@@ -15,8 +15,8 @@ from wholeturn.core.request import IMAGE_MARK, Chat, ImageInput, Message, Tool, 
 from wholeturn.formats.ids import past_call_id
 from wholeturn.formats.layout import Layout
 from wholeturn.model import repairs
+from wholeturn.model.capabilities import TemplateCapabilities, with_parts, with_reasoning
 from wholeturn.model.escaping import Escaper
-from wholeturn.model.habits import Habits, with_parts, with_reasoning
 from wholeturn.model.tool_schemas import SchemaShower, without_dangling
 
 CUT_HERE = "\udffe"  # ends a message that the model is to continue; no valid text holds it
@@ -47,11 +47,15 @@ class Arrangement:
 
 class History:
     def __init__(
-        self, spelled: Layout, habits: Habits, escaper: Escaper, shower: SchemaShower | None = None
+        self,
+        spelled: Layout,
+        capabilities: TemplateCapabilities,
+        escaper: Escaper,
+        shower: SchemaShower | None = None,
     ) -> None:
         """`shower` is for a template that hides parts of a schema."""
         self._spelled = spelled
-        self._habits = habits
+        self._capabilities = capabilities
         self._escaper = escaper
         self._shower = shower
 
@@ -67,20 +71,22 @@ class History:
         if chat.continue_final_message:
             paired[-1] = replace(paired[-1], content=paired[-1].content + CUT_HERE)
         for care in _Care:
-            habits, warnings = self._habits, list(common)
+            capabilities, warnings = self._capabilities, list(common)
             if care >= _Care.CALLS_AS_TEXT:
-                habits = replace(habits, arguments=None, shows_results=False)
-                habits = replace(habits, shows_tools=habits.shows_tools and care < _Care.TOOLS_AS_TEXT)
+                capabilities = replace(capabilities, arguments=None, shows_results=False)
+                capabilities = replace(
+                    capabilities, shows_tools=capabilities.shows_tools and care < _Care.TOOLS_AS_TEXT
+                )
                 warnings.append(
                     "The model's template refused this history, so its calls are shown as plain text."
                 )
-            ordered = _in_order(paired, habits, care, answering, warnings)
-            messages = [self._message(message, habits) for message in ordered]
-            if tools and chat.tool_choice != "none" and (format.taught or not habits.shows_tools):
-                messages = self._with_tools_note(messages, tools, habits)
+            ordered = _in_order(paired, capabilities, care, answering, warnings)
+            messages = [self._message(message, capabilities) for message in ordered]
+            if tools and chat.tool_choice != "none" and (format.taught or not capabilities.shows_tools):
+                messages = self._with_tools_note(messages, tools, capabilities)
             yield Arrangement(
-                [with_parts(message, habits.parts_only) for message in messages],
-                tools if habits.shows_tools else [],
+                [with_parts(message, capabilities.parts_only) for message in messages],
+                tools if capabilities.shows_tools else [],
                 tuple(image for message in ordered for image in message.images),
                 tuple(dict.fromkeys(warnings)),
             )
@@ -104,9 +110,9 @@ class History:
         function = {"name": tool.name, "description": description, "parameters": schema}
         return {"type": "function", "function": self._escaper.escape(function)}
 
-    def _message(self, message: Message, habits: Habits) -> dict[str, Any]:
+    def _message(self, message: Message, capabilities: TemplateCapabilities) -> dict[str, Any]:
         escape = self._escaper.escape
-        plain: dict[str, Any] = {"role": message.role, "content": self._content(message, habits)}
+        plain: dict[str, Any] = {"role": message.role, "content": self._content(message, capabilities)}
         if message.name:
             plain["name"] = escape(message.name)
         if message.role == "tool":
@@ -114,72 +120,84 @@ class History:
         calls = [
             (escape(call.id), escape(call.name), escape(_parse(call.arguments))) for call in message.calls
         ]
-        if calls and habits.arguments is None:
+        if calls and capabilities.arguments is None:
             plain["content"] += self._spelled.spell_calls(
                 [ToolCall(i, name, _dump(a)) for i, name, a in calls]
             )
         elif calls:
-            encode = _dump if habits.arguments == "string" else dict
+            encode = _dump if capabilities.arguments == "string" else dict
             plain["tool_calls"] = [
                 {"id": id, "type": "function", "function": {"name": name, "arguments": encode(arguments)}}
                 for id, name, arguments in calls
             ]
         return (
-            with_reasoning(plain, escape(message.reasoning), habits.reasoning) if message.reasoning else plain
+            with_reasoning(plain, escape(message.reasoning), capabilities.reasoning)
+            if message.reasoning
+            else plain
         )
 
-    def _content(self, message: Message, habits: Habits) -> str:
+    def _content(self, message: Message, capabilities: TemplateCapabilities) -> str:
         if message.role == "assistant" and not message.reasoning:
             return self._escaper.escape_answer(message.content, continued=message.content.endswith(CUT_HERE))
         content: str = self._escaper.escape(message.content)
         # Few templates take parts in a result, so an image is written there as it would be elsewhere.
-        return content.replace(IMAGE_MARK, habits.image or "") if message.role == "tool" else content
+        return content.replace(IMAGE_MARK, capabilities.image or "") if message.role == "tool" else content
 
     def _with_tools_note(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], habits: Habits
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], capabilities: TemplateCapabilities
     ) -> list[dict[str, Any]]:
         note = _FORM_NOTE.format(self._spelled.spell_calls([_EXAMPLE]))
-        if not habits.shows_tools:
+        if not capabilities.shows_tools:
             note = _LIST_NOTE.format(_dump([tool["function"] for tool in tools])) + note
         first, *rest = messages
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{note}"}, *rest]
-        if habits.takes_system:
+        if capabilities.takes_system:
             return [{"role": "system", "content": note}, *messages]
         return [first | {"content": f"{note}\n\n{first['content']}"}, *rest]
 
 
 def _in_order(
-    messages: list[Message], habits: Habits, care: _Care, answering: bool, warnings: list[str]
+    messages: list[Message],
+    capabilities: TemplateCapabilities,
+    care: _Care,
+    answering: bool,
+    warnings: list[str],
 ) -> list[Message]:
     strict = care >= _Care.MERGED
-    messages = list(_with_images_from_user(messages, habits))
+    messages = list(_with_images_from_user(messages, capabilities))
     if strict:
         messages = list(repairs.without_empty_messages(messages))
-    elif not habits.empty_answers:  # such as the answer whose call was withheld
+    elif not capabilities.empty_answers:  # such as the answer whose call was withheld
         messages = [each for each in messages if each.role != "assistant" or each.content or each.calls]
-    if strict or not habits.late_system:
+    if strict or not capabilities.late_system:
         messages = list(repairs.with_system_first(messages, warnings))
-    if not habits.many_calls:
+    if not capabilities.many_calls:
         messages = list(repairs.one_call_each(messages))
-    if not habits.shows_results:
+    if not capabilities.shows_results:
         messages = _with_results_as_user_text(messages)
-    if answering and (strict or not habits.answers_again):
+    if answering and (strict or not capabilities.answers_again):
         messages = repairs.closed_by_user(messages, warnings)
-    if not habits.takes_system or not (habits.lasting_system or (messages and messages[-1].role == "user")):
+    if not capabilities.takes_system or not (
+        capabilities.lasting_system or (messages and messages[-1].role == "user")
+    ):
         messages = [replace(each, role="user") if each.role == "system" else each for each in messages]
-    if strict or not habits.opens_with_answer:
+    if strict or not capabilities.opens_with_answer:
         messages = repairs.opened_by_user(messages, warnings)
-    if strict or not habits.many_system:
+    if strict or not capabilities.many_system:
         messages = repairs.merged(messages, lambda first, _: strict or first.role == "system")
-    if habits.arguments and habits.text_beside_calls != "kept":
+    if capabilities.arguments and capabilities.text_beside_calls != "kept":
         answers = (at for at, each in enumerate(messages) if each.role == "assistant" and not each.calls)
-        until = max(answers, default=0) if habits.text_beside_calls == "until_answered" else len(messages)
+        until = (
+            max(answers, default=0) if capabilities.text_beside_calls == "until_answered" else len(messages)
+        )
         messages = list(repairs.with_text_before_calls(messages, until))
     return list(repairs.taking_turns(messages, warnings)) if care >= _Care.TURNS else messages
 
 
-def _with_images_from_user(messages: Sequence[Message], habits: Habits) -> Iterator[Message]:
+def _with_images_from_user(
+    messages: Sequence[Message], capabilities: TemplateCapabilities
+) -> Iterator[Message]:
     """An image that its own message cannot hold follows in a user message, once no result is due."""
     moved: list[ImageInput] = []
     for message in (*messages, None):
@@ -188,7 +206,7 @@ def _with_images_from_user(messages: Sequence[Message], habits: Habits) -> Itera
             moved.clear()
         if message is None:
             return
-        if message.images and message.role != "user" and not (message.role == "tool" and habits.image):
+        if message.images and message.role != "user" and not (message.role == "tool" and capabilities.image):
             moved += message.images
             yield replace(message, content=message.content.replace(IMAGE_MARK, "[image]"), images=())
         else:

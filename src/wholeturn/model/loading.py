@@ -75,7 +75,7 @@ def load_model(source: ModelSource) -> Model:
     tokens = Tokens(control, [spelling for spelling, token in control.items() if token in ends])
     choice, prompts = _format_and_prompts(source, tokenizer, tokens, folder)
     format = choice.format
-    garbles = prompts and prompts.habits.writes_other_calls and not format.taught
+    garbles = prompts and prompts.capabilities.writes_other_calls and not format.taught
     for warning in choice.warnings or ([_GARBLES] if garbles else []):
         logger.warning(warning)
     ends += map(control.get, format.end)

@@ -10,8 +10,8 @@ from wholeturn.core.errors import RequestError
 from wholeturn.core.request import Chat, ImageInput
 from wholeturn.formats.description import Format
 from wholeturn.formats.layout import Layout
+from wholeturn.model.capabilities import TemplateCapabilities, learn_habits, try_template
 from wholeturn.model.escaping import Escaper
-from wholeturn.model.habits import Habits, learn_habits, try_template
 from wholeturn.model.history import CUT_HERE, Arrangement, History
 from wholeturn.model.huggingface import HuggingFaceTokenizer
 from wholeturn.model.mistral import MistralTokenizer
@@ -58,11 +58,11 @@ class TemplatePrompts:
         )
         markup += [tag for tag in _LOOKED_FOR.findall(source) if tag not in words]  # even if it is no token
         self._escaper = Escaper(markup, words, tags)
-        self.habits = learn_habits(self.template, spelled)
+        self.capabilities = learn_habits(self.template, spelled)
         shower = None
-        if self.habits.shows_tools and not self.habits.shows_schemas:
-            shower = SchemaShower(partial(_prompt_for, self.template, self.habits.parts_only))
-        self._history = History(spelled, self.habits, self._escaper, shower)
+        if self.capabilities.shows_tools and not self.capabilities.shows_schemas:
+            shower = SchemaShower(partial(_prompt_for, self.template, self.capabilities.parts_only))
+        self._history = History(spelled, self.capabilities, self._escaper, shower)
         self._cache = TokenCache()
 
     def encode(self, chat: Chat) -> list[int]:
@@ -74,7 +74,7 @@ class TemplatePrompts:
         variables = self._escaper.escape(thinking_switches(chat, self._format, self._default_kwargs))
         variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
 
-        no_tools: list[Any] | None = [] if self.habits.needs_tools else None
+        no_tools: list[Any] | None = [] if self.capabilities.needs_tools else None
 
         def write(given: Arrangement) -> str:
             return self.template.render(
@@ -92,7 +92,7 @@ class MistralPrompts:
     def __init__(
         self, tokenizer: MistralTokenizer, format: Format, default_kwargs: Mapping[str, Any]
     ) -> None:
-        self.habits = Habits(
+        self.capabilities = TemplateCapabilities(
             late_system=False,
             opens_with_answer=False,
             answers_again=False,
@@ -102,7 +102,7 @@ class MistralPrompts:
         self._tokenizer = tokenizer
         self._format = format
         self._default_kwargs = default_kwargs
-        self._history = History(Layout(format, {}), self.habits, Escaper())
+        self._history = History(Layout(format, {}), self.capabilities, Escaper())
 
     def encode(self, chat: Chat) -> list[int]:
         return self.render(chat).tokens

@@ -11,7 +11,7 @@ from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, NamedTool, Request, Tool
 from wholeturn.formats.pieces import TOOL_NAME
-from wholeturn.planning.tool_admission import Terms, admit_offered
+from wholeturn.planning.tool_admission import ConstraintSpec, admit_offered
 from wholeturn.schema.compile.report import Enforcement
 
 # For a request: the least max_tokens for which the server takes it. Raises RequestError if it would not.
@@ -30,15 +30,15 @@ class Part:
 
 
 @dataclass(slots=True)
-class Report:
+class CheckReport:
     servable: bool = False
     error: str | None = None
     tokens: int | None = None
     parts: list[Part] = field(default_factory=list)
 
 
-def examine(request: Request, limits: Limits, budget: Budget | None = None) -> Report:
-    prompt, report = request.prompt, Report()
+def examine(request: Request, limits: Limits, budget: Budget | None = None) -> CheckReport:
+    prompt, report = request.prompt, CheckReport()
     assert isinstance(prompt, Chat)
     unlimited = replace(request, max_tokens=None)
 
@@ -47,8 +47,8 @@ def examine(request: Request, limits: Limits, budget: Budget | None = None) -> R
         try:
             checker = admitting()
             part.keywords = checker.enforcement() if isinstance(checker, JsonChecker) else []
-            if witness := checker.witness("", shortest=True):
-                part.shortest, part.tokens = witness.text, budget(alone) if budget else None
+            if suffix := checker.suffix("", shortest=True):
+                part.shortest, part.tokens = suffix.text, budget(alone) if budget else None
         except RequestError as error:
             part.error = error.message
 
@@ -76,7 +76,7 @@ def examine(request: Request, limits: Limits, budget: Budget | None = None) -> R
 def _admit_strictly(tool: Tool, limits: Limits) -> Checker:
     """The server makes do with a `$ref` that leads nowhere, but its author would want to know."""
     return (
-        admit_offered(tool, "tools", Terms(chat=True), limits)
+        admit_offered(tool, "tools", ConstraintSpec(chat=True), limits)
         if tool.grammar
         else admit_tool(tool, "tools", limits)
     )

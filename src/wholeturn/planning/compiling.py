@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from wholeturn.constraints import JsonChecker, admit
-from wholeturn.constraints.checker import Witness
+from wholeturn.constraints.checker import Suffix
 from wholeturn.core.errors import GenerationFault, RequestError
 from wholeturn.core.job import MaskRules
 from wholeturn.core.limits import Limits
@@ -18,7 +18,7 @@ from wholeturn.grammar.answer import Answer
 from wholeturn.grammar.guide import Compiler, Guide
 from wholeturn.grammar.turn import TurnGrammar, build_grammar
 from wholeturn.model.loading import Model
-from wholeturn.planning.tool_admission import Terms, admit_offered, admit_tools
+from wholeturn.planning.tool_admission import ConstraintSpec, admit_offered, admit_tools
 
 _TRIAL_MASKS = 4  # llguidance builds its lexer lazily, and some grammars fail only at their second token
 
@@ -26,12 +26,12 @@ _TRIAL_MASKS = 4  # llguidance builds its lexer lazily, and some grammars fail o
 @dataclass(frozen=True, slots=True)
 class Shortest:
     tool: str | None  # None: the answer is content
-    witness: Witness
+    suffix: Suffix
     tokens: tuple[int, ...]  # with its markup
 
 
 @dataclass(frozen=True, slots=True)
-class Contract:
+class CompiledConstraint:
     answer: Answer
     grammar: TurnGrammar | None = None  # None: free text, which needs no masks
     shortest: Shortest | None = None  # None: nothing is owed, or no valid answer was found
@@ -39,23 +39,23 @@ class Contract:
     may_be_cut: bool = False  # a caller's own grammar: a fragment is delivered if it cannot be closed
 
 
-def draw_up(
-    terms: Terms,
+def compile_constraint(
+    spec: ConstraintSpec,
     model: Model,
     compiler: Compiler,
     limits: Limits,
-    admit_tool: Callable[[Tool, str, Terms, Limits], JsonChecker] = admit_offered,
-) -> Contract:
+    admit_tool: Callable[[Tool, str, ConstraintSpec, Limits], JsonChecker] = admit_offered,
+) -> CompiledConstraint:
     """Most of the cost of a list of tools is in `admit_tool`, so a caller may put a cache there."""
-    layout = model.layout_for(terms.chat)
-    padded = terms.chat and (bool(layout.reasoning_open) or model.vocabulary.adds_leading_space)
-    tools, left_out = admit_tools(terms, limits, admit_tool)
-    must_call = terms.tool_choice not in ("auto", "none")
-    content = admit(terms.constraint, limits, terms.json_layout) if terms.constraint else None
-    parallel = terms.parallel_calls and not isinstance(terms.tool_choice, NamedTool)
+    layout = model.layout_for(spec.chat)
+    padded = spec.chat and (bool(layout.reasoning_open) or model.vocabulary.adds_leading_space)
+    tools, left_out = admit_tools(spec, limits, admit_tool)
+    must_call = spec.tool_choice not in ("auto", "none")
+    content = admit(spec.constraint, limits, spec.json_layout) if spec.constraint else None
+    parallel = spec.parallel_calls and not isinstance(spec.tool_choice, NamedTool)
     answer = Answer(None if must_call else content, tools, must_call, parallel, padded)
-    if not terms.tools and not content:
-        return Contract(answer)
+    if not spec.tools and not content:
+        return CompiledConstraint(answer)
     shortest = _shortest(answer, layout, model)
     try:
         grammar, guide = _compile(layout, answer, model, compiler)
@@ -64,10 +64,10 @@ def draw_up(
             if guide.advance(token):
                 guide.mask()
     except GenerationFault as fault:
-        param = terms.constraint.param if terms.constraint else "tools"
+        param = spec.constraint.param if spec.constraint else "tools"
         raise RequestError(f"{param} cannot be served: {fault}", param) from fault
-    may_be_cut = terms.constraint is not None and terms.constraint.kind != "json"
-    return Contract(answer, grammar, shortest, left_out, may_be_cut)
+    may_be_cut = spec.constraint is not None and spec.constraint.kind != "json"
+    return CompiledConstraint(answer, grammar, shortest, left_out, may_be_cut)
 
 
 def _compile(layout: Layout, answer: Answer, model: Model, compiler: Compiler) -> tuple[TurnGrammar, Guide]:
@@ -88,11 +88,11 @@ def _shortest(answer: Answer, layout: Layout, model: Model) -> Shortest | None:
         return tuple(layout.markers.encode(text, model.vocabulary.encode))
 
     if answer.content:
-        witness = answer.content.witness("", shortest=True)
-        return Shortest(None, witness, tokens(layout.text_open.spell() + witness.text)) if witness else None
+        suffix = answer.content.suffix("", shortest=True)
+        return Shortest(None, suffix, tokens(layout.text_open.spell() + suffix.text)) if suffix else None
     calls = (
-        Shortest(name, witness, tokens(layout.spell_calls([ToolCall("", name, witness.text)])))
+        Shortest(name, suffix, tokens(layout.spell_calls([ToolCall("", name, suffix.text)])))
         for name, tool in answer.tools.items()
-        if answer.must_call and (witness := tool.witness("", shortest=True))
+        if answer.must_call and (suffix := tool.suffix("", shortest=True))
     )
     return min(calls, key=lambda call: len(call.tokens), default=None)

@@ -13,7 +13,7 @@ from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, OnLimit, Request, Sampling
 from wholeturn.formats.layout import Layout
 from wholeturn.model.loading import Model
-from wholeturn.planning.compiling import Contract
+from wholeturn.planning.compiling import CompiledConstraint
 from wholeturn.planning.prompt import Prompt
 
 # Beyond the shortest answer, reasoning leaves it a quarter of the budget, up to this.
@@ -27,7 +27,7 @@ _INDENTS = re.compile(rb"[\t\r\n]")
 class Plan:
     request: Request
     model: Model
-    contract: Contract
+    compiled: CompiledConstraint
     prompt: Prompt
     max_model_len: int
     on_limit: OnLimit
@@ -67,18 +67,18 @@ class Plan:
 
     @cached_property
     def shortest_tokens(self) -> int:
-        return len(self.contract.shortest.tokens) if self.contract.shortest else 0
+        return len(self.compiled.shortest.tokens) if self.compiled.shortest else 0
 
     @cached_property
     def needed_tokens(self) -> int:
         """The least budget that holds a valid turn."""
-        closes_reasoning = self.prompt.start == "open" and self.contract.shortest is not None
+        closes_reasoning = self.prompt.start == "open" and self.compiled.shortest is not None
         return self.shortest_tokens + len(self.reasoning_close) * closes_reasoning
 
     @cached_property
     def reserve_tokens(self) -> int | None:
         """What must be left when reasoning ends. None: no answer is owed, or none could fit."""
-        if self.contract.answer.free_text or self.needed_tokens > self.budget_tokens:
+        if self.compiled.answer.free_text or self.needed_tokens > self.budget_tokens:
             return None
         spare = min(self.budget_tokens // 4, ANSWER_RESERVE_TOKENS)
         return len(self.reasoning_close) + self.shortest_tokens + spare
@@ -99,7 +99,7 @@ class Plan:
 
     @cached_property
     def key_hints(self) -> tuple[tuple[str, ...], ...]:
-        answer = self.contract.answer
+        answer = self.compiled.answer
         checkers = (
             each for each in (answer.content, *answer.tools.values()) if isinstance(each, JsonChecker)
         )
@@ -110,7 +110,7 @@ class Plan:
 
     @cached_property
     def rules(self) -> MaskRules:
-        stopping, grammar = self.request.stopping, self.contract.grammar
+        stopping, grammar = self.request.stopping, self.compiled.grammar
         return MaskRules(
             self.model.end_ids,
             grammar.starting(self.prompt.start) if grammar else None,

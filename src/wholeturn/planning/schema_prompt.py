@@ -12,7 +12,7 @@ _MAX_SHOWN_CHARS = 16_000  # a longer one would crowd out the conversation
 _SAYS_NOTHING: tuple[dict[str, str], ...] = ({}, {"type": "object"})
 
 
-def brief(request: Request, policy: Policy) -> Request:
+def add_schema_to_prompt(request: Request, policy: Policy) -> Request:
     chat, constraint = request.prompt, request.constraint
     if not (policy.show_schema and isinstance(chat, Chat) and constraint and constraint.kind == "json"):
         return request

@@ -16,8 +16,8 @@ from wholeturn.schema.compile.grammar import Style
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
-    """The part of a request that a contract depends on."""
+class ConstraintSpec:
+    """The part of a request that a compiled constraint depends on."""
 
     chat: bool
     constraint: Constraint | None = None
@@ -27,40 +27,40 @@ class Terms:
     json_layout: JsonLayout = "natural"
 
     @classmethod
-    def of(cls, request: Request, json_layout: JsonLayout = "natural") -> "Terms":
+    def of(cls, request: Request, json_layout: JsonLayout = "natural") -> "ConstraintSpec":
         if not isinstance(chat := request.prompt, Chat):
             return cls(False, request.constraint, json_layout=json_layout)
         tools = tuple(replace(tool, description=None) for tool in chat.tools)
         return cls(True, request.constraint, tools, chat.tool_choice, chat.parallel_calls, json_layout)
 
 
-Admit = Callable[[Tool, str, Terms, Limits], JsonChecker]
+Admit = Callable[[Tool, str, ConstraintSpec, Limits], JsonChecker]
 
 
-def admit_offered(tool: Tool, param: str, terms: Terms, limits: Limits) -> JsonChecker:
+def admit_offered(tool: Tool, param: str, spec: ConstraintSpec, limits: Limits) -> JsonChecker:
     """All the costly work for one tool. Its name shows only in a refusal."""
-    spacing = terms.constraint.whitespace_pattern if terms.constraint else None
+    spacing = spec.constraint.whitespace_pattern if spec.constraint else None
     if tool.grammar:
-        style = Style("listed", " ") if terms.json_layout == "fixed" else Style("any", None, tracked=False)
+        style = Style("listed", " ") if spec.json_layout == "fixed" else Style("any", None, tracked=False)
         return input_checker(tool.grammar, admit(tool.grammar, limits), limits.max_schema_depth, style)
     try:
-        return admit_tool(tool, param, limits, spacing, terms.json_layout)
+        return admit_tool(tool, param, limits, spacing, spec.json_layout)
     except RequestError:
         schema, dangling = without_dangling(tool.parameters)  # as when a client strips `$defs`
         if not dangling:
             raise
-    return admit_tool(replace(tool, parameters=schema), param, limits, spacing, terms.json_layout)
+    return admit_tool(replace(tool, parameters=schema), param, limits, spacing, spec.json_layout)
 
 
 def admit_tools(
-    terms: Terms, limits: Limits, admit: Admit = admit_offered
+    spec: ConstraintSpec, limits: Limits, admit: Admit = admit_offered
 ) -> tuple[dict[str, JsonChecker], tuple[tuple[str, str], ...]]:
     """The tools that may be called, and those left out with the reason. One bad tool costs no other."""
-    _check_offer(terms, limits)
-    choice = terms.tool_choice
+    _check_offer(spec, limits)
+    choice = spec.tool_choice
     admitted: dict[str, JsonChecker] = {}
     refused: dict[str, RequestError] = {}
-    for number, tool in enumerate(terms.tools):
+    for number, tool in enumerate(spec.tools):
         unwanted = choice == "none" or (isinstance(choice, NamedTool) and choice.name != tool.name)
         if unwanted or tool.name in admitted or tool.name in refused:
             continue
@@ -71,7 +71,7 @@ def admit_tools(
                     "and these signs: _ - . : / @ # $ +",
                     f"tools[{number}].function.name",
                 )
-            admitted[tool.name] = admit(tool, f"tools[{number}].function.parameters", terms, limits)
+            admitted[tool.name] = admit(tool, f"tools[{number}].function.parameters", spec, limits)
         except RequestError as error:
             refused[tool.name] = error
     if refused and not admitted and choice != "auto":
@@ -90,15 +90,15 @@ def each_once(tools: Iterable[Tool], warnings: list[str]) -> tuple[Tool, ...]:
     return tuple(first.values())
 
 
-def _check_offer(terms: Terms, limits: Limits) -> None:
-    names = {tool.name for tool in terms.tools}
-    if len(terms.tools) > limits.max_tools:
+def _check_offer(spec: ConstraintSpec, limits: Limits) -> None:
+    names = {tool.name for tool in spec.tools}
+    if len(spec.tools) > limits.max_tools:
         raise RequestError(
-            f"{len(terms.tools)} tools is over the limit of {limits.max_tools} (--max-tools)", "tools"
+            f"{len(spec.tools)} tools is over the limit of {limits.max_tools} (--max-tools)", "tools"
         )
-    if isinstance(terms.tool_choice, NamedTool) and terms.tool_choice.name not in names:
+    if isinstance(spec.tool_choice, NamedTool) and spec.tool_choice.name not in names:
         raise RequestError(
-            f"tool_choice names {terms.tool_choice.name!r}, which is not in tools", "tool_choice"
+            f"tool_choice names {spec.tool_choice.name!r}, which is not in tools", "tool_choice"
         )
-    if terms.tool_choice == "required" and not names:
+    if spec.tool_choice == "required" and not names:
         raise RequestError('tool_choice is "required", but there are no tools', "tool_choice")

@@ -25,7 +25,7 @@ class Trait(NamedTuple):
     provable: bool = True
 
 
-def traits_of(plan: Plan, contract_param: str, contract_key: bytes) -> tuple[Trait, ...]:
+def traits_of(plan: Plan, constraint_param: str, constraint_key: bytes) -> tuple[Trait, ...]:
     """All that the engine is told of a request."""
     request, prompt = plan.request, plan.prompt
     values = {
@@ -44,7 +44,7 @@ def traits_of(plan: Plan, contract_param: str, contract_key: bytes) -> tuple[Tra
         replace(prompt, tokens=(), images=()),
     )
     values["messages" if plan.chat.messages else "prompt"] = told
-    traits = [Trait(contract_param, contract_key, provable=False)] if plan.contract.grammar else []
+    traits = [Trait(constraint_param, constraint_key, provable=False)] if plan.compiled.grammar else []
     traits += (Trait(name, digest(value)) for name, value in values.items())
     return (*traits, Trait(None, digest([trait.digest for trait in traits]), provable=False))
 

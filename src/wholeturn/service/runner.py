@@ -25,7 +25,7 @@ from wholeturn.engines.threads import Offload, in_thread
 from wholeturn.grammar.guide import Compiler
 from wholeturn.planning.plan import Plan
 from wholeturn.service.blame import Trait
-from wholeturn.service.contracts import Entry
+from wholeturn.service.constraint_cache import CacheEntry
 from wholeturn.service.ledger import Ledger
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.reply import Reply
@@ -45,7 +45,7 @@ _BUSY_STRIDE, _BUSY_CHOICES = 4, 128
 @dataclass(eq=False, slots=True)
 class Choice:
     plan: Plan
-    entry: Entry
+    entry: CacheEntry
     traits: tuple[Trait, ...]
     reply: Reply
     index: int
@@ -157,7 +157,7 @@ class Runner:
         if (grammar := plan.rules.grammar) and not self._compiler.is_compiled(grammar):
             async with choice.entry.compiling:  # once, however many choices come together
                 if not self._compiler.is_compiled(grammar):
-                    limit_s = 2 * time_limit_s(len(plan.contract.answer.tools), self._limits)
+                    limit_s = 2 * time_limit_s(len(plan.compiled.answer.tools), self._limits)
                     return await self._off_loop(build, limit_s)
         return build()
 
@@ -212,7 +212,7 @@ class Runner:
         if not plan.request.streamed:
             return _WHOLE_STRIDE
         may_reason = plan.layout.reasoning_open and plan.prompt.start in ("open", "undecided")
-        if not (plan.contract.answer.free_text or may_reason):
+        if not (plan.compiled.answer.free_text or may_reason):
             return _BUSY_ANSWER_STRIDE if self.running > _BUSY_ANSWERS else _ANSWER_STRIDE
         return _BUSY_STRIDE if self.running > _BUSY_CHOICES else 1
 
@@ -272,8 +272,8 @@ class Runner:
             )
 
 
-def _charged(entry: Entry, work: Callable[[], list[Event]], tokens: int) -> list[Event]:
-    if entry.contract.grammar is None:
+def _charged(entry: CacheEntry, work: Callable[[], list[Event]], tokens: int) -> list[Event]:
+    if entry.compiled.grammar is None:
         return work()
     started = time.thread_time()
     events = work()

@@ -17,20 +17,20 @@ from wholeturn.engines import Engine, EngineInfo
 from wholeturn.engines.threads import Offload
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.loading import Model
-from wholeturn.planning.check import Report
+from wholeturn.planning.check import CheckReport
 from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt
-from wholeturn.planning.schema_prompt import brief
-from wholeturn.planning.tool_admission import Terms
+from wholeturn.planning.schema_prompt import add_schema_to_prompt
+from wholeturn.planning.tool_admission import ConstraintSpec
 from wholeturn.service.blame import Trait, traits_of
 from wholeturn.service.checks import check_request, check_token_ids
-from wholeturn.service.contracts import Contracts, Entry
-from wholeturn.service.gallery import Gallery
+from wholeturn.service.constraint_cache import CacheEntry, ConstraintCache
+from wholeturn.service.image_processor import ImageProcessor
 from wholeturn.service.ledger import Books, Ledger, Load, LocalLedger
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.reply import Reply
 from wholeturn.service.runner import Choice, Runner
-from wholeturn.service.tasks import Examination, WorkerLost, Workers, time_limit_s
+from wholeturn.service.tasks import CheckTask, WorkerLost, Workers, time_limit_s
 from wholeturn.service.workers import WorkerPool
 
 logger = logging.getLogger(__name__)
@@ -69,8 +69,8 @@ class Service:
         self._new_nonce = new_nonce
         self._ledger = ledger or LocalLedger(Books(limits))
         self._metrics = metrics or Metrics(self._names[0])
-        self._contracts = Contracts(self._workers, limits, self._metrics)
-        self._gallery = Gallery(engine, self._workers, media, limits)
+        self._constraints = ConstraintCache(self._workers, limits, self._metrics)
+        self._images = ImageProcessor(engine, self._workers, media, limits)
         self._info = EngineInfo(0, 0)
         self._runner: Runner | None = None
         self._watchdog: asyncio.Task[None] | None = None
@@ -162,14 +162,14 @@ class Service:
             adapter = request.model if request.model in self._info.adapters else None
             on_limit = request.on_limit or self._on_limit
             plan = Plan(
-                request, self.model, entry.contract, prompt, self.max_model_len, on_limit, adapter, policy
+                request, self.model, entry.compiled, prompt, self.max_model_len, on_limit, adapter, policy
             )
             plan.check_budget()
             traits = traits_of(plan, entry.param, entry.key)
             await self._refuse_suspects(traits)
             return self._launch(plan, entry, traits, arrived)
 
-    def _launch(self, plan: Plan, entry: Entry, traits: tuple[Trait, ...], arrived: float) -> Reply:
+    def _launch(self, plan: Plan, entry: CacheEntry, traits: tuple[Trait, ...], arrived: float) -> Reply:
         if self._runner is None:
             raise EngineUnavailable("The server is shutting down")
         request, prompt = plan.request, plan.prompt
@@ -177,7 +177,7 @@ class Service:
         self._metrics.prompt_tokens.inc(prompt.length)
 
         warnings = prompt.warnings + tuple(
-            f"The tool {name!r} was left out: {reason}" for name, reason in entry.contract.left_out
+            f"The tool {name!r} was left out: {reason}" for name, reason in entry.compiled.left_out
         )
         reply = Reply(request.model or self._names[0], prompt.length, request.n, warnings)
         for index in range(request.n):
@@ -189,16 +189,16 @@ class Service:
         async with self._admitted(1):
             return (await self._prepare(request, replace(self._policy, **request.policy)))[1].tokens
 
-    async def examine(self, request: Request) -> Report:
+    async def examine(self, request: Request) -> CheckReport:
         """What `wholeturn check` says of a chat request, with this model and these limits."""
         assert isinstance(request.prompt, Chat)
         self._check(request)
         limit_s = 2 * time_limit_s(len(request.prompt.tools), self.limits)  # each part, and then the whole
         async with self._admitted(1):
             try:
-                return await self._workers.do(Examination(request, limit_s))
+                return await self._workers.do(CheckTask(request, limit_s))
             except WorkerLost as lost:
-                return Report(error=f"It is too complex: {lost}")
+                return CheckReport(error=f"It is too complex: {lost}")
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         vocabulary = self.model.vocabulary
@@ -263,14 +263,14 @@ class Service:
                 trait.param,
             )
 
-    async def _prepare(self, request: Request, policy: Policy) -> tuple[Entry, Prompt]:
-        entry = await self._contracts.get(Terms.of(request, policy.json_layout))
-        left_out = {name for name, _ in entry.contract.left_out}
-        request, placeholder = brief(request, policy), self.model.image_placeholder
+    async def _prepare(self, request: Request, policy: Policy) -> tuple[CacheEntry, Prompt]:
+        entry = await self._constraints.get(ConstraintSpec.of(request, policy.json_layout))
+        left_out = {name for name, _ in entry.compiled.left_out}
+        request, placeholder = add_schema_to_prompt(request, policy), self.model.image_placeholder
         chat = request.prompt
         if placeholder is None or not (isinstance(chat, Chat) and any(m.images for m in chat.messages)):
             return entry, await self._render(request, left_out)
-        shown = await self._gallery.show(chat)
+        shown = await self._images.show(chat)
         return entry, shown.expand(
             await self._render(replace(request, prompt=shown.chat), left_out), placeholder
         )

@@ -19,11 +19,11 @@ from wholeturn.core.request import ImageInput, Request, Tool
 from wholeturn.grammar.guide import Compiler
 from wholeturn.images.decoding import decode
 from wholeturn.model.loading import Model
-from wholeturn.planning.check import Report, examine
-from wholeturn.planning.compiling import Contract, draw_up
+from wholeturn.planning.check import CheckReport, examine
+from wholeturn.planning.compiling import CompiledConstraint, compile_constraint
 from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt, render_prompt
-from wholeturn.planning.tool_admission import Terms, admit_offered, admit_tools
+from wholeturn.planning.tool_admission import ConstraintSpec, admit_offered, admit_tools
 
 _TOOLS_A_TIMEOUT = 128  # each tool is a schema of its own, so a long list honestly needs longer
 _WORKERS_TOOL_BYTES = 4 << 20  # as pickles; they are ten times that in memory
@@ -53,38 +53,38 @@ class PackedTool:
 class ToolBatch:
     """Admit some of a long list's tools. Those that are refused are left out of the answer."""
 
-    terms: Terms
+    spec: ConstraintSpec
     limit_s: float
 
 
 @dataclass(frozen=True, slots=True)
-class Commission:
-    """Draw up a contract, and admit only those of its tools that are not `known`."""
+class CompileTask:
+    """Draw up a compiled constraint, and admit only those of its tools that are not `known`."""
 
-    terms: Terms
+    spec: ConstraintSpec
     known: Mapping[bytes, PackedTool]
     new_tools: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class CompileResult:
     """A contract without its tools' checkers, which the front end shares between contracts."""
 
-    contract: Contract
+    compiled: CompiledConstraint
     tool_keys: Mapping[str, bytes]
     admitted: Mapping[bytes, PackedTool]
     cpu_s: float
 
 
 @dataclass(frozen=True, slots=True)
-class Examination:
+class CheckTask:
     """Say what `wholeturn check` would of this chat request."""
 
     request: Request
     limit_s: float
 
 
-Task = Request | ImageInput | ToolBatch | Commission | Examination
+Task = Request | ImageInput | ToolBatch | CompileTask | CheckTask
 
 
 def digest(value: object) -> bytes:
@@ -98,17 +98,17 @@ def digest(value: object) -> bytes:
     return hashlib.sha256(written.getbuffer()).digest()
 
 
-def tool_key(tool: Tool, terms: Terms) -> bytes:
+def tool_key(tool: Tool, spec: ConstraintSpec) -> bytes:
     """All that a tool's checker depends on."""
-    spacing = terms.constraint.whitespace_pattern if terms.constraint else None
-    return digest((tool.parameters, tool.grammar, terms.json_layout, spacing))
+    spacing = spec.constraint.whitespace_pattern if spec.constraint else None
+    return digest((tool.parameters, tool.grammar, spec.json_layout, spacing))
 
 
 def time_limit_s(tools: int, limits: Limits) -> float:
     return limits.prepare_timeout_s * max(-(-min(tools, limits.max_tools) // _TOOLS_A_TIMEOUT), 1)
 
 
-class Workshop:
+class TaskHandler:
     """Does the work in the calling process."""
 
     def __init__(self, model: Model, limits: Limits) -> None:
@@ -122,50 +122,50 @@ class Workshop:
     def do(self, task: Task) -> Any:
         if isinstance(task, Request):
             return render_prompt(task, self._model)
-        if isinstance(task, Examination):
+        if isinstance(task, CheckTask):
             return examine(task.request, self._limits, self.least_budget)
         if isinstance(task, ImageInput):
             return decode(task.source, self._limits)
         started = time.thread_time()
-        known = task.known if isinstance(task, Commission) else {}
+        known = task.known if isinstance(task, CompileTask) else {}
         admitted: dict[bytes, PackedTool] = {}
         keys: dict[str, bytes] = {}
 
-        def admit(tool: Tool, param: str, terms: Terms, limits: Limits) -> JsonChecker:
-            key = keys[tool.name] = tool_key(tool, terms)
+        def admit(tool: Tool, param: str, spec: ConstraintSpec, limits: Limits) -> JsonChecker:
+            key = keys[tool.name] = tool_key(tool, spec)
             if packed := known.get(key) or admitted.get(key):
                 kept = self._unpacked.get(key)
                 checker: JsonChecker = kept[0] if kept else pickle.loads(packed.pickled)
             else:
                 began = time.thread_time()
-                checker = admit_offered(tool, param, terms, limits)
+                checker = admit_offered(tool, param, spec, limits)
                 packed = admitted[key] = PackedTool(pickle.dumps(checker), time.thread_time() - began)
             self._unpacked[key] = checker, len(packed.pickled)
             return checker
 
         if isinstance(task, ToolBatch):
-            admit_tools(task.terms, self._limits, admit)
+            admit_tools(task.spec, self._limits, admit)
             return admitted
-        contract = draw_up(task.terms, self._model, self._compiler, self._limits, admit)
-        return Draft(
-            replace(contract, answer=replace(contract.answer, tools={})),
-            {name: keys[name] for name in contract.answer.tools},
+        compiled = compile_constraint(task.spec, self._model, self._compiler, self._limits, admit)
+        return CompileResult(
+            replace(compiled, answer=replace(compiled.answer, tools={})),
+            {name: keys[name] for name in compiled.answer.tools},
             admitted,
             time.thread_time() - started,
         )
 
     def least_budget(self, request: Request) -> int:
         """The least `max_tokens` that the request needs. Raises `RequestError` if it cannot be served."""
-        contract = draw_up(Terms.of(request), self._model, self._compiler, self._limits)
+        compiled = compile_constraint(ConstraintSpec.of(request), self._model, self._compiler, self._limits)
         prompt = render_prompt(request, self._model)
-        plan = Plan(request, self._model, contract, prompt, sys.maxsize, request.on_limit or "report")
+        plan = Plan(request, self._model, compiled, prompt, sys.maxsize, request.on_limit or "report")
         if request.max_tokens is not None:
             plan.check_budget()
         return plan.needed_tokens
 
 
 class Workers(Protocol):
-    """Runs `Workshop.do` elsewhere. Cancelling `do` stops the work."""
+    """Runs `TaskHandler.do` elsewhere. Cancelling `do` stops the work."""
 
     async def start(self) -> None: ...
 
@@ -178,6 +178,6 @@ class Workers(Protocol):
     @overload
     async def do(self, task: ToolBatch) -> Mapping[bytes, PackedTool]: ...
     @overload
-    async def do(self, task: Commission) -> Draft: ...
+    async def do(self, task: CompileTask) -> CompileResult: ...
     @overload
-    async def do(self, task: Examination) -> Report: ...
+    async def do(self, task: CheckTask) -> CheckReport: ...

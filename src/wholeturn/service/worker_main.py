@@ -18,8 +18,8 @@ from wholeturn.core import heap
 from wholeturn.core.errors import RequestError, WholeturnError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, Constraint, Message, Request
-from wholeturn.planning.tool_admission import Terms
-from wholeturn.service.tasks import Commission, Workshop
+from wholeturn.planning.tool_admission import ConstraintSpec
+from wholeturn.service.tasks import CompileTask, TaskHandler
 
 HEADER = struct.Struct("!Qd")  # the size of what follows, then the CPU seconds that it may take
 # To the forking process: 0 and a socket to make a worker, or a worker's id to end it.
@@ -39,7 +39,7 @@ def _receive(stream: BinaryIO) -> tuple[bytes, float] | None:
     return stream.read(size), cpu_s
 
 
-def _serve(connection: socket.socket, workshop: Workshop, limits: Limits) -> None:
+def _serve(connection: socket.socket, workshop: TaskHandler, limits: Limits) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     stream = connection.makefile("rb")
     while message := _receive(stream):
@@ -59,7 +59,7 @@ def _allow_memory(more_bytes: int) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (cap if inherited < 0 else min(cap, inherited), inherited))
 
 
-def _answer(workshop: Workshop, task: bytes) -> bytes:
+def _answer(workshop: TaskHandler, task: bytes) -> bytes:
     try:
         return pickle.dumps(workshop.do(pickle.loads(task)))
     except WholeturnError as error:
@@ -73,7 +73,7 @@ def _answer(workshop: Workshop, task: bytes) -> bytes:
         return pickle.dumps(WholeturnError(f"Preparing the request failed: {type(error).__name__}"))
 
 
-def _fork(descriptor: int, control: socket.socket, workshop: Workshop, limits: Limits) -> int:
+def _fork(descriptor: int, control: socket.socket, workshop: TaskHandler, limits: Limits) -> int:
     with socket.socket(fileno=descriptor) as connection:
         if pid := os.fork():
             return pid
@@ -97,9 +97,11 @@ def main(descriptor: int) -> None:
     if (message := _receive(control.makefile("rb"))) is None:
         return
     model, limits = pickle.loads(message[0])
-    workshop = Workshop(model, limits)
+    workshop = TaskHandler(model, limits)
     # Whatever loads on first use should load once, here. The first prompt also makes their shared cache.
-    _answer(workshop, pickle.dumps(Commission(Terms(True, Constraint("json", {"type": "object"})), {})))
+    _answer(
+        workshop, pickle.dumps(CompileTask(ConstraintSpec(True, Constraint("json", {"type": "object"})), {}))
+    )
     _answer(workshop, pickle.dumps(Request("", Chat((Message("user", "Hello"),)))))
     heap.settle()
     try:

@@ -21,7 +21,7 @@ from wholeturn.core.request import ImageInput, Request
 from wholeturn.model.loading import Model
 from wholeturn.service.forker import Forker, Worker
 from wholeturn.service.tasks import (
-    Commission,
+    CompileTask,
     PreparationFailed,
     Task,
     ToolBatch,
@@ -79,12 +79,12 @@ class WorkerPool:
             lanes, limit_s = self._for_prompts, self._limits.prepare_timeout_s + guess_s - _TASK_S
         elif isinstance(task, ImageInput):
             lanes, limit_s = self._for_images, self._limits.prepare_timeout_s + guess_s - _TASK_S
-        elif isinstance(task, Commission):
-            lanes, limit_s = self._for_schemas, time_limit_s(len(task.terms.tools), self._limits)
+        elif isinstance(task, CompileTask):
+            lanes, limit_s = self._for_schemas, time_limit_s(len(task.spec.tools), self._limits)
             guess_s += _NEW_TOOL_S * task.new_tools
         else:
             lanes, limit_s = self._for_schemas, task.limit_s
-            guess_s += _NEW_TOOL_S * len(task.terms.tools) if isinstance(task, ToolBatch) else 0
+            guess_s += _NEW_TOOL_S * len(task.spec.tools) if isinstance(task, ToolBatch) else 0
         answer = None
         if guess_s < min(_LANE_BOUNDS_S[-1], limit_s):
             answer = await self._within(guess_s, lanes[bisect(_LANE_BOUNDS_S, guess_s)], payload)

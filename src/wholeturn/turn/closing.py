@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from wholeturn.constraints import JsonChecker, Witness
+from wholeturn.constraints import JsonChecker, Suffix
 from wholeturn.parsing.parser import Phase
 from wholeturn.planning.plan import Plan
 from wholeturn.turn.transcript import Transcript
 from wholeturn.turn.value import Value
 
-_SINGLE_STEPS = 32  # back from a position with no witness, before the steps begin to double
+_SINGLE_STEPS = 32  # back from a position with no suffix, before the steps begin to double
 MAX_SEARCHES = 96
 _ESCAPE_BEGUN = re.compile(r"\\(u[0-9a-fA-F]{0,3})?\Z")
 
@@ -18,10 +18,10 @@ _ESCAPE_BEGUN = re.compile(r"\\(u[0-9a-fA-F]{0,3})?\Z")
 @dataclass(frozen=True, slots=True)
 class Close:
     kept_tokens: int  # of the model's
-    witness: Witness
+    suffix: Suffix
     total_tokens: int
     tool: str | None = None
-    from_nothing: bool = False  # the witness is the whole value
+    from_nothing: bool = False  # the suffix is the whole value
 
 
 class Closer:
@@ -54,7 +54,7 @@ class Closer:
 
     def start_afresh(self) -> Close | None:
         """The shortest answer, straight after the reasoning."""
-        plan, shortest = self._plan, self._plan.contract.shortest
+        plan, shortest = self._plan, self._plan.compiled.shortest
         if shortest is None or plan.needed_tokens > plan.budget_tokens:
             return None
         marks = self._transcript.marks
@@ -63,7 +63,7 @@ class Closer:
         if kept is None or cost > plan.budget_tokens:
             kept, cost = 0, len(shortest.tokens)
         kept = min(kept, plan.budget_tokens - cost)
-        return Close(kept, shortest.witness, kept + cost, shortest.tool, from_nothing=True)
+        return Close(kept, shortest.suffix, kept + cost, shortest.tool, from_nothing=True)
 
     def close_at(self, count: int, onward: str = "") -> Close | None:
         """The ending after `count` tokens, which begins with `onward`. It may not fit."""
@@ -76,13 +76,13 @@ class Closer:
             return None  # finishing it would put in a character that the model never meant
         close = None
         for shortest in (False, True):  # the schema's defaults are preferred, where they fit
-            witness = checker.witness(prefix + onward, shortest=shortest)
+            suffix = checker.suffix(prefix + onward, shortest=shortest)
             # The finder is not trusted either: what is delivered is what the validator saw.
-            if witness is None or not checker.accepts(prefix + onward + witness.text):
+            if suffix is None or not checker.accepts(prefix + onward + suffix.text):
                 continue
-            witness = replace(witness, text=onward + witness.text)
-            total = count + self._value.ending_tokens(prefix, witness.text)
-            close = Close(count, witness, total, calls[-1].name if calls else None)
+            suffix = replace(suffix, text=onward + suffix.text)
+            total = count + self._value.ending_tokens(prefix, suffix.text)
+            close = Close(count, suffix, total, calls[-1].name if calls else None)
             if total <= self._plan.budget_tokens:
                 break
         return close

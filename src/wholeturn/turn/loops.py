@@ -27,14 +27,14 @@ class Loop:
 
 
 @dataclass(frozen=True, slots=True)
-class Patience:
+class LoopThresholds:
     """How many tokens of repetition make a loop."""
 
     rows_tokens: int
     prose_tokens: int
 
     @classmethod
-    def of(cls, loop_tokens: int, room_tokens: int) -> "Patience":
+    def of(cls, loop_tokens: int, room_tokens: int) -> "LoopThresholds":
         """A loop ends well before the context does."""
         least = min(loop_tokens, _SHORTEST_LOOP_TOKENS)
         rows = max(min(loop_tokens, room_tokens * 2 // 3), least)
@@ -42,10 +42,10 @@ class Patience:
 
 
 def find_loop(
-    tokens: list[int], spell: Callable[[list[int]], bytes], patience: Patience, demanded_chars: int
+    tokens: list[int], spell: Callable[[list[int]], bytes], thresholds: LoopThresholds, demanded_chars: int
 ) -> Loop | None:
     """A run that outlasts our patience, and is over twice as long as any that the constraint can demand."""
-    if len(tokens) < patience.prose_tokens:
+    if len(tokens) < thresholds.prose_tokens:
         return None
     last = tokens[-1]
     for period in range(1, min(_LONGEST_PERIOD_TOKENS, len(tokens) // LOOP_REPEATS) + 1):
@@ -53,11 +53,11 @@ def find_loop(
             tokens, period, min(period + _GLANCE_TOKENS, len(tokens))
         ):
             continue
-        span = max(patience.prose_tokens, LOOP_REPEATS * period)
+        span = max(thresholds.prose_tokens, LOOP_REPEATS * period)
         if _repeats(tokens, period, span):
             text = spell(tokens[-period:]).decode(errors="replace")
             span = max(span, 2 * demanded_chars * period // max(len(text), 1))
-            span = max(span, patience.rows_tokens) if _is_rows(text + text) else span
+            span = max(span, thresholds.rows_tokens) if _is_rows(text + text) else span
             return Loop(span, span // period) if _repeats(tokens, period, span) else None
     return None
 

@@ -37,7 +37,7 @@ class Outbox:
         self.valid_calls = 0  # sent or held
         self.repeats: list[tuple[str, str]] = []  # calls that were made before, held until the turn moves on
         self.repeating_since = 0  # in tokens
-        self.stops = StopStrings(plan.request.stopping) if plan.contract.answer.content is None else None
+        self.stops = StopStrings(plan.request.stopping) if plan.compiled.answer.content is None else None
         self._plan = plan
         self._transcript = transcript
         self._nonce = nonce
@@ -46,7 +46,7 @@ class Outbox:
         self._made: dict[tuple[str, str], str] = {}  # each distinct call, and how it was spelled
         self._begun: CallBegun | None = None
         self._arguments_chars = 0
-        content = plan.contract.answer.content
+        content = plan.compiled.answer.content
         may_indent = isinstance(content, JsonChecker) and content.style.separator_blank is None
         spare_lines = max(plan.budget_tokens - _TIGHT_BUDGET_TOKENS, 0) // _SPARE_TOKENS_A_LINE
         self._lines_left = spare_lines if may_indent else math.inf

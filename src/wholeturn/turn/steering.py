@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from wholeturn.constraints.checker import Witness
+from wholeturn.constraints.checker import Suffix
 from wholeturn.core.insight import SteerReason
 from wholeturn.planning.plan import Plan
 from wholeturn.turn.transcript import Transcript
@@ -18,7 +18,7 @@ class Steer:
     keep: int  # tokens
     write: tuple[int, ...] = ()
     ban: frozenset[int] = frozenset()  # as the model's next token
-    closes: Witness | None = None  # what it ends early or fills in, which the closure owns up to
+    closes: Suffix | None = None  # what it ends early or fills in, which the closure owns up to
     restates: bool = False  # `write` says again what the model wrote, in fewer tokens
 
 

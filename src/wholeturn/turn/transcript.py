@@ -86,7 +86,7 @@ class Transcript:
 
     def _parse_again(self) -> None:
         plan = self._plan
-        self.parser = Parser(plan.layout, plan.contract.answer, plan.prompt.start)
+        self.parser = Parser(plan.layout, plan.compiled.answer, plan.prompt.start)
         # Bytes that form no character are dropped: a replacement character helps no reader.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
         self.marks = [self._mark(0, True)]

@@ -18,15 +18,15 @@ from wholeturn.grammar.guide import Compiler
 from wholeturn.parsing.parser import Phase
 from wholeturn.planning.plan import Plan
 from wholeturn.turn.closing import Close, Closer
-from wholeturn.turn.economy import Economy
+from wholeturn.turn.finishing import Finisher
+from wholeturn.turn.fitting import BudgetFitter
 from wholeturn.turn.insight.observer import Observer
-from wholeturn.turn.loops import LOOP_REPEATS, Loop, Patience, find_loop
+from wholeturn.turn.loops import LOOP_REPEATS, Loop, LoopThresholds, find_loop
 from wholeturn.turn.outbox import Outbox
 from wholeturn.turn.rewinding import Rewinder
 from wholeturn.turn.steering import Helm, Steer
 from wholeturn.turn.transcript import Transcript
 from wholeturn.turn.value import Value
-from wholeturn.turn.verdict import Verdict
 
 _CHECK_EVERY_TOKENS = 8
 _LOOP_CHECK_EVERY_TOKENS = 64
@@ -52,7 +52,7 @@ class Turn:
         self.resumes: Counter[SteerReason] = Counter()
         self.illegal_tokens = 0
         self._plan = plan
-        self._answer = plan.contract.answer
+        self._answer = plan.compiled.answer
         self._limits = limits
         self._nonce = nonce
         self._sampling = replace(plan.sampling, seed=seed)
@@ -61,11 +61,11 @@ class Turn:
         self._value = value = Value(plan, transcript, helm)
         self._outbox = Outbox(plan, transcript, nonce)
         self._closer = Closer(plan, transcript, value)
-        self._economy = Economy(plan, transcript, helm, value, self._closer)
+        self._fitter = BudgetFitter(plan, transcript, helm, value, self._closer)
         self._rewinder = Rewinder(plan, transcript, helm)
         self._observer = Observer(plan, transcript)
-        self._verdict = Verdict(plan, transcript, helm, self._outbox, self._closer)
-        self._patience = Patience.of(plan.policy.loop_tokens, plan.room_tokens)
+        self._finisher = Finisher(plan, transcript, helm, self._outbox, self._closer)
+        self._loop_thresholds = LoopThresholds.of(plan.policy.loop_tokens, plan.room_tokens)
         self._watches_stops = bool(self._outbox.stops and self._outbox.stops.watching)
         self._cached_tokens = 0
         self._next_check = 1  # so that a stream begins with the first token
@@ -185,9 +185,12 @@ class Turn:
             outbox.send_through(len(self))
             outbox.offer_call(call.name, arguments)
         repeating_tokens = len(self) - outbox.repeating_since
-        if self._verdict.closed:  # we closed a value so that this call could end; no more are owed
-            self._end(self._verdict.whole())
-        elif len(outbox.repeats) >= LOOP_REPEATS - 1 and 0 < self._patience.prose_tokens <= repeating_tokens:
+        if self._finisher.closed:  # we closed a value so that this call could end; no more are owed
+            self._end(self._finisher.whole())
+        elif (
+            len(outbox.repeats) >= LOOP_REPEATS - 1
+            and 0 < self._loop_thresholds.prose_tokens <= repeating_tokens
+        ):
             self._cut("loop")
         return not self.done
 
@@ -200,7 +203,7 @@ class Turn:
             if self._watches_stops:
                 outbox.send_through(count)
             if outbox.stops.found:
-                self._end(self._verdict.whole())
+                self._end(self._finisher.whole())
             return not self.done
         if count >= self._next_check and (phase is Phase.TEXT or phase is Phase.ARGUMENTS):
             return self._check_value()
@@ -212,10 +215,10 @@ class Turn:
         self._next_check = count + (_CHECK_EVERY_TOKENS if begun or count > _CHECK_EVERY_TOKENS else 1)
         if value.checker is None:
             return True
-        if not in_call and plan.contract.shortest is None and plan.contract.may_be_cut:
+        if not in_call and plan.compiled.shortest is None and plan.compiled.may_be_cut:
             self._outbox.send_through(len(self))  # no ending is known, so holding back would gain nothing
             return True
-        must_fit = self._verdict.may_close_call if in_call else plan.on_limit != "truncate"
+        must_fit = self._finisher.may_close_call if in_call else plan.on_limit != "truncate"
         if violation := value.fault() or value.advance(must_fit=must_fit):
             self._retry(violation)
             return False
@@ -291,15 +294,17 @@ class Turn:
             self._retry(violation)
             return
         sent, tightened = self._outbox.sent.tokens if self._outbox.sent else 0, self.resumes["whitespace"]
-        if tightened < _MAX_ECONOMIES and self._steer(self._economy.drop_whitespace(sent, tightened > 0)):
+        if tightened < _MAX_ECONOMIES and self._steer(self._fitter.drop_whitespace(sent, tightened > 0)):
             return
         may_close = self._may_close(phase) and self.resumes["budget"] < _MAX_ECONOMIES
-        found = self._economy.make_room(self._promised) if may_close else None
+        found = self._fitter.make_room(self._promised) if may_close else None
         if isinstance(found, Close) or not self._steer(found):
             self._cut(self._plan.limit, found if isinstance(found, Close) else None)
 
     def _may_close(self, phase: Phase) -> bool:
-        return self._verdict.may_close_call if phase is Phase.ARGUMENTS else self._plan.on_limit != "truncate"
+        return (
+            self._finisher.may_close_call if phase is Phase.ARGUMENTS else self._plan.on_limit != "truncate"
+        )
 
     def _reasoning_is_spent(self) -> bool:
         plan = self._plan
@@ -317,7 +322,7 @@ class Turn:
         plan, fits = self._plan, self._has_room_to_answer
         if fits and not self._transcript.marks[-1].whole_character and plan.rules.grammar:
             return True  # the grammar takes no marker inside a character: wait for its last byte
-        self._verdict.reasoning_ended = True
+        self._finisher.reasoning_ended = True
         self._outbox.send_through(len(self))
         if not (fits and self._steer(Steer("reasoning", why, len(self), plan.reasoning_close))):
             self._cut(plan.limit)
@@ -339,7 +344,9 @@ class Turn:
         self._next_loop_check = len(self) + _LOOP_CHECK_EVERY_TOKENS
         checker = self._value.checker if mark.phase is not Phase.REASONING else None
         demanded = checker.repeats_demanded if checker else 0
-        return find_loop(self._transcript.tokens, self._plan.model.vocabulary.spell, self._patience, demanded)
+        return find_loop(
+            self._transcript.tokens, self._plan.model.vocabulary.spell, self._loop_thresholds, demanded
+        )
 
     def _leave(self, loop: Loop) -> None:
         """End only the part that loops, where the model could still write something worth having."""
@@ -350,7 +357,7 @@ class Turn:
         leaving, prefix = None, transcript.value()
         if checker and (phase is Phase.ARGUMENTS or (phase is Phase.TEXT and self._outbox.stops is None)):
             leaving = checker.leave_loop(prefix, transcript.value_length(len(self) - loop.span_tokens))
-            ending = leaving or checker.witness(prefix)
+            ending = leaving or checker.suffix(prefix)
             if ending and ending.filled and loop.repeats <= checker.repeats_demanded:
                 self._next_loop_check = len(self) + loop.span_tokens  # the schema demands more of these
                 return
@@ -382,15 +389,15 @@ class Turn:
         elif self._answer.content and not calls and (violation := self._value.fault(final=True)):
             self._retry(violation)
         else:
-            self._end(self._verdict.whole(stopped_by))
+            self._end(self._finisher.whole(stopped_by))
 
     def _cut(self, cause: Cause, close: Close | None = None) -> None:
-        self._end(self._verdict.cut_short(cause, self._floor, close))
+        self._end(self._finisher.cut_short(cause, self._floor, close))
 
     def _end(self, event: Finished | Failed) -> None:
         assert not self.done, "a second terminal event"
         self.done, self.listening = True, False
         if isinstance(event, Finished):
             event = replace(event, cached_tokens=self._cached_tokens)
-            event = self._observer.report(event, self._verdict.close, self._outbox.sent_calls)
+            event = self._observer.report(event, self._finisher.close, self._outbox.sent_calls)
         self._outbox.put(event)

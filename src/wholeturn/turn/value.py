@@ -1,7 +1,7 @@
 """The value in hand, be it content or a call's arguments: whether it has gone wrong, and how much is safe.
 
-A *witness* is text that completes a value. A *checkpoint* is a prefix that is sure to stand, and whose
-witness fits the budget with room for the model to write what is owed. Only text up to a checkpoint is
+A *suffix* is text that completes a value. A *checkpoint* is a prefix that is sure to stand, and whose
+suffix fits the budget with room for the model to write what is owed. Only text up to a checkpoint is
 sent, so whatever comes after it can still be taken back.
 """
 
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from wholeturn.constraints import Checker, JsonChecker, Violation
 from wholeturn.planning.plan import Plan
-from wholeturn.schema.track.atlas import Debt
-from wholeturn.schema.track.tracker import Foothold, Tracker
+from wholeturn.schema.track.index import RemainingCost
+from wholeturn.schema.track.tracker import SafePoint, Tracker
 from wholeturn.turn.steering import Helm
 from wholeturn.turn.transcript import Transcript
 
@@ -25,10 +25,10 @@ class Checkpoint(NamedTuple):
     onward: str = ""  # the rest of the prefix, which ends inside the next token
 
 
-def allowance_tokens(debt: Debt, budget_tokens: int) -> int:
+def allowance_tokens(cost: RemainingCost, budget_tokens: int) -> int:
     """What to leave the model, beyond the filler's tokens, for the values that it owes."""
     share = min(max(budget_tokens // 16, _LEAST_SHARE_TOKENS), _MOST_SHARE_TOKENS)
-    return debt.short_tokens + min(debt.open_ended * share, max(budget_tokens // 2, _LEAST_SHARE_TOKENS))
+    return cost.short_tokens + min(cost.open_ended * share, max(budget_tokens // 2, _LEAST_SHARE_TOKENS))
 
 
 class Value:
@@ -44,7 +44,7 @@ class Value:
 
     @property
     def checker(self) -> Checker | None:
-        calls, answer = self._transcript.parser.calls, self._plan.contract.answer
+        calls, answer = self._transcript.parser.calls, self._plan.compiled.answer
         return answer.tools.get(calls[-1].name) if calls else answer.content
 
     def forget(self) -> None:
@@ -67,30 +67,30 @@ class Value:
     def advance(self, *, must_fit: bool) -> Violation | None:
         """Move the checkpoint as far as is safe. That may bring a fault to light."""
         transcript, count = self._transcript, len(self._transcript.tokens)
-        foothold = self._tracker.foothold() if self._tracker else None
-        if self._tracker and foothold is None:
+        safe_point = self._tracker.safe_point() if self._tracker else None
+        if self._tracker and safe_point is None:
             return None
         room = self._plan.budget_tokens - count
-        if foothold:
-            room -= allowance_tokens(foothold.debt, self._plan.budget_tokens)
+        if safe_point:
+            room -= allowance_tokens(safe_point.cost, self._plan.budget_tokens)
             # A token holds at least a byte, so far from the limit there is no need to count.
-            if foothold.plain and (not must_fit or self._most_bytes(foothold) <= room):
-                self._set_checkpoint(foothold.offset)
+            if safe_point.plain and (not must_fit or self._most_bytes(safe_point) <= room):
+                self._set_checkpoint(safe_point.offset)
                 return None
-            if foothold.plain and room <= 0:
+            if safe_point.plain and room <= 0:
                 return None
         if count < self._next_reading:
             return None
         self._next_reading = count + (count - self._start) // _THINNING
         checker, value = self.checker, transcript.value()
         assert checker is not None
-        prefix = value[: foothold.offset] if foothold else value
-        witness = checker.witness(prefix, shortest=True)
-        doubtful = witness is None or (foothold and not foothold.plain)
+        prefix = value[: safe_point.offset] if safe_point else value
+        suffix = checker.suffix(prefix, shortest=True)
+        doubtful = suffix is None or (safe_point and not safe_point.plain)
         if doubtful and (violation := checker.violation(value)):
             return violation
-        room -= bool(foothold)  # which may lie inside a token, and be spelled anew
-        if witness and witness.settled and (not must_fit or self.ending_tokens(prefix, witness.text) <= room):
+        room -= bool(safe_point)  # which may lie inside a token, and be spelled anew
+        if suffix and suffix.settled and (not must_fit or self.ending_tokens(prefix, suffix.text) <= room):
             self._set_checkpoint(len(prefix))
         return None
 
@@ -103,10 +103,12 @@ class Value:
         layout = self._plan.layout
         return layout.tail.spell() + layout.calls_close.spell() if self._transcript.parser.calls else ""
 
-    def _most_bytes(self, foothold: Foothold) -> int:
+    def _most_bytes(self, safe_point: SafePoint) -> int:
         if not self._calls:
-            return foothold.debt.filler_bytes
-        return foothold.debt.filler_bytes * _MARKUP_BYTES_A_BYTE + len(self._markup.encode(errors="replace"))
+            return safe_point.cost.filler_bytes
+        return safe_point.cost.filler_bytes * _MARKUP_BYTES_A_BYTE + len(
+            self._markup.encode(errors="replace")
+        )
 
     def _catch_up(self) -> Tracker | None:
         transcript = self._transcript

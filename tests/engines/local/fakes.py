@@ -127,12 +127,12 @@ class Outcome:
 
 
 class Bench:
-    def __init__(self, network=None, eyes=None, **options):
+    def __init__(self, network=None, encoder_cache=None, **options):
         self.network, self.executor, self.now_s = network or ToyNetwork(), AtOnce(), 0.0
         threads = Threads(self.executor, lambda: self.now_s, patience_s=0)
         length = self.network.block_count * self.network.block_tokens
         self.scheduler = Scheduler(
-            self.network, COMPILER, threads, LocalOptions(**options), Limits(), length, eyes
+            self.network, COMPILER, threads, LocalOptions(**options), Limits(), length, encoder_cache
         )
         self.outcomes = []
 

@@ -9,7 +9,7 @@ from tests.engines.local.fakes import Bench, ToyNetwork, job
 from tests.support.commands import wait_for
 from wholeturn.core.errors import RequestError
 from wholeturn.core.job import ImageFile, PlacedImage
-from wholeturn.engines.local.eyes import Eyes
+from wholeturn.engines.local.encoder_cache import EncoderCache
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def vision():
 
 @pytest.fixture
 def bench(vision):
-    return Bench(TwoWayNetwork(), Eyes(vision, cache_bytes=8), max_num_batched_tokens=8)
+    return Bench(TwoWayNetwork(), EncoderCache(vision, cache_bytes=8), max_num_batched_tokens=8)
 
 
 def showing(file, **options):

@@ -6,9 +6,9 @@ import pytest
 from tests.engines.local.fakes import COMPILER, VOCABULARY, encode, job, lark
 from tests.support.models import compiler_for, smollm2
 from wholeturn.engines.local.drafts import Drafter
-from wholeturn.engines.local.habits import Habits
 from wholeturn.engines.local.key_drafts import KeyDrafter
 from wholeturn.engines.local.lookahead import Lookahead
+from wholeturn.engines.local.ngrams import NgramProposer
 
 
 def test_a_wrong_guess_leaves_no_trace_in_later_masks():
@@ -39,12 +39,12 @@ def test_what_is_guessed_of_a_record(written, guessed):
 
 def test_one_jobs_punctuation_is_guessed_in_the_next_but_never_its_words_or_numbers():
     vocabulary = smollm2().vocabulary
-    habits, earlier = Habits(vocabulary), [*vocabulary.encode('{"pin": "secret", "code": 7}'), 2]
+    ngrams, earlier = NgramProposer(vocabulary), [*vocabulary.encode('{"pin": "secret", "code": 7}'), 2]
     for index, token in enumerate(earlier):
-        habits.record(earlier[:index], None, token)
+        ngrams.record(earlier[:index], None, token)
 
     def guessed(written, allowed=None):
-        guess = Drafter(vocabulary, vocabulary.encode(written), habits=habits).guess([], allowed)
+        guess = Drafter(vocabulary, vocabulary.encode(written), ngrams=ngrams).guess([], allowed)
         return guess and guess.token
 
     assert guessed('{"city":') == vocabulary.encode(' "')[0]

@@ -16,7 +16,7 @@ from wholeturn.engines.local.models.paged import PagedNetwork  # noqa: E402
 from wholeturn.engines.local.models.pretrained import choose_network  # noqa: E402
 from wholeturn.engines.local.models.stock import StockNetwork  # noqa: E402
 from wholeturn.engines.local.models.vision import TransformersVision  # noqa: E402
-from wholeturn.engines.local.network import Readout, Seen, Span  # noqa: E402
+from wholeturn.engines.local.network import ImageSpan, Readout, Span  # noqa: E402
 
 IMAGE, OPEN, CLOSE = 90, 91, 92
 TEXT = {"vocab_size": 100, "hidden_size": 128, "intermediate_size": 160, "num_hidden_layers": 2}
@@ -138,7 +138,7 @@ def test_two_images_among_text_give_the_logits_of_generate(name):
     network = choose_network(model, LocalOptions(dtype="float32"))
     network.allocate(8)
     vision = TransformersVision(model, Processor(process), {})
-    seen = [Seen(start, start + len(IMAGE), vision.encode(png(n))) for n, start in ((1, 3), (2, 23))]
+    seen = [ImageSpan(start, start + len(IMAGE), vision.encode(png(n))) for n, start in ((1, 3), (2, 23))]
     tokens, start, rows = expected.sequences[0, :-1].tolist(), 0, []
     while start < len(tokens):  # in chunks that would cut the images
         end = min(network.span_end(start + 7, seen), len(tokens))

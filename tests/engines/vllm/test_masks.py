@@ -14,7 +14,7 @@ from tests.support.models import SMOLLM2, compiler_for, smollm2
 from wholeturn.core.job import MaskRules
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.vllm import wire
-from wholeturn.engines.vllm.masks import MaskWorkshop
+from wholeturn.engines.vllm.masks import MaskerFactory
 from wholeturn.grammar.guide import Guide, allowed_tokens
 
 
@@ -24,7 +24,7 @@ class Panic(BaseException):
 
 @pytest.fixture(scope="module")
 def workshop():
-    yield (workshop := MaskWorkshop(ModelSource(SMOLLM2)))
+    yield (workshop := MaskerFactory(ModelSource(SMOLLM2)))
     workshop.close()
 
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from wholeturn.engines.local.habits import CONTEXT_TOKENS, Habits
 from wholeturn.engines.local.key_drafts import TAIL_BYTES, KeyDrafter
 from wholeturn.engines.local.network import TokenIds, is_among
+from wholeturn.engines.local.ngrams import CONTEXT_TOKENS, NgramProposer
 from wholeturn.model.vocabulary import Vocabulary
 
 _WINDOW_BYTES = 1 << 16  # how far back a match is looked for
@@ -46,9 +46,9 @@ class Drafter:
         vocabulary: Vocabulary,
         context: Sequence[int],
         key_lists: Sequence[Sequence[str]] = (),
-        habits: Habits | None = None,
+        ngrams: NgramProposer | None = None,
     ) -> None:
-        self._habits = habits or Habits(vocabulary)
+        self._ngrams = ngrams or NgramProposer(vocabulary)
         self._vocabulary = vocabulary
         self._spellings = vocabulary.token_bytes
         self._recent: list[int] = []
@@ -65,7 +65,7 @@ class Drafter:
 
     def learn(self, before: Sequence[int], allowed: TokenIds | None, guess: Guess | None, token: int) -> None:
         """The model chose `token`, after the tokens `before`."""
-        self._habits.record(before, allowed, token)
+        self._ngrams.record(before, allowed, token)
         if guess and guess.kind is not _FROM_HABIT:
             self._right[guess.kind] += guess.token == token
             self._tried[guess.kind] += 1
@@ -77,7 +77,7 @@ class Drafter:
             or self._from_grammar(ahead, allowed)
             or self._from_text(ahead, allowed)
         )
-        habit = self._habits.likeliest([*self._recent, *ahead[-CONTEXT_TOKENS:]], allowed)
+        habit = self._ngrams.likeliest([*self._recent, *ahead[-CONTEXT_TOKENS:]], allowed)
         if habit and (
             guess is None or habit[1] > guess.chance * (_HABIT_ODDS if guess.kind == _FROM_GRAMMAR else 1)
         ):

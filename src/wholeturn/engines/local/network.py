@@ -42,7 +42,7 @@ class Vision(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Seen:
+class ImageSpan:
     """An image, and the positions of its tokens."""
 
     start: int
@@ -57,7 +57,7 @@ class Span:
     start: int  # the position of the first token; every earlier one is in the cache
     blocks: Sequence[int]  # position p is kept in blocks[p // block_tokens]
     readouts: Sequence[Readout] = ()
-    images: Sequence[Seen] = ()  # those that have tokens in the span
+    images: Sequence[ImageSpan] = ()  # those that have tokens in the span
 
 
 class Network(Protocol):
@@ -70,7 +70,7 @@ class Network(Protocol):
     def forward(self, spans: Sequence[Span]) -> list[list[Logits]]:
         """For each span, one vector for each of its readouts."""
 
-    def span_end(self, wanted: int, images: Sequence[Seen]) -> int:
+    def span_end(self, wanted: int, images: Sequence[ImageSpan]) -> int:
         """The first position, from `wanted` on, at which a span may end among these images."""
 
     def release(self, owner: int) -> None:

@@ -19,11 +19,11 @@ from wholeturn.core.job import Job
 from wholeturn.core.limits import Limits
 from wholeturn.engines.local.blocks import BlockPool
 from wholeturn.engines.local.drafts import Drafter
-from wholeturn.engines.local.eyes import Eyes
-from wholeturn.engines.local.habits import Habits
+from wholeturn.engines.local.encoder_cache import EncoderCache
 from wholeturn.engines.local.lookahead import Lookahead
 from wholeturn.engines.local.messages import Counters, Update
-from wholeturn.engines.local.network import Logits, Network, Seen, Span
+from wholeturn.engines.local.network import ImageSpan, Logits, Network, Span
+from wholeturn.engines.local.ngrams import NgramProposer
 from wholeturn.engines.local.options import LocalOptions
 from wholeturn.engines.local.sampling import Sampler
 from wholeturn.engines.local.sequence import PendingChain, Sequence
@@ -52,12 +52,12 @@ class Scheduler:
         options: LocalOptions,
         limits: Limits,
         max_model_len: int,
-        eyes: Eyes | None = None,
+        encoder_cache: EncoderCache | None = None,
     ) -> None:
         assert max_model_len <= network.block_count * network.block_tokens, "one job alone must always fit"
         self.counters = Counters()
         self._network = network
-        self._eyes = eyes
+        self._encoder_cache = encoder_cache
         self._compiler = compiler
         self._threads = threads
         self._options = options
@@ -65,7 +65,7 @@ class Scheduler:
         self._max_model_len = max_model_len
         self._pool = BlockPool(network.block_count)
         self._shares_prefixes = options.enable_prefix_caching and network.paged
-        self._habits = Habits(compiler.vocabulary)
+        self._ngrams = NgramProposer(compiler.vocabulary)
         self._seeds = random.Random(options.seed)
         self._sequences: dict[int, Sequence] = {}
         self._waiting: list[Sequence] = []  # by rank, and holding no blocks
@@ -121,7 +121,7 @@ class Scheduler:
         seed = self._seeds.getrandbits(64) if job.sampling.seed is None else job.sampling.seed
         drafter = None
         if self._options.drafts and self._network.paged:
-            drafter = Drafter(vocabulary, job.prompt + job.generated, job.key_hints, self._habits)
+            drafter = Drafter(vocabulary, job.prompt + job.generated, job.key_hints, self._ngrams)
         sampler, lookahead = Sampler(job, token_count, seed), Lookahead(job, self._compiler, drafter)
         return Sequence(key, job, self._max_model_len, token_count, sampler, drafter, lookahead)
 
@@ -256,13 +256,13 @@ class Scheduler:
         """A job asks for one image at a time, so that a job with many does not keep the others waiting."""
         for sequence in [sequence for sequence in self._running if sequence.job.images]:
             with self._isolating(sequence):
-                assert self._eyes, "a job with images needs an engine that sees"
+                assert self._encoder_cache, "a job with images needs an engine that sees"
                 while unseen := sequence.unseen:
-                    sequence.looking = sequence.looking or (unseen, self._eyes.encode(unseen.file))
+                    sequence.looking = sequence.looking or (unseen, self._encoder_cache.encode(unseen.file))
                     image, features = sequence.looking
                     if not features.done():
                         break
-                    sequence.seen[image.start] = Seen(image.start, image.end, features.result())
+                    sequence.seen[image.start] = ImageSpan(image.start, image.end, features.result())
                     sequence.looking = None
 
     def _awaited(self) -> list[futures.Future[Any]]:

@@ -10,7 +10,7 @@ from wholeturn.core.job import Job, PlacedImage, Step, TokenScore
 from wholeturn.engines.local.blocks import chain_digest
 from wholeturn.engines.local.drafts import Drafter
 from wholeturn.engines.local.lookahead import Link, Lookahead
-from wholeturn.engines.local.network import Features, Logits, Readout, Seen, Span, TokenIds
+from wholeturn.engines.local.network import Features, ImageSpan, Logits, Readout, Span, TokenIds
 from wholeturn.engines.local.sampling import Sampler, overruled, score
 
 
@@ -47,7 +47,7 @@ class Sequence:
         self.chain: list[Link] = []
         self.pending: PendingChain | None = None
         self.chained_at: int | None = None  # the length of `tokens` when the last chain was asked for
-        self.seen: dict[int, Seen] = {}  # by where they start
+        self.seen: dict[int, ImageSpan] = {}  # by where they start
         self.looking: tuple[PlacedImage, Future[Features]] | None = None
         self._token_count = token_count
         self._sampler = sampler

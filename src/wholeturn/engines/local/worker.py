@@ -15,7 +15,7 @@ from wholeturn.core import heap, logs
 from wholeturn.core.errors import SetupError
 from wholeturn.core.job import Step
 from wholeturn.engines.local import messages
-from wholeturn.engines.local.eyes import Eyes
+from wholeturn.engines.local.encoder_cache import EncoderCache
 from wholeturn.engines.local.messages import Abort, Add, Expand, Load, Report, Update
 from wholeturn.engines.local.models.load import load_network
 from wholeturn.engines.local.scheduler import Scheduler, Threads, typed
@@ -43,13 +43,13 @@ def serve(parent: socket.socket) -> NoReturn:
         parent.sendall(messages.frame(SetupError(str(error))))
         os._exit(1)
     threads = Threads(executor, time.monotonic)
-    eyes = Eyes(vision, limits.image_cache_bytes)
-    scheduler = Scheduler(network, compiler.result(), threads, options, limits, max_model_len, eyes)
+    encoder_cache = EncoderCache(vision, limits.image_cache_bytes)
+    scheduler = Scheduler(network, compiler.result(), threads, options, limits, max_model_len, encoder_cache)
     heap.settle()
     gc.enable()
     try:
         parent.sendall(messages.frame(max_model_len))
-        _turn(scheduler, eyes, inbox, parent)
+        _turn(scheduler, encoder_cache, inbox, parent)
     except ConnectionError:
         os._exit(0)
     except BaseException:
@@ -70,7 +70,9 @@ def _listen(parent: socket.socket, inbox: queue.SimpleQueue[Any]) -> NoReturn:
         os._exit(1)
 
 
-def _turn(scheduler: Scheduler, eyes: Eyes, inbox: queue.SimpleQueue[Any], parent: socket.socket) -> NoReturn:
+def _turn(
+    scheduler: Scheduler, encoder_cache: EncoderCache, inbox: queue.SimpleQueue[Any], parent: socket.socket
+) -> NoReturn:
     last_beat_s = time.monotonic()
     while True:
         orders = [] if scheduler.jobs else [inbox.get()]
@@ -80,7 +82,7 @@ def _turn(scheduler: Scheduler, eyes: Eyes, inbox: queue.SimpleQueue[Any], paren
                 case Add(key, job):
                     scheduler.add(key, job)
                 case Expand(key, image):
-                    eyes.expand(image).add_done_callback(partial(_post_expansion, inbox, key))
+                    encoder_cache.expand(image).add_done_callback(partial(_post_expansion, inbox, key))
                 case Abort(key):
                     scheduler.abort(key)
         updates = [order for order in orders if isinstance(order, Update)] + scheduler.step()

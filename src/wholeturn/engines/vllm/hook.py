@@ -18,7 +18,7 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.vllm import wire
-from wholeturn.engines.vllm.masks import Masker, MaskWorkshop
+from wholeturn.engines.vllm.masks import Masker, MaskerFactory
 
 logger = logging.getLogger("vllm.wholeturn")
 StructuredOutputGrammar.register(Masker)
@@ -46,16 +46,16 @@ class Scheduler(SyncScheduler):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._workshop: MaskWorkshop | None = None
+        self._workshop: MaskerFactory | None = None
         try:
             self._workshop = self._open_workshop()
         except (AttributeError, TypeError):  # the front end sees that masks are not applied, and does without
             logger.exception("This vLLM cannot take wholeturn's hook")
 
-    def _open_workshop(self) -> MaskWorkshop:
+    def _open_workshop(self) -> MaskerFactory:
         config, model = self.vllm_config, self.vllm_config.model_config
         own_tokenizer = model.tokenizer != model.model or model.tokenizer_revision != model.revision
-        workshop = MaskWorkshop(
+        workshop = MaskerFactory(
             ModelSource(
                 model.model,
                 model.revision,

@@ -33,7 +33,7 @@ class Masker:
     vLLM ends a request whose sampled token is refused. So after a fault, we refuse every token.
     """
 
-    def __init__(self, guide: Guide, order: wire.Order, workshop: "MaskWorkshop") -> None:
+    def __init__(self, guide: Guide, order: wire.Order, workshop: "MaskerFactory") -> None:
         self._guide = guide
         self._order = order
         self._workshop = workshop
@@ -136,7 +136,7 @@ class Masker:
         self._broken = True
 
 
-class MaskWorkshop:
+class MaskerFactory:
     """Makes maskers on threads. A grammar that is compiled never waits behind one that is not."""
 
     def __init__(self, source: ModelSource) -> None:

@@ -244,14 +244,14 @@ class _Object:
         """Keys that could come next, each with the text that it still needs."""
         shape, finder, seen = self.shape, self.finder, set(taken)
 
-        def usable(keys: Iterable[str], patience: int) -> Iterator[tuple[str, str]]:
+        def usable(keys: Iterable[str], thresholds: int) -> Iterator[tuple[str, str]]:
             for key in keys:
                 text = spell(key) if begun is None else scalars.rest_of_string(begun, key)
                 fresh = text is not None and key not in seen and finder.judge.holds(shape.names, key)
                 if text is not None and fresh and finder.best(shape.goal(key)):
                     seen.add(key)
                     yield key, text
-                elif (patience := patience - 1) < 0:
+                elif (thresholds := thresholds - 1) < 0:
                     return
 
         def cost(option: tuple[str, str]) -> int:

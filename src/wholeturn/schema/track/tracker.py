@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 from wholeturn.schema.complete.partial import Container, Malformed, Reader, Scalar
 from wholeturn.schema.complete.scalars import spell
 from wholeturn.schema.read.shapes import Arrays, Goal, Objects, Shape
-from wholeturn.schema.track.atlas import Atlas, Debt, Place
+from wholeturn.schema.track.index import NodeInfo, RemainingCost, SchemaIndex
 
 _SHORT_STRING_CHARS = 64  # one that cannot end anywhere is waited for, up to here
 
 
-class Mend(NamedTuple):
+class MissingKey(NamedTuple):
     """Keep the text up to `offset`, and go on with `key`, which is spelled up to its colon."""
 
     offset: int
@@ -26,12 +26,12 @@ class Mend(NamedTuple):
     unlisted: bool  # the model made up a key of its own, so it is likely to again
 
 
-class Foothold(NamedTuple):
+class SafePoint(NamedTuple):
     """The end of the last whole member, or a place in a string."""
 
     offset: int
-    debt: Debt
-    plain: bool  # the text up to here is sure to stand, and `debt` is all that it owes
+    cost: RemainingCost
+    plain: bool  # the text up to here is sure to stand, and `cost` is all that it owes
     in_text: bool  # in a string that may end here
 
 
@@ -40,14 +40,14 @@ class _Level:
     live: list[Shape]
     plain: bool  # it, and all around it
     orders: dict[Shape, list[str]]
-    places: list[Place] = field(default_factory=list)  # for the member in hand: one for each live shape
+    places: list[NodeInfo] = field(default_factory=list)  # for the member in hand: one for each live shape
     unlisted_at: int | None = None  # where the first unlisted key begins
 
 
 class Tracker(Reader):
     def __init__(
         self,
-        atlas: Atlas,
+        index: SchemaIndex,
         goal: Goal,
         mends: bool = False,
         ordered: bool = False,
@@ -57,14 +57,16 @@ class Tracker(Reader):
     ) -> None:
         super().__init__(skim=skim)
         self.suspect = False  # something may be wrong: ask the inspector
-        self.mend: Mend | None = None
-        self._atlas = atlas
-        self._holds = atlas.algebra.judge.holds
-        self._top = [atlas.place(goal)]
+        self.mend: MissingKey | None = None
+        self._index = index
+        self._holds = index.algebra.judge.holds
+        self._top = [index.place(goal)]
         self._mends, self._ordered, self._insist = mends, ordered, insist
         self._levels: list[_Level] = []
         self._malformed = False
-        self._last_string: tuple[Scalar, Debt] | None = None  # an open one, which owes the same as it grows
+        self._last_string: tuple[Scalar, RemainingCost] | None = (
+            None  # an open one, which owes the same as it grows
+        )
 
     def feed(self, more: str) -> None:
         if self._malformed:
@@ -78,16 +80,16 @@ class Tracker(Reader):
                 if level.unlisted_at is not None:
                     self._note_missing(frame, level, level.unlisted_at)
 
-    def foothold(self) -> Foothold | None:
+    def safe_point(self) -> SafePoint | None:
         """None if the value has not begun, or an unlisted key may yet stand for a required one."""
         if self._malformed or not (self.frames or isinstance(self.root, Scalar)):
             return None
         frame = self.frames[-1] if self.frames else None
         scalar = frame.child if frame else self.root
         if self._last_string and self._last_string[0] is scalar:
-            return Foothold(self.length - len(scalar.escape), self._last_string[1], True, True)
+            return SafePoint(self.length - len(scalar.escape), self._last_string[1], True, True)
         plain, steady = self._levels[-1].plain if frame else True, False
-        debt: Debt | None = Debt(len(self.frames))
+        cost: RemainingCost | None = RemainingCost(len(self.frames))
         offset, in_text, in_hand = 0, False, False
         if isinstance(scalar, Scalar) and scalar.kind == "string":
             places = self._places()
@@ -96,29 +98,31 @@ class Tracker(Reader):
             steady = text is not None and text.most is None and len(scalar.text) >= text.least
             if in_hand := in_text or len(scalar.text) > _SHORT_STRING_CHARS:
                 offset, plain = self.length - len(scalar.escape), plain and in_text
-                debt = Debt(len(self.frames) + 1 + max((text.least if text else 0) - len(scalar.text), 0))
+                cost = RemainingCost(
+                    len(self.frames) + 1 + max((text.least if text else 0) - len(scalar.text), 0)
+                )
         if not in_hand:
             if frame is None:
                 return None
             offset = self._end_of_members(frame)
         for each, level in zip(self.frames, self._levels, strict=True):
-            if not level.live or debt is None:
-                return Foothold(offset, Debt(), False, in_text)
+            if not level.live or cost is None:
+                return SafePoint(offset, RemainingCost(), False, in_text)
             shape, busy = level.live[0], in_hand or each is not frame
             if isinstance(shape, Arrays):
                 if shape.least:
-                    debt = self._atlas.owed_items(shape, len(each.members) + busy, debt)
+                    cost = self._index.owed_items(shape, len(each.members) + busy, cost)
             elif isinstance(shape, Objects):
                 begun = each.key.text if each.key and not busy else None
                 if owed := [key for key in shape.needed if key not in each.keys or key == begun]:
                     if level.unlisted_at is not None and self._mends:
                         return None
-                    debt = self._atlas.owed_keys(shape, owed, debt)
+                    cost = self._index.owed_keys(shape, owed, cost)
                     if not busy and not begun and each.after in ("comma", "part of key"):
                         offset = each.key.start + 1 if each.key else self.length  # a key is owed anyway
-        if steady and plain and debt and isinstance(scalar, Scalar):
-            self._last_string = scalar, debt
-        return Foothold(offset, debt or Debt(), plain and debt is not None, in_text)
+        if steady and plain and cost and isinstance(scalar, Scalar):
+            self._last_string = scalar, cost
+        return SafePoint(offset, cost or RemainingCost(), plain and cost is not None, in_text)
 
     def free_strings(self) -> list[tuple[int, int]]:
         """Where the finished strings lie that could have ended anywhere, among the open objects' members."""
@@ -127,20 +131,20 @@ class Tracker(Reader):
             for frame, level in zip(self.frames, self._levels, strict=True)
             if level.live and isinstance(shape := level.live[0], Objects)
             for member in frame.members
-            if isinstance(member.value, str) and self._atlas.place(shape.goal(member.key)).text
+            if isinstance(member.value, str) and self._index.place(shape.goal(member.key)).text
         ]
 
     def _end_of_members(self, frame: Container) -> int:
         return frame.members[-1].end if frame.members else frame.start + 1
 
-    def _places(self) -> list[Place]:
+    def _places(self) -> list[NodeInfo]:
         if not self.frames:
             return self._top
         frame, level = self.frames[-1], self._levels[-1]
         if frame.kind == "object":
             return level.places
         position = len(frame.members)
-        return [self._atlas.place(shape.goal(position)) for shape in level.live if isinstance(shape, Arrays)]
+        return [self._index.place(shape.goal(position)) for shape in level.live if isinstance(shape, Arrays)]
 
     def _open(self, frame: Container) -> None:
         places = list(dict.fromkeys(self._places()))
@@ -155,7 +159,7 @@ class Tracker(Reader):
         super()._name(frame, key)
         level, name = self._levels[-1], key.text
         shapes = [shape for shape in level.live if isinstance(shape, Objects)]
-        level.places = [self._atlas.place(shape.goal(name)) for shape in shapes]
+        level.places = [self._index.place(shape.goal(name)) for shape in shapes]
         if not (self._mends and shapes):
             return
         if not any(name in shape.properties or name in shape.required for shape in shapes):
@@ -201,6 +205,6 @@ class Tracker(Reader):
         shape = max(shapes, key=lambda shape: len(kept.intersection(shape.properties)))
         key = spell(next(key for key in order or shape.needed if key not in kept)) + ":"
         if at is None:
-            self.mend = Mend(self._end_of_members(frame), ", " * bool(kept) + key, unlisted=False)
+            self.mend = MissingKey(self._end_of_members(frame), ", " * bool(kept) + key, unlisted=False)
         else:
-            self.mend = Mend(at, key[1:], unlisted=at == level.unlisted_at)
+            self.mend = MissingKey(at, key[1:], unlisted=at == level.unlisted_at)

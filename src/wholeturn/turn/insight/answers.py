@@ -53,11 +53,11 @@ class Spelled:
 
 def spelled_values(plan: Plan, transcript: Transcript, close: Close | None, calls: int) -> Iterator[Spelled]:
     """The first `calls` calls or, if there are none, the content. `close` is the ending that we wrote."""
-    answer, parser = plan.contract.answer, transcript.parser
+    answer, parser = plan.compiled.answer, transcript.parser
     if close and close.from_nothing:
         return
     marks = transcript.marks[: close.kept_tokens + 1] if close else transcript.marks
-    ending = close.witness.text if close else ""
+    ending = close.suffix.text if close else ""
     if not calls and answer.content:
         first = max(bisect_left(marks, 1, key=lambda mark: mark.text) - 1, 0)
         lengths = [mark.text for mark in marks[first:]]

@@ -68,7 +68,7 @@ class Observer:
         if extras.confidence:
             delivered = (value.place + place for value in values for place, _ in value.members)
             filled = tuple(
-                f"{'/0' * bool(calls)}{place}/" for place in (close.witness.filled if close else ())
+                f"{'/0' * bool(calls)}{place}/" for place in (close.suffix.filled if close else ())
             )
             written = (p for p in delivered if p in self._confidence and not f"{p}/".startswith(filled))
             finished = replace(
@@ -77,7 +77,7 @@ class Observer:
         if self._tracer:
             self._tracer.catch_up()
             if close and finished.closure:
-                ending = self._plan.encode(close.witness.text)
+                ending = self._plan.encode(close.suffix.text)
                 self._tracer.steered(finished.closure.cause, "the ending", close.kept_tokens, ending)
             finished = replace(finished, trace=self._tracer.trace(self._pointers(values)))
         return finished
@@ -89,7 +89,7 @@ class Observer:
             ending = (
                 self._wanted
                 and not self._transcript.guide.ended
-                and value.checker.witness(value.text, shortest=True)
+                and value.checker.suffix(value.text, shortest=True)
             )
             whole = replace(value, text=value.text + ending.text) if ending else value
             for position, wanted in self._wanted.items():

@@ -12,7 +12,7 @@ from typing import Protocol
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import MIB
 from wholeturn.core.source import ModelSource
-from wholeturn.engines.local.eyes import NoVision
+from wholeturn.engines.local.encoder_cache import NoVision
 from wholeturn.engines.local.models import checkpoint, kernels, machine
 from wholeturn.engines.local.models.blueprint import Unusual, read_blueprint
 from wholeturn.engines.local.models.matrices import Matrices

@@ -20,7 +20,7 @@ from wholeturn.engines.local.models.checkpoint import Weights
 from wholeturn.engines.local.models.kernels import Batch, Decoder, Layer
 from wholeturn.engines.local.models.matrices import Matrices, widened, zeros
 from wholeturn.engines.local.models.progress import shown
-from wholeturn.engines.local.network import Logits, Seen, Span
+from wholeturn.engines.local.network import ImageSpan, Logits, Span
 
 _FEW_TOKENS = 32
 
@@ -73,7 +73,7 @@ class NativeNetwork:
         for layer, cache in zip(self._layers, self._cache, strict=True):
             layer.cache = cache.ctypes.data
 
-    def span_end(self, wanted: int, images: Sequence[Seen]) -> int:
+    def span_end(self, wanted: int, images: Sequence[ImageSpan]) -> int:
         return wanted
 
     def release(self, owner: int) -> None:

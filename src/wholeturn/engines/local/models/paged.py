@@ -18,7 +18,7 @@ from transformers import AttentionInterface
 
 from wholeturn.engines.local.models.linears import scoring_only
 from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, image_rows, sees, showing
-from wholeturn.engines.local.network import Logits, Seen, Span, TokenIds
+from wholeturn.engines.local.network import ImageSpan, Logits, Span, TokenIds
 
 _ATTENTION = "wholeturn"
 _BATCHED_UP_TO = 8  # spans of one length, up to this one, attend together
@@ -173,7 +173,7 @@ class PagedNetwork:
         ]
         self.block_count = block_count
 
-    def span_end(self, wanted: int, images: Sequence[Seen]) -> int:
+    def span_end(self, wanted: int, images: Sequence[ImageSpan]) -> int:
         cut = (seen.end for seen in images if self._two_way_windows and seen.start < wanted < seen.end)
         return next(cut, wanted)
 

@@ -21,7 +21,7 @@ from transformers.utils import logging as transformers_logging
 
 from wholeturn.core.errors import SetupError
 from wholeturn.core.source import ModelSource
-from wholeturn.engines.local.eyes import NoVision
+from wholeturn.engines.local.encoder_cache import NoVision
 from wholeturn.engines.local.models import kernels, linears, machine
 from wholeturn.engines.local.models.blueprint import Unusual, read_blueprint
 from wholeturn.engines.local.models.checkpoint import Weights

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, Encoded, image_rows, showing
-from wholeturn.engines.local.network import Logits, Seen, Span
+from wholeturn.engines.local.network import ImageSpan, Logits, Span
 
 # transformers has renamed the argument, and recurrent models have had names of their own.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -42,7 +42,7 @@ class StockNetwork:
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
 
-    def span_end(self, wanted: int, images: Sequence[Seen]) -> int:
+    def span_end(self, wanted: int, images: Sequence[ImageSpan]) -> int:
         """transformers builds masks and positions for images only on an empty cache."""
         return max(wanted, *(seen.end for seen in images))
 

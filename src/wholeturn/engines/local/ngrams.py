@@ -17,7 +17,7 @@ _DOUBT = 0.7  # as if the model had done something else this many times
 _RIVALS = 6
 
 
-class Habits:
+class NgramProposer:
     """One thread records; any may ask."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:

@@ -38,7 +38,7 @@ class _Expanded:
 
 
 @dataclass(frozen=True, slots=True)
-class Shown:
+class PreparedImages:
     """A chat whose images are ready. Each has its digest for a source, so it travels light."""
 
     chat: Chat
@@ -71,7 +71,7 @@ class Shown:
         )
 
 
-class Gallery:
+class ImageProcessor:
     def __init__(self, engine: Engine, workers: Workers, media: MediaOptions, limits: Limits) -> None:
         self._engine = engine
         self._workers = workers
@@ -81,7 +81,7 @@ class Gallery:
             limits.image_cache_bytes, lambda kept: min(kept.size_bytes, limits.image_cache_bytes)
         )
 
-    async def show(self, chat: Chat) -> Shown:
+    async def show(self, chat: Chat) -> PreparedImages:
         """Past a limit it is the oldest images that give way, so that a long session can go on."""
         new, most = just_attached(chat), self._media.max_images
         too_many = f"the request is over the limit of {most} images (--limit-mm-per-prompt)"
@@ -102,7 +102,7 @@ class Gallery:
             return ImageInput(outcome.file.digest, image.param)
 
         warnings: list[str] = []
-        return Shown(with_images(chat, prepared, warnings), ready, tuple(warnings))
+        return PreparedImages(with_images(chat, prepared, warnings), ready, tuple(warnings))
 
     async def _prepare_all(
         self, images: list[ImageInput], needed: int

@@ -18,7 +18,7 @@ _MEMBER_BYTES = len(', "": ')
 _ESCAPED_BYTES = 6
 
 
-class Debt(NamedTuple):
+class RemainingCost(NamedTuple):
     """What an open value still owes."""
 
     filler_bytes: int = 0  # at most, of the shortest ending
@@ -26,8 +26,8 @@ class Debt(NamedTuple):
     short_tokens: int = 0  # that the model is likely to want for the numbers and listed values among them
     open_ended: int = 0  # how many of them could be of any length
 
-    def plus(self, other: Debt, times: int = 1, lead_bytes: int = 0) -> Debt:
-        return Debt(
+    def plus(self, other: RemainingCost, times: int = 1, lead_bytes: int = 0) -> RemainingCost:
+        return RemainingCost(
             self[0] + times * (other[0] + lead_bytes),
             self[1] + times * other[1],
             self[2] + times * other[2],
@@ -35,13 +35,13 @@ class Debt(NamedTuple):
         )
 
 
-class Place:
+class NodeInfo:
     """The values that meet one goal."""
 
-    def __init__(self, atlas: Atlas, goal: Goal) -> None:
+    def __init__(self, index: SchemaIndex, goal: Goal) -> None:
         self.goal = goal
-        self._atlas = atlas
-        self._shapes = atlas.algebra.shapes(goal)
+        self._index = index
+        self._shapes = index.algebra.shapes(goal)
         self.of_kind = {kind: [shape for shape in self._shapes if shape.kind == kind] for kind in KINDS}
         # Every member of a plain container is judged alone, so what is written stays right whatever follows.
         self.plain = {kind: all(map(_is_plain, self.of_kind[kind])) for kind in ("object", "array")}
@@ -51,21 +51,21 @@ class Place:
 
     @cached_property
     def key_orders(self) -> dict[Shape, list[str]]:
-        return keys_in_order(self._shapes, self._atlas.algebra)
+        return keys_in_order(self._shapes, self._index.algebra)
 
     @cached_property
-    def debt(self) -> Debt | None:
+    def cost(self) -> RemainingCost | None:
         """Of a value that has not begun. None if no filler was found."""
-        if (filler := self._atlas.filler(self.goal)) is None:
+        if (filler := self._index.filler(self.goal)) is None:
             return None
         return self._wishes(filler.value)._replace(filler_bytes=len(filler.text.encode()))
 
-    def _wishes(self, filler: Any) -> Debt:
+    def _wishes(self, filler: Any) -> RemainingCost:
         if isinstance(filler, dict) and filler and isinstance(shape := self.of_kind["object"][0], Objects):
-            debt = Debt()
+            cost = RemainingCost()
             for key, value in filler.items():
-                debt = debt.plus(self._atlas.place(shape.goal(key))._wishes(value))
-            return debt
+                cost = cost.plus(self._index.place(shape.goal(key))._wishes(value))
+            return cost
         tokens = [0]
         for each in self._shapes:
             if isinstance(each, Values):
@@ -75,46 +75,46 @@ class Place:
             elif isinstance(each, Strings) and each.formats:
                 tokens.append(_FORMATTED_TOKENS)
             else:
-                return Debt(values=1, open_ended=1)
-        return Debt(values=1, short_tokens=max(tokens))
+                return RemainingCost(values=1, open_ended=1)
+        return RemainingCost(values=1, short_tokens=max(tokens))
 
 
-class Atlas:
+class SchemaIndex:
     def __init__(self, algebra: Algebra, filler: Callable[[Goal], Ending | None]) -> None:
         self.algebra = algebra
         self.filler = filler
-        self._places: dict[Goal, Place] = {}
-        self._last_keys_owed: dict[Objects, list[Debt]] = {}
+        self._places: dict[Goal, NodeInfo] = {}
+        self._last_keys_owed: dict[Objects, list[RemainingCost]] = {}
 
-    def place(self, goal: Goal) -> Place:
-        return self._places.get(goal) or self._places.setdefault(goal, Place(self, goal))
+    def place(self, goal: Goal) -> NodeInfo:
+        return self._places.get(goal) or self._places.setdefault(goal, NodeInfo(self, goal))
 
-    def owed_keys(self, shape: Objects, keys: list[str], debt: Debt) -> Debt | None:
+    def owed_keys(self, shape: Objects, keys: list[str], cost: RemainingCost) -> RemainingCost | None:
         # The owed keys are nearly always the last few, so their sums are kept.
         if (sums := self._last_keys_owed.get(shape)) is None:
-            debts = (self._key_debt(shape, key) for key in reversed(shape.needed))
+            costs = (self._key_cost(shape, key) for key in reversed(shape.needed))
             sums = self._last_keys_owed[shape] = list(
-                accumulate(filter(None, takewhile(bool, debts)), Debt.plus)
+                accumulate(filter(None, takewhile(bool, costs)), RemainingCost.plus)
             )
         if len(keys) <= len(sums) and keys[0] == shape.needed[-len(keys)]:
-            return debt.plus(sums[len(keys) - 1])
+            return cost.plus(sums[len(keys) - 1])
         for key in keys:
-            if (more := self._key_debt(shape, key)) is None:
+            if (more := self._key_cost(shape, key)) is None:
                 return None
-            debt = debt.plus(more)
-        return debt
+            cost = cost.plus(more)
+        return cost
 
-    def _key_debt(self, shape: Objects, key: str) -> Debt | None:
+    def _key_cost(self, shape: Objects, key: str) -> RemainingCost | None:
         key_bytes = len(key) if key.isascii() and key.isidentifier() else _ESCAPED_BYTES * len(key)
-        debt = self.place(shape.goal(key)).debt
-        return debt and Debt().plus(debt, lead_bytes=key_bytes + _MEMBER_BYTES)
+        cost = self.place(shape.goal(key)).cost
+        return cost and RemainingCost().plus(cost, lead_bytes=key_bytes + _MEMBER_BYTES)
 
-    def owed_items(self, shape: Arrays, written: int, debt: Debt) -> Debt | None:
+    def owed_items(self, shape: Arrays, written: int, cost: RemainingCost) -> RemainingCost | None:
         for position in range(written, min(shape.least, max(len(shape.prefix), written) + 1)):
-            if (more := self.place(shape.goal(position)).debt) is None:
+            if (more := self.place(shape.goal(position)).cost) is None:
                 return None
-            debt = debt.plus(more, 1 if position < len(shape.prefix) else shape.least - position, len(", "))
-        return debt
+            cost = cost.plus(more, 1 if position < len(shape.prefix) else shape.least - position, len(", "))
+        return cost
 
     def listed_at(self, goal: Goal, pointer: str) -> list[Any]:
         shapes = self.algebra.shapes(goal)

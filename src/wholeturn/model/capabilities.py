@@ -48,7 +48,7 @@ _HARD_WORDS = ("hard_1", "hard_2", "hard_3", "hard_4", "hard_5", "7310")
 
 
 @dataclass(frozen=True, slots=True)
-class Habits:
+class TemplateCapabilities:
     shows_tools: bool = True
     needs_tools: bool = False  # as a list, even if it is empty
     shows_results: bool = True
@@ -112,7 +112,7 @@ def try_template(
         return ""
 
 
-def learn_habits(template: Template, spelled: Layout) -> Habits:
+def learn_habits(template: Template, spelled: Layout) -> TemplateCapabilities:
     """`spelled` is the format with its markers as text."""
     user = _USER
     system, answer = {"role": "system", "content": "A rule."}, {"role": "assistant", "content": "An answer."}
@@ -154,7 +154,7 @@ def learn_habits(template: Template, spelled: Layout) -> Habits:
     remark = (user, call, result, call | {"content": "A remark."}, result)
     hard = render(parameters=_HARD_SCHEMA)
     image = re.search("Before(.+)After", render(user | {"content": f"Before{IMAGE_MARK}After"}), re.DOTALL)
-    return Habits(
+    return TemplateCapabilities(
         shows_tools=shows("A sample description.", user),
         needs_tools=not render(offering=False),
         # A template that prints any role's name has no markup for results.

@@ -11,7 +11,7 @@ from wholeturn.turn.steering import Helm, Steer
 from wholeturn.turn.transcript import Transcript
 
 
-class Verdict:
+class Finisher:
     def __init__(
         self, plan: Plan, transcript: Transcript, helm: Helm, outbox: Outbox, closer: Closer
     ) -> None:
@@ -19,7 +19,7 @@ class Verdict:
         self.close: Close | None = None  # the ending that we wrote
         self._helm = helm
         self._plan = plan
-        self._answer = plan.contract.answer
+        self._answer = plan.compiled.answer
         self._transcript = transcript
         self._outbox = outbox
         self._closer = closer
@@ -59,7 +59,7 @@ class Verdict:
         if ending:
             self._deliver(ending)
             return self._finished(self._unfinished_reason(), Closure(cause, withheld=tuple(withheld)), ending)
-        if owes_content and plan.on_limit != "truncate" and not plan.contract.may_be_cut:
+        if owes_content and plan.on_limit != "truncate" and not plan.compiled.may_be_cut:
             error = NoValidOutput(f"The output stopped short ({cause}), and no valid ending was found")
             return Failed(error, len(self._transcript))
 
@@ -104,10 +104,10 @@ class Verdict:
     def _deliver(self, ending: Close) -> None:
         self._outbox.send_through(ending.kept_tokens)
         if ending.tool is None:
-            self._outbox.send_text(ending.witness.text)
+            self._outbox.send_text(ending.suffix.text)
         else:
             written = "" if ending.from_nothing else self._transcript.value(ending.kept_tokens)
-            self._outbox.offer_call(ending.tool, written + ending.witness.text)
+            self._outbox.offer_call(ending.tool, written + ending.suffix.text)
 
     def _flush(self) -> None:
         self._outbox.send_through(len(self._transcript))
@@ -122,13 +122,13 @@ class Verdict:
     def _finished(
         self, reason: FinishReason, closure: Closure | None, ending: Close | None = None
     ) -> Finished:
-        witnesses = [steer.closes for steer in self._helm.steers if steer.closes]
-        witnesses += [ending.witness] if ending else []
+        suffixes = [steer.closes for steer in self._helm.steers if steer.closes]
+        suffixes += [ending.suffix] if ending else []
         if closure:
             closure = replace(
                 closure,
-                cut=tuple(dict.fromkeys(pointer for witness in witnesses for pointer in witness.cut)),
-                filled=tuple(dict.fromkeys(pointer for witness in witnesses for pointer in witness.filled)),
+                cut=tuple(dict.fromkeys(pointer for suffix in suffixes for pointer in suffix.cut)),
+                filled=tuple(dict.fromkeys(pointer for suffix in suffixes for pointer in suffix.filled)),
                 reasoning_ended=self.reasoning_ended,
             )
         kept = ending.kept_tokens if ending else len(self._transcript)

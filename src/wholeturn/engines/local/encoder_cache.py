@@ -12,7 +12,7 @@ from wholeturn.core.job import ImageFile
 from wholeturn.engines.local.network import Features, Vision
 
 
-class Eyes:
+class EncoderCache:
     def __init__(self, vision: Vision, cache_bytes: int) -> None:
         self._vision = vision
         self._expanding = ThreadPoolExecutor(1, "expand")

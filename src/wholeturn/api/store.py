@@ -9,11 +9,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from wholeturn.core.errors import SetupError
+from wholeturn.core.fields import described
 from wholeturn.core.limits import MIB
 
 _T = TypeVar("_T")
@@ -43,11 +44,9 @@ DELETE FROM records WHERE rowid = (
 
 @dataclass(frozen=True, slots=True)
 class StoreOptions:
-    store: str = field(
-        default="temporary", metadata={"help": "where responses are kept: temporary, off, or an SQLite file"}
-    )
-    store_bytes: int = field(default=1024 * MIB, metadata={"help": "size of all stored responses"})
-    store_age_s: float = field(default=7 * 86400.0, metadata={"help": "time for which a response is kept"})
+    store: str = described("temporary", "where responses are kept: temporary, off, or an SQLite file")
+    store_bytes: int = described(1024 * MIB, "size of all stored responses")
+    store_age_s: float = described(7 * 86400.0, "time for which a response is kept")
 
 
 class Store(Protocol):

@@ -42,7 +42,7 @@ def assemble(settings: Settings) -> Service:
 
 
 async def assemble_early(settings: Settings, offload: Offload) -> Service:
-    """Embedded weights begin to load beside the small files, so the service must be started or stopped."""
+    """As `assemble`, but embedded weights begin to load now, so the service must be started or stopped."""
     if not isinstance(settings.engine, LocalOptions):
         service: Service = await offload(lambda: assemble(settings))
         return service
@@ -59,7 +59,7 @@ async def assemble_early(settings: Settings, offload: Offload) -> Service:
 def service_for(
     settings: Settings, model: Model, supervisor: Caller | None = None, metrics: Metrics | None = None
 ) -> Service:
-    """With a supervisor, it is one of several front ends, and the engine is the supervisor's."""
+    """The service for a loaded model. With a `supervisor`, it is one of several that share its engine."""
     engine, compiler = engine_for(settings, model, supervisor)
     ledger = SharedLedger(supervisor) if supervisor else None
     return _service(settings, model, engine, ledger=ledger, metrics=metrics, compiler=compiler)
@@ -81,7 +81,7 @@ def _service(settings: Settings, model: Model, engine: Engine, **parts: Any) -> 
 def engine_for(
     settings: Settings, model: Model, supervisor: Caller | None = None
 ) -> tuple[Engine, Compiler | None]:
-    """And the compiler, if the engine checks tokens in this process: a grammar is then compiled once."""
+    """The engine, and its compiler if it checks tokens in this process: a grammar is then compiled once."""
     target, source, limits = settings.engine, settings.source, settings.limits
     if isinstance(target, LocalOptions):
         if supervisor:

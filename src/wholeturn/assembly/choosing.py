@@ -1,4 +1,4 @@
-"""Which engine the options ask for. Those that are left by now are that engine's own."""
+"""Chooses the engine, and gives it the options that no other group of flags has taken."""
 
 import dataclasses
 import os
@@ -55,7 +55,7 @@ def _llama(flags: ModelFlags, options: Options) -> LlamaLaunch:
         del options["max-model-len"]
     theirs: Options = {}
     if context := count(options, "max-model-len"):
-        theirs["ctx-size"] = context + 1  # it never fills the last place
+        theirs["ctx-size"] = context + 1  # llama-server never uses the last position
     if sequences := count(options, "max-num-seqs"):
         theirs |= {"parallel": sequences, "kv-unified": True}  # or each would get a fraction of the context
     theirs |= {
@@ -88,9 +88,9 @@ def _vllm(flags: ModelFlags, media: MediaOptions, options: Options) -> VllmLaunc
     shared = {
         flag_name(option): value
         for option in dataclasses.fields(flags)
-        if option.metadata["both_sides"] and (value := getattr(flags, option.name)) != option.default
+        if option.metadata.get("for_vllm") and (value := getattr(flags, option.name)) != option.default
     }
-    # It sizes its memory by these. It is never told where to fetch from, since it is handed only bytes.
+    # vLLM sizes its memory by these flags. It needs no allowed domains, since we hand it only bytes.
     sizes = {
         "limit-mm-per-prompt": media.limit_mm_per_prompt,
         "language-model-only": media.language_model_only,
@@ -135,7 +135,7 @@ def _vllm_release() -> tuple[int, ...]:
 
 
 def _vllm_can_run() -> bool:
-    """Judged from outside, since asking vLLM means importing torch. Its default build needs a GPU."""
+    """Whether the installed vLLM has a device to run on. Asking vLLM itself would import torch."""
     try:
         build = metadata.version("vllm").partition("+")[2]
     except metadata.PackageNotFoundError:

@@ -64,7 +64,7 @@ def from_keywords(keywords: Mapping[str, Any]) -> Options:
 
 
 def to_command_line(options: Options) -> list[str]:
-    """The words that say the same to vLLM. No value can be read as a flag."""
+    """The options as arguments for vLLM, written so that no value can be read as a flag."""
     words = []
     for name, value in options.items():
         flag = spelled(name)
@@ -112,7 +112,7 @@ def _put(options: Options, name: str, value: Any) -> None:
         value = value.lower() == "true"
     if name.startswith("no-"):
         name, value = name.removeprefix("no-"), not value
-    options.pop(name, None)  # the last word on a flag also comes last
+    options.pop(name, None)  # a repeated flag moves to the end, as on a command line
     options[name] = value
 
 
@@ -125,7 +125,7 @@ def _named(keywords: Mapping[str, Any]) -> Options:
 
 
 def refuse_blank_guards(written: Mapping[str, Any]) -> None:
-    """In YAML, a variable that is not set leaves a key with no value. That must not open the server."""
+    """Refuse a security flag with no value, as an unset variable leaves in YAML: it would open the server."""
     for key, value in written.items():
         if value in (None, "") and (name := _name(str(key))) in _GUARDS:
             raise SetupError(f"{name} is empty: if it comes from a variable, that variable is not set")

@@ -34,6 +34,8 @@ _STALL_MARGIN_S = 30  # so that vLLM's own limit on a step comes first
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """The checked options that a service is built from."""
+
     source: ModelSource
     names: tuple[str, ...]
     on_limit: OnLimit
@@ -81,7 +83,7 @@ def take_http_options(options: Options, app: AppFlags) -> HttpOptions:
 
 
 def read_settings(options: Options) -> Settings:
-    """A caller that serves HTTP takes its own flags out first."""
+    """Check and group the options. A caller that serves HTTP takes its own flags out first."""
     options = dict(options)
     _settle_vllms_front_end(options)
     flags, limits, chosen = take(options, ModelFlags), _take_limits(options), take(options, EngineFlags)
@@ -133,7 +135,7 @@ def _settle_vllms_front_end(options: Options) -> None:
 
 
 def _refuse_other_spellings(options: Options, abbreviations: bool) -> None:
-    """vLLM completes abbreviations, so `--api-k` would put the key on the private socket."""
+    """Refuse abbreviations of our flags. vLLM would complete them, so `--api-k` would guard only vLLM."""
     for name in options:
         stem = name.partition(".")[0]
         if stem in _HTTP:

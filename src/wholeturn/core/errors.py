@@ -45,16 +45,22 @@ class ContextExceeded(RequestError):
 
 
 class Unauthorized(RequestError):
+    """The API key is missing or wrong."""
+
     status = 401
     code = "invalid_api_key"
 
 
 class UnknownModel(RequestError):
+    """The request names a model that is not served."""
+
     status = 404
     code = "model_not_found"
 
 
 class BodyTooLarge(RequestError):
+    """The request is over a limit on its size."""
+
     status = 413
     code = "body_too_large"
 
@@ -101,6 +107,8 @@ class EngineUnavailable(WholeturnError):
 
 
 class EngineStalled(WholeturnError):
+    """The engine sent nothing for `stall_timeout_s`."""
+
     status = 504
     code = "engine_stalled"
 

@@ -17,11 +17,15 @@ Cause = Literal["max_tokens", "context", "deadline", "loop", "invalid_output", "
 
 @dataclass(frozen=True, slots=True)
 class ReasoningDelta:
+    """More of the model's reasoning."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class TextDelta:
+    """More of the visible content."""
+
     text: str
 
 
@@ -52,6 +56,8 @@ class CallMade:
 
 @dataclass(frozen=True, slots=True)
 class ScoredToken:
+    """A token's bytes and logprob, as a client is told them."""
+
     spelling: bytes
     logprob: float
     alternatives: tuple["ScoredToken", ...] = ()
@@ -66,6 +72,8 @@ class Logprobs:
 
 @dataclass(frozen=True, slots=True)
 class WithheldCall:
+    """A call that the model began and that was not delivered."""
+
     name: str | None  # None when the turn ended before the name did
     reason: WithheldReason
     text: str | None = None  # its arguments so far, as JSON, if the caller asked for `withheld_text`
@@ -89,6 +97,8 @@ class Closure:
 
 @dataclass(frozen=True, slots=True)
 class Finished:
+    """The terminal event of a choice that delivered an answer."""
+
     reason: FinishReason
     completion_tokens: int
     reasoning_tokens: int = 0
@@ -112,6 +122,8 @@ class Finished:
 
 @dataclass(frozen=True, slots=True)
 class Failed:
+    """The terminal event of a choice that ended in an error."""
+
     error: WholeturnError
     completion_tokens: int = 0
 

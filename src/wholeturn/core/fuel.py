@@ -6,6 +6,8 @@ class OutOfFuel(Exception):
 
 
 class Fuel:
+    """The steps that a search may still take."""
+
     __slots__ = ("left",)
 
     def __init__(self, steps: int) -> None:

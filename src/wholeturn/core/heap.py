@@ -17,6 +17,6 @@ def settle() -> None:
 
 
 def release() -> None:
-    """glibc keeps what was freed, such as the 80 MB that reading a tokenizer takes."""
+    """Return freed memory to the system. glibc would keep it, such as the 80 MB from reading a tokenizer."""
     if trim := getattr(_libc, "malloc_trim", None):
         trim(0)

@@ -13,12 +13,16 @@ SteerReason = Literal["fault", "rewind", "key", "number", "reasoning", "loop", "
 
 @dataclass(frozen=True, slots=True)
 class OtherValue:
+    """A member of an enum that the model did not choose."""
+
     value: Any
     probability: float
 
 
 @dataclass(frozen=True, slots=True)
 class FieldConfidence:
+    """The model's probability for one value of the answer."""
+
     pointer: str
     probability: float
     alternatives: tuple[OtherValue, ...] = ()  # the rest of an enum, likeliest first
@@ -26,12 +30,16 @@ class FieldConfidence:
 
 @dataclass(frozen=True, slots=True)
 class OtherToken:
+    """A token that the model did not choose."""
+
     text: str
     probability: float
 
 
 @dataclass(frozen=True, slots=True)
 class TracedToken:
+    """One token of a trace, and who put it there."""
+
     id: int
     text: str  # the characters that it completes
     origin: Origin
@@ -43,6 +51,8 @@ class TracedToken:
 
 @dataclass(frozen=True, slots=True)
 class TracedSteer:
+    """A point at which we changed the course of a turn."""
+
     at: int  # how many of the trace's tokens came before it
     reason: str  # a `SteerReason`, or the closure's cause for the ending that we wrote
     detail: str
@@ -50,6 +60,8 @@ class TracedSteer:
 
 @dataclass(frozen=True, slots=True)
 class Trace:
+    """The prompt, and every token and steer of a turn."""
+
     prompt: str
     tokens: tuple[TracedToken, ...]  # those that were not taken back spell the turn
     steers: tuple[TracedSteer, ...]

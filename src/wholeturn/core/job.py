@@ -17,7 +17,7 @@ class MaskRules:
     end_ids: tuple[int, ...]
     grammar: str | None = None  # llguidance's serialised form, for the whole turn
     banned: tuple[int, ...] = ()  # for the first new token only
-    # Wishes, which yield wherever they would leave no legal token.
+    # Soft rules, which yield wherever they would leave no legal token.
     min_tokens: int = 0  # counted from the start of the turn
     allowed_ids: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
@@ -26,8 +26,8 @@ class MaskRules:
 
     @property
     def needs_masks(self) -> bool:
-        wishes = self.min_tokens or self.bad_words or self.excluded or self.allowed_ids is not None
-        return bool(self.grammar or self.banned or wishes)
+        soft_rules = self.min_tokens or self.bad_words or self.excluded or self.allowed_ids is not None
+        return bool(self.grammar or self.banned or soft_rules)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +67,8 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class TokenScore:
+    """A token's logprob, and those of the likeliest alternatives."""
+
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()  # (token, logprob), best first
     drafted: bool = field(default=False, compare=False)  # the engine guessed it, and the model agreed
@@ -77,6 +79,6 @@ class Step:
     """New tokens, the end token included. A step with none says that the job is alive but waiting."""
 
     tokens: tuple[int, ...] = ()
-    scores: tuple[TokenScore, ...] | None = None  # one a token, when logprobs were asked for
+    scores: tuple[TokenScore, ...] | None = None  # one for each token, when logprobs were asked for
     cached_tokens: int = 0  # of the job's prompt; on any one step, if the engine can tell
     overruled: tuple[tuple[int, int], ...] = ()  # (position in the turn, the token that a mask forbade)

@@ -15,6 +15,8 @@ IMAGE_MARK = "\udffc"  # an image's place in a message; no valid text holds a lo
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: JsonSchema | None = None  # None: the tool takes no arguments
@@ -23,6 +25,8 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class NamedTool:
+    """A `tool_choice` that demands a call of this tool."""
+
     name: str
 
 
@@ -31,6 +35,8 @@ ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A call that the model made, now or earlier in the conversation."""
+
     id: str
     name: str
     arguments: str  # JSON text; in history it may be cut off or empty
@@ -38,7 +44,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class ImageInput:
-    """As the caller gave it: a URL, or a file's bytes. An engine gets only a `ImageFile`."""
+    """As the caller gave it: a URL, or a file's bytes. An engine gets only an `ImageFile`."""
 
     source: str | bytes = field(repr=False)
     param: str = "messages"  # the part to name in a refusal
@@ -46,6 +52,8 @@ class ImageInput:
 
 @dataclass(frozen=True, slots=True)
 class Message:
+    """One message of a conversation."""
+
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     reasoning: str = ""
@@ -57,6 +65,8 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Chat:
+    """A conversation to render with the chat template, with its tools and reasoning settings."""
+
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     tool_choice: ToolChoice = "auto"
@@ -109,7 +119,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Stopping:
-    """The caller's wishes about where free text ends and what it holds. A constraint outranks them."""
+    """Where free text ends, and what it may hold. A constraint outranks these settings."""
 
     strings: tuple[str, ...] = ()
     token_ids: frozenset[int] = frozenset()
@@ -122,6 +132,8 @@ class Stopping:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """What to generate: a prompt, a constraint, and the settings for `n` choices."""
+
     id: str
     prompt: Chat | RawPrompt
     model: str | None = None  # None: the served model

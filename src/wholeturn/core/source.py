@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class ModelSource:
+    """A model's name or path, with the flags that say how to load it."""
+
     model: str  # a hub name or a folder
     revision: str | None = None
     download_dir: str | None = None

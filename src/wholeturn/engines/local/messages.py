@@ -7,10 +7,11 @@ with the context length or a `SetupError`, then one `Report` a step.
 import asyncio
 import pickle
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from wholeturn.core.errors import WholeturnError
+from wholeturn.core.fields import described
 from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
@@ -54,20 +55,16 @@ class Update:
     error: WholeturnError | None = None
 
 
-def _counter(meaning: str) -> int:
-    return field(default=0, metadata={"help": meaning})
-
-
 @dataclass(slots=True)
 class Counters:
     """Totals since the child started, under the names of vLLM's metrics."""
 
-    prefix_cache_queries: int = _counter("Prompt tokens looked up in the prefix cache.")
-    prefix_cache_hits: int = _counter("Prompt tokens found in the prefix cache.")
-    num_preemptions: int = _counter("Times that a job gave up its KV cache to make room.")
-    spec_decode_num_drafts: int = _counter("Spans that held draft tokens.")
-    spec_decode_num_draft_tokens: int = _counter("Draft tokens verified.")
-    spec_decode_num_accepted_tokens: int = _counter("Draft tokens that were right.")
+    prefix_cache_queries: int = described(0, "Prompt tokens looked up in the prefix cache.")
+    prefix_cache_hits: int = described(0, "Prompt tokens found in the prefix cache.")
+    num_preemptions: int = described(0, "Times that a job gave up its KV cache to make room.")
+    spec_decode_num_drafts: int = described(0, "Spans that held draft tokens.")
+    spec_decode_num_draft_tokens: int = described(0, "Draft tokens verified.")
+    spec_decode_num_accepted_tokens: int = described(0, "Draft tokens that were right.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,10 @@
 """The embedded engine's settings. Each field is a flag, under vLLM's name where it has one."""
 
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 from wholeturn.core.errors import SetupError
+from wholeturn.core.fields import described
 
 DTYPES = {
     "float32": "float32",
@@ -12,29 +13,26 @@ DTYPES = {
     "float16": "float16",
     "half": "float16",
 }
-_Value = TypeVar("_Value")
-
-
-def _option(default: _Value, meaning: str) -> _Value:
-    return field(default=default, metadata={"help": meaning})
 
 
 @dataclass(frozen=True, slots=True)
 class LocalOptions:
-    max_model_len: int | None = _option(
+    max_model_len: int | None = described(
         None, "tokens of prompt and output together; by default the model's limit, as far as memory allows"
     )
-    max_num_seqs: int = _option(32, "sequences that generate at once")
-    max_num_batched_tokens: int = _option(256, "tokens in one step; longer prompts are read in chunks")
-    dtype: str = _option("auto", "precision of weights and KV cache: auto, float32, bfloat16 or float16")
-    quantization: str | None = _option(None, "int8 or int4: round the weights to so many bits while loading")
-    kv_cache_memory_bytes: int | None = _option(None, "size of the KV cache; by default chosen to fit")
-    enable_prefix_caching: bool = _option(True, "reuse the work done on a prompt's beginning")
-    drafts: bool = _option(True, "guess tokens from the prompt and the grammar; output is unchanged")
-    model_impl: str = _option("auto", "auto, or transformers to leave out the native CPU kernels")
-    mm_processor_kwargs: dict[str, Any] | None = _option(None, "settings of the image processor, as JSON")  # noqa: RUF009
-    seed: int | None = _option(None, "seeds the requests that bring no seed of their own")
-    device: str = _option("auto", "auto, cpu, cuda or mps; auto takes a GPU if there is one")
+    max_num_seqs: int = described(32, "sequences that generate at once")
+    max_num_batched_tokens: int = described(256, "tokens in one step; longer prompts are read in chunks")
+    dtype: str = described("auto", "precision of weights and KV cache: auto, float32, bfloat16 or float16")
+    quantization: str | None = described(
+        None, "int8 or int4: round the weights to so many bits while loading"
+    )
+    kv_cache_memory_bytes: int | None = described(None, "size of the KV cache; by default chosen to fit")
+    enable_prefix_caching: bool = described(True, "reuse the work done on a prompt's beginning")
+    drafts: bool = described(True, "guess tokens from the prompt and the grammar; output is unchanged")
+    model_impl: str = described("auto", "auto, or transformers to leave out the native CPU kernels")
+    mm_processor_kwargs: dict[str, Any] | None = described(None, "settings of the image processor, as JSON")
+    seed: int | None = described(None, "seeds the requests that bring no seed of their own")
+    device: str = described("auto", "auto, cpu, cuda or mps; auto takes a GPU if there is one")
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"):

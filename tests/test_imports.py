@@ -11,7 +11,7 @@ ROOT = Path(wholeturn.__file__).parent
 # A package may import only from earlier layers.
 LAYERS = [
     {"core"},
-    {"regex", "images"},
+    {"regex", "images", "conversation"},
     {"schema"},
     {"formats"},
     {"model", "constraints"},

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from wholeturn.core.request import Sampling
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.formats.catalog import families
 from wholeturn.formats.layout import Layout
 from wholeturn.model.loading import Model
 from wholeturn.model.prompts import Rendering
-from wholeturn.model.vocabulary import Vocabulary
 
 # Token 0 is a byte that no grammar allows. The words straddle delimiters and split characters.
 WORDS = [b'{"', b'": ', b'": "', b'", "', b', "', b'"}', b'"]', b"name", b"true", b"a\xc3", b"\xa9<", b".</"]

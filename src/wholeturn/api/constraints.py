@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from wholeturn.api.body import Json, Many, Wire, parse_json, refusal, shown
 from wholeturn.core.request import Constraint, JsonSchema
+from wholeturn.schema.walk import closed
 
 _ANY_OBJECT = {"type": "object"}
 _Choices = Annotated[Many[str], Field(min_length=1)]
@@ -93,7 +94,7 @@ class ConstraintFields(Wire):
         if first.kind != "json":
             return first
         options = self.structured_outputs
-        schema = _closed(first.source) if options.disable_additional_properties else first.source
+        schema = closed(first.source) if options.disable_additional_properties else first.source
         pattern = options.whitespace_pattern
         if pattern is None:
             pattern = self.guided_whitespace_pattern
@@ -145,26 +146,3 @@ def _read_object(given: object, param: str) -> Json:
     if not isinstance(value, dict):
         raise refusal(param, f"should be an object, not {shown(value)}")
     return value
-
-
-# Keywords whose subschemas describe a whole value. Under `allOf`, `not` or `if` a subschema
-# describes only part of one, and closing it would forbid the properties of the other parts.
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMAS_IN_PLACE = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf")
-
-
-def _closed(schema: Any) -> Any:
-    """The schema with `additionalProperties: false` wherever it lists properties and is silent on others."""
-    if isinstance(schema, list):
-        return [_closed(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    closed = dict(schema)
-    for keyword, value in schema.items():
-        if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            closed[keyword] = {name: _closed(each) for name, each in value.items()}
-        elif keyword in _SCHEMAS_IN_PLACE:
-            closed[keyword] = _closed(value)
-    if "properties" in schema or "patternProperties" in schema:
-        closed.setdefault("additionalProperties", False)
-    return closed

@@ -8,9 +8,9 @@ from pydantic import Field
 from wholeturn.api.body import Json, Wire, checked
 from wholeturn.api.content import Content, ResultParts, Role
 from wholeturn.api.tools import Arguments, CallId
+from wholeturn.conversation.images import unanswered_at
 from wholeturn.core.errors import RequestError
 from wholeturn.core.request import Message, ToolCall
-from wholeturn.model.blindness import unanswered_at
 
 
 class ToolUse(Wire):

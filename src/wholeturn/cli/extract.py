@@ -30,8 +30,8 @@ from wholeturn.extract.rows import CsvRows, JsonRows, Rows
 from wholeturn.extract.running import Survey, extract, survey
 from wholeturn.library import LLM
 from wholeturn.library.question import Options, Question
-from wholeturn.model.tool_schemas import target
 from wholeturn.planning.check import examine
+from wholeturn.schema.walk import target
 
 _AGAIN = "Run the same command again to go on."
 

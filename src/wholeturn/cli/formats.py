@@ -12,13 +12,13 @@ from wholeturn.core.job import Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
 from wholeturn.core.source import ModelSource
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.formats.catalog import families
 from wholeturn.formats.description import as_toml
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.capabilities import SAMPLE_ARGUMENTS, SAMPLE_TOOL
 from wholeturn.model.choosing import ODD_SAMPLES, misread_samples
 from wholeturn.model.loading import Model, evidence_of, load_model
-from wholeturn.model.vocabulary import Vocabulary
 from wholeturn.planning.compiling import compile_constraint
 from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import render_prompt

@@ -13,7 +13,8 @@ from typing import Any
 from wholeturn.constraints.checker import Checker
 from wholeturn.constraints.gbnf import GrammarError
 from wholeturn.regex.parser import RegexError
-from wholeturn.schema.read.document import SchemaError, pointer
+from wholeturn.schema.read.document import SchemaError
+from wholeturn.schema.walk import pointer
 
 MAX_STATES = 20_000
 START, END = 0, 1

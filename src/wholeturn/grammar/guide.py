@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from wholeturn.constraints.matching import PARSER_LIMITS
 from wholeturn.core.errors import GenerationFault
 from wholeturn.core.job import MaskRules
-from wholeturn.model.vocabulary import Vocabulary
+from wholeturn.core.vocabulary import Vocabulary
 
 Mask = NDArray[np.int32]  # one bit a token, lowest first. Those of a guide are shared, and read-only
 _CONTROL_PREFIX = b"\xff"  # how llguidance tells a control token from text

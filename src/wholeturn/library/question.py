@@ -13,6 +13,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, create_m
 from wholeturn.core.policy import JsonLayout
 from wholeturn.core.request import OnLimit
 from wholeturn.library.prompts import Prompt, messages_of
+from wholeturn.schema.walk import closed
 
 Function = Callable[..., Any]
 
@@ -96,7 +97,7 @@ def _constraint(output: Any) -> tuple[dict[str, Any] | None, Callable[[str], Any
         )
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(output)
-        return {"json": _closed(adapter.json_schema())}, adapter.validate_json
+        return {"json": closed(adapter.json_schema())}, adapter.validate_json
     except PydanticUserError as error:
         raise TypeError(f"output={output!r} has no JSON Schema: {error.message}") from error
 
@@ -117,7 +118,7 @@ def _offer(function: Function) -> OfferedFunction:
             fields[f"field{number}"] = (annotation, Field(default, alias=parameter.name))
     try:
         model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
-        schema = _closed(model.model_json_schema())
+        schema = closed(model.model_json_schema())
     except PydanticUserError as error:
         raise TypeError(f"the parameters of {name} have no JSON Schema: {error.message}") from error
 
@@ -131,11 +132,3 @@ def _offer(function: Function) -> OfferedFunction:
 
     described = {"name": name, "description": inspect.getdoc(function), "parameters": schema}
     return OfferedFunction(function, described, read_arguments)
-
-
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Keys that a class would ignore only spend tokens, so the model may not write them."""
-    for node in (schema, *schema.get("$defs", {}).values()):
-        if "properties" in node:
-            node.setdefault("additionalProperties", False)
-    return schema

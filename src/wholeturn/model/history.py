@@ -17,7 +17,8 @@ from wholeturn.formats.layout import Layout
 from wholeturn.model import repairs
 from wholeturn.model.capabilities import TemplateCapabilities, with_parts, with_reasoning
 from wholeturn.model.escaping import Escaper
-from wholeturn.model.tool_schemas import SchemaShower, without_dangling
+from wholeturn.model.tool_schemas import SchemaShower
+from wholeturn.schema.read.document import without_dangling
 
 CUT_HERE = "\udffe"  # ends a message that the model is to continue; no valid text holds it
 

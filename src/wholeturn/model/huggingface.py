@@ -9,8 +9,8 @@ import llguidance
 import tokenizers
 
 from wholeturn.core.errors import SetupError
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.model.files import read_json
-from wholeturn.model.vocabulary import Vocabulary
 
 # Families leave the `special` flag off markers such as </think>, so the shape counts too.
 _MARKER_SHAPE = re.compile(r"<.+>|\[/?[A-Z_]+\]")

@@ -9,6 +9,7 @@ from typing import Any
 from wholeturn.core.errors import RequestError, SetupError
 from wholeturn.core.request import Chat, RawPrompt, Sampling
 from wholeturn.core.source import ModelSource
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.formats.catalog import families
 from wholeturn.formats.layout import Layout
 from wholeturn.formats.learning.samples import Rendered
@@ -21,7 +22,6 @@ from wholeturn.model.prompts import MistralPrompts, TemplatePrompts
 from wholeturn.model.sight import find_placeholder
 from wholeturn.model.template_source import choose_template
 from wholeturn.model.tokenizer import Tokenizer, load_tokenizer
-from wholeturn.model.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 _GARBLES = "The chat template garbles the arguments of past calls, so wholeturn writes those itself"

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from wholeturn.core.errors import SetupError
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.model.token_cache import TokenCache
-from wholeturn.model.vocabulary import Vocabulary
 
 _FILE_NAME = re.compile(r"tekken.*\.json|.*\.model\.v\d+(m1)?")
 _NO_IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}

@@ -6,8 +6,8 @@ from typing import Any
 
 from wholeturn.core.errors import RequestError
 from wholeturn.core.request import IMAGE_MARK, Chat, ImageInput, Message
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.model.prompts import MistralPrompts, TemplatePrompts
-from wholeturn.model.vocabulary import Vocabulary
 
 _ENCODER_KEYS = ("vision_config", "vision_encoder")  # in transformers' layout, and in Mistral's
 _TOKEN_KEYS = ("image_token_id", "image_token_index", "media_placeholder_token_id")

@@ -8,70 +8,17 @@ import json
 from collections.abc import Callable
 from itertools import count
 from typing import Any
-from urllib.parse import unquote
 
 from cachetools import LRUCache
 
+from wholeturn.schema.walk import DEFINITIONS, HOLDERS, mapped, target
+
 Schema = dict[str, Any]
 
-_DEFINITIONS = ("$defs", "definitions")
-_BY_NAME = ("properties", "patternProperties", "dependentSchemas", *_DEFINITIONS)
 _BRANCHES = ("anyOf", "oneOf", "allOf", "prefixItems", "additionalProperties", "not", "if", "then", "else")
-_IN_PLACE = (*_BRANCHES, "items", "additionalItems", "contains", "propertyNames")
 _SCALARS = ("string", "integer", "number", "boolean")
 _MAX_INLINED = 64  # references in one tool, which could otherwise double its size at each level
 _TRIALS_KEPT = 4096
-
-
-def _mapped(node: Any, visit: Callable[[Any], Any]) -> Any:
-    """`node` with `visit` applied to each schema directly below it."""
-    if not isinstance(node, dict):
-        return node
-    mapped = dict(node)
-    for keyword, value in node.items():
-        if keyword in _BY_NAME and isinstance(value, dict):
-            mapped[keyword] = {name: visit(each) for name, each in value.items()}
-        elif keyword in _IN_PLACE:
-            mapped[keyword] = [visit(each) for each in value] if isinstance(value, list) else visit(value)
-    return mapped
-
-
-def target(root: Any, reference: object) -> Any:
-    """What a JSON Pointer reference names, or None."""
-    if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
-        return None
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(root, list):
-            root = {str(at): item for at, item in enumerate(root)}
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root
-
-
-def without_dangling(schema: Any) -> tuple[Any, list[str]]:
-    """The schema with any value allowed where a reference leads nowhere, and those references."""
-    text, dangling = json.dumps(schema, default=dict), []
-    inner_ids = text.count('"$id": "') > (isinstance(schema, dict) and "$id" in schema)
-    if '"$ref"' not in text or inner_ids:  # an inner `$id` moves the place that a pointer starts from
-        return schema, []
-    own_id = schema.get("$id")
-
-    def leads_nowhere(reference: object) -> bool:
-        if not isinstance(reference, str) or target(schema, reference) is not None:
-            return False
-        if reference.startswith("#"):
-            return (
-                f'nchor": {json.dumps(reference[1:])}' not in text
-                and f'id": {json.dumps(reference)}' not in text
-            )
-        return not (own_id or "json-schema.org/" in reference)
-
-    def mend(node: Any) -> Any:
-        node = _mapped(node, mend)
-        if isinstance(node, dict) and leads_nowhere(node.get("$ref")):
-            dangling.append(node.pop("$ref"))
-        return node
-
-    return mend(dict(schema)), dangling
 
 
 class SchemaShower:
@@ -89,7 +36,7 @@ class SchemaShower:
             for word in (*_BRANCHES, "patternProperties")
             if isinstance(plain.get(word), dict | list)
         }
-        definitions = {word: plain.pop(word) for word in _DEFINITIONS if word in plain}
+        definitions = {word: plain.pop(word) for word in DEFINITIONS if word in plain}
         if '"$ref"' in json.dumps([properties, unplaced]):
             unplaced |= definitions
         plain["properties"] = {
@@ -102,7 +49,7 @@ class SchemaShower:
         if not isinstance(parameter, dict):
             return False
         if parameter.get("type") in _SCALARS and parameter.keys().isdisjoint(
-            (*_IN_PLACE, "enum", "const", "$ref")
+            (*HOLDERS, "enum", "const", "$ref")
         ):
             return True
         if (key := json.dumps(parameter)) not in self._trials:
@@ -127,8 +74,8 @@ def _inlined(root: Schema) -> Schema:
         ):
             beside = {word: value for word, value in node.items() if word != "$ref"}
             return visit(_merged(named, beside), (*within, node["$ref"]))
-        definitions = {word: node[word] for word in _DEFINITIONS if word in node}
-        node = _mapped(
+        definitions = {word: node[word] for word in DEFINITIONS if word in node}
+        node = mapped(
             {word: node[word] for word in node if word not in definitions}, lambda child: visit(child, within)
         )
         return _unwrapped(node) | definitions
@@ -165,7 +112,7 @@ def _tagged(parameter: Schema) -> tuple[Schema, list[str]]:
         return f"{value}{number}" if isinstance(value, str) else number
 
     def visit(node: Any) -> Any:
-        if not isinstance(node := _mapped(node, visit), dict):
+        if not isinstance(node := mapped(node, visit), dict):
             return node
         if isinstance(node.get("properties"), dict):
             node["properties"] = {tag(name): each for name, each in node["properties"].items()}

@@ -14,6 +14,7 @@ from wholeturn.core.errors import GenerationFault
 from wholeturn.core.job import MaskRules
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Tool
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.formats.description import Format
 from wholeturn.formats.layout import Layout
 from wholeturn.formats.learning.samples import NAMES, PARAMETERS, SAMPLES
@@ -21,7 +22,6 @@ from wholeturn.grammar.answer import Answer
 from wholeturn.grammar.guide import Compiler
 from wholeturn.grammar.turn import build_grammar
 from wholeturn.model.bounded import limit_this_process
-from wholeturn.model.vocabulary import Vocabulary
 from wholeturn.parsing.parser import Parser
 
 _END = 256

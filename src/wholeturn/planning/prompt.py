@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from wholeturn.conversation.images import unseen, with_images
 from wholeturn.core.job import PlacedImage
 from wholeturn.core.request import Chat, ImageInput, RawPrompt, Request
 from wholeturn.formats.layout import Start
-from wholeturn.model.blindness import unseen, with_images
 from wholeturn.model.loading import Model
 from wholeturn.model.prompts import Rendering
 from wholeturn.model.token_cache import TokenCache

@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 
+from wholeturn.conversation.notes import with_note
 from wholeturn.core.policy import Policy
-from wholeturn.core.request import Chat, Message, Request
+from wholeturn.core.request import Chat, Request
 
 _INSTRUCTION = "Answer with JSON that follows this JSON Schema:\n"
 _MAX_SHOWN_CHARS = 16_000  # a longer one would crowd out the conversation
@@ -25,11 +26,4 @@ def add_schema_to_prompt(request: Request, policy: Policy) -> Request:
     # A small model that sees copies from the schema instead of looking, so it must have something to tell.
     if any(message.images for message in chat.messages) and '"description": "' not in shown:
         return request
-    return replace(request, prompt=replace(chat, messages=_with_note(chat.messages, _INSTRUCTION + shown)))
-
-
-def _with_note(messages: tuple[Message, ...], note: str) -> tuple[Message, ...]:
-    """In the system message, so that requests with one schema share their prefix."""
-    if messages and messages[0].role == "system":
-        return (replace(messages[0], content=f"{messages[0].content}\n\n{note}".lstrip()), *messages[1:])
-    return (Message("system", note), *messages)
+    return replace(request, prompt=replace(chat, messages=with_note(chat.messages, _INSTRUCTION + shown)))

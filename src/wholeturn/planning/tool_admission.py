@@ -11,8 +11,8 @@ from wholeturn.core.limits import Limits
 from wholeturn.core.policy import JsonLayout
 from wholeturn.core.request import Chat, Constraint, NamedTool, Request, Tool, ToolChoice
 from wholeturn.formats.pieces import TOOL_NAME
-from wholeturn.model.tool_schemas import without_dangling
 from wholeturn.schema.compile.grammar import Style
+from wholeturn.schema.read.document import without_dangling
 
 
 @dataclass(frozen=True, slots=True)

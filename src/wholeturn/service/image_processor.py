@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from cachetools import LRUCache
 
+from wholeturn.conversation.images import just_attached, with_images
 from wholeturn.core.errors import EngineStalled, RequestError
 from wholeturn.core.job import ImageFile, PlacedImage
 from wholeturn.core.limits import Limits
@@ -19,7 +20,6 @@ from wholeturn.core.media import MediaOptions
 from wholeturn.core.request import Chat, ImageInput
 from wholeturn.engines import Engine
 from wholeturn.images.fetching import fetch
-from wholeturn.model.blindness import just_attached, with_images
 from wholeturn.planning.prompt import Prompt
 from wholeturn.service.tasks import Workers
 

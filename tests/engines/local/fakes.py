@@ -11,10 +11,10 @@ import numpy as np
 from wholeturn.core.job import Job, MaskRules
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Sampling
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.engines.local import LocalOptions
 from wholeturn.engines.local.scheduler import Scheduler, Threads
 from wholeturn.grammar.guide import Compiler
-from wholeturn.model.vocabulary import Vocabulary
 
 WORDS = [b' "', b'":', b'",', b'"}', b'{"', b"name", b"age", b"the", b" the"]
 SPELLINGS = [bytes([byte]) for byte in range(128)] + WORDS + [b"<end>"]

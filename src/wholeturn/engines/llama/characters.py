@@ -6,7 +6,7 @@ import codecs
 from collections.abc import Sequence
 from functools import cached_property
 
-from wholeturn.model.vocabulary import Vocabulary
+from wholeturn.core.vocabulary import Vocabulary
 
 _LONGEST_CHARACTER = 4
 _MAX_KEPT_BACK = 32

@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.engines.local.key_drafts import TAIL_BYTES, KeyDrafter
 from wholeturn.engines.local.network import TokenIds, is_among
 from wholeturn.engines.local.ngrams import CONTEXT_TOKENS, NgramProposer
-from wholeturn.model.vocabulary import Vocabulary
 
 _WINDOW_BYTES = 1 << 16  # how far back a match is looked for
 _TOKEN_BYTES = 20  # enough text to tell its first token

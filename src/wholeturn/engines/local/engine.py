@@ -19,12 +19,12 @@ from wholeturn.core.errors import EngineUnavailable, SetupError, WholeturnError
 from wholeturn.core.job import ImageFile, Job, Step, TokenScore
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.engines import EngineInfo, EngineStatus
 from wholeturn.engines.backoff import Backoff
 from wholeturn.engines.local import messages
 from wholeturn.engines.local.messages import Abort, Add, Counters, Expand, Load, Report, Update
 from wholeturn.engines.local.options import LocalOptions
-from wholeturn.model.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ tokens are remembered, so no job's words or numbers can show in another's guesse
 from collections import Counter
 from collections.abc import Sequence
 
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.engines.local.network import TokenIds, is_among
-from wholeturn.model.vocabulary import Vocabulary
 
 CONTEXT_TOKENS = 3
 _WORD, _NUMBER = -1, -2  # stand for all the tokens that are not remembered

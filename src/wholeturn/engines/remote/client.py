@@ -6,10 +6,10 @@ from typing import Protocol
 
 from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.limits import Limits
+from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.engines import EngineInfo
 from wholeturn.engines.remote.connection import Connection, Mismatch
 from wholeturn.model.tokenizer import Tokenizer
-from wholeturn.model.vocabulary import Vocabulary
 
 _TOKENS_A_CHECK = 1 << 15
 

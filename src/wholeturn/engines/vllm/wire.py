@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from wholeturn.core.job import MaskRules
-from wholeturn.model.vocabulary import Vocabulary
+from wholeturn.core.vocabulary import Vocabulary
 
 SCHEDULER_CLASS = "wholeturn.engines.vllm.hook.Scheduler"
 KEY = "wholeturn"

@@ -9,6 +9,7 @@ from wholeturn.schema.compile.keywords import LOGIC, REPEATED_KEYS
 from wholeturn.schema.read.graph import Graph, in_force
 from wholeturn.schema.read.shapes import Goal
 from wholeturn.schema.read.string_formats import FORMATS
+from wholeturn.schema.walk import value_at
 
 _LOGICAL = {"not", "oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"}
 _LOGICAL |= {"unevaluatedItems", "unevaluatedProperties"}
@@ -47,7 +48,7 @@ def enforcement(schema: Any, graph: Graph, relaxed: Mapping[Goal, set[str]]) -> 
     return [
         entry
         for place in places
-        if not place.startswith("(") and isinstance(part := _at(schema, place), dict)
+        if not place.startswith("(") and isinstance(part := value_at(schema, place), dict)
         for entry in _entries(part, place, graph, loose)
     ]
 
@@ -105,11 +106,3 @@ def _reachable(graph: Graph, terms: Iterable[int], *, into_values: bool) -> set[
             singles = ("items", "additionalProperties", "unevaluatedItems", "unevaluatedProperties")
             stack += [node[keyword] for keyword in singles if keyword in node]
     return found
-
-
-def _at(schema: Any, place: str) -> Any:
-    for token in place.split("/")[1:]:
-        schema = schema[
-            int(token) if isinstance(schema, list) else token.replace("~1", "/").replace("~0", "~")
-        ]
-    return schema

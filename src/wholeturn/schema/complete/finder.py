@@ -15,7 +15,6 @@ from wholeturn.schema.complete import scalars
 from wholeturn.schema.complete.partial import Container, Open, Scalar, identity
 from wholeturn.schema.complete.scalars import MAX_ENDING_CHARS, MAX_MISSES, Ending, interleave, spell
 from wholeturn.schema.read.algebra import Algebra
-from wholeturn.schema.read.document import pointer
 from wholeturn.schema.read.shapes import (
     FREE,
     KINDS,
@@ -30,6 +29,7 @@ from wholeturn.schema.read.shapes import (
     Values,
     goal_of,
 )
+from wholeturn.schema.walk import pointer
 
 _COMPARED = 32  # optional keys whose cost is weighed
 Members = dict[str, Ending]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from wholeturn.schema.read.document import pointer
+from wholeturn.schema.walk import pointer
 
 MAX_NESTING = 200
 

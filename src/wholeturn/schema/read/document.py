@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,15 +11,12 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 import jsonschema_rs
 
+from wholeturn.schema.walk import pointer, steps_of, subschemas
+
 LATEST = 2020
 _DRAFTS = {"draft-03": 4, "draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019, "2020-12": 2020}
 _META_SCHEMA = re.compile(r"https?://json-schema\.org/(?:draft/)?(draft-0\d|20\d\d-\d\d)/")
 _ROOT_URI = "https://schema.invalid/root"
-_MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies"}
-_HOLDERS = {
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems"),
-    *("contains", "additionalProperties", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
-}
 
 
 class SchemaError(Exception):
@@ -26,10 +24,6 @@ class SchemaError(Exception):
 
     def __init__(self, place: str, reason: str) -> None:
         super().__init__(f"at #{place}: {reason}")
-
-
-def pointer(parent: str, step: str | int) -> str:
-    return f"{parent}/{str(step).replace('~', '~0').replace('/', '~1')}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,13 +63,21 @@ class Document:
             if (anchored := self._named.get(f"{uri}#{fragment}")) is None:
                 raise missing
             return anchored
-        for token in fragment.split("/")[1:]:
-            key = token.replace("~1", "/").replace("~0", "~")
+        for key in steps_of(fragment):
             try:
                 target = self.child(target, int(key) if isinstance(target.schema, list) else key)
             except (LookupError, TypeError, ValueError):
                 raise missing from None
         return target
+
+    def dangling(self) -> Iterator[Site]:
+        """The subschemas whose `$ref` cannot be resolved."""
+        for site in list(self._sites.values()):
+            try:
+                if isinstance(reference := site.schema.get("$ref"), str):
+                    self.resolve(site, reference)
+            except SchemaError:
+                yield site
 
     def _meta_schema(self, uri: str) -> Site | None:
         """The standard's own schemas ship with the validator."""
@@ -98,7 +100,7 @@ class Document:
                 )
             if isinstance(site.schema, dict):
                 site = self._sites[id(site.schema)] = self._register(site)
-                stack.extend((self.child(site, *steps), depth + 1) for steps in _subschemas(site.schema))
+                stack.extend((self.child(site, *steps), depth + 1) for steps in subschemas(site.schema))
             if depth == 1:
                 self._named[top.base] = entered = site
         return entered
@@ -140,11 +142,10 @@ def _split(base: str, reference: str) -> tuple[str, str]:
     return uri, fragment
 
 
-def _subschemas(schema: dict[str, Any]) -> Iterator[tuple[str | int, ...]]:
-    for keyword, value in schema.items():
-        if keyword in _MAPS and isinstance(value, dict):
-            yield from ((keyword, name) for name in value)
-        elif keyword in _HOLDERS and isinstance(value, list):
-            yield from ((keyword, at) for at in range(len(value)))
-        elif keyword in _HOLDERS:
-            yield (keyword,)
+def without_dangling(schema: Any) -> tuple[Any, list[str]]:
+    """The schema with any value allowed where a reference leads nowhere, and those references."""
+    text = json.dumps(schema, default=dict)
+    if '"$ref"' not in text:
+        return schema, []
+    copy = Document(json.loads(text), max_depth=len(text))
+    return copy.root.schema, [site.schema.pop("$ref") for site in list(copy.dangling())]

@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from wholeturn.regex.parser import RegexError, parse
-from wholeturn.schema.read.document import LATEST, Document, SchemaError, Site, pointer
+from wholeturn.schema.read.document import LATEST, Document, SchemaError, Site
 from wholeturn.schema.read.string_formats import FORMATS, SAMPLES_OF_OTHER_FORMATS
+from wholeturn.schema.walk import pointer
 
 Node = dict[str, Any]
 TRUE, FALSE = 0, ~0

@@ -11,6 +11,7 @@ from wholeturn.schema.compile.key_order import keys_in_order
 from wholeturn.schema.complete.scalars import Ending
 from wholeturn.schema.read.algebra import Algebra
 from wholeturn.schema.read.shapes import FREE, KINDS, Arrays, Goal, Numbers, Objects, Shape, Strings, Values
+from wholeturn.schema.walk import steps_of
 
 # Tokens that a model is likely to want for a value, beyond those of its filler.
 _NUMBER_TOKENS, _FORMATTED_TOKENS, _CHARS_A_TOKEN = 6, 12, 3
@@ -118,8 +119,7 @@ class SchemaIndex:
 
     def listed_at(self, goal: Goal, pointer: str) -> list[Any]:
         shapes = self.algebra.shapes(goal)
-        for step in pointer.split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
+        for key in steps_of(pointer):
             goals = [shape.goal(key) for shape in shapes if isinstance(shape, Objects)]
             goals += [
                 s.goal(int(key)) for s in shapes if isinstance(s, Arrays) and key.isascii() and key.isdigit()

@@ -19,7 +19,8 @@ LAYERS = [
     {"parsing", "planning"},
     {"turn", "engines"},
     {"service"},
-    {"api", "probe"},
+    {"protocol", "probe"},
+    {"api"},
     {"assembly"},
     {"library", "ray"},
     {"extract"},
@@ -58,3 +59,10 @@ def test_the_front_end_loads_no_torch_vllm_or_ray():
     ).stdout.split()
     assert "wholeturn.service" in loaded
     assert not {"torch", "vllm", "ray"} & set(loaded)
+
+
+def test_the_library_loads_no_http_layer():
+    code = "import sys, wholeturn; wholeturn.load; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "wholeturn.service" in loaded.split()
+    assert not {"wholeturn.api", "fastapi", "starlette"} & set(loaded.split())

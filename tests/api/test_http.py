@@ -8,10 +8,10 @@ import pytest
 
 from tests.api.fake import BODIES, HELLO, FakeService, client_of, listening, post
 from wholeturn.api import app as app_module
-from wholeturn.api.body import MAX_DEPTH, MAX_SEPARATORS
 from wholeturn.core.errors import Overloaded
 from wholeturn.core.events import Finished, TextDelta
 from wholeturn.core.logs import request_id
+from wholeturn.protocol.body import MAX_DEPTH, MAX_SEPARATORS
 
 CHAT = "/v1/chat/completions"
 OPEN_PATHS = ["/health", "/ping", "/version", "/metrics"]

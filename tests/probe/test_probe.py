@@ -12,12 +12,12 @@ import jsonschema
 import pytest
 
 from tests.api.fake import FakeService, listening
-from wholeturn.api import chat
 from wholeturn.cli import probe as command
 from wholeturn.probe import checks
 from wholeturn.probe.catalog import catalog
 from wholeturn.probe.client import Server, api_base
 from wholeturn.probe.runner import run_probes
+from wholeturn.protocol import chat
 
 PROBES = {probe.name: probe for probe in catalog()}
 

@@ -19,14 +19,16 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from wholeturn.api import chat, completions, messages, page, responses, tokens
-from wholeturn.api.body import Json, Wire, checked, parse_body, refusal, shown
 from wholeturn.api.delivery import Delivery, json_response, told
 from wholeturn.api.encoding import Exchange
 from wholeturn.api.errors import BodyStalled, MethodNotAllowed, NotFound
 from wholeturn.api.gate import UNIQUE_ID, Gate, error_response
 from wholeturn.api.responses import Memory
-from wholeturn.api.store import ResponseStore, Store, StoreOptions
+from wholeturn.api.store import ResponseStore, Store
 from wholeturn.core.errors import BodyTooLarge, EngineUnavailable, UnknownModel
+from wholeturn.core.http import HttpOptions
+from wholeturn.protocol.body import Json, Wire, checked, parse_body, refusal, shown
+from wholeturn.protocol.chat import ChatBody
 
 if TYPE_CHECKING:
     from wholeturn.service import Service
@@ -42,15 +44,6 @@ _T = TypeVar("_T")
 _Handler = Callable[[HttpRequest], Awaitable[Response]]
 
 
-@dataclass(frozen=True, slots=True)
-class HttpOptions:
-    api_keys: tuple[str, ...] = ()  # none: no key is needed
-    allowed_origins: tuple[str, ...] = ()  # for browsers; "*" allows any
-    root_path: str = ""  # the prefix under which a proxy serves us
-    store: StoreOptions = StoreOptions()  # noqa: RUF009
-    page: bool = True
-
-
 def create_app(
     service: "Service", options: HttpOptions = HttpOptions(), store: Store | None = None
 ) -> FastAPI:
@@ -59,7 +52,7 @@ def create_app(
         store = ResponseStore(options.store)
     routes = _Routes(service, store, options.api_keys)
     table: list[tuple[str, str, _Handler, type[Wire] | None]] = [
-        ("POST", "/v1/chat/completions", routes.chat_completions, chat.ChatBody),
+        ("POST", "/v1/chat/completions", routes.chat_completions, ChatBody),
         ("POST", "/v1/completions", routes.completions, completions.CompletionBody),
         ("POST", "/v1/responses", routes.responses, responses.ResponsesBody),
         ("POST", "/v1/responses/input_tokens", routes.input_tokens, responses.ResponsesBody),

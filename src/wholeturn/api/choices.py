@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar
 
-from wholeturn.api.body import Json
 from wholeturn.api.encoding import Heading, Passage, one_line, own_fields, sse, to_json
 from wholeturn.api.errors import openai_error
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.events import Finished
+from wholeturn.protocol.body import Json
 
 _DONE = b"data: [DONE]\n\n"
 

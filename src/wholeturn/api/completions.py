@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 import msgspec
 from pydantic import BeforeValidator
 
-from wholeturn.api.body import Json, checked, refusal
 from wholeturn.api.choices import ChoicesEncoder
 from wholeturn.api.encoding import Exchange, Heading, Passage, Run, logprob, spelling, to_json
-from wholeturn.api.generation import Alternatives, Generation, refuse_unsupported
 from wholeturn.core.request import RawPrompt
+from wholeturn.protocol.body import Json, checked, refusal
+from wholeturn.protocol.generation import Alternatives, Generation, refuse_unsupported
 
 if TYPE_CHECKING:
     from wholeturn.service import Service

@@ -4,15 +4,12 @@ Each batch of events is folded into a `Passage` for each choice, and fed to an `
 response is fed the same passages as a stream, so the two cannot differ.
 """
 
-import base64
-import binascii
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, assert_never
 
 import msgspec
 
-from wholeturn.api.body import Json
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.events import (
     ArgumentsDelta,
@@ -29,9 +26,9 @@ from wholeturn.core.events import (
     TextDelta,
 )
 from wholeturn.core.request import Request
+from wholeturn.protocol.body import Json
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-_SEAL = "wholeturn.1."
 
 to_json = msgspec.json.Encoder().encode
 RunKind = Literal["reasoning", "text", "arguments"]
@@ -177,21 +174,6 @@ def closure_json(closure: Closure) -> Json:
         "reasoning_ended": closure.reasoning_ended,
         "valid": closure.valid,
     }
-
-
-def seal(reasoning: str) -> str:
-    """Reasoning as a token that clients send back unread. It is packed, not secret, so no key is shared."""
-    return _SEAL + base64.b64encode(reasoning.encode()).decode()
-
-
-def unseal(token: object) -> str:
-    """The reasoning in one of our tokens. Another server's holds none that we can read."""
-    if not (isinstance(token, str) and token.isascii() and token.startswith(_SEAL)):
-        return ""
-    try:
-        return base64.b64decode(token.removeprefix(_SEAL)).decode(errors="replace")
-    except binascii.Error:
-        return ""
 
 
 def spelling(token: ScoredToken) -> str:

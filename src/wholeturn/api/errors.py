@@ -2,10 +2,10 @@
 
 import logging
 
-from wholeturn.api.body import Json
 from wholeturn.api.encoding import closure_json
 from wholeturn.core.errors import ContextExceeded, RequestError, WholeturnError
 from wholeturn.core.events import Closure
+from wholeturn.protocol.body import Json
 
 logger = logging.getLogger(__name__)
 

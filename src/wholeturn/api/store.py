@@ -9,12 +9,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from wholeturn.core.errors import SetupError
-from wholeturn.core.fields import described
+from wholeturn.core.http import StoreOptions
 from wholeturn.core.limits import MIB
 
 _T = TypeVar("_T")
@@ -40,13 +40,6 @@ DELETE FROM records WHERE rowid = (
     SELECT rowid FROM records WHERE owner = (SELECT owner FROM owners ORDER BY size DESC LIMIT 1)
     ORDER BY used_s, rowid LIMIT 1
 )"""
-
-
-@dataclass(frozen=True, slots=True)
-class StoreOptions:
-    store: str = described("temporary", "where responses are kept: temporary, off, or an SQLite file")
-    store_bytes: int = described(1024 * MIB, "size of all stored responses")
-    store_age_s: float = described(7 * 86400.0, "time for which a response is kept")
 
 
 class Store(Protocol):

@@ -1,9 +1,9 @@
 """The bodies of vLLM's `/tokenize` and `/detokenize`."""
 
-from wholeturn.api import chat
-from wholeturn.api.body import Json, Many, Wire, checked, refusal
-from wholeturn.api.generation import TokenId
 from wholeturn.core.request import RawPrompt, Request
+from wholeturn.protocol import chat
+from wholeturn.protocol.body import Json, Many, Wire, checked, refusal
+from wholeturn.protocol.generation import TokenId
 
 
 class TokenizeBody(Wire):

@@ -12,14 +12,13 @@ import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from wholeturn.api import HttpOptions
-from wholeturn.api.store import StoreOptions
 from wholeturn.assembly import vllm_flags
 from wholeturn.assembly.choosing import EngineChoice, choose_engine, runs_on_llama
 from wholeturn.assembly.flags import Options, spelled
 from wholeturn.assembly.groups import AppFlags, EngineFlags, ListenFlags, ModelFlags
 from wholeturn.assembly.values import convert, flag_name, opposite, pop, take
 from wholeturn.core.errors import SetupError
+from wholeturn.core.http import HttpOptions, StoreOptions
 from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy

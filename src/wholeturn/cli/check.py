@@ -6,12 +6,12 @@ import json
 import sys
 from dataclasses import asdict
 
-from wholeturn.api import chat
 from wholeturn.cli.documents import as_request, read_document
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
 from wholeturn.planning.check import Budget, CheckReport, examine
+from wholeturn.protocol import chat
 
 _SHOWN_CHARS = 2000
 

@@ -15,7 +15,6 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from wholeturn.api import chat
 from wholeturn.assembly import assemble
 from wholeturn.assembly.flags import from_command_line
 from wholeturn.assembly.settings import read_settings
@@ -31,6 +30,7 @@ from wholeturn.extract.running import Survey, extract, survey
 from wholeturn.library import LLM
 from wholeturn.library.question import Options, Question
 from wholeturn.planning.check import examine
+from wholeturn.protocol import chat
 from wholeturn.schema.walk import target
 
 _AGAIN = "Run the same command again to go on."

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from wholeturn.api import HttpOptions, create_app
-from wholeturn.api.store import StoreOptions, shared
+from wholeturn.api.store import shared
 from wholeturn.assembly import assemble_early
 from wholeturn.assembly.flags import from_command_line
 from wholeturn.assembly.groups import AppFlags, EngineFlags, ListenFlags, ModelFlags
@@ -22,6 +22,7 @@ from wholeturn.cli.front_ends import supervise
 from wholeturn.cli.lifetime import Door, HttpServer, Signals, in_daemon_thread, progress
 from wholeturn.cli.listening import Listener, listening, server_config
 from wholeturn.core import heap, logs
+from wholeturn.core.http import StoreOptions
 from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy

@@ -4,8 +4,8 @@ import uuid
 from dataclasses import replace
 from typing import Any, Protocol
 
-from wholeturn.api import chat
-from wholeturn.api.body import mended_history
+from wholeturn.protocol import chat
+from wholeturn.protocol.body import mended_history
 from wholeturn.service import Service
 from wholeturn.service.reply import Reply
 
@@ -44,7 +44,7 @@ class InProcess:
     async def submit(self, body: dict[str, Any]) -> Reply:
         warnings: list[str] = []
         body = body | {"messages": mended_history(body["messages"], warnings)}
-        exchange = chat.exchange(body, uuid.uuid4().hex)
-        reply = await self._service.submit(replace(exchange.requests[0], streamed=True))
-        reply.warnings = (*warnings, *exchange.warnings, *reply.warnings)
+        asked = chat.read(body, uuid.uuid4().hex)
+        reply = await self._service.submit(replace(asked.request, streamed=True))
+        reply.warnings = (*warnings, *asked.warnings, *reply.warnings)
         return reply

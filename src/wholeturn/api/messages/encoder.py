@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import msgspec
 
-from wholeturn.api.body import Json
-from wholeturn.api.encoding import Heading, Passage, Run, named_sse, own_fields, seal, to_json
+from wholeturn.api.encoding import Heading, Passage, Run, named_sse, own_fields, to_json
 from wholeturn.api.errors import anthropic_error
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.events import CallBegun, CallMade, Cause, Finished
+from wholeturn.protocol.body import Json
+from wholeturn.protocol.content import seal
 
 # The format has no word for a loop or a deadline. `max_tokens` at least says that the turn was cut.
 _CUT_BY: dict[Cause, str] = {

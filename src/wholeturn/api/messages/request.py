@@ -6,16 +6,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from wholeturn.api.body import Json, Many, Wire, checked, refusal
-from wholeturn.api.constraints import ResponseFormat
-from wholeturn.api.content import Parts
-from wholeturn.api.conversation import Conversation, Thinking
 from wholeturn.api.encoding import Exchange, Headers
-from wholeturn.api.generation import Strings, TokenId, refuse_unsupported
-from wholeturn.api.message_list import MessageList, is_hosted
 from wholeturn.api.messages.encoder import MessagesEncoder, Showing
-from wholeturn.api.tools import Toolbox, function_tool, left_out
 from wholeturn.core.request import Chat, Message, Stopping
+from wholeturn.protocol.body import Json, Many, Wire, checked, refusal
+from wholeturn.protocol.constraints import ResponseFormat
+from wholeturn.protocol.content import Parts
+from wholeturn.protocol.conversation import Conversation, Thinking
+from wholeturn.protocol.generation import Strings, TokenId, refuse_unsupported
+from wholeturn.protocol.message_list import MessageList, is_hosted
+from wholeturn.protocol.tools import Toolbox, function_tool, left_out
 
 # Claude Code's first system block. It differs in every request, which would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header"

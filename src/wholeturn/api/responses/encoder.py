@@ -4,11 +4,11 @@ import time
 from collections.abc import Awaitable, Callable
 from itertools import count
 
-from wholeturn.api.body import Json
 from wholeturn.api.encoding import Heading, Passage, named_sse, own_fields, to_json
 from wholeturn.api.responses.output import Output
 from wholeturn.core.errors import ContextExceeded, WholeturnError
 from wholeturn.core.events import Cause, Finished
+from wholeturn.protocol.body import Json
 
 # Other causes keep their own names, since clients show the reason and OpenAI has no word for them.
 _REASONS: dict[Cause, str] = {"max_tokens": "max_output_tokens", "context": ContextExceeded.code}

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from wholeturn.api.body import Json, Many, Wire, checked, refusal
-from wholeturn.api.content import Parts, ResultParts
-from wholeturn.api.message_list import MessageList
-from wholeturn.api.tools import (
+from wholeturn.core.request import Message, Tool, ToolCall
+from wholeturn.protocol.body import Json, Many, Wire, checked, refusal
+from wholeturn.protocol.content import Parts, ResultParts
+from wholeturn.protocol.message_list import MessageList
+from wholeturn.protocol.tools import (
     TOOL_SEARCH,
     Arguments,
     CallId,
@@ -21,7 +22,6 @@ from wholeturn.api.tools import (
     left_out,
     text_as_arguments,
 )
-from wholeturn.core.request import Message, Tool, ToolCall
 
 _SEARCH_DESCRIPTION = "Search for more tools. Those that it finds can be called from then on."
 _SEARCH_PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from wholeturn.api.body import Json, refusal, shown
 from wholeturn.api.encoding import to_json
 from wholeturn.api.errors import NotFound
 from wholeturn.api.store import Store
 from wholeturn.core.errors import BodyTooLarge
+from wholeturn.protocol.body import Json, refusal, shown
 
 logger = logging.getLogger(__name__)
 

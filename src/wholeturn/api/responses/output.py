@@ -8,10 +8,11 @@ from typing import Literal
 
 import msgspec
 
-from wholeturn.api.body import Json
-from wholeturn.api.encoding import Passage, Run, seal, token_logprobs
-from wholeturn.api.tools import Toolbox, text_of_arguments
+from wholeturn.api.encoding import Passage, Run, token_logprobs
 from wholeturn.core.events import CallBegun, CallMade
+from wholeturn.protocol.body import Json
+from wholeturn.protocol.content import seal
+from wholeturn.protocol.tools import Toolbox, text_of_arguments
 
 _Kind = Literal["text", "reasoning", "function", "custom", "search"]
 _Status = Literal["in_progress", "completed", "incomplete"]

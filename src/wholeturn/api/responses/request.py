@@ -7,17 +7,17 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from wholeturn.api import quirks
-from wholeturn.api.body import Json, Many, Wire, checked, refusal, shown
-from wholeturn.api.constraints import ResponseFormat
-from wholeturn.api.conversation import Conversation
 from wholeturn.api.encoding import Exchange, Headers
-from wholeturn.api.generation import Alternatives, Count, refuse_unsupported
-from wholeturn.api.message_list import MessageList
 from wholeturn.api.responses.encoder import ResponsesEncoder
 from wholeturn.api.responses.items import Items, ResponsesTool
 from wholeturn.api.responses.memory import Memory
 from wholeturn.api.responses.output import Output
 from wholeturn.core.request import Chat, Message, NamedTool
+from wholeturn.protocol.body import Json, Many, Wire, checked, refusal, shown
+from wholeturn.protocol.constraints import ResponseFormat
+from wholeturn.protocol.conversation import Conversation
+from wholeturn.protocol.generation import Alternatives, Count, refuse_unsupported
+from wholeturn.protocol.message_list import MessageList
 
 _NEVER_TRUNCATED = "truncation: the input is never shortened; one that is too long is refused."
 

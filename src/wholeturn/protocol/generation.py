@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
-from wholeturn.api.body import Json, Many, Wire, refusal
-from wholeturn.api.constraints import ConstraintFields
 from wholeturn.core.policy import Extras, JsonLayout, Policy
 from wholeturn.core.request import Chat, OnLimit, RawPrompt, Request, Sampling, Stopping
+from wholeturn.protocol.body import Json, Many, Wire, refusal
+from wholeturn.protocol.constraints import ConstraintFields
 
 MAX_LOGPROBS = 20
 _INT32 = 2**31 - 1

@@ -11,9 +11,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from wholeturn.api.body import Many, Wire, refusal, shown
-from wholeturn.api.constraints import read_schema
 from wholeturn.core.request import TEXT_INPUT, Constraint, NamedTool, Tool, ToolChoice
+from wholeturn.protocol.body import Many, Wire, refusal, shown
+from wholeturn.protocol.constraints import read_schema
 
 TOOL_SEARCH = "tool_search"
 Name = Annotated[str, Field(min_length=1)]

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, model_validator
 
-from wholeturn.api.body import Json, Many, Wire, parse_json, refusal, shown
 from wholeturn.core.request import Constraint, JsonSchema
+from wholeturn.protocol.body import Json, Many, Wire, parse_json, refusal, shown
 from wholeturn.schema.walk import closed
 
 _ANY_OBJECT = {"type": "object"}

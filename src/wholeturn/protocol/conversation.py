@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from wholeturn.api.body import Wire, refusal
-from wholeturn.api.generation import Generation
-from wholeturn.api.tools import Toolbox, ToolSelector
 from wholeturn.core.request import Chat, Message
+from wholeturn.protocol.body import Wire, refusal
+from wholeturn.protocol.generation import Generation
+from wholeturn.protocol.tools import Toolbox, ToolSelector
 
 
 def _typed(given: object) -> object:

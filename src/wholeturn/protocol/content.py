@@ -4,6 +4,8 @@ Clients send a history again at each turn, so a part that we cannot read must no
 It becomes a note and a warning, unless the user has just attached it and must be told.
 """
 
+import base64
+import binascii
 import json
 import re
 from collections.abc import Iterable
@@ -13,13 +15,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 from pydantic_core import to_jsonable_python
 
-from wholeturn.api.body import Json, Many, refusal, shown
-from wholeturn.api.encoding import unseal
 from wholeturn.core.errors import RequestError
 from wholeturn.core.request import IMAGE_MARK, ImageInput, Message, ToolCall
+from wholeturn.protocol.body import Json, Many, refusal, shown
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+_SEAL = "wholeturn.1."
 _TEXT = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _IMAGES = ("image_url", "input_image", "image")
 _MEDIA = re.compile("audio|video|input_file|encrypted")  # in a part's type
@@ -163,6 +165,21 @@ class Content:
             self.refusals.append(refusal(param, cause))
         self.texts.append(f"[Left out: {kind[:64]} content, which cannot be read here.]")
         self.warnings.append(f"{param}: {shown(kind)} content cannot be read, so a note took its place.")
+
+
+def seal(reasoning: str) -> str:
+    """Reasoning as a token that clients send back unread. It is packed, not secret, so no key is shared."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def unseal(token: object) -> str:
+    """The reasoning in one of our tokens. Another server's holds none that we can read."""
+    if not (isinstance(token, str) and token.isascii() and token.startswith(_SEAL)):
+        return ""
+    try:
+        return base64.b64decode(token.removeprefix(_SEAL)).decode(errors="replace")
+    except binascii.Error:
+        return ""
 
 
 def _as_json(value: object) -> str:

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from wholeturn.api.body import Json, Wire, checked
-from wholeturn.api.content import Content, ResultParts, Role
-from wholeturn.api.tools import Arguments, CallId
 from wholeturn.conversation.images import unanswered_at
 from wholeturn.core.errors import RequestError
 from wholeturn.core.request import Message, ToolCall
+from wholeturn.protocol.body import Json, Wire, checked
+from wholeturn.protocol.content import Content, ResultParts, Role
+from wholeturn.protocol.tools import Arguments, CallId
 
 
 class ToolUse(Wire):

@@ -35,7 +35,7 @@ AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}
 
 
 def decode(**fields) -> Request:
-    return chat.decode({"messages": HELLO} | fields, "id")
+    return chat.decode({"messages": HELLO} | fields, "id").requests[0]
 
 
 def test_nulls_neutral_values_and_harmless_fields_change_nothing():
@@ -380,7 +380,7 @@ async def test_messages_continue_a_final_assistant_message_and_think_only_when_a
 
 RICH_BODIES = [
     (
-        chat.exchange,
+        chat.decode,
         {
             "messages": [
                 {
@@ -398,11 +398,11 @@ RICH_BODIES = [
         },
     ),
     (
-        lambda body, name: completions.exchange(body, name, FakeService()),
+        lambda body, name: completions.decode(body, name, FakeService()),
         {"prompt": [[1], "a"], "logprobs": 1},
     ),
     (
-        responses.exchange,
+        responses.decode,
         {
             "input": [
                 {"type": "message", "role": "user", "content": "a"},
@@ -413,7 +413,7 @@ RICH_BODIES = [
         },
     ),
     (
-        messages.exchange,
+        messages.decode,
         {
             "system": ["a"],
             "messages": [{"role": "user", "content": [{"type": "tool_result", "content": "a"}]}],

@@ -19,15 +19,15 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from wholeturn.api import chat, completions, messages, page, responses, tokens
-from wholeturn.api.delivery import Delivery, json_response, told
-from wholeturn.api.encoding import Exchange
+from wholeturn.api.delivery import Delivery, json_response, log_warnings
+from wholeturn.api.encoding import DecodedRequest
 from wholeturn.api.errors import BodyStalled, MethodNotAllowed, NotFound
 from wholeturn.api.gate import UNIQUE_ID, Gate, error_response
-from wholeturn.api.responses import Memory
+from wholeturn.api.responses import ScopedStore
 from wholeturn.api.store import ResponseStore, Store
 from wholeturn.core.errors import BodyTooLarge, EngineUnavailable, UnknownModel
 from wholeturn.core.http import HttpOptions
-from wholeturn.protocol.body import Json, Wire, checked, parse_body, refusal, shown
+from wholeturn.protocol.body import Json, WireModel, checked, parse_body, refusal, shown
 from wholeturn.protocol.chat import ChatBody
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def create_app(
     if store is None and options.store.store != "off":
         store = ResponseStore(options.store)
     routes = _Routes(service, store, options.api_keys)
-    table: list[tuple[str, str, _Handler, type[Wire] | None]] = [
+    table: list[tuple[str, str, _Handler, type[WireModel] | None]] = [
         ("POST", "/v1/chat/completions", routes.chat_completions, ChatBody),
         ("POST", "/v1/completions", routes.completions, completions.CompletionBody),
         ("POST", "/v1/responses", routes.responses, responses.ResponsesBody),
@@ -125,38 +125,36 @@ class _Routes:
         self._huge_body = asyncio.Lock()
 
     async def chat_completions(self, http: HttpRequest) -> Response:
-        return Delivery(self._service, await self._exchange(await self._read(http), chat.exchange))
+        return Delivery(self._service, await self._decoded(await self._read(http), chat.decode))
 
     async def completions(self, http: HttpRequest) -> Response:
-        decode = partial(completions.exchange, service=self._service)
-        return Delivery(self._service, await self._exchange(await self._read(http), decode))
+        decode = partial(completions.decode, service=self._service)
+        return Delivery(self._service, await self._decoded(await self._read(http), decode))
 
     async def responses(self, http: HttpRequest) -> Response:
-        return Delivery(self._service, await self._response_exchange(http))
+        return Delivery(self._service, await self._decoded_response(http))
 
     async def input_tokens(self, http: HttpRequest) -> Response:
-        counted = await self._count(await self._response_exchange(http))
+        counted = await self._count(await self._decoded_response(http))
         return json_response({"object": "response.input_tokens", **counted})
 
     async def stored_response(self, http: HttpRequest) -> Response:
         if http.query_params.get("stream") == "true":
             raise refusal("stream", "is not supported for a stored response")
         return Response(
-            await self._memory(http).response(http.path_params["id"]), media_type="application/json"
+            await self._scoped_store(http).response(http.path_params["id"]), media_type="application/json"
         )
 
     async def delete_response(self, http: HttpRequest) -> Response:
-        await self._memory(http).delete(http.path_params["id"])
+        await self._scoped_store(http).delete(http.path_params["id"])
         return json_response({"id": http.path_params["id"], "object": "response", "deleted": True})
 
     async def messages(self, http: HttpRequest) -> Response:
-        decode = partial(messages.exchange, headers=http.headers)
-        return Delivery(self._service, await self._exchange(await self._read(http), decode))
+        decode = partial(messages.decode, headers=http.headers)
+        return Delivery(self._service, await self._decoded(await self._read(http), decode))
 
     async def count_tokens(self, http: HttpRequest) -> Response:
-        return json_response(
-            await self._count(await self._exchange(await self._read(http), messages.exchange))
-        )
+        return json_response(await self._count(await self._decoded(await self._read(http), messages.decode)))
 
     async def tokenize(self, http: HttpRequest) -> Response:
         body = await self._read(http)
@@ -176,8 +174,8 @@ class _Routes:
         return json_response({"prompt": await asyncio.to_thread(self._service.detokenize, fields.tokens)})
 
     async def check(self, http: HttpRequest) -> Response:
-        exchange = await self._exchange(await self._read(http), chat.exchange)
-        return json_response(asdict(await self._service.examine(exchange.requests[0])))
+        decoded = await self._decoded(await self._read(http), chat.decode)
+        return json_response(asdict(await self._service.examine(decoded.requests[0])))
 
     async def models(self, http: HttpRequest) -> Response:
         return json_response({"object": "list", "data": [self._card(name) for name in self._service.names]})
@@ -197,16 +195,16 @@ class _Routes:
     async def metrics(self, http: HttpRequest) -> Response:
         return Response(await self._service.metrics(), media_type="text/plain; version=0.0.4")
 
-    async def _response_exchange(self, http: HttpRequest) -> Exchange:
-        body, memory = await self._read(http), self._memory(http)
-        earlier = await memory.earlier_items(body.json)
-        decode = partial(responses.exchange, headers=http.headers, memory=memory, earlier=earlier)
+    async def _decoded_response(self, http: HttpRequest) -> DecodedRequest:
+        body, store = await self._read(http), self._scoped_store(http)
+        earlier = await store.earlier_items(body.json)
+        decode = partial(responses.decode, headers=http.headers, store=store, earlier=earlier)
         body = replace(body, size_bytes=body.size_bytes + _INLINE_BYTES * bool(earlier))
-        return await self._exchange(body, decode)
+        return await self._decoded(body, decode)
 
-    async def _count(self, exchange: Exchange) -> Json:
-        warned = {"warnings": told(exchange.warnings)} if exchange.warnings else {}
-        return {"input_tokens": len(await self._service.tokenize(exchange.requests[0])), **warned}
+    async def _count(self, decoded: DecodedRequest) -> Json:
+        warned = {"warnings": log_warnings(decoded.warnings)} if decoded.warnings else {}
+        return {"input_tokens": len(await self._service.tokenize(decoded.requests[0])), **warned}
 
     def _card(self, name: str) -> Json:
         return {
@@ -222,12 +220,12 @@ class _Routes:
             served = ", ".join(self._service.names)
             raise UnknownModel(f"model: {shown(name)} is not served here. Use one of: {served}.", "model")
 
-    def _memory(self, http: HttpRequest) -> Memory:
+    def _scoped_store(self, http: HttpRequest) -> ScopedStore:
         """Stored responses belong to the key that was let in. Without keys, all callers are one."""
         bearer = http.headers.get("authorization", "").partition(" ")[2].strip()
         offered = (_owner(key.encode("latin-1")) for key in (bearer, http.headers.get("x-api-key", "")))
         owner = next((each for each in offered if each in self._owners), "")
-        return Memory(self._store, owner, self._service.limits.max_body_bytes)
+        return ScopedStore(self._store, owner, self._service.limits.max_body_bytes)
 
     async def _read(self, http: HttpRequest) -> _Body:
         data = await _read_body(http, self._service.limits.max_body_bytes)
@@ -235,9 +233,9 @@ class _Routes:
         parsed = await self._work(len(data), lambda: parse_body(data, warnings))
         return _Body(http.scope[UNIQUE_ID], parsed, len(data), tuple(warnings))
 
-    async def _exchange(self, body: _Body, decode: Callable[[Json, str], Exchange]) -> Exchange:
-        exchange = await self._work(body.size_bytes, lambda: decode(body.json, body.id))
-        return replace(exchange, warnings=body.warnings + exchange.warnings)
+    async def _decoded(self, body: _Body, decode: Callable[[Json, str], DecodedRequest]) -> DecodedRequest:
+        decoded = await self._work(body.size_bytes, lambda: decode(body.json, body.id))
+        return replace(decoded, warnings=body.warnings + decoded.warnings)
 
     async def _work(self, size_bytes: int, work: Callable[[], _T]) -> _T:
         if size_bytes <= _INLINE_BYTES:
@@ -279,14 +277,14 @@ async def _no_route(http: HttpRequest, error: HTTPException) -> Response:
     return error_response(http.scope, NotFound(f"There is no route {path}."))
 
 
-def _body_reference(body: type[Wire] | None) -> Json | None:
+def _body_reference(body: type[WireModel] | None) -> Json | None:
     if body is None:
         return None
     schema = {"$ref": f"#/components/schemas/{body.__name__}"}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def _openapi(app: FastAPI, bodies: set[type[Wire]]) -> Json:
+def _openapi(app: FastAPI, bodies: set[type[WireModel]]) -> Json:
     """The handlers read their own bodies, so FastAPI has to be told the models."""
     if app.openapi_schema is None:
         _, schemas = models_json_schema(

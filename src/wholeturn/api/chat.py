@@ -5,24 +5,24 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from wholeturn.api.choices import ChoicesEncoder
-from wholeturn.api.encoding import Exchange, Heading, Passage, Run, token_logprobs
+from wholeturn.api.encoding import DecodedRequest, DeltaRun, EventBatch, ResponseMeta, token_logprobs
 from wholeturn.core.events import CallBegun, CallMade
 from wholeturn.core.request import ToolCall
 from wholeturn.protocol import chat
 from wholeturn.protocol.body import Json
 from wholeturn.protocol.tools import (
-    Toolbox,
+    ToolRegistry,
     text_of_arguments,
 )
 
 
-def exchange(body: Json, request_id: str) -> Exchange:
+def decode(body: Json, request_id: str) -> DecodedRequest:
     asked = chat.read(body, request_id)
     usage, scored = asked.fields.stream_options.include_usage, asked.fields.logprobs
-    return Exchange(
+    return DecodedRequest(
         (asked.request,),
         asked.fields.stream,
-        lambda heading: ChatEncoder(heading, usage, scored, asked.toolbox),
+        lambda meta: ChatEncoder(meta, usage, scored, asked.registry),
         asked.warnings,
     )
 
@@ -43,23 +43,21 @@ class ChatEncoder(ChoicesEncoder):
     chunk_object = "chat.completion.chunk"
     nothing: ClassVar[Json] = {"delta": {}}
 
-    def __init__(self, heading: Heading, include_usage: bool, scored: bool, toolbox: Toolbox) -> None:
-        super().__init__(heading, include_usage, heading.choices)
+    def __init__(self, meta: ResponseMeta, include_usage: bool, scored: bool, registry: ToolRegistry) -> None:
+        super().__init__(meta, include_usage, meta.choices)
         self._scored = scored
-        self._toolbox = toolbox
+        self._registry = registry
         self._streaming: dict[int, int] = {}  # by choice, the call whose arguments are going out
-        self._collected = [_Collected() for _ in range(0 if heading.stream else heading.choices)]
+        self._collected = [_Collected() for _ in range(0 if meta.stream else meta.choices)]
 
     def opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
-    def deltas(self, index: int, passage: Passage) -> list[Json]:
-        deltas: list[Json] = [
-            {"delta": delta} for part in passage.parts if (delta := self._delta(index, part))
-        ]
-        if passage.scores:
+    def deltas(self, index: int, batch: EventBatch) -> list[Json]:
+        deltas: list[Json] = [{"delta": delta} for part in batch.parts if (delta := self._delta(index, part))]
+        if batch.scores:
             deltas = deltas or [{"delta": {}}]
-            deltas[-1]["logprobs"] = {"content": token_logprobs(passage.scores), "refusal": None}
+            deltas[-1]["logprobs"] = {"content": token_logprobs(batch.scores), "refusal": None}
         return deltas
 
     def collect(self, index: int, deltas: Iterable[Json]) -> None:
@@ -95,8 +93,8 @@ class ChatEncoder(ChoicesEncoder):
         logprobs = {"content": collected.logprobs, "refusal": None} if self._scored else None
         return {"message": message, "logprobs": logprobs}
 
-    def _delta(self, index: int, part: Run | CallBegun | CallMade) -> Json | None:
-        if isinstance(part, Run):
+    def _delta(self, index: int, part: DeltaRun | CallBegun | CallMade) -> Json | None:
+        if isinstance(part, DeltaRun):
             text = "".join(part.texts)
             if part.kind != "arguments":
                 return {"content": text} if part.kind == "text" else _reasoning(text)
@@ -106,13 +104,13 @@ class ChatEncoder(ChoicesEncoder):
         streamed = self._streaming.pop(index, None)
         if isinstance(part, CallMade):
             return None if streamed == part.index else self._call(part.index, part.call)
-        if self._toolbox.origin(part.name).kind == "custom":
+        if self._registry.origin(part.name).kind == "custom":
             return None  # Half of a free text would still run, so it is sent only when it is whole.
         self._streaming[index] = part.index
         return self._call(part.index, ToolCall(part.id, part.name, ""))
 
     def _call(self, number: int, call: ToolCall) -> Json:
-        if (kind := self._toolbox.origin(call.name).kind) == "custom":
+        if (kind := self._registry.origin(call.name).kind) == "custom":
             called = {"name": call.name, "input": text_of_arguments(call.arguments)}
         else:
             called = {"name": call.name, "arguments": call.arguments}

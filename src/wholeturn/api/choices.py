@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar
 
-from wholeturn.api.encoding import Heading, Passage, one_line, own_fields, sse, to_json
+from wholeturn.api.encoding import EventBatch, ResponseMeta, one_line, own_fields, sse, to_json
 from wholeturn.api.errors import openai_error
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.events import Finished
@@ -21,16 +21,16 @@ class ChoicesEncoder(ABC):
     chunk_object: ClassVar[str]
     nothing: ClassVar[Json]  # the fields of a streamed choice that adds nothing
 
-    def __init__(self, heading: Heading, include_usage: bool, choices_a_prompt: int) -> None:
-        self._heading = heading
+    def __init__(self, meta: ResponseMeta, include_usage: bool, choices_per_prompt: int) -> None:
+        self._meta = meta
         self._include_usage = include_usage
-        self._choices_a_prompt = choices_a_prompt
+        self._choices_per_prompt = choices_per_prompt
         self._finished: dict[int, Finished] = {}
         self._envelope = {
-            "id": f"{self.id_prefix}-{heading.id}",
+            "id": f"{self.id_prefix}-{meta.id}",
             "object": self.chunk_object,
-            "created": heading.created_s,
-            "model": heading.model,
+            "created": meta.created_s,
+            "model": meta.model,
         }
         self._chunk_head = b"data: " + one_line(self._envelope)[:-1] + b',"choices":['
 
@@ -38,7 +38,7 @@ class ChoicesEncoder(ABC):
     def opening(self, index: int) -> Json: ...
 
     @abstractmethod
-    def deltas(self, index: int, passage: Passage) -> list[Json]: ...
+    def deltas(self, index: int, batch: EventBatch) -> list[Json]: ...
 
     @abstractmethod
     def collect(self, index: int, deltas: Iterable[Json]) -> None:
@@ -48,34 +48,34 @@ class ChoicesEncoder(ABC):
     def content(self, index: int) -> Json: ...
 
     def start(self) -> bytes:
-        first = sse({**self._envelope, "choices": [_choice(0, self.opening(0))], **self._heading.warned()})
-        others = (self._chunk(index, self.opening(index)) for index in range(1, self._heading.choices))
+        first = sse({**self._envelope, "choices": [_choice(0, self.opening(0))], **self._meta.warned()})
+        others = (self._chunk(index, self.opening(index)) for index in range(1, self._meta.choices))
         return first + b"".join(others)
 
-    def feed(self, index: int, passage: Passage) -> bytes:
-        deltas = self.deltas(index, passage)
-        if passage.finished:
-            self._finished[index] = passage.finished
-        if not self._heading.stream:
+    def feed(self, index: int, batch: EventBatch) -> bytes:
+        deltas = self.deltas(index, batch)
+        if batch.finished:
+            self._finished[index] = batch.finished
+        if not self._meta.stream:
             self.collect(index, deltas)
             return b""
-        if passage.finished:
-            deltas.append(self.nothing | _ending(passage.finished))
+        if batch.finished:
+            deltas.append(self.nothing | _ending(batch.finished))
         return b"".join([self._chunk(index, delta) for delta in deltas])
 
     def alive(self) -> bytes:
         return b"".join(self._chunk(index, self.nothing) for index in self._unfinished()[:1])
 
     async def finish(self) -> bytes:
-        if self._heading.stream:
+        if self._meta.stream:
             usage = {**self._envelope, "choices": [], "usage": self._usage()}
             return sse(usage) + _DONE if self._include_usage else _DONE
         choices = [
             _choice(index, self.content(index) | _ending(self._finished[index]))
-            for index in range(self._heading.choices)
+            for index in range(self._meta.choices)
         ]
         answer = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
-        return to_json(self._envelope | answer | self._heading.warned())
+        return to_json(self._envelope | answer | self._meta.warned())
 
     def abort(self, error: WholeturnError) -> bytes:
         aborted = self.nothing | {"finish_reason": "abort"}
@@ -83,18 +83,18 @@ class ChoicesEncoder(ABC):
         return b"".join(chunks) + sse(openai_error(error)) + _DONE
 
     def _unfinished(self) -> list[int]:
-        return [index for index in range(self._heading.choices) if index not in self._finished]
+        return [index for index in range(self._meta.choices) if index not in self._finished]
 
     def _chunk(self, index: int, fields: Json) -> bytes:
         return b"%b%b]}\n\n" % (self._chunk_head, one_line(_choice(index, fields)))
 
     def _usage(self) -> Json:
-        endings, read = self._finished, self._heading.prompt_tokens
+        endings, read = self._finished, self._meta.prompt_tokens
         written = sum(each.completion_tokens for each in endings.values())
         # A prompt is counted once, and its later choices read what the first one computed.
         cached = sum(
-            min(endings[index].cached_tokens for index in range(first, first + self._choices_a_prompt))
-            for first in range(0, len(endings), self._choices_a_prompt)
+            min(endings[index].cached_tokens for index in range(first, first + self._choices_per_prompt))
+            for first in range(0, len(endings), self._choices_per_prompt)
         )
         return {
             "prompt_tokens": read,

@@ -8,10 +8,18 @@ import msgspec
 from pydantic import BeforeValidator
 
 from wholeturn.api.choices import ChoicesEncoder
-from wholeturn.api.encoding import Exchange, Heading, Passage, Run, logprob, spelling, to_json
+from wholeturn.api.encoding import (
+    DecodedRequest,
+    DeltaRun,
+    EventBatch,
+    ResponseMeta,
+    logprob,
+    spelling,
+    to_json,
+)
 from wholeturn.core.request import RawPrompt
 from wholeturn.protocol.body import Json, checked, refusal
-from wholeturn.protocol.generation import Alternatives, Generation, refuse_unsupported
+from wholeturn.protocol.generation import Alternatives, GenerationFields, refuse_unsupported
 
 if TYPE_CHECKING:
     from wholeturn.service import Service
@@ -20,7 +28,7 @@ DEFAULT_MAX_TOKENS = 16  # OpenAI's and vLLM's, on this route alone
 _LOGPROB_FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
-class CompletionBody(Generation):
+class CompletionBody(GenerationFields):
     prompt: Any
     echo: bool = False
     logprobs: Annotated[Alternatives | None, BeforeValidator(lambda n: None if n is False else n)] = None
@@ -41,7 +49,7 @@ def _source(given: object, param: str) -> str | tuple[int, ...]:
     raise refusal(param, "should be a string or a non-empty list of token ids")
 
 
-def exchange(body: Json, request_id: str, service: "Service") -> Exchange:
+def decode(body: Json, request_id: str, service: "Service") -> DecodedRequest:
     refuse_unsupported(body)
     fields = checked(CompletionBody, body)
     if body.get("tools"):
@@ -64,16 +72,16 @@ def exchange(body: Json, request_id: str, service: "Service") -> Exchange:
         for at, source in enumerate(sources[1:], 1)
     )
 
-    def encoder(heading: Heading) -> CompletionEncoder:
+    def encoder(meta: ResponseMeta) -> CompletionEncoder:
         # Called after admission, which has checked the token ids.
         shown = sources if fields.echo else [""] * len(sources)
         texts = [source if isinstance(source, str) else service.detokenize(source) for source in shown]
         echoes = [text for text in texts for _ in range(fields.n)]
         return CompletionEncoder(
-            heading, fields.stream_options.include_usage, fields.logprobs is not None, echoes, fields.n
+            meta, fields.stream_options.include_usage, fields.logprobs is not None, echoes, fields.n
         )
 
-    return Exchange((first, *others), fields.stream, encoder, fields.warnings())
+    return DecodedRequest((first, *others), fields.stream, encoder, fields.warnings())
 
 
 class CompletionEncoder(ChoicesEncoder):
@@ -82,22 +90,22 @@ class CompletionEncoder(ChoicesEncoder):
     nothing: ClassVar[Json] = {"text": ""}
 
     def __init__(
-        self, heading: Heading, include_usage: bool, scored: bool, echoes: Sequence[str], n: int
+        self, meta: ResponseMeta, include_usage: bool, scored: bool, echoes: Sequence[str], n: int
     ) -> None:
-        super().__init__(heading, include_usage, n)
+        super().__init__(meta, include_usage, n)
         self._scored = scored
         self._texts = [[echo] for echo in echoes]
         self._logprobs: list[Json] = [{name: [] for name in _LOGPROB_FIELDS} for _ in echoes]
-        self._offsets = [0] * heading.choices
+        self._offsets = [0] * meta.choices
 
     def opening(self, index: int) -> Json:
         return {"text": self._texts[index][0]}
 
-    def deltas(self, index: int, passage: Passage) -> list[Json]:
-        text = "".join([text for part in passage.parts if isinstance(part, Run) for text in part.texts])
-        if not (text or passage.scores):
+    def deltas(self, index: int, batch: EventBatch) -> list[Json]:
+        text = "".join([text for part in batch.parts if isinstance(part, DeltaRun) for text in part.texts])
+        if not (text or batch.scores):
             return []
-        return [{"text": text, "logprobs": self._scores(index, passage) if self._scored else None}]
+        return [{"text": text, "logprobs": self._scores(index, batch) if self._scored else None}]
 
     def collect(self, index: int, deltas: Iterable[Json]) -> None:
         for delta in deltas:
@@ -111,15 +119,15 @@ class CompletionEncoder(ChoicesEncoder):
             "logprobs": self._logprobs[index] if self._scored else None,
         }
 
-    def _scores(self, index: int, passage: Passage) -> Json:
-        tokens = [spelling(token) for token in passage.scores]
+    def _scores(self, index: int, batch: EventBatch) -> Json:
+        tokens = [spelling(token) for token in batch.scores]
         offsets = []
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(token)
         best = [
             msgspec.Raw(to_json({spelling(each): logprob(each) for each in (*token.alternatives, token)}))
-            for token in passage.scores
+            for token in batch.scores
         ]
-        own = [logprob(token) for token in passage.scores]
+        own = [logprob(token) for token in batch.scores]
         return dict(zip(_LOGPROB_FIELDS, (tokens, own, best, offsets), strict=True))

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from wholeturn.api import quirks
-from wholeturn.api.encoding import Encoder, Exchange, Heading, Passage, fold
+from wholeturn.api.encoding import DecodedRequest, Encoder, EventBatch, ResponseMeta, fold
 from wholeturn.api.errors import CallOutgrewContext, typed
 from wholeturn.core.events import CallMade, Finished
 from wholeturn.core.request import Request
@@ -42,7 +42,7 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
     return Response(text.encode(errors="replace"), status, headers, "application/json")
 
 
-def told(warnings: Iterable[str]) -> tuple[str, ...]:
+def log_warnings(warnings: Iterable[str]) -> tuple[str, ...]:
     """The warnings to send. They are logged too, because agents do not show them."""
     distinct = list(dict.fromkeys(warnings))
     if len(distinct) > _MAX_WARNINGS:
@@ -57,34 +57,34 @@ def told(warnings: Iterable[str]) -> tuple[str, ...]:
 class Delivery(Response):
     """The response to an exchange. It is admitted before any header is sent, so a refusal has its status."""
 
-    def __init__(self, service: "Service", exchange: Exchange) -> None:
+    def __init__(self, service: "Service", decoded: DecodedRequest) -> None:
         super().__init__()
         self._service = service
-        self._exchange = exchange
+        self._decoded = decoded
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await _while_connected(receive, self._deliver(scope, receive, send))
 
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, service = self._exchange, self._service
-        async with await _submit(service, exchange.requests) as reply:
-            heading = Heading(
-                exchange.requests[0].id,
+        decoded, service = self._decoded, self._service
+        async with await _submit(service, decoded.requests) as reply:
+            meta = ResponseMeta(
+                decoded.requests[0].id,
                 int(time.time()),
                 reply.model,
-                exchange.stream,
+                decoded.stream,
                 reply.prompt_tokens,
                 service.max_model_len,
                 reply.choices,
-                told((*exchange.warnings, *reply.warnings)),
+                log_warnings((*decoded.warnings, *reply.warnings)),
             )
-            encoder = exchange.encoder(heading)
-            if exchange.stream:
+            encoder = decoded.encoder(meta)
+            if decoded.stream:
                 await _Stream(encoder, send, Headers(scope=scope)).carry(
-                    reply, heading, service.limits.keep_alive_s
+                    reply, meta, service.limits.keep_alive_s
                 )
                 return
-            await _relay(reply, heading, encoder, _discard)
+            await _relay(reply, meta, encoder, _discard)
         await Response(await encoder.finish(), media_type="application/json")(scope, receive, send)
 
 
@@ -114,7 +114,7 @@ class _Stream:
         self._written_s = time.monotonic()
         self._blocked = False  # by a slow reader
 
-    async def carry(self, reply: Reply, heading: Heading, keep_alive_s: float) -> None:
+    async def carry(self, reply: Reply, meta: ResponseMeta, keep_alive_s: float) -> None:
         opening = self._encoder.start()
         await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         await self._write(opening)
@@ -122,7 +122,7 @@ class _Stream:
         heartbeat = asyncio.create_task(self._keep_alive(keep_alive_s))
         try:
             try:
-                await _relay(reply, heading, self._encoder, self._write)
+                await _relay(reply, meta, self._encoder, self._write)
             finally:
                 heartbeat.cancel()
                 reply.close()  # now, not after a slow reader has taken the ending
@@ -153,24 +153,24 @@ async def _discard(data: bytes) -> None:
 
 
 async def _relay(
-    reply: Reply, heading: Heading, encoder: Encoder, write: Callable[[bytes], Awaitable[None]]
+    reply: Reply, meta: ResponseMeta, encoder: Encoder, write: Callable[[bytes], Awaitable[None]]
 ) -> None:
     """Feed the encoder each batch of events, until the last. Raises the failure, if there is one."""
     called = False
     while events := await reply.read():
-        passages, failure = fold(events)
+        batches, failure = fold(events)
         data = b""
-        for index, passage in passages.items():
-            while len(passage.scores) > _SCORES_AT_ONCE:
-                early, passage.scores[:_SCORES_AT_ONCE] = passage.scores[:_SCORES_AT_ONCE], []
-                await write(encoder.feed(index, Passage(scores=early)))
+        for index, batch in batches.items():
+            while len(batch.scores) > _SCORES_AT_ONCE:
+                early, batch.scores[:_SCORES_AT_ONCE] = batch.scores[:_SCORES_AT_ONCE], []
+                await write(encoder.feed(index, EventBatch(scores=early)))
                 await asyncio.sleep(0)
-            data += encoder.feed(index, passage)
-            called = called or CallMade in map(type, passage.parts)
-            if passage.finished:
-                _log_withheld(passage.finished)
-                if heading.choices == 1 and not called:
-                    failure = failure or _overflow(passage.finished, heading)
+            data += encoder.feed(index, batch)
+            called = called or CallMade in map(type, batch.parts)
+            if batch.finished:
+                _log_withheld(batch.finished)
+                if meta.choices == 1 and not called:
+                    failure = failure or _overflow(batch.finished, meta)
         if data:
             await write(data)
         if failure:
@@ -186,12 +186,12 @@ def _log_withheld(finished: Finished) -> None:
             )
 
 
-def _overflow(finished: Finished, heading: Heading) -> CallOutgrewContext | None:
+def _overflow(finished: Finished, meta: ResponseMeta) -> CallOutgrewContext | None:
     closure = finished.closure
     if not (closure and closure.cause == "context" and closure.withheld and finished.reason == "length"):
         return None
     needs_tokens = finished.completion_tokens + 1
-    error = CallOutgrewContext.of(heading.prompt_tokens, heading.context_tokens, "messages", needs_tokens)
+    error = CallOutgrewContext.of(meta.prompt_tokens, meta.context_tokens, "messages", needs_tokens)
     error.closure = closure
     return error
 

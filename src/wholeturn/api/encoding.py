@@ -1,6 +1,6 @@
 """What every wire format's writer shares.
 
-Each batch of events is folded into a `Passage` for each choice, and fed to an `Encoder`. A whole
+Each batch of events is folded into a `EventBatch` for each choice, and fed to an `Encoder`. A whole
 response is fed the same passages as a stream, so the two cannot differ.
 """
 
@@ -35,7 +35,7 @@ RunKind = Literal["reasoning", "text", "arguments"]
 
 
 @dataclass(slots=True)
-class Run:
+class DeltaRun:
     """Deltas of one kind that came in a row."""
 
     kind: RunKind
@@ -43,48 +43,48 @@ class Run:
 
 
 @dataclass(slots=True)
-class Passage:
+class EventBatch:
     """Some of one choice's events, in the order in which they were written."""
 
-    parts: list[Run | CallBegun | CallMade] = field(default_factory=list)
+    parts: list[DeltaRun | CallBegun | CallMade] = field(default_factory=list)
     scores: list[ScoredToken] = field(default_factory=list)
     finished: Finished | None = None
 
     def write(self, kind: RunKind, text: str) -> None:
-        if self.parts and isinstance(last := self.parts[-1], Run) and last.kind == kind:
+        if self.parts and isinstance(last := self.parts[-1], DeltaRun) and last.kind == kind:
             last.texts.append(text)
         else:
-            self.parts.append(Run(kind, [text]))
+            self.parts.append(DeltaRun(kind, [text]))
 
 
-def fold(events: Iterable[tuple[int, Event]]) -> tuple[dict[int, Passage], WholeturnError | None]:
+def fold(events: Iterable[tuple[int, Event]]) -> tuple[dict[int, EventBatch], WholeturnError | None]:
     """The events by choice, and the first failure among them."""
-    passages: dict[int, Passage] = {}
+    batches: dict[int, EventBatch] = {}
     failure = None
     for index, event in events:
-        passage = passages.get(index) or passages.setdefault(index, Passage())
+        batch = batches.get(index) or batches.setdefault(index, EventBatch())
         match event:
             case TextDelta():
-                passage.write("text", event.text)
+                batch.write("text", event.text)
             case ReasoningDelta():
-                passage.write("reasoning", event.text)
+                batch.write("reasoning", event.text)
             case ArgumentsDelta():
-                passage.write("arguments", event.text)
+                batch.write("arguments", event.text)
             case CallBegun() | CallMade():
-                passage.parts.append(event)
+                batch.parts.append(event)
             case Logprobs():
-                passage.scores.extend(event.tokens)
+                batch.scores.extend(event.tokens)
             case Finished():
-                passage.finished = event
+                batch.finished = event
             case Failed():
                 failure = failure or event.error
             case _:
                 assert_never(event)
-    return passages, failure
+    return batches, failure
 
 
 @dataclass(frozen=True, slots=True)
-class Heading:
+class ResponseMeta:
     """What is known of an answer before its first event."""
 
     id: str
@@ -116,7 +116,7 @@ class Encoder(Protocol):
 
     def start(self) -> bytes: ...
 
-    def feed(self, index: int, passage: Passage) -> bytes: ...
+    def feed(self, index: int, batch: EventBatch) -> bytes: ...
 
     def alive(self) -> bytes:
         """An event that adds nothing. Some clients do not count an SSE comment as a sign of life."""
@@ -127,12 +127,12 @@ class Encoder(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class DecodedRequest:
     """A decoded body: what to generate, and how to write the answer."""
 
     requests: tuple[Request, ...]
     stream: bool
-    encoder: Callable[[Heading], Encoder]
+    encoder: Callable[[ResponseMeta], Encoder]
     warnings: tuple[str, ...] = ()
 
 

@@ -2,11 +2,11 @@
 
 from wholeturn.core.request import RawPrompt, Request
 from wholeturn.protocol import chat
-from wholeturn.protocol.body import Json, Many, Wire, checked, refusal
+from wholeturn.protocol.body import Json, Many, WireModel, checked, refusal
 from wholeturn.protocol.generation import TokenId
 
 
-class TokenizeBody(Wire):
+class TokenizeBody(WireModel):
     """Give `prompt`, or `messages` with any other fields of a chat completion."""
 
     model: str | None = None
@@ -15,7 +15,7 @@ class TokenizeBody(Wire):
     return_token_strs: bool = False
 
 
-class DetokenizeBody(Wire):
+class DetokenizeBody(WireModel):
     model: str | None = None
     tokens: Many[TokenId]
 

@@ -23,10 +23,10 @@ from wholeturn.core import logs
 from wholeturn.core.errors import RequestError, SetupError, WholeturnError
 from wholeturn.core.limits import Limits
 from wholeturn.extract.inputs import Inputs
-from wholeturn.extract.remote import Remote
+from wholeturn.extract.remote import RemoteBackend
 from wholeturn.extract.results import job_file, results_in
-from wholeturn.extract.rows import CsvRows, JsonRows, Rows
-from wholeturn.extract.running import Survey, extract, survey
+from wholeturn.extract.rows import CsvRows, JsonRows, RowFormat
+from wholeturn.extract.running import InputSummary, extract, summarise
 from wholeturn.library import LLM
 from wholeturn.library.question import Options, Question
 from wholeturn.planning.check import examine
@@ -101,8 +101,8 @@ def run(args: argparse.Namespace) -> int:
     output, schema = _schema(args.schema, args.settings.limits if args.settings else None)
     ours = {args.output.resolve(), job_file(args.output).resolve(), Path(args.schema).resolve()}
     inputs = Inputs(args.input, args.column, args.id_column, args.encoding, ours)
-    seen = _surveyed(inputs)
-    rows: Rows = CsvRows(_keys(output)) if args.output.suffix.lower() == ".csv" else JsonRows()
+    seen = _summarised(inputs)
+    rows: RowFormat = CsvRows(_keys(output)) if args.output.suffix.lower() == ".csv" else JsonRows()
     options = Options(
         system=args.system,
         max_tokens=args.max_tokens,
@@ -116,7 +116,7 @@ def run(args: argparse.Namespace) -> int:
         with ExitStack() as stack:
             llm, model = None, args.model
             if args.server:
-                remote = Remote(args.server, args.api_key, model, args.concurrency)
+                remote = RemoteBackend(args.server, args.api_key, model, args.concurrency)
                 llm, model = stack.enter_context(LLM(remote)), remote.model
             job = {
                 "input": seen.digest,
@@ -140,8 +140,8 @@ def run(args: argparse.Namespace) -> int:
     return int(results.failed > 0)
 
 
-def _surveyed(inputs: Inputs) -> Survey:
-    seen = survey(inputs)
+def _summarised(inputs: Inputs) -> InputSummary:
+    seen = summarise(inputs)
     for note in inputs.notes:
         print(note, file=sys.stderr)
     if seen.broken == seen.count:

@@ -12,8 +12,8 @@ import httpx
 
 from wholeturn.probe import checks
 from wholeturn.probe.catalog import Probe, catalog
-from wholeturn.probe.client import Fault, Json, Server, api_base
-from wholeturn.probe.runner import Result, run_probes
+from wholeturn.probe.client import Json, ProbeFailure, Server, api_base
+from wholeturn.probe.runner import ProbeResult, run_probes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
     """Exit status: 0 when no probe found a fault, 1 when one did, 2 when none could run."""
     try:
         return asyncio.run(_probe(args))
-    except Fault as fault:
-        print(f"wholeturn probe: {fault}", file=sys.stderr)
+    except ProbeFailure as failure:
+        print(f"wholeturn probe: {failure}", file=sys.stderr)
         return 2
 
 
@@ -53,8 +53,8 @@ async def _probe(args: argparse.Namespace) -> int:
         server.model = args.model or await server.first_model()
         try:
             await checks.valid(server, checks.PLAIN)
-        except Fault as fault:
-            raise Fault(f"a plain request to {args.url} failed: {fault}") from None
+        except ProbeFailure as failure:
+            raise ProbeFailure(f"a plain request to {args.url} failed: {failure}") from None
         if not args.json:
             print(f"{server.model!r} at {args.url}\n\n{'PROBE':<27}{'RESULT':<9}{'SECONDS':>7}  DETAIL")
         results = []
@@ -82,7 +82,7 @@ def _selected(patterns: list[str] | None, risky: bool) -> list[Probe]:
     for pattern in patterns or ():
         if not any(fnmatchcase(probe.name, pattern) for probe in allowed):
             hint = "" if risky else " Risky ones need --risky."
-            raise Fault(
+            raise ProbeFailure(
                 f"no probe matches {pattern!r}.{hint} There are: {', '.join(p.name for p in allowed)}"
             )
     return [probe for probe in allowed if any(fnmatchcase(probe.name, each) for each in patterns or "*")]
@@ -100,7 +100,7 @@ def _command(args: argparse.Namespace, server: Server, probe: Probe) -> str:
     return shlex.join([*words, "--only", probe.name]) + (' --api-key "$API_KEY"' if args.api_key else "")
 
 
-def _row(result: Result, command: str | None) -> Json:
+def _row(result: ProbeResult, command: str | None) -> Json:
     return {
         "name": result.probe.name,
         "result": result.verdict,

@@ -22,5 +22,5 @@ class HttpOptions:
     api_keys: tuple[str, ...] = ()  # none: no key is needed
     allowed_origins: tuple[str, ...] = ()  # for browsers; "*" allows any
     root_path: str = ""  # the prefix under which a proxy serves us
-    store: StoreOptions = StoreOptions()  # noqa: RUF009
+    store: StoreOptions = StoreOptions()
     page: bool = True

@@ -28,7 +28,7 @@ _PROXY_ERRORS = {
 }
 
 
-class Remote:
+class RemoteBackend:
     def __init__(self, url: str, api_key: str | None, model: str | None, capacity: int) -> None:
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}

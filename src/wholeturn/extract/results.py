@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from wholeturn.core.errors import SetupError
 from wholeturn.extract.inputs import Id, Item
-from wholeturn.extract.rows import Rows
+from wholeturn.extract.rows import RowFormat
 from wholeturn.library import Result
 
 _VERSION = 1
@@ -23,8 +23,8 @@ def job_file(output: Path) -> Path:
     return output.with_name(f"{output.name}.job")
 
 
-class Results:
-    def __init__(self, file: BinaryIO, rows: Rows) -> None:
+class ResultsFile:
+    def __init__(self, file: BinaryIO, rows: RowFormat) -> None:
         self._file = file
         self._rows = rows
         self.count = self.failed = 0
@@ -56,7 +56,9 @@ class Results:
 
 
 @contextmanager
-def results_in(output: Path, rows: Rows, job: Mapping[str, str], items: Iterator[Item]) -> Iterator[Results]:
+def results_in(
+    output: Path, rows: RowFormat, job: Mapping[str, str], items: Iterator[Item]
+) -> Iterator[ResultsFile]:
     """Open `output` to go on where it stops. `job` holds whatever must not differ from the last time."""
     with output.open("a+b") as file:
         try:
@@ -75,12 +77,12 @@ def results_in(output: Path, rows: Rows, job: Mapping[str, str], items: Iterator
             )
         elif changed := [name for name in job if earlier.get(name) != job[name]]:
             raise SetupError(f"{output} holds the results of another {' and '.join(changed)}. {_ADVICE}")
-        results = Results(file, rows)
+        results = ResultsFile(file, rows)
         results.resume(items)
         yield results
 
 
-def _holds_only_a_header(file: BinaryIO, rows: Rows) -> bool:
+def _holds_only_a_header(file: BinaryIO, rows: RowFormat) -> bool:
     file.seek(0)
     return bool(rows.header) and next(rows.whole(file), None) is not None and not file.read(1)
 

@@ -16,7 +16,7 @@ _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r\n]")
 _OWN_COLUMNS = ("id", "confidence", "least_sure", "closure", "overruled", "error", "value")
 
 
-class Rows(Protocol):
+class RowFormat(Protocol):
     @property
     def header(self) -> bytes: ...
 

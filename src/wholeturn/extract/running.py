@@ -19,7 +19,7 @@ from wholeturn.core.errors import (
     WholeturnError,
 )
 from wholeturn.extract.inputs import Item
-from wholeturn.extract.results import Results
+from wholeturn.extract.results import ResultsFile
 from wholeturn.library import LLM, Result
 from wholeturn.library.prompts import Prompt
 from wholeturn.library.question import Options
@@ -33,14 +33,14 @@ class BadInput(RequestError):
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class InputSummary:
     count: int
     broken: int
     first_error: str | None
     digest: str  # of what was read, so that the same rows in another spelling are the same input
 
 
-def survey(items: Iterable[Item]) -> Survey:
+def summarise(items: Iterable[Item]) -> InputSummary:
     count, broken, first_error, digest = 0, 0, None, hashlib.sha256()
     for item in items:
         count, broken, first_error = count + 1, broken + bool(item.error), first_error or item.error
@@ -48,7 +48,7 @@ def survey(items: Iterable[Item]) -> Survey:
         if isinstance(content, Path):
             content = hashlib.sha256(content.read_bytes()).hexdigest()
         digest.update(json.dumps([item.id, content]).encode())
-    return Survey(count, broken, first_error, digest.hexdigest())
+    return InputSummary(count, broken, first_error, digest.hexdigest())
 
 
 def extract(
@@ -58,7 +58,7 @@ def extract(
     instruction: str,
     output: object,
     options: Options,
-    results: Results,
+    results: ResultsFile,
 ) -> None:
     """Raises `WholeturnError` for a failure that is no fault of its input. That input then has no row yet."""
     items, ahead = tee(items)

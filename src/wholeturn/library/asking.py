@@ -12,7 +12,7 @@ from wholeturn.library.prompts import Prompt
 from wholeturn.library.question import Question
 from wholeturn.library.result import Rejected, Result, collect
 
-_PATIENCE_S = 120.0  # for an engine that is restarting or a queue that is full
+_RETRY_FOR_S = 120.0  # for an engine that is restarting or a queue that is full
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
 
 
@@ -35,26 +35,26 @@ async def ask(backend: Backend, question: Question, prompt: Prompt) -> Result[An
             return replace(result, completion_tokens=result.completion_tokens + written, attempts=attempt)
 
 
-class Bulk:
+class BatchAsker:
     """Asks one question of many prompts. A prompt's failure is its result, and costs no other."""
 
     def __init__(self, backend: Backend, question: Question) -> None:
         self._backend = backend
         self._question = question
         # No more at once than the engine takes, so that none runs out of time in the queue.
-        self._places = asyncio.Semaphore(backend.capacity)
+        self._slots = asyncio.Semaphore(backend.capacity)
         self._down_since: float | None = None
 
     async def ask(self, prompt: Prompt) -> Result[Any]:
-        async with self._places:
+        async with self._slots:
             try:
-                return await self._ask_patiently(prompt)
+                return await self._ask_with_retries(prompt)
             except WholeturnError as error:
                 return Result(error=error.with_traceback(None))  # its frames would keep the prompt alive
             except Exception as error:  # a caller's validator may raise anything
                 return Result(error=WholeturnError(f"{type(error).__name__}: {error}"))
 
-    async def _ask_patiently(self, prompt: Prompt) -> Result[Any]:
+    async def _ask_with_retries(self, prompt: Prompt) -> Result[Any]:
         """Or one restart of the engine would fail every prompt that is left, in a moment."""
         pause_s = _FIRST_PAUSE_S
         while True:
@@ -62,7 +62,7 @@ class Bulk:
                 result = await ask(self._backend, self._question, prompt)
             except (EngineUnavailable, Overloaded):
                 self._down_since = self._down_since or time.monotonic()
-                if self._backend.stopped or time.monotonic() - self._down_since > _PATIENCE_S:
+                if self._backend.stopped or time.monotonic() - self._down_since > _RETRY_FOR_S:
                     raise
                 await asyncio.sleep(pause_s)
                 pause_s = min(pause_s * 2, _LONGEST_PAUSE_S)

@@ -25,7 +25,7 @@ class Backend(Protocol):
         """Takes the body of a chat completion."""
 
 
-class InProcess:
+class InProcessBackend:
     def __init__(self, service: Service) -> None:
         self._service = service
         self.stopped = False

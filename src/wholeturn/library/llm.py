@@ -14,8 +14,8 @@ from tqdm.auto import tqdm
 from wholeturn.assembly import build_service
 from wholeturn.core.errors import Cancelled, EngineUnavailable, WholeturnError
 from wholeturn.core.events import Event, TextDelta
-from wholeturn.library.asking import Bulk, ask
-from wholeturn.library.backend import Backend, InProcess
+from wholeturn.library.asking import BatchAsker, ask
+from wholeturn.library.backend import Backend, InProcessBackend
 from wholeturn.library.prompts import Prompt
 from wholeturn.library.question import Options, Question
 from wholeturn.library.result import Rejected, Result, Value_co, collect
@@ -63,7 +63,7 @@ class LLM:
     """Made by `load`. Safe to share between threads, whose requests are batched together."""
 
     def __init__(self, service: Service | Backend) -> None:
-        self._backend = backend = InProcess(service) if isinstance(service, Service) else service
+        self._backend = backend = InProcessBackend(service) if isinstance(service, Service) else service
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run_until_stopped, args=[self._loop], name="wholeturn", daemon=True).start()
         self._close = weakref.finalize(self, _shut_down, backend, self._loop)
@@ -211,15 +211,15 @@ class LLM:
         finally:
             future.cancel()  # after Ctrl-C
 
-    def _bulk(self, prompts: _Prompts, output: object, options: Options) -> Bulk:
+    def _bulk(self, prompts: _Prompts, output: object, options: Options) -> BatchAsker:
         if isinstance(prompts, str | bytes):
             raise TypeError("this takes a list of prompts: use ask for one")
-        return Bulk(self._backend, Question(output, options))
+        return BatchAsker(self._backend, Question(output, options))
 
     def _is_due(self, started: deque[Future[Result[Any]]]) -> bool:
         return bool(started) and (started[0].done() or len(started) >= self._backend.capacity * _READ_AHEAD)
 
-    def _in_order(self, bulk: Bulk, prompts: Iterable[Prompt]) -> Iterator[Result[Any]]:
+    def _in_order(self, bulk: BatchAsker, prompts: Iterable[Prompt]) -> Iterator[Result[Any]]:
         started: deque[Future[Result[Any]]] = deque()
 
         def oldest() -> Result[Any]:
@@ -236,15 +236,15 @@ class LLM:
         finally:
             self._cancel(started)
 
-    async def _in_order_async(self, bulk: Bulk, prompts: _Prompts) -> AsyncIterator[Result[Any]]:
+    async def _in_order_async(self, bulk: BatchAsker, prompts: _Prompts) -> AsyncIterator[Result[Any]]:
         """Prompts are read by a task of their own, so that a slow source holds back no finished result."""
         started: asyncio.Queue[Future[Result[Any]] | None] = asyncio.Queue()
-        room = asyncio.Semaphore(self._backend.capacity * _READ_AHEAD)
+        slots = asyncio.Semaphore(self._backend.capacity * _READ_AHEAD)
 
         async def read() -> None:
             try:
                 async for prompt in prompts if isinstance(prompts, AsyncIterable) else _each(prompts):
-                    await room.acquire()
+                    await slots.acquire()
                     started.put_nowait(self._start(bulk.ask(prompt)))
             finally:
                 started.put_nowait(None)
@@ -253,7 +253,7 @@ class LLM:
         try:
             while future := await started.get():
                 yield await asyncio.wrap_future(future)
-                room.release()
+                slots.release()
             await reader  # for the source's own error
         finally:
             reader.cancel()

@@ -12,9 +12,9 @@ from PIL import Image
 from wholeturn.core.errors import RequestError
 from wholeturn.images.decoding import turn_upright
 
-ImageInput = PathLike[str] | bytes | Image.Image
+ImageSource = PathLike[str] | bytes | Image.Image
 # One user message, whole or in parts, or messages as OpenAI's API takes them. A string is always text.
-Prompt = str | ImageInput | Sequence[str | ImageInput] | Sequence[Mapping[str, Any]]
+Prompt = str | ImageSource | Sequence[str | ImageSource] | Sequence[Mapping[str, Any]]
 
 _IMAGES = (PathLike, bytes, Image.Image)
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
@@ -61,7 +61,7 @@ def _part(given: object) -> object:
     }
 
 
-def _bytes_of(image: ImageInput) -> bytes:
+def _bytes_of(image: ImageSource) -> bytes:
     if isinstance(image, Image.Image):
         turn_upright(upright := image.copy())
         if upright.mode not in _PNG_MODES:

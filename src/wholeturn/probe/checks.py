@@ -7,7 +7,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from wholeturn.probe.client import Answer, Fault, Json, Server, excerpt
+from wholeturn.probe.client import Completion, Json, ProbeFailure, Server, excerpt
 
 PLAIN = {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 8}
 
@@ -15,7 +15,7 @@ _RUNAWAY_TOKENS = 1024  # far beyond any honest answer to the probes' questions
 _HELD_UP_S = 5.0
 
 
-class Refused(Fault):
+class Refused(ProbeFailure):
     """The server answered 4xx to a valid request: honest, but the request is not served."""
 
 
@@ -37,7 +37,9 @@ async def valid_or_refused(server: Server, request: Json) -> None:
 async def refused(server: Server, request: Json) -> None:
     answer = await server.ask(request)
     if not _is_refusal(answer):
-        raise Fault(f"HTTP {answer.status} where a 4xx was due: {excerpt(answer.error or answer.content)}")
+        raise ProbeFailure(
+            f"HTTP {answer.status} where a 4xx was due: {excerpt(answer.error or answer.content)}"
+        )
 
 
 async def valid_call(server: Server, request: Json) -> None:
@@ -50,7 +52,7 @@ async def valid_call(server: Server, request: Json) -> None:
 async def ends_by_itself(server: Server, request: Json) -> None:
     answer = await server.ask(request)
     if answer.finish_reason == "length" and answer.completion_tokens > _RUNAWAY_TOKENS:
-        raise Fault(f"ran on for {answer.completion_tokens} tokens, until it was cut off")
+        raise ProbeFailure(f"ran on for {answer.completion_tokens} tokens, until it was cut off")
     _judge(request, answer)
 
 
@@ -64,7 +66,7 @@ async def same_streamed(server: Server, request: Json) -> None:
         ("finish_reason", streamed.finish_reason, whole.finish_reason),
     ]:
         if one != other:
-            raise Fault(f"{name} differs: streamed {excerpt(one)}, whole {excerpt(other)}")
+            raise ProbeFailure(f"{name} differs: streamed {excerpt(one)}, whole {excerpt(other)}")
 
 
 async def harmless(server: Server, request: Json) -> None:
@@ -76,7 +78,7 @@ async def harmless(server: Server, request: Json) -> None:
         await asyncio.wait([heavy], timeout=0.5)  # let it reach the compiler first
         beside_s = await _timed(server, small)
         if beside_s > _HELD_UP_S + 3 * alone_s:
-            raise Fault(f"a small request took {beside_s:.0f} s beside it, and {alone_s:.1f} s alone")
+            raise ProbeFailure(f"a small request took {beside_s:.0f} s beside it, and {alone_s:.1f} s alone")
         await heavy
     finally:
         heavy.cancel()
@@ -91,28 +93,28 @@ async def _timed(server: Server, request: Json) -> float:
     started = time.monotonic()
     try:
         answer = await server.ask(request)
-    except Fault as fault:
-        raise Fault(f"a small request near it: {fault}") from None
+    except ProbeFailure as failure:
+        raise ProbeFailure(f"a small request near it: {failure}") from None
     if answer.status >= 500:
-        raise Fault(f"a small request near it got HTTP {answer.status} {excerpt(answer.error)}")
+        raise ProbeFailure(f"a small request near it got HTTP {answer.status} {excerpt(answer.error)}")
     return time.monotonic() - started
 
 
-def _is_refusal(answer: Answer) -> bool:
+def _is_refusal(answer: Completion) -> bool:
     if answer.status in (401, 403, 408, 429):  # these say nothing about the request
-        raise Fault(f"HTTP {answer.status} {excerpt(answer.error)}")
+        raise ProbeFailure(f"HTTP {answer.status} {excerpt(answer.error)}")
     return 400 <= answer.status < 500
 
 
-def _judge(request: Json, answer: Answer) -> None:
+def _judge(request: Json, answer: Completion) -> None:
     if _is_refusal(answer):
         raise Refused(f"HTTP {answer.status} {excerpt(answer.error)}")
     if answer.status != 200 or answer.error:
-        raise Fault(f"HTTP {answer.status} with the error {excerpt(answer.error)}")
+        raise ProbeFailure(f"HTTP {answer.status} with the error {excerpt(answer.error)}")
     if answer.finish_reason is None:
-        raise Fault("no finish_reason")
+        raise ProbeFailure("no finish_reason")
     if answer.completion_tokens > request.get("max_tokens", answer.completion_tokens):
-        raise Fault(f"{answer.completion_tokens} tokens, with max_tokens {request['max_tokens']}")
+        raise ProbeFailure(f"{answer.completion_tokens} tokens, with max_tokens {request['max_tokens']}")
     _judge_calls(request, answer)
     if "response_format" in request:
         _judge_json("content", answer.content, request["response_format"]["json_schema"]["schema"])
@@ -120,7 +122,7 @@ def _judge(request: Json, answer: Answer) -> None:
         _judge_json("content", answer.content, request["guided_json"])
 
 
-def _judge_calls(request: Json, answer: Answer) -> None:
+def _judge_calls(request: Json, answer: Completion) -> None:
     choice = request.get("tool_choice", "auto")
     allowed = {tool["function"]["name"]: tool["function"]["parameters"] for tool in request.get("tools", [])}
     if choice == "none":
@@ -129,15 +131,15 @@ def _judge_calls(request: Json, answer: Answer) -> None:
         allowed = {name: schema for name, schema in allowed.items() if name == choice["function"]["name"]}
     for call in answer.calls.values():
         if call.name not in allowed:
-            raise Fault(f"a call to {excerpt(call.name)}, which was not allowed")
+            raise ProbeFailure(f"a call to {excerpt(call.name)}, which was not allowed")
         if not call.id:
-            raise Fault("a call without an id")
+            raise ProbeFailure("a call without an id")
         _judge_json("arguments", call.arguments, allowed[call.name])
     if len(answer.calls) > 1 and request.get("parallel_tool_calls") is False:
-        raise Fault(f"{len(answer.calls)} calls, with parallel_tool_calls false")
+        raise ProbeFailure(f"{len(answer.calls)} calls, with parallel_tool_calls false")
     # A server may leave out a call that the model did not finish, if it says so.
     if choice not in ("auto", "none") and not answer.calls and answer.finish_reason != "length":
-        raise Fault(
+        raise ProbeFailure(
             f"no call, yet finish_reason is {excerpt(answer.finish_reason)}: {excerpt(answer.content)}"
         )
 
@@ -148,10 +150,10 @@ def _judge_json(what: str, text: str, schema: Json) -> None:
         errors = jsonschema_rs.validator_for(schema, validate_formats=True).iter_errors(value)
         error = next(errors, None)
     except (ValueError, RecursionError):
-        raise Fault(f"{what}: not JSON: {excerpt(text)}") from None
+        raise ProbeFailure(f"{what}: not JSON: {excerpt(text)}") from None
     if error:
         keyword = error.schema_path[-1] if error.schema_path else "the schema"
-        raise Fault(f"{what}: breaks {keyword}: {excerpt(text)}")
+        raise ProbeFailure(f"{what}: breaks {keyword}: {excerpt(text)}")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> Json:
@@ -165,5 +167,5 @@ def _no_constant(name: str) -> None:
     raise ValueError(f"JSON has no {name}")
 
 
-def _calls(answer: Answer) -> list[tuple[str, object]]:
+def _calls(answer: Completion) -> list[tuple[str, object]]:
     return [(call.name, json.loads(call.arguments)) for call in answer.calls.values()]

@@ -15,25 +15,25 @@ Json = dict[str, Any]
 _MAX_ANSWER_BYTES = 16 << 20
 
 
-class Fault(Exception):
+class ProbeFailure(Exception):
     """The server did something wrong. The message says what."""
 
 
 @dataclass(slots=True)
-class Call:
+class ReceivedCall:
     id: str = ""
     name: str = ""
     arguments: str = ""
 
 
 @dataclass(slots=True)
-class Answer:
+class Completion:
     """The first choice of a whole response or of a stream, or the error in its place."""
 
     status: int
     error: str = ""
     content: str = ""
-    calls: dict[int, Call] = field(default_factory=dict)
+    calls: dict[int, ReceivedCall] = field(default_factory=dict)
     finish_reason: str | None = None
     completion_tokens: int = 0
 
@@ -42,7 +42,7 @@ class Answer:
         try:
             self._add(json.loads(data))
         except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
-            raise Fault(f"not a chat completion: {excerpt(data.decode(errors='replace'))}") from None
+            raise ProbeFailure(f"not a chat completion: {excerpt(data.decode(errors='replace'))}") from None
 
     def _add(self, body: Json) -> None:
         if body.get("error"):
@@ -54,7 +54,7 @@ class Answer:
             self.content += message.get("content") or ""
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
             for position, part in enumerate(message.get("tool_calls") or []):
-                call = self.calls.setdefault(part.get("index", position), Call())
+                call = self.calls.setdefault(part.get("index", position), ReceivedCall())
                 function = part.get("function") or {}
                 call.id = call.id or part.get("id") or ""
                 call.name += function.get("name") or ""
@@ -88,16 +88,16 @@ class Server:
             async with asyncio.timeout(self.timeout_s):
                 response = await self.http.get(f"{self.base}/models")
         except (httpx.HTTPError, TimeoutError) as error:
-            raise Fault(f"no answer from {self.base}/models ({_described(error)})") from None
+            raise ProbeFailure(f"no answer from {self.base}/models ({_described(error)})") from None
         try:
             return str(response.json()["data"][0]["id"])
         except (ValueError, TypeError, LookupError):
-            raise Fault(
+            raise ProbeFailure(
                 f"no model at {self.base}/models: HTTP {response.status_code} {excerpt(response.text)}"
             ) from None
 
-    async def ask(self, request: Json) -> Answer:
-        """Raises `Fault` for a hang, a broken connection or a broken stream. An error status is an answer."""
+    async def ask(self, request: Json) -> Completion:
+        """Raises `ProbeFailure` for a hang, a broken connection or a broken stream. An error status is an answer."""
         try:
             # One deadline for it all: a server that trickles tokens for ever never trips a read timeout.
             async with (
@@ -112,9 +112,9 @@ class Server:
                     response.status_code, b"".join([part async for part in _bounded(response)])
                 )
         except TimeoutError:
-            raise Fault(f"no end within {self.timeout_s:g} s") from None
+            raise ProbeFailure(f"no end within {self.timeout_s:g} s") from None
         except httpx.HTTPError as error:
-            raise Fault(f"the connection failed ({_described(error)})") from None
+            raise ProbeFailure(f"the connection failed ({_described(error)})") from None
 
     def curl(self, request: Json) -> str:
         """A shell command that sends the same request. It names a variable in place of the key."""
@@ -131,8 +131,8 @@ class Server:
         return body
 
 
-def _read_whole(status: int, data: bytes) -> Answer:
-    answer = Answer(status)
+def _read_whole(status: int, data: bytes) -> Completion:
+    answer = Completion(status)
     if status == 200:
         answer.add(data)
         return answer
@@ -143,8 +143,8 @@ def _read_whole(status: int, data: bytes) -> Answer:
     return answer
 
 
-async def _read_stream(response: httpx.Response) -> Answer:
-    answer, pending = Answer(200), b""
+async def _read_stream(response: httpx.Response) -> Completion:
+    answer, pending = Completion(200), b""
     async for part in _bounded(response):
         # Lines are split as bytes, because U+2028 and its kin do not end a line of an event stream.
         *lines, pending = (pending + part).split(b"\n")
@@ -156,7 +156,7 @@ async def _read_stream(response: httpx.Response) -> Answer:
             answer.add(line[5:])
     if answer.error or pending.split() == [b"data:", b"[DONE]"]:
         return answer
-    raise Fault("the stream closed without [DONE]")
+    raise ProbeFailure("the stream closed without [DONE]")
 
 
 async def _bounded(response: httpx.Response) -> AsyncIterator[bytes]:
@@ -164,7 +164,7 @@ async def _bounded(response: httpx.Response) -> AsyncIterator[bytes]:
     async for part in response.aiter_bytes():
         size += len(part)
         if size > _MAX_ANSWER_BYTES:
-            raise Fault(f"no end within {_MAX_ANSWER_BYTES >> 20} MiB")
+            raise ProbeFailure(f"no end within {_MAX_ANSWER_BYTES >> 20} MiB")
         yield part
 
 

@@ -7,13 +7,13 @@ from typing import Literal
 
 from wholeturn.probe import checks
 from wholeturn.probe.catalog import Probe
-from wholeturn.probe.client import Fault, Server
+from wholeturn.probe.client import ProbeFailure, Server
 
 Verdict = Literal["pass", "fail", "refused", "untested"]
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class ProbeResult:
     probe: Probe
     verdict: Verdict
     detail: str = ""
@@ -24,25 +24,25 @@ class Result:
         return self.verdict in ("fail", "refused")
 
 
-async def run_probes(server: Server, probes: Iterable[Probe]) -> AsyncIterator[Result]:
+async def run_probes(server: Server, probes: Iterable[Probe]) -> AsyncIterator[ProbeResult]:
     """Yield a result for each probe. Once the server stops answering, nothing more is sent to it."""
     culprit = None
     for probe in probes:
         if culprit:
-            yield Result(probe, "untested", f"the server stopped answering after {culprit}")
+            yield ProbeResult(probe, "untested", f"the server stopped answering after {culprit}")
             continue
         result = await _run(server, probe)
         if probe.risky or result.verdict == "fail":
             try:
                 await checks.valid(server, checks.PLAIN)
-            except Fault as fault:
+            except ProbeFailure as failure:
                 culprit = probe.name
-                detail = "; ".join(filter(None, (result.detail, f"then a plain request failed: {fault}")))
-                result = Result(probe, "fail", detail, result.seconds)
+                detail = "; ".join(filter(None, (result.detail, f"then a plain request failed: {failure}")))
+                result = ProbeResult(probe, "fail", detail, result.seconds)
         yield result
 
 
-async def _run(server: Server, probe: Probe) -> Result:
+async def _run(server: Server, probe: Probe) -> ProbeResult:
     started = time.monotonic()
     verdict: Verdict
     try:
@@ -52,6 +52,6 @@ async def _run(server: Server, probe: Probe) -> Result:
         verdict, detail = "untested", str(why)
     except checks.Refused as why:
         verdict, detail = "refused", str(why)
-    except Fault as why:
+    except ProbeFailure as why:
         verdict, detail = "fail", str(why)
-    return Result(probe, verdict, detail, time.monotonic() - started)
+    return ProbeResult(probe, verdict, detail, time.monotonic() - started)

@@ -25,13 +25,13 @@ MAX_SEPARATORS = 1_200_000
 _HISTORY_FIELDS = ("messages", "input", "system", "instructions", "tools")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _T = TypeVar("_T")
-_W = TypeVar("_W", bound="Wire")
+_W = TypeVar("_W", bound="WireModel")
 
 # A list whose validation stops at the first fault, so a million bad items cost no more than one.
 Many = Annotated[list[_T], Field(fail_fast=True)]
 
 
-class Wire(BaseModel):
+class WireModel(BaseModel):
     """An object in a request. A null field counts as absent, and unknown fields are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False)

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from wholeturn.core.request import Request, ToolCall
-from wholeturn.protocol.body import Json, Many, Wire, checked, refusal
+from wholeturn.protocol.body import Json, Many, WireModel, checked, refusal
 from wholeturn.protocol.content import Parts, all_text, as_result
-from wholeturn.protocol.conversation import Conversation
+from wholeturn.protocol.conversation import ConversationFields
 from wholeturn.protocol.generation import Alternatives, Count, refuse_unsupported
 from wholeturn.protocol.message_list import MessageList
 from wholeturn.protocol.tools import (
@@ -16,8 +16,8 @@ from wholeturn.protocol.tools import (
     CallId,
     InputFormat,
     Name,
-    Origin,
-    Toolbox,
+    ToolOrigin,
+    ToolRegistry,
     custom_tool,
     function_tool,
     left_out,
@@ -28,18 +28,18 @@ _CALL_PARTS = ("tool_use", "tool_call", "function_call")
 _EMPTY_TABLE = BeforeValidator(lambda given: [] if given == {} else given)  # how Lua writes an empty list
 
 
-class Called(Wire):
+class FunctionCall(WireModel):
     name: str = ""
     arguments: Arguments = ""
     input: Arguments = ""  # of a custom tool
 
 
-class PastCall(Called):
+class PastCall(FunctionCall):
     """Some clients write the function's name and arguments beside the id."""
 
     id: CallId = ""
-    function: Called | None = None
-    custom: Called | None = None
+    function: FunctionCall | None = None
+    custom: FunctionCall | None = None
 
     def call(self) -> ToolCall:
         if self.custom:
@@ -48,7 +48,7 @@ class PastCall(Called):
         return ToolCall(self.id, called.name, called.arguments)
 
 
-class ChatMessage(Wire):
+class ChatMessage(WireModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Parts = Field(default_factory=list)
     name: str | None = None
@@ -57,7 +57,9 @@ class ChatMessage(Wire):
     reasoning_content: Any = None
     tool_calls: Annotated[Many[PastCall], _EMPTY_TABLE] = Field(default_factory=list)
     tool_call_id: CallId | None = None
-    function_call: Called | None = None  # the older spelling of one call, which the role `function` answers
+    function_call: FunctionCall | None = (
+        None  # the older spelling of one call, which the role `function` answers
+    )
     audio: Any = None
 
     @model_validator(mode="before")
@@ -93,23 +95,23 @@ class ChatMessage(Wire):
         history.add_content(said, self.tool_call_id, self.name)
 
 
-class Function(Wire):
+class FunctionDefinition(WireModel):
     name: Name
     description: str | None = None
     parameters: Any = None
     format: InputFormat = InputFormat()  # of a custom tool
 
 
-class ChatTool(Wire):
+class ChatTool(WireModel):
     type: str = "function"
-    function: Function | None = None
-    custom: Function | None = None
+    function: FunctionDefinition | None = None
+    custom: FunctionDefinition | None = None
 
     @property
     def hosted(self) -> bool:
         return self.type not in ("function", "custom") and self.function is None
 
-    def add_to(self, toolbox: Toolbox, param: str) -> None:
+    def add_to(self, registry: ToolRegistry, param: str) -> None:
         kind: Literal["function", "custom"] = "custom" if self.type == "custom" else "function"
         param = f"{param}.{kind}"
         if (given := self.custom if kind == "custom" else self.function) is None:
@@ -118,10 +120,10 @@ class ChatTool(Wire):
             tool = custom_tool(given.name, given.description, given.format, param)
         else:
             tool = function_tool(given.name, given.description, given.parameters, param, "parameters")
-        toolbox.add(tool, Origin(given.name, kind=kind))
+        registry.add(tool, ToolOrigin(given.name, kind=kind))
 
 
-class ChatBody(Conversation):
+class ChatBody(ConversationFields):
     messages: Annotated[Many[ChatMessage], Field(min_length=1)]
     tools: Annotated[Many[ChatTool], _EMPTY_TABLE] = Field(default_factory=list)
     max_completion_tokens: Count | None = None
@@ -132,7 +134,7 @@ class ChatBody(Conversation):
     add_special_tokens: bool = False
     echo: bool = False
 
-    def decoded(self, request_id: str, toolbox: Toolbox, history: MessageList) -> Request:
+    def decoded(self, request_id: str, registry: ToolRegistry, history: MessageList) -> Request:
         if self.echo:
             raise refusal("echo", "is supported on /v1/completions only")
         if self.add_special_tokens:
@@ -144,7 +146,7 @@ class ChatBody(Conversation):
         for at, each in enumerate(self.messages):
             each.add_to(history, f"messages[{at}]")
         chat = replace(
-            self.chat(history.messages(), toolbox),
+            self.chat(history.messages(), registry),
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
         )
@@ -158,7 +160,7 @@ class ChatRequest:
 
     request: Request
     fields: ChatBody
-    toolbox: Toolbox
+    registry: ToolRegistry
     warnings: tuple[str, ...]
 
 
@@ -166,13 +168,13 @@ def read(body: Json, request_id: str) -> ChatRequest:
     """Raises `RequestError` if the body cannot be served as written."""
     refuse_unsupported(body)
     fields = checked(ChatBody, body)
-    toolbox, history = Toolbox(), MessageList()
+    registry, history = ToolRegistry(), MessageList()
     for at, offered in enumerate(fields.tools):
         if not offered.hosted:
-            offered.add_to(toolbox, f"tools[{at}]")
-    request = fields.decoded(request_id, toolbox, history)
+            offered.add_to(registry, f"tools[{at}]")
+    request = fields.decoded(request_id, registry, history)
     hosted = left_out("tools", (each.type for each in fields.tools if each.hosted))
-    return ChatRequest(request, fields, toolbox, (*fields.warnings(), *hosted, *history.warnings))
+    return ChatRequest(request, fields, registry, (*fields.warnings(), *hosted, *history.warnings))
 
 
 def decode(body: Json, request_id: str) -> Request:

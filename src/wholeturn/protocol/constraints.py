@@ -7,18 +7,18 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, model_validator
 
 from wholeturn.core.request import Constraint, JsonSchema
-from wholeturn.protocol.body import Json, Many, Wire, parse_json, refusal, shown
+from wholeturn.protocol.body import Json, Many, WireModel, parse_json, refusal, shown
 from wholeturn.schema.walk import closed
 
 _ANY_OBJECT = {"type": "object"}
 _Choices = Annotated[Many[str], Field(min_length=1)]
 
 
-class NamedSchema(Wire):
+class NamedSchema(WireModel):
     schema_: Any = Field(alias="schema")
 
 
-class ResponseFormat(Wire):
+class ResponseFormat(WireModel):
     """Chat's `response_format`, Responses' `text.format` and Messages' `output_config.format`."""
 
     model_config = ConfigDict(extra="allow")  # a structural tag's own fields
@@ -43,7 +43,7 @@ class ResponseFormat(Wire):
         return Constraint("json", _ANY_OBJECT, param)
 
 
-class StructuredOutputs(Wire):
+class StructuredOutputs(WireModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     json_: Any = Field(default=None, alias="json")
@@ -68,7 +68,7 @@ class StructuredOutputs(Wire):
         return given
 
 
-class ConstraintFields(Wire):
+class ConstraintFields(WireModel):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Any = None

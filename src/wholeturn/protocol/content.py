@@ -64,7 +64,7 @@ def _without_joins(stretches: list[str]) -> Iterable[str]:
 
 
 @dataclass(slots=True)
-class Content:
+class MessageBuilder:
     """One message, while its parts are read."""
 
     role: Role
@@ -82,7 +82,7 @@ class Content:
         text, reasoning = joined(self.texts), joined(self.thoughts)
         return Message(self.role, text, reasoning, tuple(self.calls), call_id, name, tuple(self.images))
 
-    def read(self, parts: Iterable[Json], param: str) -> "Content":
+    def read(self, parts: Iterable[Json], param: str) -> "MessageBuilder":
         for at, part in enumerate(parts):
             self.read_part(part, f"{param}[{at}]")
         return self

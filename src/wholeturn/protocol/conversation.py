@@ -6,16 +6,16 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from wholeturn.core.request import Chat, Message
-from wholeturn.protocol.body import Wire, refusal
-from wholeturn.protocol.generation import Generation
-from wholeturn.protocol.tools import Toolbox, ToolSelector
+from wholeturn.protocol.body import WireModel, refusal
+from wholeturn.protocol.generation import GenerationFields
+from wholeturn.protocol.tools import ToolRegistry, ToolSelector
 
 
 def _typed(given: object) -> object:
     return {"type": given} if isinstance(given, str) else given
 
 
-class Thinking(Wire):
+class ThinkingParam(WireModel):
     """Anthropic's switch, which the GLM and DeepSeek APIs also take on chat completions."""
 
     type: str
@@ -23,26 +23,26 @@ class Thinking(Wire):
     display: str | None = None
 
 
-class Reasoning(Wire):
+class ReasoningParam(WireModel):
     effort: str | None = None
     summary: str | None = None
 
 
-class Conversation(Generation):
+class ConversationFields(GenerationFields):
     tool_choice: Annotated[
         ToolSelector, BeforeValidator(_typed, json_schema_input_type=str | ToolSelector)
     ] = ToolSelector(type="auto")
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     enable_thinking: bool | None = None
-    thinking: Thinking | None = None
-    reasoning: Reasoning = Reasoning()
+    thinking: ThinkingParam | None = None
+    reasoning: ReasoningParam = ReasoningParam()
     reasoning_effort: str | None = None
     thinking_token_budget: int | None = Field(default=None, ge=-1)  # -1: no limit
     include_reasoning: bool = True
 
-    def chat(self, messages: Sequence[Message], toolbox: Toolbox) -> Chat:
-        tools, choice = self.tool_choice.select(toolbox)
+    def chat(self, messages: Sequence[Message], registry: ToolRegistry) -> Chat:
+        tools, choice = self.tool_choice.select(registry)
         if choice == "required" and not tools:
             raise refusal("tool_choice", "requires a call, but tools offers no function")
         if self.chat_template_kwargs.get("chat_template") is not None:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapV
 
 from wholeturn.core.policy import Extras, JsonLayout, Policy
 from wholeturn.core.request import Chat, OnLimit, RawPrompt, Request, Sampling, Stopping
-from wholeturn.protocol.body import Json, Many, Wire, refusal
+from wholeturn.protocol.body import Json, Many, WireModel, refusal
 from wholeturn.protocol.constraints import ConstraintFields
 
 MAX_LOGPROBS = 20
@@ -79,12 +79,12 @@ def refuse_unsupported(body: Json) -> None:
             raise refusal(name, f"is not supported; {advice}")
 
 
-class StreamOptions(Wire):
+class StreamOptions(WireModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class Generation(ConstraintFields):
+class GenerationFields(ConstraintFields):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

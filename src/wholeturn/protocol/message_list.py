@@ -8,18 +8,18 @@ from pydantic import Field
 from wholeturn.conversation.images import unanswered_at
 from wholeturn.core.errors import RequestError
 from wholeturn.core.request import Message, ToolCall
-from wholeturn.protocol.body import Json, Wire, checked
-from wholeturn.protocol.content import Content, ResultParts, Role
+from wholeturn.protocol.body import Json, WireModel, checked
+from wholeturn.protocol.content import MessageBuilder, ResultParts, Role
 from wholeturn.protocol.tools import Arguments, CallId
 
 
-class ToolUse(Wire):
+class ToolUse(WireModel):
     id: CallId = ""
     name: str = ""
     input: Arguments = "{}"
 
 
-class ToolResult(Wire):
+class ToolResult(WireModel):
     tool_use_id: CallId = ""
     content: ResultParts = Field(default_factory=list)
     is_error: bool = False
@@ -34,10 +34,10 @@ class MessageList:
         self._messages: list[Message] = []
         self._refusals: dict[int, RequestError] = {}  # by message
 
-    def content(self, role: Role) -> Content:
-        return Content(role, self.warnings, [])
+    def content(self, role: Role) -> MessageBuilder:
+        return MessageBuilder(role, self.warnings, [])
 
-    def read(self, role: Role, parts: Iterable[Json], param: str) -> Content:
+    def read(self, role: Role, parts: Iterable[Json], param: str) -> MessageBuilder:
         """Take the calls and results among the parts, and return the rest, which the caller adds.
 
         These are Anthropic's blocks, which some clients send on chat too. An assistant's parts join `turn`.
@@ -68,7 +68,7 @@ class MessageList:
         self._end_turn()
         self._messages.append(message)
 
-    def add_content(self, said: Content, call_id: str | None = None, name: str | None = None) -> None:
+    def add_content(self, said: MessageBuilder, call_id: str | None = None, name: str | None = None) -> None:
         if said is self.turn:
             self.turn = self.content("assistant")
         self.add(said.message(call_id, name))

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from wholeturn.core.request import TEXT_INPUT, Constraint, NamedTool, Tool, ToolChoice
-from wholeturn.protocol.body import Many, Wire, refusal, shown
+from wholeturn.protocol.body import Many, WireModel, refusal, shown
 from wholeturn.protocol.constraints import read_schema
 
 TOOL_SEARCH = "tool_search"
@@ -37,7 +37,7 @@ def text_of_arguments(arguments: str) -> str:
     return text
 
 
-class InputFormat(Wire):
+class InputFormat(WireModel):
     """What a custom tool's text must be."""
 
     type: Literal["text", "grammar"] = "text"
@@ -86,7 +86,7 @@ def left_out(param: str, kinds: Iterable[str]) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class ToolOrigin:
     """A tool as the caller knows it."""
 
     name: str
@@ -103,16 +103,16 @@ class Origin:
         return f"{self.namespace}__{self.name}" if self.namespace else self.name
 
 
-class Toolbox:
+class ToolRegistry:
     """A request's tools under the names that the model knows, and the way back."""
 
     def __init__(self, tools: Iterable[Tool] = ()) -> None:
         self.tools = list(tools)
-        self.origins: dict[str, Origin] = {}
+        self.origins: dict[str, ToolOrigin] = {}
         self._names: dict[tuple[str, str | None, bool], str] = {}
         self._members: dict[str, set[str]] = {}  # of namespaces, by their bare names
 
-    def add(self, tool: Tool, origin: Origin) -> None:
+    def add(self, tool: Tool, origin: ToolOrigin) -> None:
         name = self._names.get(origin.identity, origin.flat_name)
         while self.origins.setdefault(name, origin).identity != origin.identity:
             name += "_"  # `a__b` beside `b` in the namespace `a`
@@ -121,7 +121,7 @@ class Toolbox:
             self._members.setdefault(origin.name, set()).add(name)
         self.tools.append(Tool(name, tool.description, tool.parameters, tool.grammar))
 
-    def known_as(self, origin: Origin) -> str:
+    def known_as(self, origin: ToolOrigin) -> str:
         """Some clients have no field for a namespace, so a bare name does where only one tool has it."""
         if known := self._names.get(origin.identity):
             return known
@@ -130,15 +130,15 @@ class Toolbox:
         )
         return next(iter(members)) if len(members) == 1 else origin.flat_name
 
-    def origin(self, name: str) -> Origin:
-        return self.origins.get(name) or Origin(name)
+    def origin(self, name: str) -> ToolOrigin:
+        return self.origins.get(name) or ToolOrigin(name)
 
 
-class _Function(Wire):
+class _Function(WireModel):
     name: Name
 
 
-class _AllowedTools(Wire):
+class _AllowedTools(WireModel):
     mode: Literal["auto", "required"] = "auto"
     tools: "Many[ToolSelector]" = Field(default_factory=list)
 
@@ -154,32 +154,32 @@ class ToolSelector(_AllowedTools):
     allowed_tools: _AllowedTools | None = None
     disable_parallel_tool_use: bool = False
 
-    def names(self, toolbox: Toolbox) -> list[str]:
+    def names(self, registry: ToolRegistry) -> list[str]:
         """What the model knows the chosen tools as."""
         nested = self.function or self.custom
         name = nested.name if nested else self.name
         if self.type == "namespace":
-            return [known for known, origin in toolbox.origins.items() if origin.namespace == name]
+            return [known for known, origin in registry.origins.items() if origin.namespace == name]
         if self.type == "tool_search":
-            return [toolbox.known_as(Origin(TOOL_SEARCH, kind="search"))]
+            return [registry.known_as(ToolOrigin(TOOL_SEARCH, kind="search"))]
         if self.type not in ("function", "tool", "custom") or name is None:
             return []
-        return [toolbox.known_as(Origin(name, self.namespace))]
+        return [registry.known_as(ToolOrigin(name, self.namespace))]
 
-    def select(self, toolbox: Toolbox) -> tuple[Sequence[Tool], ToolChoice]:
-        tools = toolbox.tools
+    def select(self, registry: ToolRegistry) -> tuple[Sequence[Tool], ToolChoice]:
+        tools = registry.tools
         match self.type:
             case "auto" | "none" | "required":
                 return tools, self.type
             case "any":
                 return tools, "required"
             case "function" | "tool" | "custom" | "tool_search":
-                if not (named := self.names(toolbox)):
+                if not (named := self.names(registry)):
                     raise refusal("tool_choice", "should name the function to call")
                 return tools, NamedTool(named[0])
             case "allowed_tools":
                 allowed = self.allowed_tools or self
-                names = {name for each in allowed.tools for name in each.names(toolbox)}
+                names = {name for each in allowed.tools for name in each.names(registry)}
                 if missing := names - {each.name for each in tools}:
                     raise refusal("tool_choice", f"allows {shown(min(missing))}, which is not in tools")
                 return [each for each in tools if each.name in names], allowed.mode

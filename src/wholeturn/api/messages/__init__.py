@@ -1,5 +1,5 @@
 """Anthropic's `/v1/messages`."""
 
-from wholeturn.api.messages.request import MessagesBody, exchange
+from wholeturn.api.messages.request import MessagesBody, decode
 
-__all__ = ["MessagesBody", "exchange"]
+__all__ = ["MessagesBody", "decode"]

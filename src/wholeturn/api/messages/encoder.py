@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from wholeturn.api.encoding import Heading, Passage, Run, named_sse, own_fields, to_json
+from wholeturn.api.encoding import DeltaRun, EventBatch, ResponseMeta, named_sse, own_fields, to_json
 from wholeturn.api.errors import anthropic_error
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.events import CallBegun, CallMade, Cause, Finished
@@ -20,17 +20,17 @@ _CUT_BY: dict[Cause, str] = {
 
 
 @dataclass(frozen=True, slots=True)
-class Showing:
+class DisplayOptions:
     answer: bool = True
     thinking: bool = True
     held_tools: frozenset[str] = frozenset()  # whose arguments are sent only when whole
 
 
 class MessagesEncoder:
-    def __init__(self, heading: Heading, showing: Showing) -> None:
-        self._heading = heading
-        self._showing = showing
-        self._id = f"msg_{heading.id}"
+    def __init__(self, meta: ResponseMeta, display: DisplayOptions) -> None:
+        self._meta = meta
+        self._display = display
+        self._id = f"msg_{meta.id}"
         self._blocks: list[Json] = []
         self._open: Json | None = None
         self._written: list[str] = []  # of the open block
@@ -39,16 +39,16 @@ class MessagesEncoder:
     def start(self) -> bytes:
         return named_sse({"type": "message_start", "message": self._message()})
 
-    def feed(self, index: int, passage: Passage) -> bytes:
-        events = list(self._events(passage))
-        return b"".join(map(named_sse, events)) if self._heading.stream else b""
+    def feed(self, index: int, batch: EventBatch) -> bytes:
+        events = list(self._events(batch))
+        return b"".join(map(named_sse, events)) if self._meta.stream else b""
 
     def alive(self) -> bytes:
         return named_sse({"type": "ping"})
 
     async def finish(self) -> bytes:
         assert self._finished is not None
-        if self._heading.stream:
+        if self._meta.stream:
             return self._last_delta(self._finished) + named_sse({"type": "message_stop"})
         # A whole message has no way to hold the input of a call that was cut.
         content = [block for block in self._blocks if block.get("input") != {}]
@@ -59,21 +59,21 @@ class MessagesEncoder:
         ending = self._last_delta(self._finished) if self._finished else b""
         return ending + named_sse(anthropic_error(error))
 
-    def _events(self, passage: Passage) -> Iterator[Json]:
-        for part in passage.parts if self._showing.answer else ():
-            if isinstance(part, Run):
+    def _events(self, batch: EventBatch) -> Iterator[Json]:
+        for part in batch.parts if self._display.answer else ():
+            if isinstance(part, DeltaRun):
                 yield from self._write(part)
             elif isinstance(part, CallMade):
                 yield from self._make_call(part)
-            elif part.name in self._showing.held_tools:
+            elif part.name in self._display.held_tools:
                 yield from self._close()
             else:
                 yield from self._begin_call(part)
-        if passage.finished:
-            self._finished = passage.finished
+        if batch.finished:
+            self._finished = batch.finished
             yield from self._close()
 
-    def _write(self, run: Run) -> Iterator[Json]:
+    def _write(self, run: DeltaRun) -> Iterator[Json]:
         text, open_type = "".join(run.texts), self._open and self._open["type"]
         if run.kind == "arguments":
             if open_type == "tool_use":
@@ -85,7 +85,7 @@ class MessagesEncoder:
                 {"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})
             )
         self._written.append(text)
-        if kind == "text" or self._showing.thinking:
+        if kind == "text" or self._display.thinking:
             yield self._delta(f"{kind}_delta", kind, text)
 
     def _begin_call(self, call: CallBegun) -> Iterator[Json]:
@@ -120,7 +120,7 @@ class MessagesEncoder:
             block["text"] = text
         elif block["type"] == "thinking":
             # Clients drop unsigned thinking from the history, so shown thinking gets a signature too.
-            shown = self._showing.thinking
+            shown = self._display.thinking
             block |= {"thinking": text, "signature": self._id} if shown else {"signature": seal(text)}
             yield self._delta("signature_delta", "signature", block["signature"])
         yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
@@ -130,12 +130,12 @@ class MessagesEncoder:
             "id": self._id,
             "type": "message",
             "role": "assistant",
-            "model": self._heading.model,
+            "model": self._meta.model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {"input_tokens": self._heading.prompt_tokens, "output_tokens": 0},
-            **self._heading.warned(),
+            "usage": {"input_tokens": self._meta.prompt_tokens, "output_tokens": 0},
+            **self._meta.warned(),
         }
 
     def _last_delta(self, finished: Finished) -> bytes:
@@ -143,21 +143,21 @@ class MessagesEncoder:
 
     def _totals(self, finished: Finished) -> Json:
         usage = {
-            "input_tokens": self._heading.prompt_tokens - finished.cached_tokens,  # the two add up here
+            "input_tokens": self._meta.prompt_tokens - finished.cached_tokens,  # the two add up here
             "cache_read_input_tokens": finished.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": finished.completion_tokens if self._showing.answer else 0,
+            "output_tokens": finished.completion_tokens if self._display.answer else 0,
         }
-        return {"usage": usage, **(own_fields(finished) if self._showing.answer else {})}
+        return {"usage": usage, **(own_fields(finished) if self._display.answer else {})}
 
     def _stop(self, finished: Finished) -> Json:
         sequence = None
-        if not self._showing.answer:
+        if not self._display.answer:
             reason = "max_tokens"
         elif finished.reason == "tool_calls":
             reason = "tool_use"
         elif finished.reason == "length":
-            reason = _CUT_BY.get(self._heading.cause(finished), "max_tokens")
+            reason = _CUT_BY.get(self._meta.cause(finished), "max_tokens")
         elif isinstance(finished.stopped_by, str):
             reason, sequence = "stop_sequence", finished.stopped_by
         else:

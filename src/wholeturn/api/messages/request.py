@@ -6,23 +6,23 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from wholeturn.api.encoding import Exchange, Headers
-from wholeturn.api.messages.encoder import MessagesEncoder, Showing
+from wholeturn.api.encoding import DecodedRequest, Headers
+from wholeturn.api.messages.encoder import DisplayOptions, MessagesEncoder
 from wholeturn.core.request import Chat, Message, Stopping
-from wholeturn.protocol.body import Json, Many, Wire, checked, refusal
+from wholeturn.protocol.body import Json, Many, WireModel, checked, refusal
 from wholeturn.protocol.constraints import ResponseFormat
 from wholeturn.protocol.content import Parts
-from wholeturn.protocol.conversation import Conversation, Thinking
+from wholeturn.protocol.conversation import ConversationFields, ThinkingParam
 from wholeturn.protocol.generation import Strings, TokenId, refuse_unsupported
 from wholeturn.protocol.message_list import MessageList, is_hosted
-from wholeturn.protocol.tools import Toolbox, function_tool, left_out
+from wholeturn.protocol.tools import ToolRegistry, function_tool, left_out
 
 # Claude Code's first system block. It differs in every request, which would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
 _EAGER_BETA = "fine-grained-tool-streaming"
 
 
-class InputMessage(Wire):
+class InputMessage(WireModel):
     role: Literal["user", "assistant", "system"]
     content: Parts = Field(default_factory=list)
 
@@ -32,7 +32,7 @@ class InputMessage(Wire):
             history.add_content(said)
 
 
-class MessagesTool(Wire):
+class MessagesTool(WireModel):
     type: str = "custom"
     name: str | None = None
     description: str | None = None
@@ -44,18 +44,18 @@ class MessagesTool(Wire):
         return self.type != "custom" and self.input_schema is None
 
 
-class OutputConfig(Wire):
+class OutputConfig(WireModel):
     format: ResponseFormat | None = None
     effort: str | None = None
 
 
-class MessagesBody(Conversation):
+class MessagesBody(ConversationFields):
     messages: Annotated[Many[InputMessage], Field(min_length=1)]
     system: Parts = Field(default_factory=list)
     tools: Many[MessagesTool] = Field(default_factory=list)
     max_tokens: TokenId | None = None  # 0 fills the prefix cache, and asks for no answer
     stop: Strings = Field(default_factory=list, validation_alias=AliasChoices("stop_sequences", "stop"))
-    thinking: Thinking | None = Thinking(type="disabled")  # here, thinking is off until asked for
+    thinking: ThinkingParam | None = ThinkingParam(type="disabled")  # here, thinking is off until asked for
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat | None = None
 
@@ -82,12 +82,12 @@ class MessagesBody(Conversation):
             messages.pop()
         if not messages:
             raise refusal("messages", "holds no content")
-        toolbox = Toolbox(
+        registry = ToolRegistry(
             function_tool(each.name, each.description, each.input_schema, f"tools[{at}]", "input_schema")
             for at, each in enumerate(self.tools)
             if not each.hosted
         )
-        chat = self.chat(messages, toolbox)
+        chat = self.chat(messages, registry)
         # A final assistant message is the beginning of the answer.
         prefilled = messages[-1].role == "assistant" and not messages[-1].calls
         return replace(
@@ -99,7 +99,7 @@ class MessagesBody(Conversation):
         )
 
 
-def exchange(body: Json, request_id: str, headers: Headers = {}) -> Exchange:  # noqa: B006
+def decode(body: Json, request_id: str, headers: Headers = {}) -> DecodedRequest:  # noqa: B006
     refuse_unsupported(body)
     fields, history = checked(MessagesBody, body), MessageList()
     fields.require_one_choice()
@@ -123,5 +123,5 @@ def exchange(body: Json, request_id: str, headers: Headers = {}) -> Exchange:  #
         )
     )
     omitted = fields.thinking is not None and fields.thinking.display == "omitted"
-    encoder = partial(MessagesEncoder, showing=Showing(not only_warms, not omitted, held))
-    return Exchange((request,), fields.stream, encoder, (*fields.warnings(), *history.warnings))
+    encoder = partial(MessagesEncoder, display=DisplayOptions(not only_warms, not omitted, held))
+    return DecodedRequest((request,), fields.stream, encoder, (*fields.warnings(), *history.warnings))

@@ -1,6 +1,6 @@
 """OpenAI's `/v1/responses`."""
 
-from wholeturn.api.responses.memory import Memory
-from wholeturn.api.responses.request import ResponsesBody, exchange
+from wholeturn.api.responses.request import ResponsesBody, decode
+from wholeturn.api.responses.scoped_store import ScopedStore
 
-__all__ = ["Memory", "ResponsesBody", "exchange"]
+__all__ = ["ResponsesBody", "ScopedStore", "decode"]

@@ -4,8 +4,8 @@ import time
 from collections.abc import Awaitable, Callable
 from itertools import count
 
-from wholeturn.api.encoding import Heading, Passage, named_sse, own_fields, to_json
-from wholeturn.api.responses.output import Output
+from wholeturn.api.encoding import EventBatch, ResponseMeta, named_sse, own_fields, to_json
+from wholeturn.api.responses.output import OutputItems
 from wholeturn.core.errors import ContextExceeded, WholeturnError
 from wholeturn.core.events import Cause, Finished
 from wholeturn.protocol.body import Json
@@ -17,9 +17,9 @@ _REASONS: dict[Cause, str] = {"max_tokens": "max_output_tokens", "context": Cont
 class ResponsesEncoder:
     def __init__(
         self,
-        heading: Heading,
+        meta: ResponseMeta,
         settings: Json,
-        output: Output,
+        output: OutputItems,
         keep: Callable[[Json], Awaitable[Json]] | None,
         completes_cut_calls: bool,
     ) -> None:
@@ -28,7 +28,7 @@ class ResponsesEncoder:
         With `completes_cut_calls`, a response that holds a cut call ends in the event `response.completed`.
         Its status and `closure` still say that it is incomplete.
         """
-        self._heading = heading
+        self._meta = meta
         self._settings = settings
         self._output = output
         self._keep = keep
@@ -39,10 +39,10 @@ class ResponsesEncoder:
     def start(self) -> bytes:
         return self._lifecycle("created", self._response("in_progress")) + self.alive()
 
-    def feed(self, index: int, passage: Passage) -> bytes:
-        self._finished = passage.finished
-        events = list(self._output.events(passage))
-        return b"".join(map(self._sse, events)) if self._heading.stream else b""
+    def feed(self, index: int, batch: EventBatch) -> bytes:
+        self._finished = batch.finished
+        events = list(self._output.events(batch))
+        return b"".join(map(self._sse, events)) if self._meta.stream else b""
 
     def alive(self) -> bytes:
         return self._lifecycle("in_progress", self._response("in_progress"))
@@ -50,7 +50,7 @@ class ResponsesEncoder:
     async def finish(self) -> bytes:
         assert self._finished is not None
         if self._finished.reason == "length":
-            cause = self._heading.cause(self._finished)
+            cause = self._meta.cause(self._finished)
             response = self._response("incomplete") | {
                 "incomplete_details": {"reason": _REASONS.get(cause, cause)}
             }
@@ -58,7 +58,7 @@ class ResponsesEncoder:
             response = self._response("completed") | {"completed_at": int(time.time())}
         if self._keep:  # before the client hears of the end, since its next request may refer to this one
             response = await self._keep(response)
-        if not self._heading.stream:
+        if not self._meta.stream:
             return to_json(response)
         cut_call = any("call_id" in item and item["status"] == "incomplete" for item in self._output.items)
         return self._lifecycle(
@@ -88,10 +88,10 @@ class ResponsesEncoder:
             {"usage": self._usage(self._finished), **own_fields(self._finished)} if self._finished else {}
         )
         return {
-            "id": f"resp_{self._heading.id}",
+            "id": f"resp_{self._meta.id}",
             "object": "response",
-            "created_at": self._heading.created_s,
-            "model": self._heading.model,
+            "created_at": self._meta.created_s,
+            "model": self._meta.model,
             "status": status,
             "output": self._output.items,
             "error": None,
@@ -99,12 +99,12 @@ class ResponsesEncoder:
             "usage": None,
             "store": self._keep is not None,
             **self._settings,
-            **self._heading.warned(),
+            **self._meta.warned(),
             **ending,
         }
 
     def _usage(self, finished: Finished) -> Json:
-        read = self._heading.prompt_tokens
+        read = self._meta.prompt_tokens
         return {
             "input_tokens": read,
             "input_tokens_details": {"cached_tokens": finished.cached_tokens, "cache_write_tokens": 0},

@@ -1,4 +1,4 @@
-"""The `input` of a response, read into messages, and its tools into a `Toolbox`."""
+"""The `input` of a response, read into messages, and its tools into a `ToolRegistry`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from wholeturn.core.request import Message, Tool, ToolCall
-from wholeturn.protocol.body import Json, Many, Wire, checked, refusal
+from wholeturn.protocol.body import Json, Many, WireModel, checked, refusal
 from wholeturn.protocol.content import Parts, ResultParts
 from wholeturn.protocol.message_list import MessageList
 from wholeturn.protocol.tools import (
@@ -15,8 +15,8 @@ from wholeturn.protocol.tools import (
     Arguments,
     CallId,
     InputFormat,
-    Origin,
-    Toolbox,
+    ToolOrigin,
+    ToolRegistry,
     custom_tool,
     function_tool,
     left_out,
@@ -32,13 +32,13 @@ _KNOWN_ITEMS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Offered:
-    origin: Origin
+class OfferedTool:
+    origin: ToolOrigin
     tool: Tool
     deferred: bool
 
 
-class ResponsesTool(Wire):
+class ResponsesTool(WireModel):
     type: str = "function"
     name: str | None = None
     description: str | None = None
@@ -48,14 +48,14 @@ class ResponsesTool(Wire):
     execution: str = "server"  # of a search
     defer_loading: bool = False
 
-    def offered(self, param: str, hosted: list[str], namespace: str | None = None) -> Iterator[Offered]:
+    def offered(self, param: str, hosted: list[str], namespace: str | None = None) -> Iterator[OfferedTool]:
         """The tools that this stands for. The types of those that we cannot offer go into `hosted`."""
         if self.type == "function":
             tool = function_tool(self.name, self.description, self.parameters, param, "parameters")
-            yield Offered(Origin(tool.name, namespace), tool, self.defer_loading)
+            yield OfferedTool(ToolOrigin(tool.name, namespace), tool, self.defer_loading)
         elif self.type == "custom":
             tool = custom_tool(self.name, self.description, self.format, param)
-            yield Offered(Origin(tool.name, namespace, "custom"), tool, self.defer_loading)
+            yield OfferedTool(ToolOrigin(tool.name, namespace, "custom"), tool, self.defer_loading)
         elif self.type == "namespace" and namespace is None:
             yield from self._members(param, hosted)
         elif self.type != "tool_search":
@@ -66,9 +66,9 @@ class ResponsesTool(Wire):
                 self.parameters or _SEARCH_PARAMETERS,
             )
             tool = function_tool(TOOL_SEARCH, description, schema, param, "parameters")
-            yield Offered(Origin(TOOL_SEARCH, kind="search"), tool, False)
+            yield OfferedTool(ToolOrigin(TOOL_SEARCH, kind="search"), tool, False)
 
-    def _members(self, param: str, hosted: list[str]) -> Iterator[Offered]:
+    def _members(self, param: str, hosted: list[str]) -> Iterator[OfferedTool]:
         if not self.name:
             raise refusal(f"{param}.name", "is required")
         preface = self.description  # shown once, with the first member
@@ -79,7 +79,7 @@ class ResponsesTool(Wire):
                 preface = None
 
 
-class Item(Wire):
+class InputItem(WireModel):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Parts = Field(default_factory=list)
@@ -92,21 +92,24 @@ class Item(Wire):
     tools: Many[ResponsesTool] = Field(default_factory=list)
 
 
-class Items:
+class InputItems:
     """`given` pairs each item with the field to name if it is refused."""
 
     def __init__(self, given: Iterable[tuple[str, Json]], declared: Iterable[ResponsesTool]) -> None:
         self._hosted_tools: list[str] = []
         self._items = [
-            (param, checked(Item, item, param) if (item.get("type") or "message") in _KNOWN_ITEMS else item)
+            (
+                param,
+                checked(InputItem, item, param) if (item.get("type") or "message") in _KNOWN_ITEMS else item,
+            )
             for param, item in given
         ]
-        self.toolbox = self._gather_tools(declared)
+        self.registry = self._gather_tools(declared)
 
     def messages(self, history: MessageList) -> list[Message]:
         hosted_items = []
         for param, item in self._items:
-            if isinstance(item, Item):
+            if isinstance(item, InputItem):
                 self._read(item, param, history)
             elif item["type"] == "reasoning":
                 history.turn.read_part(item, param)
@@ -115,15 +118,15 @@ class Items:
         history.warnings += (*left_out("tools", self._hosted_tools), *left_out("input", hosted_items))
         return history.messages()
 
-    def _offered(self, tools: Iterable[ResponsesTool], param: str) -> list[Offered]:
+    def _offered(self, tools: Iterable[ResponsesTool], param: str) -> list[OfferedTool]:
         hosted = self._hosted_tools
         return [each for at, tool in enumerate(tools) for each in tool.offered(f"{param}[{at}]", hosted)]
 
-    def _gather_tools(self, declared: Iterable[ResponsesTool]) -> Toolbox:
+    def _gather_tools(self, declared: Iterable[ResponsesTool]) -> ToolRegistry:
         offered = self._offered(declared, "tools")
-        loaded: dict[object, Offered] = {}  # the latest definition counts
+        loaded: dict[object, OfferedTool] = {}  # the latest definition counts
         for param, item in self._items:
-            if isinstance(item, Item) and item.tools:
+            if isinstance(item, InputItem) and item.tools:
                 found = item.type == "tool_search_output"
                 for each in self._offered(item.tools, f"{param}.tools"):
                     loaded[each.origin.identity] = replace(each, deferred=each.deferred and not found)
@@ -133,13 +136,13 @@ class Items:
         shown += (
             each for key, each in loaded.items() if key not in taken and not (each.deferred and can_search)
         )
-        toolbox = Toolbox()
+        registry = ToolRegistry()
         for each in shown:
-            toolbox.add(each.tool, each.origin)
-        return toolbox
+            registry.add(each.tool, each.origin)
+        return registry
 
-    def _read(self, item: Item, param: str, history: MessageList) -> None:
-        name = self.toolbox.known_as(Origin(item.name, item.namespace))
+    def _read(self, item: InputItem, param: str, history: MessageList) -> None:
+        name = self.registry.known_as(ToolOrigin(item.name, item.namespace))
         match item.type, item.role:
             case "message", None:
                 raise refusal(f"{param}.role", "is required")
@@ -160,14 +163,14 @@ class Items:
             case "custom_tool_call", _:
                 history.turn.calls.append(ToolCall(item.call_id, name, text_as_arguments(item.input)))
             case "tool_search_call", _:
-                name = self.toolbox.known_as(Origin(TOOL_SEARCH, kind="search"))
+                name = self.registry.known_as(ToolOrigin(TOOL_SEARCH, kind="search"))
                 history.turn.calls.append(ToolCall(item.call_id, name, item.arguments))
             case "function_call_output" | "custom_tool_call_output", _:
                 history.add(
                     history.content("tool").read(item.output, f"{param}.output").message(item.call_id)
                 )
             case "tool_search_output", _:
-                found = [self.toolbox.known_as(each.origin) for each in self._offered(item.tools, param)]
+                found = [self.registry.known_as(each.origin) for each in self._offered(item.tools, param)]
                 result = (
                     f"These tools can now be called: {', '.join(found)}" if found else "No tools were found."
                 )

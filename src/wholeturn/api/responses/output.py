@@ -8,11 +8,11 @@ from typing import Literal
 
 import msgspec
 
-from wholeturn.api.encoding import Passage, Run, token_logprobs
+from wholeturn.api.encoding import DeltaRun, EventBatch, token_logprobs
 from wholeturn.core.events import CallBegun, CallMade
 from wholeturn.protocol.body import Json
 from wholeturn.protocol.content import seal
-from wholeturn.protocol.tools import Toolbox, text_of_arguments
+from wholeturn.protocol.tools import ToolRegistry, text_of_arguments
 
 _Kind = Literal["text", "reasoning", "function", "custom", "search"]
 _Status = Literal["in_progress", "completed", "incomplete"]
@@ -51,36 +51,36 @@ class _Open:
     reader: _InputReader = field(default_factory=_InputReader)
 
 
-class Output:
-    def __init__(self, response_id: str, toolbox: Toolbox, summarised: bool, sealed: bool) -> None:
+class OutputItems:
+    def __init__(self, response_id: str, registry: ToolRegistry, summarised: bool, sealed: bool) -> None:
         """Reasoning goes out as a summary if `summarised`, and is also packed if `sealed`."""
         self.items: list[Json] = []
         self._response_id = response_id
-        self._toolbox = toolbox
+        self._registry = registry
         self._summarised = summarised
         self._sealed = sealed
         self._open: _Open | None = None
         self._unsent_logprobs: list[msgspec.Raw] = []  # scores may come before or after their text
 
-    def events(self, passage: Passage) -> Iterator[Json]:
-        if passage.scores:
-            self._unsent_logprobs += token_logprobs(passage.scores)
-        for part in passage.parts:
-            if isinstance(part, Run):
+    def events(self, batch: EventBatch) -> Iterator[Json]:
+        if batch.scores:
+            self._unsent_logprobs += token_logprobs(batch.scores)
+        for part in batch.parts:
+            if isinstance(part, DeltaRun):
                 yield from self._write(part)
             elif isinstance(part, CallMade):
                 yield from self._make_call(part)
             else:
                 yield from self._begin_call(part)
-        if passage.finished:
-            yield from self._close("incomplete" if passage.finished.reason == "length" else "completed")
+        if batch.finished:
+            yield from self._close("incomplete" if batch.finished.reason == "length" else "completed")
 
     def abandon(self) -> None:
         """The open item gets no `done` events: on those, SDKs parse its text and raise the wrong error."""
         if self._open:
             self.items.append(self._item(self._open, "incomplete"))
 
-    def _write(self, run: Run) -> Iterator[Json]:
+    def _write(self, run: DeltaRun) -> Iterator[Json]:
         if run.kind != "arguments" and (self._open is None or self._open.kind != run.kind):
             yield from self._begin(run.kind)
         item, text = self._open, "".join(run.texts)
@@ -96,13 +96,13 @@ class Output:
             yield event
 
     def _begin_call(self, call: CallBegun) -> Iterator[Json]:
-        yield from self._begin(self._toolbox.origin(call.name).kind, call)
+        yield from self._begin(self._registry.origin(call.name).kind, call)
 
     def _make_call(self, made: CallMade) -> Iterator[Json]:
         begun = CallBegun(made.index, made.call.id, made.call.name)
         if self._open is None or self._open.call != begun:
             yield from self._begin_call(begun)
-            yield from self._write(Run("arguments", [made.call.arguments]))
+            yield from self._write(DeltaRun("arguments", [made.call.arguments]))
         assert self._open
         arguments = made.call.arguments
         self._open.written = [text_of_arguments(arguments) if self._open.kind == "custom" else arguments]
@@ -173,7 +173,7 @@ class Output:
 
     def _call_item(self, call: CallBegun, text: str, whole: bool) -> Json:
         """Cut JSON cannot be run. Half of a free text could be, so that is dropped."""
-        origin = self._toolbox.origin(call.name)
+        origin = self._registry.origin(call.name)
         if origin.kind == "search":
             arguments = msgspec.Raw(text) if whole else {}
             return {

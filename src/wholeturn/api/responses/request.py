@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from wholeturn.api import quirks
-from wholeturn.api.encoding import Exchange, Headers
+from wholeturn.api.encoding import DecodedRequest, Headers
 from wholeturn.api.responses.encoder import ResponsesEncoder
-from wholeturn.api.responses.items import Items, ResponsesTool
-from wholeturn.api.responses.memory import Memory
-from wholeturn.api.responses.output import Output
+from wholeturn.api.responses.items import InputItems, ResponsesTool
+from wholeturn.api.responses.output import OutputItems
+from wholeturn.api.responses.scoped_store import ScopedStore
 from wholeturn.core.request import Chat, Message, NamedTool
-from wholeturn.protocol.body import Json, Many, Wire, checked, refusal, shown
+from wholeturn.protocol.body import Json, Many, WireModel, checked, refusal, shown
 from wholeturn.protocol.constraints import ResponseFormat
-from wholeturn.protocol.conversation import Conversation
+from wholeturn.protocol.conversation import ConversationFields
 from wholeturn.protocol.generation import Alternatives, Count, refuse_unsupported
 from wholeturn.protocol.message_list import MessageList
 
@@ -30,17 +30,17 @@ def _as_items(given: object) -> object:
     return given
 
 
-class Text(Wire):
+class TextConfig(WireModel):
     format: ResponseFormat | None = None
 
 
-class ResponsesBody(Conversation):
+class ResponsesBody(ConversationFields):
     input: Annotated[Many[Json], BeforeValidator(_as_items, json_schema_input_type=str | list[Json])] = Field(
         default_factory=list
     )
     instructions: str | None = None
     tools: Many[ResponsesTool] = Field(default_factory=list)
-    text: Text = Text()
+    text: TextConfig = TextConfig()
     max_output_tokens: Count | None = None
     include: Many[str] = Field(default_factory=list)
     top_logprobs: Alternatives = 0
@@ -56,20 +56,20 @@ class ResponsesBody(Conversation):
         return (_NEVER_TRUNCATED,) if self.truncation == "auto" else ()
 
 
-def exchange(
+def decode(
     body: Json,
     request_id: str,
     headers: Headers = {},  # noqa: B006
-    memory: Memory | None = None,
+    store: ScopedStore | None = None,
     earlier: Sequence[Json] = (),
-) -> Exchange:
+) -> DecodedRequest:
     """`earlier` holds the items up to `previous_response_id`, and references have been replaced."""
     refuse_unsupported(body | {"previous_response_id": None})
     if body.get("prompt") is not None:
         raise refusal("prompt", "stored prompts are not supported; use instructions and input")
     fields, history = checked(ResponsesBody, body), MessageList()
     fields.require_one_choice()
-    items = Items(
+    items = InputItems(
         [
             *((f"previous_response_id[{at}]", item) for at, item in enumerate(earlier)),
             *((f"input[{at}]", item) for at, item in enumerate(fields.input)),
@@ -80,14 +80,16 @@ def exchange(
         history.add(Message("system", fields.instructions))
     if not (messages := items.messages(history)):
         raise refusal("input", "holds no message")
-    chat = fields.chat(messages, items.toolbox)
+    chat = fields.chat(messages, items.registry)
     scored = fields.top_logprobs or "message.output_text.logprobs" in fields.include
     max_tokens = fields.max_output_tokens or fields.max_tokens
     request = fields.request(request_id, chat, max_tokens, fields.top_logprobs if scored else None)
 
     summarised = fields.reasoning.summary not in (None, "none") or quirks.reads_only_summaries(headers)
-    output = Output(request_id, items.toolbox, summarised, "reasoning.encrypted_content" in fields.include)
-    keep = partial(memory.keep, [*earlier, *fields.input]) if memory and memory.on and fields.store else None
+    output = OutputItems(
+        request_id, items.registry, summarised, "reasoning.encrypted_content" in fields.include
+    )
+    keep = partial(store.keep, [*earlier, *fields.input]) if store and store.on and fields.store else None
     encoder = partial(
         ResponsesEncoder,
         settings=_settings(body, fields, chat),
@@ -95,7 +97,7 @@ def exchange(
         keep=keep,
         completes_cut_calls=quirks.stops_at_incomplete(headers),
     )
-    return Exchange((request,), fields.stream, encoder, (*fields.warnings(), *history.warnings))
+    return DecodedRequest((request,), fields.stream, encoder, (*fields.warnings(), *history.warnings))
 
 
 def _settings(body: Json, fields: ResponsesBody, chat: Chat) -> Json:

@@ -26,7 +26,7 @@ class ItemNotFound(PreviousNotFound):
     code = "item_not_found"
 
 
-class Memory:
+class ScopedStore:
     """A response is stored with its whole conversation, so that it outlives the ones before it."""
 
     def __init__(self, store: Store | None, owner: str, max_recalled_bytes: int) -> None:

@@ -23,6 +23,7 @@ from wholeturn.core.request import (
     Tool,
     ToolCall,
 )
+from wholeturn.protocol.chat import ChatBody
 
 CHAT = "/v1/chat/completions"
 SCHEMA = {"type": "object", "properties": {"on": {"type": "boolean"}}}
@@ -39,9 +40,9 @@ def decode(**fields) -> Request:
 
 
 def test_nulls_neutral_values_and_harmless_fields_change_nothing():
-    plain = Request("id", Chat((Message("user", "Hello"),)))
+    plain = Request("id", Chat((Message("user", "Hello"),)), streamed=False)
     assert decode() == plain
-    assert decode(**{name: None for name in chat.ChatBody.model_fields if name != "messages"}) == plain
+    assert decode(**{name: None for name in ChatBody.model_fields if name != "messages"}) == plain
     neutral = {"tools": [], "stop": "", "best_of": 1, "use_beam_search": False, "modalities": ["text"]}
     harmless = {
         "user": "u",

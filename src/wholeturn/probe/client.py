@@ -97,7 +97,7 @@ class Server:
             ) from None
 
     async def ask(self, request: Json) -> Completion:
-        """Raises `ProbeFailure` for a hang, a broken connection or a broken stream. An error status is an answer."""
+        """Raises `ProbeFailure` for a hang or a broken connection or stream, but not for an error status."""
         try:
             # One deadline for it all: a server that trickles tokens for ever never trips a read timeout.
             async with (

@@ -18,6 +18,7 @@ async def host(monkeypatch):
 
     async def answer(request):
         server.asked.append(name := request.match_info["name"])
+        server.sent = request.raw_path
         if name == "redirect":
             raise web.HTTPFound(request.query.get("to", "/redirect"))
         if name in ("endless", "slow"):
@@ -56,6 +57,17 @@ async def test_an_allowed_url_is_fetched_anew_and_the_engine_gets_bytes(seeing, 
             await http.ask(MESSAGES, messages=[user(part(f"{host.url}/redirect?to=/a", MESSAGES))])
     first, second, third = (job.images[0].file for job in http.engine.jobs)
     assert first == third != second and first.data.startswith(b"\x89PNG")
+
+
+async def test_a_signed_url_is_sent_as_it_was_written(seeing, host):
+    async with seeing(HERE) as http:
+        for written, sent in [
+            ("/a%2Cb?key=x%2Fy%3D", "/a%2Cb?key=x%2Fy%3D"),
+            ("/my café", "/my%20caf%C3%A9"),
+        ]:
+            assert (await http.ask(CHAT, messages=[user(part(host.url + written))])).status_code == 200
+            assert host.sent == sent
+        assert "could not be fetched" in await refusal(http, "http://127.0.0.1:99999/a")
 
 
 async def test_each_redirect_is_checked_again(seeing, host, tmp_path):

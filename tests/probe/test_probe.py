@@ -7,15 +7,19 @@ import shlex
 import socket
 from contextlib import asynccontextmanager
 
+import aiohttp
 import httpx
 import jsonschema
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from tests.api.fake import FakeService, listening
 from wholeturn.cli import probe as command
+from wholeturn.core.urls import api_base
 from wholeturn.probe import checks
 from wholeturn.probe.catalog import catalog
-from wholeturn.probe.client import Server, api_base
+from wholeturn.probe.client import Server
 from wholeturn.probe.runner import run_probes
 from wholeturn.protocol import chat
 
@@ -29,17 +33,15 @@ def completion(content=None, calls=(), finish="stop", tokens=1, key="message"):
 
 
 def whole(*args, **fields):
-    return httpx.Response(200, json=completion(*args, **fields))
+    return web.json_response(completion(*args, **fields))
 
 
 def streamed(*args, end="data: [DONE]\n\n", **fields):
-    return httpx.Response(
-        200, text=f": hi\n\ndata: {json.dumps(completion(*args, **fields, key='delta'))}\n\n{end}"
-    )
+    return web.Response(text=f": hi\n\ndata: {json.dumps(completion(*args, **fields, key='delta'))}\n\n{end}")
 
 
 def error(status):
-    return httpx.Response(status, json={"error": {"message": "No.\x1b[2J"}})
+    return web.json_response({"error": {"message": "No.\x1b[2J"}}, status=status)
 
 
 async def trickle():
@@ -50,10 +52,12 @@ async def trickle():
 
 @asynccontextmanager
 async def server_that(answer):
-    async with httpx.AsyncClient(
-        transport=httpx.MockTransport(lambda r: answer(json.loads(r.content)))
-    ) as http:
-        yield Server(http, "http://test/v1", timeout_s=0.3)
+    async def handle(request):
+        return answer(await request.json())
+
+    (app := web.Application()).router.add_post("/v1/chat/completions", handle)
+    async with TestServer(app, host="127.0.0.1") as site, aiohttp.ClientSession() as http:
+        yield Server(http, str(site.make_url("/v1")), timeout_s=1)
 
 
 async def result_of(name, *responses):
@@ -95,7 +99,7 @@ TIMER = ("set_timer", '{"minutes": 3}')
         ("stream-ends", [streamed("Once", end="")], "fail", "[DONE]"),
         ("stream-ends", [streamed("Once", finish=None)], "fail", "finish_reason"),
         ("stream-ends", [streamed("Once", end='data: {"error": "x"}\n\n')], "fail", "error"),
-        ("stream-ends", [httpx.Response(200, content=trickle())], "fail", "no end within"),
+        ("stream-ends", [web.Response(body=trickle())], "fail", "no end within"),
         ("stream-call", [streamed(calls=[TIMER]), whole(calls=[("set_timer", '{"minutes":3}')])], "pass", ""),
         (
             "stream-call",
@@ -104,7 +108,7 @@ TIMER = ("set_timer", '{"minutes": 3}')
             "differs",
         ),
         ("stream-no-arguments", [streamed(calls=[("ring", "")])], "fail", "not JSON"),
-        ("tool-none", [httpx.Response(200, text="<html>")], "fail", "not a chat completion"),
+        ("tool-none", [web.Response(text="<html>")], "fail", "not a chat completion"),
         ("heavy-enum", [whole("true"), error(400), whole("true")], "pass", ""),
         ("heavy-enum", [whole("true"), error(400), error(503)], "fail", "small request"),
     ],

@@ -7,7 +7,6 @@ import shutil
 import sys
 from importlib import metadata
 from importlib.util import find_spec
-from urllib.parse import urlsplit
 
 from wholeturn.assembly import vllm_flags
 from wholeturn.assembly.flags import Options, spelled, to_command_line
@@ -15,6 +14,7 @@ from wholeturn.assembly.groups import EngineFlags, ModelFlags
 from wholeturn.assembly.values import count, flag_name, take
 from wholeturn.core.errors import SetupError
 from wholeturn.core.media import MediaOptions
+from wholeturn.core.urls import api_base
 from wholeturn.engines.llama import HOW_TO_INSTALL, PROGRAM, LlamaLaunch
 from wholeturn.engines.local import LocalOptions
 from wholeturn.engines.remote import Upstream
@@ -111,13 +111,11 @@ def _upstream(chosen: EngineFlags, options: Options) -> Upstream:
             "--upstream attaches to a server that already runs, so it cannot go with --engine local"
         )
     if not url.startswith("unix:"):
-        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
-            parts = urlsplit(url)
-            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+            url = api_base(url).removesuffix("/v1")
         except ValueError:
-            usable = False
-        if not usable or "@" in parts.netloc or parts.query:  # a key there would reach the logs
+            url = ""
+        if not url or "@" in url:  # a key there would reach the logs
             raise SetupError("--upstream takes http://HOST:PORT, https://HOST:PORT or unix:PATH")
     if left := [name for name in options if name != "max-num-seqs"]:
         raise SetupError(f"with --upstream, give {', '.join(map(spelled, left))} to that server instead")

@@ -22,6 +22,7 @@ from wholeturn.cli.documents import as_request, read_document
 from wholeturn.core import logs
 from wholeturn.core.errors import RequestError, SetupError, WholeturnError
 from wholeturn.core.limits import Limits
+from wholeturn.core.urls import api_base
 from wholeturn.extract.inputs import Inputs
 from wholeturn.extract.remote import RemoteBackend
 from wholeturn.extract.results import job_file, results_in
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a .jsonl or .csv file; one that was begun is finished",
     )
     add("--model", help="the model to load; with --server, which of its models to use")
-    add("--server", metavar="URL", help="a running wholeturn server")
+    add("--server", metavar="URL", type=api_base, help="a running wholeturn server")
     add(
         "--api-key", default=os.environ.get("VLLM_API_KEY"), help="the server's key; by default $VLLM_API_KEY"
     )

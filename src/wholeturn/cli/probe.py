@@ -8,16 +8,17 @@ import sys
 from collections import Counter
 from fnmatch import fnmatchcase
 
-import httpx
+import aiohttp
 
+from wholeturn.core.urls import api_base
 from wholeturn.probe import checks
 from wholeturn.probe.catalog import Probe, catalog
-from wholeturn.probe.client import Json, ProbeFailure, Server, api_base
+from wholeturn.probe.client import Json, ProbeFailure, Server
 from wholeturn.probe.runner import ProbeResult, run_probes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", type=_url, help="the server, such as http://127.0.0.1:8000")
+    parser.add_argument("url", type=api_base, help="the server, such as http://127.0.0.1:8000")
     parser.add_argument("--model", help="the model to ask (default: the first that the server lists)")
     parser.add_argument("--api-key", type=_key, help="sent as a bearer token")
     parser.add_argument(
@@ -48,7 +49,9 @@ def run(args: argparse.Namespace) -> int:
 async def _probe(args: argparse.Namespace) -> int:
     probes = _selected(args.only, args.risky)
     headers = {"authorization": f"Bearer {args.api_key}"} if args.api_key else {}
-    async with httpx.AsyncClient(headers=headers, timeout=None) as http:
+    async with aiohttp.ClientSession(
+        headers=headers, timeout=aiohttp.ClientTimeout(), trust_env=True
+    ) as http:
         server = Server(http, args.url, args.timeout, strict_tools=args.strict_tools, extra=args.extra)
         server.model = args.model or await server.first_model()
         try:
@@ -108,13 +111,6 @@ def _row(result: ProbeResult, command: str | None) -> Json:
         "seconds": round(result.seconds, 2),
         "command": command,
     }
-
-
-def _url(text: str) -> str:
-    try:
-        return api_base(text)
-    except httpx.InvalidURL as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _key(text: str) -> str:

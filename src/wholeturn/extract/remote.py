@@ -29,8 +29,8 @@ _PROXY_ERRORS = {
 
 
 class RemoteBackend:
-    def __init__(self, url: str, api_key: str | None, model: str | None, capacity: int) -> None:
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    def __init__(self, base_url: str, api_key: str | None, model: str | None, capacity: int) -> None:
+        self._url = base_url
         self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         self.model = model or ""
         self.capacity = capacity
@@ -40,7 +40,7 @@ class RemoteBackend:
         connector = aiohttp.TCPConnector(limit=self.capacity)
         self._session = aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=_TIMEOUT)
         try:
-            cards = (await self._call("GET", "/v1/models")).get("data", [])
+            cards = (await self._call("GET", "/models")).get("data", [])
         except WholeturnError as error:
             raise SetupError(f"cannot use the server: {error}") from error
         # Another server would ignore the fields that hold the schema, and nobody would notice.
@@ -57,7 +57,7 @@ class RemoteBackend:
         await self._session.close()
 
     async def submit(self, body: dict[str, Any]) -> Reply:
-        answer = await self._call("POST", "/v1/chat/completions", body | {"model": self.model})
+        answer = await self._call("POST", "/chat/completions", body | {"model": self.model})
         choice, usage = answer["choices"][0], answer["usage"]
         ending = choice | {"reason": choice["finish_reason"], "completion_tokens": usage["completion_tokens"]}
         reply = Reply(self.model, usage["prompt_tokens"], 1, tuple(answer.get("warnings", ())))

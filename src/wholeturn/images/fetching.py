@@ -2,13 +2,14 @@
 
 import asyncio
 import os
+import re
 import stat
-from functools import cache
 from pathlib import Path
-from ssl import SSLContext
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-import httpx
+import aiohttp
+from yarl import URL
 
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
@@ -16,25 +17,27 @@ from wholeturn.core.media import MediaOptions
 from wholeturn.images.decoding import too_many_bytes
 
 _MAX_REDIRECTS = 5
+_REDIRECTS = (301, 302, 303, 307, 308)
+_ESCAPED = re.compile("[!-~]+")
 _SEND_DATA = "send it as a data URL"
 # Not compressed, so that what is counted is what is kept. Some hosts refuse a library's default name.
 _HEADERS = {"accept-encoding": "identity", "user-agent": "wholeturn"}
 
 
 async def fetch(url: str, media: MediaOptions, limits: Limits) -> bytes:
-    """No refusal repeats the URL, whose query may hold a signature."""
+    """The bytes at `url`. No refusal repeats the URL, whose query may hold a signature."""
     scheme = url[:8].partition(":")[0].lower()
     try:
         async with asyncio.timeout(limits.image_fetch_timeout_s):
             if scheme in ("http", "https"):
-                return await _download(httpx.URL(url), media, limits)
+                return await _download(url, media, limits)
             if scheme == "file":
                 return await asyncio.to_thread(_read, url, media, limits)
     except TimeoutError:
         raise RequestError(
             f"the image did not arrive within {limits.image_fetch_timeout_s:g} s (--image-fetch-timeout-s)"
         ) from None
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError) as error:
+    except (aiohttp.ClientError, ValueError, OverflowError) as error:
         raise RequestError(f"the image could not be fetched ({type(error).__name__})") from None
     raise RequestError(
         "the image should be a URL that starts with data:, http:, https: or file:, "
@@ -42,42 +45,38 @@ async def fetch(url: str, media: MediaOptions, limits: Limits) -> bytes:
     )
 
 
-async def _download(url: httpx.URL, media: MediaOptions, limits: Limits) -> bytes:
-    _check_host(url, media, "is at")
-    async with httpx.AsyncClient(
-        headers=_HEADERS, timeout=None, verify=await asyncio.to_thread(_tls)
+async def _download(address: str, media: MediaOptions, limits: Limits) -> bytes:
+    async with aiohttp.ClientSession(
+        headers=_HEADERS, timeout=aiohttp.ClientTimeout(), auto_decompress=False
     ) as client:
-        for _ in range(_MAX_REDIRECTS + 1):
-            async with client.stream("GET", url) as response:
-                if response.next_request is None:
+        for redirects in range(_MAX_REDIRECTS + 1):
+            # A URL that is already escaped is sent as it stands, or its signature would not match.
+            url = URL(address, encoded=bool(_ESCAPED.fullmatch(address)))
+            host = _allowed_host(url, media, "redirects to" if redirects else "is at")
+            proxy = None if proxy_bypass(host) else getproxies().get(url.scheme)
+            async with client.get(url, proxy=proxy, allow_redirects=False) as response:
+                if response.status not in _REDIRECTS or "location" not in response.headers:
                     return await _body(response, limits)
-                url = response.next_request.url
-            _check_host(url, media, "redirects to")
+                address = urljoin(address, response.headers["location"])
     raise RequestError(f"the image's URL redirects more than {_MAX_REDIRECTS} times")
 
 
-@cache
-def _tls() -> SSLContext:
-    return httpx.create_ssl_context()
-
-
-def _check_host(url: httpx.URL, media: MediaOptions, verb: str) -> None:
-    """On the parsed URL that the client will use, so that the two cannot read it differently."""
-    allowed = {domain.lower() for domain in media.allowed_media_domains}
-    if url.scheme not in ("http", "https") or allowed.isdisjoint((url.host, url.raw_host.decode())):
+def _allowed_host(url: URL, media: MediaOptions, verb: str) -> str:
+    """Check the parsed URL that the client will use, so that the two cannot read it differently."""
+    host, allowed = (url.raw_host or "").lower(), {domain.lower() for domain in media.allowed_media_domains}
+    if url.scheme not in ("http", "https") or allowed.isdisjoint((host, url.host)):
         raise RequestError(
-            f"the image {verb} {url.host[:100]!r}, which this server may not fetch from "
+            f"the image {verb} {host[:100]!r}, which this server may not fetch from "
             f"(--allowed-media-domains): {_SEND_DATA}"
         )
-    if (url.port or 0) not in range(1 << 16):
-        raise RequestError("the image's URL has no valid port")
+    return host
 
 
-async def _body(response: httpx.Response, limits: Limits) -> bytes:
-    if response.status_code != 200:
-        raise RequestError(f"the image's host answered with status {response.status_code}")
+async def _body(response: aiohttp.ClientResponse, limits: Limits) -> bytes:
+    if response.status != 200:
+        raise RequestError(f"the image's host answered with status {response.status}")
     body = bytearray()
-    async for chunk in response.aiter_raw():
+    async for chunk in response.content.iter_any():
         body += chunk
         if len(body) > limits.max_image_bytes:
             raise too_many_bytes(limits)

@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-import re
 import shlex
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import httpx
+import aiohttp
 
 Json = dict[str, Any]
 
@@ -67,16 +66,9 @@ def excerpt(text: object) -> str:
     return repr(text if len(text) <= 120 else f"{text[:80]} … {text[-35:]}")
 
 
-def api_base(url: str) -> str:
-    """The URL that ends before `/chat/completions`, from a host, a root or the route itself."""
-    parsed = httpx.URL(url if "://" in url else f"http://{url}")
-    path = parsed.path.rstrip("/").removesuffix("/chat/completions")
-    return str(parsed.copy_with(path=path if re.search(r"/v\d", path) else f"{path}/v1"))
-
-
 @dataclass(slots=True)
 class Server:
-    http: httpx.AsyncClient
+    http: aiohttp.ClientSession
     base: str
     timeout_s: float
     model: str = ""
@@ -85,15 +77,15 @@ class Server:
 
     async def first_model(self) -> str:
         try:
-            async with asyncio.timeout(self.timeout_s):
-                response = await self.http.get(f"{self.base}/models")
-        except (httpx.HTTPError, TimeoutError) as error:
+            async with asyncio.timeout(self.timeout_s), self.http.get(f"{self.base}/models") as response:
+                text = await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
             raise ProbeFailure(f"no answer from {self.base}/models ({_described(error)})") from None
         try:
-            return str(response.json()["data"][0]["id"])
+            return str(json.loads(text)["data"][0]["id"])
         except (ValueError, TypeError, LookupError):
             raise ProbeFailure(
-                f"no model at {self.base}/models: HTTP {response.status_code} {excerpt(response.text)}"
+                f"no model at {self.base}/models: HTTP {response.status} {excerpt(text)}"
             ) from None
 
     async def ask(self, request: Json) -> Completion:
@@ -102,18 +94,14 @@ class Server:
             # One deadline for it all: a server that trickles tokens for ever never trips a read timeout.
             async with (
                 asyncio.timeout(self.timeout_s),
-                self.http.stream(
-                    "POST", f"{self.base}/chat/completions", json=self._body(request)
-                ) as response,
+                self.http.post(f"{self.base}/chat/completions", json=self._body(request)) as response,
             ):
-                if response.status_code == 200 and request.get("stream"):
+                if response.status == 200 and request.get("stream"):
                     return await _read_stream(response)
-                return _read_whole(
-                    response.status_code, b"".join([part async for part in _bounded(response)])
-                )
+                return _read_whole(response.status, b"".join([part async for part in _bounded(response)]))
         except TimeoutError:
             raise ProbeFailure(f"no end within {self.timeout_s:g} s") from None
-        except httpx.HTTPError as error:
+        except aiohttp.ClientError as error:
             raise ProbeFailure(f"the connection failed ({_described(error)})") from None
 
     def curl(self, request: Json) -> str:
@@ -143,7 +131,7 @@ def _read_whole(status: int, data: bytes) -> Completion:
     return answer
 
 
-async def _read_stream(response: httpx.Response) -> Completion:
+async def _read_stream(response: aiohttp.ClientResponse) -> Completion:
     answer, pending = Completion(200), b""
     async for part in _bounded(response):
         # Lines are split as bytes, because U+2028 and its kin do not end a line of an event stream.
@@ -159,9 +147,9 @@ async def _read_stream(response: httpx.Response) -> Completion:
     raise ProbeFailure("the stream closed without [DONE]")
 
 
-async def _bounded(response: httpx.Response) -> AsyncIterator[bytes]:
+async def _bounded(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
     size = 0
-    async for part in response.aiter_bytes():
+    async for part in response.content.iter_any():
         size += len(part)
         if size > _MAX_ANSWER_BYTES:
             raise ProbeFailure(f"no end within {_MAX_ANSWER_BYTES >> 20} MiB")

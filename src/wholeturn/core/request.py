@@ -149,3 +149,5 @@ class Request:
     streamed: bool = True  # False: nobody reads the answer before its end
     # Fields that only some engines honour, such as `priority`. The service refuses the others by name.
     engine_fields: Mapping[str, Any] = field(default_factory=dict)
+    # Whose request it is: opaque, and "" on a server without keys. Tenants share no cache, and queue fairly.
+    tenant: str = ""

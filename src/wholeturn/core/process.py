@@ -57,6 +57,7 @@ def spawn(
     child reads nothing and prints to standard error, since our standard output may be our answer.
     """
     descriptors = [each.fileno() for each in sockets]
+    streams = {"stdin": subprocess.DEVNULL, "stdout": 2, **streams}
     variables = {**os.environ, **(environment or {})}
     if command[0] == sys.executable:  # Ray, for one, extends the path after start-up
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
@@ -65,7 +66,7 @@ def spawn(
         pass_fds=descriptors,
         env={name: value for name, value in variables.items() if value is not None},
         start_new_session=True,
-        **{"stdin": subprocess.DEVNULL, "stdout": 2} | streams,
+        **streams,
     )
 
 

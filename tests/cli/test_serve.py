@@ -22,8 +22,8 @@ from wholeturn.cli import main
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
+from wholeturn.engines.http import Upstream
 from wholeturn.engines.local import LocalOptions
-from wholeturn.engines.remote import Upstream
 from wholeturn.engines.vllm import VllmLaunch
 
 

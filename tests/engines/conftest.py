@@ -10,7 +10,7 @@ from tests.support import vllm
 from tests.support.models import compiler_for
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
-from wholeturn.engines.remote.supervisor import RemoteEngine
+from wholeturn.engines.remote import RemoteEngine
 from wholeturn.engines.vllm import VllmLaunch
 from wholeturn.model.loading import load_model
 from wholeturn.service import Service

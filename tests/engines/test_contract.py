@@ -21,7 +21,7 @@ from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.llama import LlamaLaunch
 from wholeturn.engines.local import LocalEngine, LocalOptions
-from wholeturn.engines.remote.supervisor import RemoteEngine
+from wholeturn.engines.remote import RemoteEngine
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 

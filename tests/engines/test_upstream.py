@@ -20,8 +20,8 @@ from wholeturn.core.job import Job, MaskRules, Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
 from wholeturn.engines import EngineStatus
-from wholeturn.engines.remote import Upstream
-from wholeturn.engines.remote.supervisor import RemoteEngine
+from wholeturn.engines.http import Upstream
+from wholeturn.engines.remote import RemoteEngine
 from wholeturn.engines.vllm import wire
 from wholeturn.model.tokenizer import load_tokenizer
 

@@ -6,7 +6,7 @@ from tests.support.models import mistral, smolvlm
 from wholeturn.core.job import ImageFile, Job, MaskRules, PlacedImage
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import Sampling
-from wholeturn.engines.remote.client import Visit
+from wholeturn.engines.http.client import HandshakeContext
 from wholeturn.engines.vllm.client import VllmClient
 
 
@@ -32,7 +32,7 @@ class Recorder:
 )
 async def test_a_image_is_expanded_exactly_once(model, tokens_in_a_mark, sent):
     http, file = Recorder(tokens_in_a_mark), ImageFile(b"\x89PNG", b"")
-    client = VllmClient(Visit(http, model().tokenizer, Limits(), None), [{"max_model_len": 99}])
+    client = VllmClient(HandshakeContext(http, model().tokenizer, Limits(), None), [{"max_model_len": 99}])
     images = PlacedImage(file, 1, 3, 10), PlacedImage(file, 4, 6, 10)
     job = Job("a", (1, 10, 12, 2, 10, 13), (3,), 5, MaskRules((0,)), Sampling(), images=images)
     assert [step async for step in client.complete(job)] == []

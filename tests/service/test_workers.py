@@ -74,12 +74,12 @@ async def test_small_requests_pass_a_large_one(service):
 
 async def test_workers_come_back_after_the_process_that_forks_them_is_killed(service):
     assert await service.tokenize(ask())
-    os.killpg(forker(service).pid, signal.SIGKILL)
+    os.killpg(fork_server(service).pid, signal.SIGKILL)
     assert await service.tokenize(ask())
 
 
-def forker(service):
-    return psutil.Process(service._workers._forker._parent.process.pid)
+def fork_server(service):
+    return psutil.Process(service._workers._fork_server._parent.process.pid)
 
 
 def suffering(marks, times, number):
@@ -118,5 +118,5 @@ async def test_abandoned_work_stops_and_a_long_prompt_never_waits_for_it():
         for task in heavy:
             task.cancel()
         async with asyncio.timeout(60):
-            while len(forker(service).children()) > 1:  # noqa: ASYNC110
+            while len(fork_server(service).children()) > 1:  # noqa: ASYNC110
                 await asyncio.sleep(0.02)

@@ -16,13 +16,13 @@ _PROMPT_S, _SCHEMA_S = 0.002, 0.05
 
 
 @cache
-def _workshop(model):
+def _handler(model):
     return TaskHandler(model, Limits())
 
 
 def _work(model, task):
     try:
-        return pickle.dumps(_workshop(model).do(task))
+        return pickle.dumps(_handler(model).do(task))
     except WholeturnError as error:
         return pickle.dumps(error)
 
@@ -33,7 +33,7 @@ def _schema_work(model, payload):
     return _work(model, pickle.loads(payload))
 
 
-class SimulatedForker:
+class SimulatedForkServer:
     def __init__(self, model, chance, fired):
         self.stormy = True
         self.living = set()
@@ -60,7 +60,7 @@ class SimulatedForker:
         self.living.add(worker := _Worker(self))
         return worker
 
-    async def bury(self, worker):
+    async def reap(self, worker):
         self.living.remove(worker)
         self.fired["workers stopped in mid-task"] += worker.busy
         worker.buried.set()
@@ -68,13 +68,13 @@ class SimulatedForker:
 
 
 class _Worker:
-    def __init__(self, forker):
+    def __init__(self, fork_server):
         self.tasks, self.code, self.busy = 0, -signal.SIGKILL, False
         self.buried = asyncio.Event()
-        self._forker = forker
+        self._fork_server = fork_server
 
     async def ask(self, payload, cpu_s):
-        forker, task = self._forker, pickle.loads(payload)
+        fork_server, task = self._fork_server, pickle.loads(payload)
         self.tasks += 1
         self.busy = True
         try:
@@ -82,12 +82,12 @@ class _Worker:
             if not is_prompt and task.terms.constraint == KILLS_ITS_WORKER:
                 self.code = -signal.SIGPROF
                 return await self._take(cpu_s)
-            if forker.stormy and forker.chance.random() < (0.005 if is_prompt else 0.1):
-                forker.fired[fault := forker.chance.choice(list(FAULTS))] += 1
-                forker.losses.append(payload)
+            if fork_server.stormy and fork_server.chance.random() < (0.005 if is_prompt else 0.1):
+                fork_server.fired[fault := fork_server.chance.choice(list(FAULTS))] += 1
+                fork_server.losses.append(payload)
                 return await self._take(3600 if FAULTS[fault] is None else _PROMPT_S)
             await asyncio.sleep(_PROMPT_S if is_prompt else _SCHEMA_S)
-            return _work(forker.model, task) if is_prompt else _schema_work(forker.model, payload)
+            return _work(fork_server.model, task) if is_prompt else _schema_work(fork_server.model, payload)
         finally:
             self.busy = False
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from tests.simulation import engine, model
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.requests import BROKEN, KILLS_ITS_WORKER, draw_request, judge
-from tests.simulation.workers import SimulatedForker
+from tests.simulation.workers import SimulatedForkServer
 from tests.support.models import compiler_for
 from tests.support.turns import Outcome
 from wholeturn.core import errors
@@ -57,14 +57,14 @@ class _World:
         capacity, blocks = self.chance.choice([4, 32, 32]), self.chance.choice([40, 40, 400])
         self.engine = engine.SimulatedEngine(tiny, LIMITS, capacity, blocks, self.counts)
         nonces = itertools.count()
-        self.forker = SimulatedForker(tiny, self.chance, self.counts)
+        self.fork_server = SimulatedForkServer(tiny, self.chance, self.counts)
         self.service = Service(
             tiny,
             self.engine,
             ["tiny"],
             LIMITS,
             policy=Policy(loop_tokens=256, show_schema=False),
-            workers=WorkerPool(tiny, LIMITS, self.forker),
+            workers=WorkerPool(tiny, LIMITS, self.fork_server),
             compiler=compiler_for(tiny),
             offload=_at_once,
             new_nonce=lambda: f"n{next(nonces)}",
@@ -73,7 +73,7 @@ class _World:
     async def run(self):
         async with self.service:
             await self._storm()
-            self.forker.stormy = False
+            self.fork_server.stormy = False
             # A stalled engine is only noticed when it has work, so give it some until it is back.
             storm_ended = self.now()
             while any(until > self.now() for _, until in self.engine.outages):
@@ -92,10 +92,10 @@ class _World:
             await asyncio.sleep(1)
             status = self.engine.status()
             assert (status.jobs, status.kv_usage, self.service.open_choices) == (0, 0, 0), "work was leaked"
-            assert not any(worker.busy for worker in self.forker.living), "abandoned preparation went on"
+            assert not any(worker.busy for worker in self.fork_server.living), "abandoned preparation went on"
         await asyncio.sleep(1)
         assert len(asyncio.all_tasks()) == 1, "a task was leaked"
-        assert not self.forker.living, "a worker was leaked"
+        assert not self.fork_server.living, "a worker was leaked"
         return Report(self.counts, self.history)
 
     async def _storm(self):
@@ -169,7 +169,7 @@ class _World:
             errors.Overloaded: not calm,
         }
         if isinstance(error, PreparationFailed):  # never for one loss, and never remembered
-            explained[PreparationFailed] = not calm and self.forker.lost_for(request) >= 3
+            explained[PreparationFailed] = not calm and self.fork_server.lost_for(request) >= 3
         if fault == engine.LOST and isinstance(error, errors.EngineStalled) and not self.service.healthy:
             self.engine.outages.append([self.now(), self.now() + engine.RESTART_S])  # it was the only job
         assert explained.get(type(error)), f"{request} failed through no fault of its own: {error!r}"

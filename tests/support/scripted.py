@@ -141,7 +141,7 @@ class ScriptedEngine:
 
 class InlineWorkers:
     def __init__(self, model, limits):
-        self._workshop = TaskHandler(model, limits)
+        self._handler = TaskHandler(model, limits)
 
     async def start(self):
         pass
@@ -150,7 +150,7 @@ class InlineWorkers:
         pass
 
     async def do(self, task):
-        return self._workshop.do(task)
+        return self._handler.do(task)
 
 
 def scripted_service(script=Script(), model=None, on_limit="report", isolated=False, engine=None, **limits):

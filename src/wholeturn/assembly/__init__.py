@@ -12,6 +12,7 @@ from typing import Any
 
 from wholeturn.assembly.flags import from_keywords
 from wholeturn.assembly.settings import Settings, read_settings
+from wholeturn.core.link import Caller
 from wholeturn.engines import Engine
 from wholeturn.engines.llama import LlamaLaunch
 from wholeturn.engines.local import LocalEngine, LocalOptions
@@ -21,7 +22,6 @@ from wholeturn.grammar.guide import Compiler
 from wholeturn.model.gguf import gguf_file
 from wholeturn.model.loading import Model, load_model
 from wholeturn.service import Service
-from wholeturn.service.link import Caller
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.sharing import SharedEngine, SharedLedger, SharedServer
 
@@ -87,7 +87,7 @@ def engine_for(
         if supervisor:
             return SharedEngine(supervisor), None
         return LocalEngine(source, model.vocabulary, target, limits), None
-    from wholeturn.engines.remote.supervisor import RemoteEngine  # only these engines need aiohttp
+    from wholeturn.engines.remote import RemoteEngine  # only these engines need aiohttp
 
     compiler = Compiler(model.vocabulary, limits.grammar_cache_entries)
     if supervisor:

@@ -15,9 +15,9 @@ from wholeturn.assembly.values import count, flag_name, take
 from wholeturn.core.errors import SetupError
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.urls import api_base
+from wholeturn.engines.http import Upstream
 from wholeturn.engines.llama import HOW_TO_INSTALL, PROGRAM, LlamaLaunch
 from wholeturn.engines.local import LocalOptions
-from wholeturn.engines.remote import Upstream
 from wholeturn.engines.vllm import VllmLaunch
 from wholeturn.model.gguf import is_gguf
 

@@ -20,15 +20,15 @@ from wholeturn.cli.lifetime import HttpServer
 from wholeturn.cli.listening import server_config
 from wholeturn.core import heap, logs
 from wholeturn.core.errors import SetupError
+from wholeturn.core.link import Caller
 from wholeturn.model.loading import Model
-from wholeturn.service.link import Caller
 from wholeturn.service.metrics import Metrics
 
 METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it when it is imported
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
+class FrontEndConfig:
     settings: Settings
     model: Model
     http: HttpOptions
@@ -38,7 +38,7 @@ class Orders:
 
 async def _serve(supervisor: Caller, listener: socket.socket) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (asked := asyncio.Event()).set)
-    orders: Orders = await supervisor.ask("orders")
+    orders: FrontEndConfig = await supervisor.ask("orders")
     logs.configure(orders.log_level)
     settings = orders.settings
     metrics = Metrics(settings.names[0], os.environ[METRICS_FOLDER])

@@ -21,7 +21,7 @@ _Result = TypeVar("_Result")
 _PROGRESS_EVERY_S = 15.0
 
 
-class Door:
+class LoadingApp:
     """The app that uvicorn holds, from before there is a service."""
 
     def __init__(self) -> None:

@@ -18,9 +18,9 @@ from wholeturn.assembly.flags import from_command_line
 from wholeturn.assembly.groups import AppFlags, EngineFlags, ListenFlags, ModelFlags
 from wholeturn.assembly.settings import Settings, read_settings, take_app_flags, take_http_options
 from wholeturn.assembly.values import flag_name, take
-from wholeturn.cli.front_ends import supervise
-from wholeturn.cli.lifetime import Door, HttpServer, Signals, in_daemon_thread, progress
+from wholeturn.cli.lifetime import HttpServer, LoadingApp, Signals, in_daemon_thread, progress
 from wholeturn.cli.listening import Listener, listening, server_config
+from wholeturn.cli.supervisor import supervise
 from wholeturn.core import heap, logs
 from wholeturn.core.http import StoreOptions
 from wholeturn.core.limits import Limits
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     http, settings = take_http_options(args.options, app), read_settings(args.options)
     if isinstance(listen.hf_token, str):
         os.environ["HF_TOKEN"] = listen.hf_token  # for our own downloads and the engine's alike
-    door = Door()
+    door = LoadingApp()
     config = server_config(door, listen, settings.limits)
     with (
         listening(listen) as listener,
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _serve(
-    settings: Settings, http: HttpOptions, door: Door, server: HttpServer, listener: Listener
+    settings: Settings, http: HttpOptions, door: LoadingApp, server: HttpServer, listener: Listener
 ) -> None:
     service: Service | None = None
 

@@ -27,8 +27,8 @@ from wholeturn.service.tasks import (
 )
 
 # The memory of a checker or a compiled constraint for each byte of its pickle: rough, high guesses.
-_BYTES_A_BYTE, _BYTES_A_TOOL, _BYTES_AN_ENTRY = 16, 8 * 1024, 128 * 1024
-_TOOLS_A_BATCH = 16  # long lists take turns at the workers, and what a caller leaves behind is kept
+_BYTES_PER_PICKLED_BYTE, _BYTES_PER_TOOL, _BYTES_PER_ENTRY = 16, 8 * 1024, 128 * 1024
+_TOOLS_PER_BATCH = 16  # long lists take turns at the workers, and what a caller leaves behind is kept
 _HEAVY_CPU_S, _TOOL_CPU_S = 0.1, 0.02  # many light tools do not make a heavy contract
 _TOKEN_ALLOWANCE_S = 0.0005  # about ten times the usual
 _SLOW_OVERRUN_S, _MAX_OVERRUN_S = 0.05, 5.0
@@ -65,7 +65,7 @@ class _KeptTool:
 
     @property
     def size_bytes(self) -> int:
-        return len(self.packed.pickled) * _BYTES_A_BYTE + _BYTES_A_TOOL
+        return len(self.packed.pickled) * _BYTES_PER_PICKLED_BYTE + _BYTES_PER_TOOL
 
 
 @dataclass(slots=True)
@@ -124,7 +124,7 @@ class ConstraintCache:
         tools |= self._keep(result.admitted)
         compiled = result.compiled
         checkers = {name: tools[key].checker for name, key in result.tool_keys.items()}
-        size_bytes = len(pickle.dumps(compiled)) * _BYTES_A_BYTE + _BYTES_AN_ENTRY
+        size_bytes = len(pickle.dumps(compiled)) * _BYTES_PER_PICKLED_BYTE + _BYTES_PER_ENTRY
         entry = CacheEntry(
             key,
             param,
@@ -144,9 +144,9 @@ class ConstraintCache:
         while True:  # looked up each time, since another request may be admitting the same tools
             tools |= {key: kept for key in missing if (kept := self._tools.get(key))}
             missing = {key: tool for key, tool in missing.items() if key not in tools}
-            if len(missing) <= _TOOLS_A_BATCH:
+            if len(missing) <= _TOOLS_PER_BATCH:
                 return tools, len(missing)
-            batch = tuple(missing.pop(key) for key in list(missing)[:_TOOLS_A_BATCH])
+            batch = tuple(missing.pop(key) for key in list(missing)[:_TOOLS_PER_BATCH])
             admitted = await self._workers.do(
                 ToolBatch(replace(spec, tools=batch, tool_choice="auto"), limit_s)
             )

@@ -81,7 +81,7 @@ class ImageProcessor:
             limits.image_cache_bytes, lambda kept: min(kept.size_bytes, limits.image_cache_bytes)
         )
 
-    async def show(self, chat: Chat) -> PreparedImages:
+    async def prepare(self, chat: Chat) -> PreparedImages:
         """Past a limit it is the oldest images that give way, so that a long session can go on."""
         new, most = just_attached(chat), self._media.max_images
         too_many = f"the request is over the limit of {most} images (--limit-mm-per-prompt)"
@@ -109,17 +109,17 @@ class ImageProcessor:
     ) -> dict[int, _Expanded | RequestError]:
         """By each image's identity. The first `needed` must not fail."""
         outcomes: dict[int, _Expanded | RequestError] = {}
-        room_bytes = self._limits.image_cache_bytes
-        too_large = RequestError(f"the request's images take over {room_bytes:,} bytes (--image-cache-bytes)")
+        left_bytes = self._limits.image_cache_bytes
+        too_large = RequestError(f"the request's images take over {left_bytes:,} bytes (--image-cache-bytes)")
         queue = enumerate(images)
 
         async def work() -> None:
-            nonlocal room_bytes
+            nonlocal left_bytes
             for rank, image in queue:
                 try:
-                    expanded = await self._prepare(image) if room_bytes >= 0 else None
-                    room_bytes -= expanded.size_bytes if expanded else 0
-                    outcome = outcomes[id(image)] = expanded if expanded and room_bytes >= 0 else too_large
+                    expanded = await self._prepare(image) if left_bytes >= 0 else None
+                    left_bytes -= expanded.size_bytes if expanded else 0
+                    outcome = outcomes[id(image)] = expanded if expanded and left_bytes >= 0 else too_large
                 except RequestError as error:
                     outcome = outcomes[id(image)] = error
                 if rank < needed and isinstance(outcome, RequestError):

@@ -11,7 +11,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 
 from wholeturn.core.events import Failed, Finished
 from wholeturn.engines import EngineStatus
-from wholeturn.service.ledger import Load
+from wholeturn.service.shared_state import Load
 from wholeturn.turn.turn import Turn
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)

@@ -24,11 +24,11 @@ from wholeturn.engines import Engine, Repair
 from wholeturn.engines.threads import Offload, in_thread
 from wholeturn.grammar.guide import Compiler
 from wholeturn.planning.plan import Plan
-from wholeturn.service.blame import Trait
 from wholeturn.service.constraint_cache import CacheEntry
-from wholeturn.service.ledger import Ledger
 from wholeturn.service.metrics import Metrics
+from wholeturn.service.quarantine import Fingerprint
 from wholeturn.service.reply import Reply
+from wholeturn.service.shared_state import Ledger
 from wholeturn.service.tasks import time_limit_s
 from wholeturn.turn.turn import Turn
 
@@ -46,7 +46,7 @@ _BUSY_STRIDE, _BUSY_CHOICES = 4, 128
 class Choice:
     plan: Plan
     entry: CacheEntry
-    traits: tuple[Trait, ...]
+    fingerprints: tuple[Fingerprint, ...]
     reply: Reply
     index: int
     nonce: str
@@ -115,7 +115,7 @@ class Runner:
             if stalled and all_silent:
                 logger.error("The engine has stalled: restarting it")
                 for choice in stalled:
-                    self._ledger.blame(choice.traits, status.restarts)
+                    self._ledger.blame(choice.fingerprints, status.restarts)
                 self._engine_heard = now
                 self._engine.restart()
 
@@ -140,7 +140,7 @@ class Runner:
             self._emit(choice, await self._work(choice, turn.begin))
             while not turn.done:
                 await self._run_job(choice, turn)
-            self._ledger.acquit(choice.traits)
+            self._ledger.clear(choice.fingerprints)
             if turn.illegal_tokens > self._limits.max_faults and choice.plan.rules.grammar:
                 self._compiler.forget(choice.plan.rules.grammar)  # a worn-out lexer refuses good tokens too
         finally:
@@ -178,7 +178,7 @@ class Runner:
             self._emit(choice, turn.recover(fault))
         except EngineUnavailable:
             if status.healthy:
-                self._ledger.blame(choice.traits, status.restarts)
+                self._ledger.blame(choice.fingerprints, status.restarts)
             raise
 
     async def _listen(self, choice: Choice, turn: Turn, steps: AsyncIterator[Step]) -> None:

@@ -22,14 +22,14 @@ from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt
 from wholeturn.planning.schema_prompt import add_schema_to_prompt
 from wholeturn.planning.tool_admission import ConstraintSpec
-from wholeturn.service.blame import Trait, traits_of
 from wholeturn.service.checks import check_request, check_token_ids
 from wholeturn.service.constraint_cache import CacheEntry, ConstraintCache
 from wholeturn.service.image_processor import ImageProcessor
-from wholeturn.service.ledger import Books, Ledger, Load, LocalLedger
 from wholeturn.service.metrics import Metrics
+from wholeturn.service.quarantine import Fingerprint, fingerprints_of
 from wholeturn.service.reply import Reply
 from wholeturn.service.runner import Choice, Runner
+from wholeturn.service.shared_state import Books, Ledger, Load, LocalLedger
 from wholeturn.service.tasks import CheckTask, WorkerLost, Workers, time_limit_s
 from wholeturn.service.workers import WorkerPool
 
@@ -165,11 +165,13 @@ class Service:
                 request, self.model, entry.compiled, prompt, self.max_model_len, on_limit, adapter, policy
             )
             plan.check_budget()
-            traits = traits_of(plan, entry.param, entry.key)
-            await self._refuse_suspects(traits)
-            return self._launch(plan, entry, traits, arrived)
+            fingerprints = fingerprints_of(plan, entry.param, entry.key)
+            await self._refuse_suspects(fingerprints)
+            return self._launch(plan, entry, fingerprints, arrived)
 
-    def _launch(self, plan: Plan, entry: CacheEntry, traits: tuple[Trait, ...], arrived: float) -> Reply:
+    def _launch(
+        self, plan: Plan, entry: CacheEntry, fingerprints: tuple[Fingerprint, ...], arrived: float
+    ) -> Reply:
         if self._runner is None:
             raise EngineUnavailable("The server is shutting down")
         request, prompt = plan.request, plan.prompt
@@ -181,7 +183,7 @@ class Service:
         )
         reply = Reply(request.model or self._names[0], prompt.length, request.n, warnings)
         for index in range(request.n):
-            self._runner.launch(Choice(plan, entry, traits, reply, index, self._new_nonce(), arrived))
+            self._runner.launch(Choice(plan, entry, fingerprints, reply, index, self._new_nonce(), arrived))
         return reply
 
     async def tokenize(self, request: Request) -> tuple[int, ...]:
@@ -254,13 +256,13 @@ class Service:
     def _report_load(self) -> None:
         self._ledger.report(self._load())
 
-    async def _refuse_suspects(self, traits: tuple[Trait, ...]) -> None:
-        if trait := await self._ledger.accuse(traits):
-            subject = f"This {trait.param}" if trait.param else "This request"
+    async def _refuse_suspects(self, fingerprints: tuple[Fingerprint, ...]) -> None:
+        if fingerprint := await self._ledger.quarantined(fingerprints):
+            subject = f"This {fingerprint.param}" if fingerprint.param else "This request"
             raise RequestError(
                 f"{subject} is refused: it was in use each of the last {self.limits.max_crashes} times "
                 "that the engine crashed (--max-crashes)",
-                trait.param,
+                fingerprint.param,
             )
 
     async def _prepare(self, request: Request, policy: Policy) -> tuple[CacheEntry, Prompt]:
@@ -270,9 +272,9 @@ class Service:
         chat = request.prompt
         if placeholder is None or not (isinstance(chat, Chat) and any(m.images for m in chat.messages)):
             return entry, await self._render(request, left_out)
-        shown = await self._images.show(chat)
-        return entry, shown.expand(
-            await self._render(replace(request, prompt=shown.chat), left_out), placeholder
+        prepared_images = await self._images.prepare(chat)
+        return entry, prepared_images.expand(
+            await self._render(replace(request, prompt=prepared_images.chat), left_out), placeholder
         )
 
     async def _render(self, request: Request, left_out: set[str]) -> Prompt:

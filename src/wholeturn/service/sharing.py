@@ -8,14 +8,14 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from wholeturn.core.job import ImageFile, Job, Step
+from wholeturn.core.link import Caller
 from wholeturn.engines import Engine, EngineInfo, EngineStatus
-from wholeturn.engines.remote import Upstream
-from wholeturn.service.blame import Trait
-from wholeturn.service.ledger import Load, LocalLedger
-from wholeturn.service.link import Caller
+from wholeturn.engines.http import Upstream
+from wholeturn.service.quarantine import Fingerprint
+from wholeturn.service.shared_state import Load, LocalLedger
 
 _STATUS_POLL_S = 0.05
-_LEDGER = ("report", "admit", "total", "blame", "acquit", "accuse", "silence_s")
+_LEDGER = ("report", "admit", "total", "blame", "clear", "quarantined", "silence_s")
 
 
 def shared_functions(
@@ -64,15 +64,15 @@ class SharedLedger:
     async def total(self) -> Load:
         return Load(*await self._supervisor.ask("total"))
 
-    def blame(self, traits: tuple[Trait, ...], crash: int) -> None:
-        self._supervisor.tell("blame", traits, crash)
+    def blame(self, fingerprints: tuple[Fingerprint, ...], crash: int) -> None:
+        self._supervisor.tell("blame", fingerprints, crash)
 
-    def acquit(self, traits: tuple[Trait, ...]) -> None:
-        self._supervisor.tell("acquit", traits)
+    def clear(self, fingerprints: tuple[Fingerprint, ...]) -> None:
+        self._supervisor.tell("clear", fingerprints)
 
-    async def accuse(self, traits: tuple[Trait, ...]) -> Trait | None:
-        trait: Trait | None = await self._supervisor.ask("accuse", traits)
-        return trait
+    async def quarantined(self, fingerprints: tuple[Fingerprint, ...]) -> Fingerprint | None:
+        fingerprint: Fingerprint | None = await self._supervisor.ask("quarantined", fingerprints)
+        return fingerprint
 
     async def silence_s(self, own_s: float) -> float:
         return float(await self._supervisor.ask("silence_s", own_s))

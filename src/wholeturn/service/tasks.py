@@ -25,7 +25,7 @@ from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt, render_prompt
 from wholeturn.planning.tool_admission import ConstraintSpec, admit_offered, admit_tools
 
-_TOOLS_A_TIMEOUT = 128  # each tool is a schema of its own, so a long list honestly needs longer
+_TOOLS_PER_TIMEOUT = 128  # each tool is a schema of its own, so a long list honestly needs longer
 _WORKERS_TOOL_BYTES = 4 << 20  # as pickles; they are ten times that in memory
 
 
@@ -105,7 +105,7 @@ def tool_key(tool: Tool, spec: ConstraintSpec) -> bytes:
 
 
 def time_limit_s(tools: int, limits: Limits) -> float:
-    return limits.prepare_timeout_s * max(-(-min(tools, limits.max_tools) // _TOOLS_A_TIMEOUT), 1)
+    return limits.prepare_timeout_s * max(-(-min(tools, limits.max_tools) // _TOOLS_PER_TIMEOUT), 1)
 
 
 class TaskHandler:

@@ -39,14 +39,14 @@ def _receive(stream: BinaryIO) -> tuple[bytes, float] | None:
     return stream.read(size), cpu_s
 
 
-def _serve(connection: socket.socket, workshop: TaskHandler, limits: Limits) -> None:
+def _serve(connection: socket.socket, handler: TaskHandler, limits: Limits) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     stream = connection.makefile("rb")
     while message := _receive(stream):
         task, cpu_s = message
         _allow_memory(limits.prepare_memory_bytes)
         signal.setitimer(signal.ITIMER_PROF, cpu_s)
-        answer = _answer(workshop, task)
+        answer = _answer(handler, task)
         signal.setitimer(signal.ITIMER_PROF, 0)
         connection.sendall(frame(answer))
 
@@ -59,9 +59,9 @@ def _allow_memory(more_bytes: int) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (cap if inherited < 0 else min(cap, inherited), inherited))
 
 
-def _answer(workshop: TaskHandler, task: bytes) -> bytes:
+def _answer(handler: TaskHandler, task: bytes) -> bytes:
     try:
-        return pickle.dumps(workshop.do(pickle.loads(task)))
+        return pickle.dumps(handler.do(pickle.loads(task)))
     except WholeturnError as error:
         return pickle.dumps(error)
     except RecursionError:
@@ -73,18 +73,18 @@ def _answer(workshop: TaskHandler, task: bytes) -> bytes:
         return pickle.dumps(WholeturnError(f"Preparing the request failed: {type(error).__name__}"))
 
 
-def _fork(descriptor: int, control: socket.socket, workshop: TaskHandler, limits: Limits) -> int:
+def _fork(descriptor: int, control: socket.socket, handler: TaskHandler, limits: Limits) -> int:
     with socket.socket(fileno=descriptor) as connection:
         if pid := os.fork():
             return pid
         try:
             control.close()
-            _serve(connection, workshop, limits)
+            _serve(connection, handler, limits)
         finally:
             os._exit(1)
 
 
-def _bury(pid: int) -> int:
+def _reap(pid: int) -> int:
     """A worker is reaped only here, so until then its id cannot be another process's."""
     os.kill(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -97,18 +97,18 @@ def main(descriptor: int) -> None:
     if (message := _receive(control.makefile("rb"))) is None:
         return
     model, limits = pickle.loads(message[0])
-    workshop = TaskHandler(model, limits)
+    handler = TaskHandler(model, limits)
     # Whatever loads on first use should load once, here. The first prompt also makes their shared cache.
     _answer(
-        workshop, pickle.dumps(CompileTask(ConstraintSpec(True, Constraint("json", {"type": "object"})), {}))
+        handler, pickle.dumps(CompileTask(ConstraintSpec(True, Constraint("json", {"type": "object"})), {}))
     )
-    _answer(workshop, pickle.dumps(Request("", Chat((Message("user", "Hello"),)))))
+    _answer(handler, pickle.dumps(Request("", Chat((Message("user", "Hello"),)))))
     heap.settle()
     try:
         control.sendall(NUMBER.pack(0))
         while (order := socket.recv_fds(control, NUMBER.size, 1))[0]:
             (pid,), descriptors = NUMBER.unpack(order[0]), order[1]
-            result = _bury(pid) if pid else _fork(descriptors[0], control, workshop, limits)
+            result = _reap(pid) if pid else _fork(descriptors[0], control, handler, limits)
             control.sendall(NUMBER.pack(result))
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)  # the front end is gone, so its workers go too

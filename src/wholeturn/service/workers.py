@@ -19,7 +19,7 @@ from wholeturn.core.errors import Overloaded, WholeturnError
 from wholeturn.core.limits import MIB, Limits
 from wholeturn.core.request import ImageInput, Request
 from wholeturn.model.loading import Model
-from wholeturn.service.forker import Forker, Worker
+from wholeturn.service.fork_server import ForkServer, Worker
 from wholeturn.service.tasks import (
     CompileTask,
     PreparationFailed,
@@ -36,7 +36,7 @@ _Result = TypeVar("_Result")
 # Generous guesses at a task's CPU time, and the guesses at which the next lane begins.
 _TASK_S, _MIB_S, _NEW_TOOL_S = 0.2, 2.0, 0.025
 _LANE_BOUNDS_S = (0.3, 1.0, 4.0)
-_TASKS_A_WORKER = 2000  # then it is replaced, so that nothing it leaks can add up
+_TASKS_PER_WORKER = 2000  # then it is replaced, so that nothing it leaks can add up
 _TRIES = 3
 _GRACE_S = 0.05  # for an abandoned task to end by itself, which saves its worker
 _CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL)
@@ -50,9 +50,9 @@ class _Lane:
 
 
 class WorkerPool:
-    def __init__(self, model: Model, limits: Limits, forker: Forker | None = None) -> None:
+    def __init__(self, model: Model, limits: Limits, fork_server: ForkServer | None = None) -> None:
         self._limits = limits
-        self._forker = forker or Forker(model, limits)
+        self._fork_server = fork_server or ForkServer(model, limits)
         self._for_prompts, self._for_images, self._for_schemas = (
             [
                 _Lane(asyncio.Semaphore(limits.prepare_workers), keeps_workers=size < len(_LANE_BOUNDS_S))
@@ -60,17 +60,17 @@ class WorkerPool:
             ]
             for _ in range(3)
         )
-        self._chores: set[asyncio.Task[Any]] = set()
+        self._background_tasks: set[asyncio.Task[Any]] = set()
 
     async def start(self) -> None:
-        await self._forker.start()
+        await self._fork_server.start()
 
     async def stop(self) -> None:
-        await self._forker.stop()
+        await self._fork_server.stop()
         for lane in (*self._for_prompts, *self._for_images, *self._for_schemas):
             self._dismiss_idle(lane)
-        while self._chores:
-            await asyncio.wait(self._chores)
+        while self._background_tasks:
+            await asyncio.wait(self._background_tasks)
 
     async def do(self, task: Task) -> Any:
         payload = pickle.dumps(task)
@@ -127,7 +127,7 @@ class WorkerPool:
                 "No worker was free to prepare the request in time (--queue-timeout-s)"
             ) from None
         abandoned = asyncio.get_running_loop().create_future()
-        asking = self._chore(self._ask(lane, task, cpu_s, wall_s, abandoned))
+        asking = self._background(self._ask(lane, task, cpu_s, wall_s, abandoned))
         asking.add_done_callback(lambda _: lane.places.release())  # only once the worker is free or gone
         try:
             return await asyncio.shield(asking)
@@ -137,33 +137,33 @@ class WorkerPool:
     async def _ask(
         self, lane: _Lane, task: bytes, cpu_s: float, wall_s: float, abandoned: asyncio.Future[None]
     ) -> bytes | int | None:
-        worker = lane.idle.pop() if lane.idle else await self._forker.fork()
-        answering = self._chore(worker.ask(task, cpu_s))
+        worker = lane.idle.pop() if lane.idle else await self._fork_server.fork()
+        answering = self._background(worker.ask(task, cpu_s))
         either: list[asyncio.Future[Any]] = [answering, abandoned]
         await asyncio.wait(either, timeout=wall_s, return_when=asyncio.FIRST_COMPLETED)
         if not answering.done():
             await asyncio.wait([answering], timeout=_GRACE_S)
         if not answering.done():
-            await self._forker.bury(worker)
+            await self._fork_server.reap(worker)
             return None
         if (answer := answering.result()) is None:
-            return await self._forker.bury(worker)
-        if lane.keeps_workers and worker.tasks < _TASKS_A_WORKER:
+            return await self._fork_server.reap(worker)
+        if lane.keeps_workers and worker.tasks < _TASKS_PER_WORKER:
             lane.idle.append(worker)
         else:
-            self._chore(self._forker.bury(worker))
+            self._background(self._fork_server.reap(worker))
         return answer
 
     def _dismiss_idle(self, lane: _Lane) -> None:
         while lane.idle:
-            self._chore(self._forker.bury(lane.idle.pop()))
+            self._background(self._fork_server.reap(lane.idle.pop()))
 
-    def _chore(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+    def _background(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
         """A task that runs to its end, whether or not anyone still waits for it."""
-        self._chores.add(chore := asyncio.create_task(work))
-        chore.add_done_callback(self._chores.remove)
-        chore.add_done_callback(lambda _: chore.cancelled() or chore.exception())
-        return chore
+        self._background_tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._background_tasks.remove)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
 
 
 def _describe(code: int | None) -> str:

@@ -21,7 +21,7 @@ from wholeturn.engines.local.models.load import load_network  # noqa: E402
 from wholeturn.engines.local.models.native import NativeNetwork  # noqa: E402
 from wholeturn.engines.local.models.paged import PagedNetwork  # noqa: E402
 from wholeturn.engines.local.models.pretrained import choose_device, choose_network  # noqa: E402
-from wholeturn.engines.local.models.stock import StockNetwork  # noqa: E402
+from wholeturn.engines.local.models.transformers_network import TransformersNetwork  # noqa: E402
 from wholeturn.engines.local.network import Readout, Span  # noqa: E402
 
 VOCABULARY = 203  # not a whole number of panels
@@ -80,9 +80,9 @@ MODELS = {
     "phi3": (PagedNetwork, "phi3", {}),
     "mixtral": (PagedNetwork, "mixtral", EXPERTS),
     "gpt-oss": (PagedNetwork, "gpt_oss", EXPERTS | {"sliding_window": 20, "rope_parameters": YARN_ROPE}),
-    "bloom": (StockNetwork, "bloom", {}),
-    "lfm2": (StockNetwork, "lfm2", {"layer_types": ["conv", "full_attention"]}),
-    "mamba": (StockNetwork, "mamba", {}),
+    "bloom": (TransformersNetwork, "bloom", {}),
+    "lfm2": (TransformersNetwork, "lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "mamba": (TransformersNetwork, "mamba", {}),
 }
 
 
@@ -199,7 +199,7 @@ def test_rounded_weights_stay_close_on_each_network(name, model_impl):
     for bits in ("int8", "int4"):
         options = LocalOptions(quantization=bits, model_impl=model_impl)
         network = choose_network(model := make_model(name, torch.bfloat16), options)
-        assert network.paged == (MODELS[name][0] is not StockNetwork)
+        assert network.paged == (MODELS[name][0] is not TransformersNetwork)
         if name == "mixtral":  # no expert is left whole
             assert not any(weight.ndim == 3 for weight in model.parameters())
         errors[bits] = error(run(network, sequences, [9])[0], expected)

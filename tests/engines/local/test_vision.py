@@ -14,7 +14,7 @@ from wholeturn.engines.local import LocalOptions  # noqa: E402
 from wholeturn.engines.local.models.native import NativeNetwork  # noqa: E402
 from wholeturn.engines.local.models.paged import PagedNetwork  # noqa: E402
 from wholeturn.engines.local.models.pretrained import choose_network  # noqa: E402
-from wholeturn.engines.local.models.stock import StockNetwork  # noqa: E402
+from wholeturn.engines.local.models.transformers_network import TransformersNetwork  # noqa: E402
 from wholeturn.engines.local.models.vision import TransformersVision  # noqa: E402
 from wholeturn.engines.local.network import ImageSpan, Readout, Span  # noqa: E402
 
@@ -89,14 +89,14 @@ MODELS = {
         "mm_token_type_ids",
     ),
     "qwen3_vl": (
-        StockNetwork,
+        TransformersNetwork,
         {"rope_parameters": AXES},
         QWEN_EYE | {"deepstack_visual_indexes": [0]},
         {},
         patches,
         "mm_token_type_ids",
     ),
-    "qwen3_5": (StockNetwork, HYBRID, QWEN_EYE, {}, patches, "mm_token_type_ids"),
+    "qwen3_5": (TransformersNetwork, HYBRID, QWEN_EYE, {}, patches, "mm_token_type_ids"),
 }
 IMAGE = [OPEN, *[IMAGE] * 16, CLOSE]
 

@@ -23,15 +23,15 @@ class Panic(BaseException):
 
 
 @pytest.fixture(scope="module")
-def workshop():
-    yield (workshop := MaskerFactory(ModelSource(SMOLLM2)))
-    workshop.close()
+def factory():
+    yield (factory := MaskerFactory(ModelSource(SMOLLM2)))
+    factory.close()
 
 
 def order(lark="start: /[1-3]{3}/", banned=(), **changes):
     setup = wire.Setup(version("wholeturn"), "hf", wire.fingerprint(smollm2().vocabulary), 8, 5.0)
     rules = MaskRules(smollm2().end_ids, llguidance.LLMatcher.grammar_from_lark(lark), tuple(banned))
-    return wire.ORDER.dump_json(wire.Order(replace(setup, **changes), rules, 0)).decode()
+    return wire.MASK_REQUEST.dump_json(wire.MaskRequest(replace(setup, **changes), rules, 0)).decode()
 
 
 def ids(text):
@@ -44,8 +44,8 @@ def allowed(masker, words=2000):
     return allowed_tokens(rows[1]).tolist()
 
 
-def test_drafts_leave_no_trace_even_past_the_end(workshop):
-    masker, end = workshop.submit(order(banned=ids("1")), [5]).result(), smollm2().end_ids[0]
+def test_drafts_leave_no_trace_even_past_the_end(factory):
+    masker, end = factory.submit(order(banned=ids("1")), [5]).result(), smollm2().end_ids[0]
     assert masker.validate_tokens(ids("12")) == []
     assert masker.validate_tokens([*ids("212"), end, end]) == [*ids("212"), end]
     assert not masker.accept_tokens("r", [*ids("2"), -1])
@@ -56,10 +56,10 @@ def test_drafts_leave_no_trace_even_past_the_end(workshop):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_staying_ahead_of_vllm_never_changes_a_mask(workshop, seed):
+def test_staying_ahead_of_vllm_never_changes_a_mask(factory, seed):
     chance, lark = random.Random(seed), 'start: ("1" /[12]/ | "2" /[34]/ "5" | "3")+'
-    masker = workshop.submit(message := order(lark), [5]).result()
-    guide = compiler_for(smollm2()).guide(wire.ORDER.validate_json(message).rules)
+    masker = factory.submit(message := order(lark), [5]).result()
+    guide = compiler_for(smollm2()).guide(wire.MASK_REQUEST.validate_json(message).rules)
     for _ in range(30):
         drafts, ahead = ids("".join(chance.choices("12345", k=chance.randrange(4)))), guide.fork()
         valid = list(takewhile(guide.fork().advance, drafts))
@@ -75,11 +75,11 @@ def test_staying_ahead_of_vllm_never_changes_a_mask(workshop, seed):
 
 
 @pytest.mark.parametrize("method", ["mask", "advance", "rollback"])
-def test_a_panic_ends_the_request_and_never_reaches_vllms_loop(workshop, monkeypatch, method):
+def test_a_panic_ends_the_request_and_never_reaches_vllms_loop(factory, monkeypatch, method):
     def panic(*_):
         raise Panic
 
-    masker = workshop.submit(order(), [5]).result()
+    masker = factory.submit(order(), [5]).result()
     assert masker.accept_tokens("r", ids("1"))
     with monkeypatch.context() as patch:
         patch.setattr(Guide, method, panic)
@@ -87,24 +87,24 @@ def test_a_panic_ends_the_request_and_never_reaches_vllms_loop(workshop, monkeyp
         masker.validate_tokens(ids("2"))
         assert allowed(masker)
         if method == "mask":
-            assert wire.FAULT in str(workshop.submit(order(), [5]).exception())
+            assert wire.FAULT in str(factory.submit(order(), [5]).exception())
     assert not masker.accept_tokens("r", ids("1"))
 
 
-def test_a_slow_mask_ends_its_request_and_refuses_its_resume(workshop):
+def test_a_slow_mask_ends_its_request_and_refuses_its_resume(factory):
     slow = order("start: /[1-3]{4}/", step_timeout_s=-1.0)
-    masker = workshop.submit(slow, [5]).result()
+    masker = factory.submit(slow, [5]).result()
     assert masker.accept_tokens("r", ids("1")) and allowed(masker)
     assert not masker.accept_tokens("r", ids("1"))
-    assert wire.TOO_SLOW in str(workshop.submit(slow, [5]).exception())
-    assert workshop.submit(order(), [5]).exception() is None
+    assert wire.TOO_SLOW in str(factory.submit(slow, [5]).exception())
+    assert factory.submit(order(), [5]).exception() is None
 
 
 @pytest.mark.parametrize("changes", [{"release": "0"}, {"fingerprint": "0"}, {"tokenizer_mode": "mistral"}])
-def test_another_release_or_tokenizer_is_refused(workshop, changes):
-    assert wire.MISMATCH in str(workshop.submit(order(**changes), [5]).exception())
+def test_another_release_or_tokenizer_is_refused(factory, changes):
+    assert wire.MISMATCH in str(factory.submit(order(**changes), [5]).exception())
 
 
 @pytest.mark.parametrize("message", ["", "{}", 7, ["a"]])
-def test_a_message_that_is_not_ours_is_refused(workshop, message):
-    assert wire.MISMATCH in str(workshop.submit(message, [5]).exception())
+def test_a_message_that_is_not_ours_is_refused(factory, message):
+    assert wire.MISMATCH in str(factory.submit(message, [5]).exception())

@@ -27,5 +27,5 @@ class LlamaLaunch:
         ours = ("--host", socket_path, "--metrics", "--no-webui", "--chat-template", "chatml")
         return [self.program, "--model", self.file, *self.arguments, *ours]
 
-    def plainer(self) -> None:
+    def without_hook(self) -> None:
         return None

@@ -20,10 +20,10 @@ from wholeturn.core.errors import RequestError
 from wholeturn.core.job import ImageFile, Job, MaskRules, Step, TokenScore
 from wholeturn.core.request import Sampling
 from wholeturn.engines import BAN, EngineInfo
+from wholeturn.engines.http.client import HandshakeContext, check_vocabulary
+from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
 from wholeturn.engines.llama.characters import Characters
-from wholeturn.engines.llama.room import Room
-from wholeturn.engines.remote.client import Visit, check_vocabulary
-from wholeturn.engines.remote.connection import UNREADABLE, Mismatch, ServerError
+from wholeturn.engines.llama.kv_semaphore import KvSemaphore
 
 logger = logging.getLogger(__name__)
 
@@ -43,29 +43,29 @@ class LlamaClient:
     max_listed = _MAX_INT32
     max_alternatives = 20
 
-    def __init__(self, visit: Visit, properties: dict[str, Any]) -> None:
-        context, slots = properties["default_generation_settings"]["n_ctx"], properties["total_slots"]
-        self.info = EngineInfo(int(context) - 1, int(slots))  # it never fills the last place
-        self._http = visit.http
-        self._vocabulary = visit.tokenizer.vocabulary
+    def __init__(self, context: HandshakeContext, properties: dict[str, Any]) -> None:
+        n_ctx, slots = properties["default_generation_settings"]["n_ctx"], properties["total_slots"]
+        self.info = EngineInfo(int(n_ctx) - 1, int(slots))  # it never fills the last place
+        self._http = context.http
+        self._vocabulary = context.tokenizer.vocabulary
         self._characters = Characters(self._vocabulary)
-        self._room = Room(self.info.max_model_len)
+        self._kv_tokens = KvSemaphore(self.info.max_model_len)
 
     @staticmethod
     def recognises(card: dict[str, Any]) -> bool:
         return card.get("owned_by") == "llamacpp"
 
     @classmethod
-    async def greet(cls, visit: Visit, cards: list[dict[str, Any]]) -> Self:
-        client = cls(visit, await visit.http.json("/props"))
+    async def handshake(cls, context: HandshakeContext, cards: list[dict[str, Any]]) -> Self:
+        client = cls(context, await context.http.json("/props"))
         words = client._vocabulary
         if (size := cards[0]["meta"]["n_vocab"]) < len(words.token_bytes):
             raise Mismatch(
                 f"its vocabulary is not the front end's: it has {size} tokens, and the front end "
                 f"{len(words.token_bytes)}. Give both the same model"
             )
-        await check_vocabulary(visit.tokenizer, client._decode)
-        if (await visit.http.json("/tokenize", {"content": _SAMPLE}))["tokens"] != words.encoder(_SAMPLE):
+        await check_vocabulary(context.tokenizer, client._decode)
+        if (await context.http.json("/tokenize", {"content": _SAMPLE}))["tokens"] != words.encoder(_SAMPLE):
             logger.warning(
                 "llama-server splits text into other tokens than the front end does. If the front end read "
                 "a GGUF file, give --tokenizer the model that the file was made from"
@@ -76,19 +76,19 @@ class LlamaClient:
         return client
 
     async def complete(self, job: Job) -> AsyncGenerator[Step, None]:
-        shared, sent = self._room.shared, False
+        shared, sent = self._kv_tokens.shared, False
         if shared:
             job = replace(job, max_new_tokens=min(job.max_new_tokens, _SHARED_RUN_TOKENS))
         try:
             tokens = len(job.prompt) + len(job.generated) + job.max_new_tokens
-            async with self._room.holding(tokens), aclosing(self._run(job)) as steps:
+            async with self._kv_tokens.holding(tokens), aclosing(self._run(job)) as steps:
                 async for step in steps:
                     sent = True
                     yield step
         except ServerError as error:
             if shared or _OVERFLOW not in str(error):
                 raise
-            self._room.shared = True
+            self._kv_tokens.shared = True
             if not sent:  # otherwise the job goes on from where it stands
                 async with aclosing(self.complete(job)) as steps:
                     async for step in steps:

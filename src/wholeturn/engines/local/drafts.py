@@ -16,7 +16,7 @@ _WINDOW_BYTES = 1 << 16  # how far back a match is looked for
 _TOKEN_BYTES = 20  # enough text to tell its first token
 _NOT_TEXT = b"\xff"
 _FEW_TOKENS = 1024  # a mask this small may be the ways to spell one text
-_FROM_GRAMMAR, _FROM_KEYS, _FROM_HABIT = 0, -1, None
+_FROM_GRAMMAR, _FROM_KEYS, _FROM_NGRAMS = 0, -1, None
 # How often a guess is right before a job has a record of its own, by kind: from the grammar, then
 # from a match of one token, of two, and so on, and last from the keys of the schema.
 _PRIOR_RATES = (0.9, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
@@ -24,7 +24,7 @@ _UNUSUAL = re.compile(rb"[\\\t\r\n]|  ")
 _OPENS_VALUE = re.compile(rb'"?:? ?"')
 _ENDS_PHRASE = re.compile(rb"[,.:?]( [^\"]|\Z)")
 _PRIOR_WEIGHT = 4.0
-_HABIT_ODDS = 0.5  # the grammar says what the text will be, but a habit says how the model cuts it
+_NGRAM_ODDS = 0.5  # the grammar says what the text will be, but a habit says how the model cuts it
 _LONGEST_MATCH = len(_PRIOR_RATES) - 2
 
 
@@ -66,7 +66,7 @@ class Drafter:
     def learn(self, before: Sequence[int], allowed: TokenIds | None, guess: Guess | None, token: int) -> None:
         """The model chose `token`, after the tokens `before`."""
         self._ngrams.record(before, allowed, token)
-        if guess and guess.kind is not _FROM_HABIT:
+        if guess and guess.kind is not _FROM_NGRAMS:
             self._right[guess.kind] += guess.token == token
             self._tried[guess.kind] += 1
 
@@ -77,11 +77,11 @@ class Drafter:
             or self._from_grammar(ahead, allowed)
             or self._from_text(ahead, allowed)
         )
-        habit = self._ngrams.likeliest([*self._recent, *ahead[-CONTEXT_TOKENS:]], allowed)
-        if habit and (
-            guess is None or habit[1] > guess.chance * (_HABIT_ODDS if guess.kind == _FROM_GRAMMAR else 1)
+        ngram = self._ngrams.likeliest([*self._recent, *ahead[-CONTEXT_TOKENS:]], allowed)
+        if ngram and (
+            guess is None or ngram[1] > guess.chance * (_NGRAM_ODDS if guess.kind == _FROM_GRAMMAR else 1)
         ):
-            return Guess(habit[0], _FROM_HABIT, habit[1])
+            return Guess(ngram[0], _FROM_NGRAMS, ngram[1])
         return guess
 
     def _from_keys(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:

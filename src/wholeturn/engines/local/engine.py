@@ -69,7 +69,7 @@ class _Child:
                 os.kill(self.process.pid, signal.SIGKILL)
         self._writer.transport.abort()
 
-    async def bury(self) -> str:
+    async def reap(self) -> str:
         """Make sure that it is gone, and say how it went."""
         self.kill()
         status = await self.process.wait()
@@ -152,7 +152,7 @@ class LocalEngine:
             supervisor.cancel()
             await asyncio.wait([supervisor])
         if child:
-            await child.bury()
+            await child.reap()
 
     def restart(self) -> None:
         if child := self._child:
@@ -210,13 +210,13 @@ class LocalEngine:
                 answer = await messages.receive(child.reader)
             except (EOFError, OSError):
                 raise SetupError(
-                    f"the engine's process ended while loading the model ({await child.bury()}); "
+                    f"the engine's process ended while loading the model ({await child.reap()}); "
                     "its own messages are above, and being killed usually means too little memory"
                 ) from None
             if isinstance(answer, SetupError):
                 raise answer
         except BaseException:
-            await child.bury()
+            await child.reap()
             raise
         return child, answer
 
@@ -232,7 +232,7 @@ class LocalEngine:
             except (EOFError, OSError):
                 self._fail_all("the engine died, and is restarting")
             finally:
-                cause = await child.bury()
+                cause = await child.reap()
             logger.error("the engine's process ended (%s); restarting it", cause)
             delay_s = backoff.delay_s(time.monotonic() - started_s)
             while self._child is None:

@@ -20,7 +20,7 @@ _MAX_FORCED_TOKENS = 1024  # then the chain stops, so that the time for one stay
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class Position:
     """One position. The links after it hold only if its token turns out to be `expected`."""
 
     forced: int | None = None
@@ -42,29 +42,29 @@ class Lookahead:
         self._guide: Guide | None = None  # takes only what is certain, so it never has to go back
         self._length = len(job.generated)
 
-    def chain(self, taken: Sequence[int], room: int, step_worth: float) -> list[Link]:
-        """Up to `room` links, after the tokens `taken` since the last call.
+    def chain(self, taken: Sequence[int], tokens_left: int, step_worth: float) -> list[Position]:
+        """Up to `tokens_left` links, after the tokens `taken` since the last call.
 
         `step_worth` is how many tokens fed in vain cost as much as this job's share of one more step.
         """
         self._catch_up(taken)
         guide = self._guide
-        links: list[Link] = []
+        positions: list[Position] = []
         ahead: list[int] = []
         chance, guesses = 1.0, 0
         forced = _forced(guide)
         try:
-            while len(links) < min(room, _MAX_FORCED_TOKENS) and not self._has_ended(ahead):
+            while len(positions) < min(tokens_left, _MAX_FORCED_TOKENS) and not self._has_ended(ahead):
                 if forced:
-                    forced = forced[: room - len(links)]
+                    forced = forced[: tokens_left - len(positions)]
                     _advance(guide, forced)
                     ahead += forced
-                    links += [Link(forced=token) for token in forced]
+                    positions += [Position(forced=token) for token in forced]
                     forced = _forced(guide)
                     continue
                 allowed = allowed_tokens(guide.mask()) if guide else None
                 guess = self._drafter.guess(ahead, allowed) if self._drafter else None
-                links.append(Link(allowed=allowed, guess=guess, decisive=self._is_decisive(allowed)))
+                positions.append(Position(allowed=allowed, guess=guess, decisive=self._is_decisive(allowed)))
                 if guess is None or guesses == _MAX_GUESSES:
                     break
                 chance *= guess.chance
@@ -78,12 +78,12 @@ class Lookahead:
                 forced = _forced(guide)
                 if affordable < 1 + len(forced):
                     break
-                links[-1] = replace(links[-1], fed=True)
+                positions[-1] = replace(positions[-1], fed=True)
                 guesses += 1
         except GenerationFault:
-            if not links:  # a fault further on counts only if the job gets there
+            if not positions:  # a fault further on counts only if the job gets there
                 raise
-        return links
+        return positions
 
     def _is_decisive(self, allowed: TokenIds | None) -> bool:
         if allowed is None or len(allowed) > _FEW_IDS:

@@ -14,7 +14,7 @@ CONTEXT_TOKENS = 3
 _WORD, _NUMBER = -1, -2  # stand for all the tokens that are not remembered
 _MAX_CONTEXTS = 1 << 14  # then it starts afresh
 _DOUBT = 0.7  # as if the model had done something else this many times
-_RIVALS = 6
+_FOLLOWERS_KEPT = 6
 
 
 class NgramProposer:
@@ -30,7 +30,7 @@ class NgramProposer:
         for context in self._contexts(before, allowed):
             counts = Counter(self._counts.get(context))  # a copy, since another thread may be reading
             counts[self._shape(token)] += 1
-            self._counts[context] = Counter(dict(counts.most_common(_RIVALS)))
+            self._counts[context] = Counter(dict(counts.most_common(_FOLLOWERS_KEPT)))
 
     def likeliest(self, before: Sequence[int], allowed: TokenIds | None) -> tuple[int, float] | None:
         """A token and its chance, from the most exact context that has been met."""

@@ -281,7 +281,7 @@ class Scheduler:
         compiling = sequence.chained_at is None
         taken = [] if compiling else sequence.tokens[sequence.chained_at :]
         sequence.chained_at = len(sequence.tokens)
-        arguments = (taken, sequence.room, _STEP_COST_TOKENS / len(self._running))
+        arguments = (taken, sequence.tokens_left, _STEP_COST_TOKENS / len(self._running))
         if sequence.job.rules.needs_masks:
             # The trial compile had the first limit on an idle core; this one competes with the model.
             timeout_s = 2 * self._limits.prepare_timeout_s if compiling else self._limits.step_timeout_s

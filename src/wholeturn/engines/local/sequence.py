@@ -9,14 +9,14 @@ from operator import attrgetter
 from wholeturn.core.job import Job, PlacedImage, Step, TokenScore
 from wholeturn.engines.local.blocks import chain_digest
 from wholeturn.engines.local.drafts import Drafter
-from wholeturn.engines.local.lookahead import Link, Lookahead
+from wholeturn.engines.local.lookahead import Lookahead, Position
 from wholeturn.engines.local.network import Features, ImageSpan, Logits, Readout, Span, TokenIds
 from wholeturn.engines.local.sampling import Sampler, overruled, score
 
 
 @dataclass(frozen=True, slots=True)
 class PendingChain:
-    future: Future[list[Link]]
+    future: Future[list[Position]]
     started_s: float
     timeout_s: float
 
@@ -38,13 +38,13 @@ class Sequence:
         self.job = job
         self.rank = (job.engine_fields.get("priority") or 0, key)  # lower goes first
         self.tokens = [*job.prompt, *job.generated]
-        self.room = min(job.max_new_tokens, max_length - len(self.tokens))
+        self.tokens_left = min(job.max_new_tokens, max_length - len(self.tokens))
         self.computed = 0  # tokens whose keys and values are in the cache
         self.blocks: list[int] = []
         self.was_preempted = False
         self.cached_tokens = 0  # that others had computed
         self.lookahead = lookahead
-        self.chain: list[Link] = []
+        self.chain: list[Position] = []
         self.pending: PendingChain | None = None
         self.chained_at: int | None = None  # the length of `tokens` when the last chain was asked for
         self.seen: dict[int, ImageSpan] = {}  # by where they start
@@ -60,7 +60,7 @@ class Sequence:
 
     @property
     def finished(self) -> bool:
-        return self.room <= 0
+        return self.tokens_left <= 0
 
     @property
     def unseen(self) -> PlacedImage | None:
@@ -72,10 +72,10 @@ class Sequence:
         """Tokens worth feeding now. The last real one waits for a chain, which says what to read there."""
         if self.job.images and self.unseen:
             return 0
-        links = len(self.chain)
-        while links and not self._needs_logits(self.chain[links - 1]):
-            links -= 1
-        return len(self.tokens) - 1 - self.computed + links
+        positions = len(self.chain)
+        while positions and not self._needs_logits(self.chain[positions - 1]):
+            positions -= 1
+        return len(self.tokens) - 1 - self.computed + positions
 
     def digest(self, block_index: int, block_tokens: int) -> bytes:
         while (start := (len(self._digests) - 1) * block_tokens) <= block_index * block_tokens:
@@ -87,34 +87,34 @@ class Sequence:
 
     def span(self, count: int) -> Span:
         tokens = self.tokens[self.computed : self.computed + count]
-        links = self._links_reached(count)
+        positions = self._positions_reached(count)
         readouts = [
-            Readout(len(tokens) - 1 + index, self._ids_to_read(link))
-            for index, link in enumerate(links)
-            if self._needs_logits(link)
+            Readout(len(tokens) - 1 + index, self._ids_to_read(position))
+            for index, position in enumerate(positions)
+            if self._needs_logits(position)
         ]
-        tokens += [link.expected for link in links[:-1] if link.expected is not None]
+        tokens += [position.expected for position in positions[:-1] if position.expected is not None]
         assert len(tokens) == count
         start = self.computed
         images = [seen for seen in self.seen.values() if seen.start < start + count and start < seen.end]
         return Span(self.key, tokens, start, self.blocks, readouts, sorted(images, key=attrgetter("start")))
 
     def guesses_reached(self, count: int) -> int:
-        return sum(link.fed for link in self._links_reached(count))
+        return sum(position.fed for position in self._positions_reached(count))
 
     def absorb(self, count: int, readouts: Iterable[Logits]) -> int:
         """Follow the chain as far as the model agrees with it. Returns how many guesses were right."""
-        links, rows, right = self._links_reached(count), iter(readouts), 0
-        self.chain = self.chain[len(links) :]
-        for link in links:
-            token = self._resolve(link, next(rows) if self._needs_logits(link) else None)
-            if link.forced is None and self._drafter:
-                self._drafter.learn(self.tokens, link.allowed, link.guess, token)
+        positions, rows, right = self._positions_reached(count), iter(readouts), 0
+        self.chain = self.chain[len(positions) :]
+        for position in positions:
+            token = self._resolve(position, next(rows) if self._needs_logits(position) else None)
+            if position.forced is None and self._drafter:
+                self._drafter.learn(self.tokens, position.allowed, position.guess, token)
             self._take(token)
-            if token != link.expected or self.finished:
+            if token != position.expected or self.finished:
                 self.chain = []
                 break
-            right += link.fed
+            right += position.fed
         self.computed = min(self.computed + count, len(self.tokens) - 1)
         self.take_forced()
         return right
@@ -122,10 +122,10 @@ class Sequence:
     def take_forced(self) -> None:
         """Forced tokens need no model to be output. They are fed later, as one span."""
         taken = 0
-        for link in self.chain:
-            if link.forced is None or self._scored:
+        for position in self.chain:
+            if position.forced is None or self._scored:
                 break
-            self._take(link.forced)
+            self._take(position.forced)
             taken += 1
         del self.chain[:taken]
 
@@ -138,36 +138,39 @@ class Sequence:
         self._reported, self._scores, self._overruled = len(self.tokens), [], []
         return step
 
-    def _links_reached(self, count: int) -> list[Link]:
+    def _positions_reached(self, count: int) -> list[Position]:
         return self.chain[: max(self.computed + count - len(self.tokens) + 1, 0)]
 
-    def _needs_logits(self, link: Link) -> bool:
-        return link.forced is None or self._scored
+    def _needs_logits(self, position: Position) -> bool:
+        return position.forced is None or self._scored
 
-    def _ids_to_read(self, link: Link) -> TokenIds | None:
+    def _ids_to_read(self, position: Position) -> TokenIds | None:
         """Where the model has a real choice, all the logits show whether a mask took it away."""
-        return None if self._scored or link.decisive else link.allowed
+        return None if self._scored or position.decisive else position.allowed
 
-    def _resolve(self, link: Link, logits: Logits | None) -> int:
+    def _resolve(self, position: Position, logits: Logits | None) -> int:
         if logits is None:
-            assert link.forced is not None
-            return link.forced
-        if self._ids_to_read(link) is not None:
-            return self._sampler.choose(logits, link.allowed)
+            assert position.forced is not None
+            return position.forced
+        if self._ids_to_read(position) is not None:
+            return self._sampler.choose(logits, position.allowed)
         logits = logits[: self._token_count]  # the rest is padding
-        token = link.forced
+        token = position.forced
         if token is None:
             token = self._sampler.choose(
-                logits if link.allowed is None else logits[link.allowed], link.allowed
+                logits if position.allowed is None else logits[position.allowed], position.allowed
             )
         if self.job.sampling.logprobs is not None:
-            drafted = link.fed and link.expected == token
+            drafted = position.fed and position.expected == token
             self._scores.append(replace(score(logits, token, self.job.sampling.logprobs), drafted=drafted))
-        if link.allowed is not None and (wanted := overruled(logits, token, link.allowed)) is not None:
+        if (
+            position.allowed is not None
+            and (wanted := overruled(logits, token, position.allowed)) is not None
+        ):
             self._overruled.append((len(self.tokens) - len(self.job.prompt), wanted))
         return token
 
     def _take(self, token: int) -> None:
         self.tokens.append(token)
         self._sampler.record(token)
-        self.room = 0 if token in self.job.rules.end_ids else self.room - 1
+        self.tokens_left = 0 if token in self.job.rules.end_ids else self.tokens_left - 1

@@ -28,5 +28,5 @@ class VllmLaunch:
             *["--enable-scale-out"] * self.images,
         ]
 
-    def plainer(self) -> "VllmLaunch | None":
+    def without_hook(self) -> "VllmLaunch | None":
         return replace(self, hook=False) if self.hook else None

@@ -17,8 +17,8 @@ from wholeturn.core.errors import GenerationFault, TooSlow
 from wholeturn.core.job import ImageFile, Job, MaskRules, Step, TokenScore
 from wholeturn.core.request import Sampling
 from wholeturn.engines import BAN, EngineInfo
-from wholeturn.engines.remote.client import Visit, check_vocabulary
-from wholeturn.engines.remote.connection import UNREADABLE, Mismatch, ServerError
+from wholeturn.engines.http.client import HandshakeContext, check_vocabulary
+from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
 from wholeturn.engines.vllm import bounds, images, wire
 from wholeturn.model.mistral import MistralTokenizer
 
@@ -33,27 +33,27 @@ _ENGINE_METRIC = re.compile(r"^(?:# \w+ )?vllm:.*\n", re.MULTILINE)
 class VllmClient:
     max_listed = bounds.MAX_LISTED
 
-    def __init__(self, visit: Visit, cards: list[dict[str, Any]]) -> None:
+    def __init__(self, context: HandshakeContext, cards: list[dict[str, Any]]) -> None:
         self.name = "vLLM with the hook"
         self.masks = True
         self.max_alternatives = 20
         # Twice what it runs at once, so that it has the next job at hand and can rank jobs by priority.
         self.info = EngineInfo(
             int(cards[0]["max_model_len"]),
-            2 * (visit.max_num_seqs or _DEFAULT_SEQUENCES),
+            2 * (context.max_num_seqs or _DEFAULT_SEQUENCES),
             tuple(card["id"] for card in cards if card.get("parent")),
             _FIELDS,
             bounds.vet,
         )
-        self._http = visit.http
-        self._vocabulary = visit.tokenizer.vocabulary
-        self._may_take_expanded = isinstance(visit.tokenizer, MistralTokenizer)
+        self._http = context.http
+        self._vocabulary = context.tokenizer.vocabulary
+        self._may_take_expanded = isinstance(context.tokenizer, MistralTokenizer)
         self._setup = wire.Setup(
             version("wholeturn"),
-            "mistral" if isinstance(visit.tokenizer, MistralTokenizer) else "hf",
+            "mistral" if isinstance(context.tokenizer, MistralTokenizer) else "hf",
             wire.fingerprint(self._vocabulary),
-            visit.limits.grammar_cache_entries,
-            visit.limits.step_timeout_s,
+            context.limits.grammar_cache_entries,
+            context.limits.step_timeout_s,
         )
 
     @staticmethod
@@ -61,12 +61,12 @@ class VllmClient:
         return "max_model_len" in card and card.get("owned_by") != "wholeturn"
 
     @classmethod
-    async def greet(cls, visit: Visit, cards: list[dict[str, Any]]) -> Self:
-        client = cls(visit, cards)
+    async def handshake(cls, context: HandshakeContext, cards: list[dict[str, Any]]) -> Self:
+        client = cls(context, cards)
         # Left to itself, a greedy model could not give two different answers to one prompt.
         if not (await client._says("q") and await client._says("z")):
             client.name, client.masks = "vLLM without the hook", False
-            await check_vocabulary(visit.tokenizer, client._decode)
+            await check_vocabulary(context.tokenizer, client._decode)
             try:
                 await client._says("q", client.max_alternatives)
             except ServerError as error:
@@ -176,8 +176,8 @@ class VllmClient:
         theirs = job.engine_fields.get("vllm_xargs", {})
         extra = {name: value for name, value in theirs.items() if name != wire.KEY}
         if self.masks and job.rules.needs_masks:
-            order = wire.Order(self._setup, job.rules, len(job.generated))
-            extra[wire.KEY] = wire.ORDER.dump_json(order).decode()
+            request = wire.MaskRequest(self._setup, job.rules, len(job.generated))
+            extra[wire.KEY] = wire.MASK_REQUEST.dump_json(request).decode()
         return extra
 
 

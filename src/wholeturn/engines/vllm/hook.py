@@ -46,16 +46,16 @@ class Scheduler(SyncScheduler):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._workshop: MaskerFactory | None = None
+        self._factory: MaskerFactory | None = None
         try:
-            self._workshop = self._open_workshop()
+            self._factory = self._make_factory()
         except (AttributeError, TypeError):  # the front end sees that masks are not applied, and does without
             logger.exception("This vLLM cannot take wholeturn's hook")
 
-    def _open_workshop(self) -> MaskerFactory:
+    def _make_factory(self) -> MaskerFactory:
         config, model = self.vllm_config, self.vllm_config.model_config
         own_tokenizer = model.tokenizer != model.model or model.tokenizer_revision != model.revision
-        workshop = MaskerFactory(
+        factory = MaskerFactory(
             ModelSource(
                 model.model,
                 model.revision,
@@ -69,21 +69,21 @@ class Scheduler(SyncScheduler):  # type: ignore[misc]
         rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
         shape = rows, -(-model.get_vocab_size() // 32)
         self.structured_output_manager._grammar_bitmask = torch.full(shape, -1, dtype=torch.int32)
-        return workshop
+        return factory
 
     def add_request(self, request: Any) -> None:
         extra = getattr(request.sampling_params, "extra_args", None) or {}
-        if self._workshop and wire.KEY in extra:
+        if self._factory and wire.KEY in extra:
             structured = _structured_request()
             # Popped, or a grammar of megabytes would be copied to every worker.
-            structured.grammar = self._workshop.submit(extra.pop(wire.KEY), request.prompt_token_ids or ())
+            structured.grammar = self._factory.submit(extra.pop(wire.KEY), request.prompt_token_ids or ())
             request.structured_output_request = structured
             request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
         super().add_request(request)
 
     def shutdown(self) -> None:
-        if self._workshop:
-            self._workshop.close()
+        if self._factory:
+            self._factory.close()
         super().shutdown()
 
 

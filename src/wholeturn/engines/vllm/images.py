@@ -8,7 +8,7 @@ from typing import Any
 
 from wholeturn.core.errors import RequestError
 from wholeturn.core.job import ImageFile, Job, TokenScore
-from wholeturn.engines.remote.connection import UNREADABLE, Connection, ServerError
+from wholeturn.engines.http.connection import UNREADABLE, Connection, ServerError
 
 ROUTE = "/inference/v1/generate"
 

@@ -20,7 +20,7 @@ from wholeturn.model.tokenizer import load_tokenizer
 
 logger = logging.getLogger("vllm.wholeturn")  # under vLLM's logger, whose handlers are the only ones here
 
-_THREADS_A_LANE = 4
+_THREADS_PER_LANE = 4
 _SLOW_GRAMMARS_KEPT, _SLOW_GRAMMARS_KEPT_S = 1024, 60.0
 
 
@@ -33,10 +33,10 @@ class Masker:
     vLLM ends a request whose sampled token is refused. So after a fault, we refuse every token.
     """
 
-    def __init__(self, guide: Guide, order: wire.Order, workshop: "MaskerFactory") -> None:
+    def __init__(self, guide: Guide, request: wire.MaskRequest, factory: "MaskerFactory") -> None:
         self._guide = guide
-        self._order = order
-        self._workshop = workshop
+        self._request = request
+        self._factory = factory
         self._start = self._position = len(guide.tokens)
         # By position. The first is often the dearest, so it is made here, off vLLM's loop.
         self._masks: dict[int, Mask | None] = {self._start: guide.mask()}
@@ -87,7 +87,7 @@ class Masker:
 
     def _advance(self, token: int) -> bool:
         position, ahead = self._position, self._guide.tokens
-        if self._broken or (position == self._start and token in self._order.rules.banned):
+        if self._broken or (position == self._start and token in self._request.rules.banned):
             return False
         if position == len(ahead) or ahead[position] != token:
             try:
@@ -126,9 +126,9 @@ class Masker:
         except BaseException:
             self._break()
         finally:
-            if time.thread_time() - started > self._order.setup.step_timeout_s:
+            if time.thread_time() - started > self._request.setup.step_timeout_s:
                 self._broken = True
-                self._workshop.blame(self._order)
+                self._factory.blame(self._request)
         return None
 
     def _break(self) -> None:
@@ -147,40 +147,40 @@ class MaskerFactory:
         self._too_slow: TTLCache[int, bool] = TTLCache(_SLOW_GRAMMARS_KEPT, _SLOW_GRAMMARS_KEPT_S)
         self._blaming = threading.Lock()
         self._compiling: WeakValueDictionary[str | None, threading.Lock] = WeakValueDictionary()
-        self._quick = ThreadPoolExecutor(_THREADS_A_LANE, "wholeturn-masks")
-        self._slow = ThreadPoolExecutor(_THREADS_A_LANE, "wholeturn-compile")
+        self._quick = ThreadPoolExecutor(_THREADS_PER_LANE, "wholeturn-masks")
+        self._slow = ThreadPoolExecutor(_THREADS_PER_LANE, "wholeturn-compile")
 
     def submit(self, message: Any, prompt: Sequence[int]) -> Future[Masker]:
         try:
-            order = wire.ORDER.validate_json(message)
+            request = wire.MASK_REQUEST.validate_json(message)
         except ValueError:
             refused = Future[Masker]()
             refused.set_exception(self._mismatch(f"wholeturn {self._release} cannot read the request"))
             return refused
-        grammar, loaded = order.rules.grammar, self._compilers.get(order.setup.tokenizer_mode)
+        grammar, loaded = request.rules.grammar, self._compilers.get(request.setup.tokenizer_mode)
         known = loaded and (grammar is None or loaded[0].is_compiled(grammar))
-        resumed = prompt[len(prompt) - order.resumed_tokens :]
-        return (self._quick if known else self._slow).submit(self._make, order, resumed)
+        resumed = prompt[len(prompt) - request.resumed_tokens :]
+        return (self._quick if known else self._slow).submit(self._make, request, resumed)
 
-    def blame(self, order: wire.Order) -> None:
+    def blame(self, request: wire.MaskRequest) -> None:
         """vLLM cannot say why a running request ended, so its resume is refused with the reason."""
         with self._blaming:
-            self._too_slow[hash(order.rules.grammar)] = True
+            self._too_slow[hash(request.rules.grammar)] = True
 
     def close(self) -> None:
         for lane in (self._quick, self._slow):
             lane.shutdown(wait=False, cancel_futures=True)
 
-    def _make(self, order: wire.Order, resumed: Sequence[int]) -> Masker:
-        compiler = self._compiler(order.setup)
+    def _make(self, request: wire.MaskRequest, resumed: Sequence[int]) -> Masker:
+        compiler = self._compiler(request.setup)
         with self._blaming:
-            if hash(order.rules.grammar) in self._too_slow:
-                raise RuntimeError(f"{wire.TOO_SLOW} One mask took over {order.setup.step_timeout_s:g} s")
-            compiling = self._compiling.setdefault(order.rules.grammar, threading.Lock())
+            if hash(request.rules.grammar) in self._too_slow:
+                raise RuntimeError(f"{wire.TOO_SLOW} One mask took over {request.setup.step_timeout_s:g} s")
+            compiling = self._compiling.setdefault(request.rules.grammar, threading.Lock())
         try:
             with compiling:  # once, however many requests come together
-                guide = compiler.guide(order.rules, resumed)
-            return Masker(guide, order, self)
+                guide = compiler.guide(request.rules, resumed)
+            return Masker(guide, request, self)
         except BaseException as error:  # vLLM would let a panic through to its loop
             raise RuntimeError(f"{wire.FAULT} {error}") from error
 

@@ -30,13 +30,13 @@ class Setup:
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class MaskRequest:
     setup: Setup
     rules: MaskRules
     resumed_tokens: int  # how many of the prompt's last tokens belong to the turn
 
 
-ORDER = TypeAdapter(Order)
+MASK_REQUEST = TypeAdapter(MaskRequest)
 
 
 def fingerprint(vocabulary: Vocabulary) -> str:

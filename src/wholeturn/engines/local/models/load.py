@@ -14,8 +14,8 @@ from wholeturn.core.limits import MIB
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.local.encoder_cache import NoVision
 from wholeturn.engines.local.models import checkpoint, kernels, machine
-from wholeturn.engines.local.models.blueprint import Unusual, read_blueprint
 from wholeturn.engines.local.models.matrices import Matrices
+from wholeturn.engines.local.models.model_config import UnsupportedByKernels, read_model_config
 from wholeturn.engines.local.models.native import NativeNetwork
 from wholeturn.engines.local.network import Network, Vision
 from wholeturn.engines.local.options import DTYPES, LocalOptions
@@ -87,14 +87,14 @@ def _load_directly(source: ModelSource, options: LocalOptions) -> Loaded | None:
     if dtype not in KERNEL_DTYPES or (source.trust_remote_code and "auto_map" in config):
         return None
     try:
-        plan = read_blueprint(config)
-        check_context(options, plan.context)
+        spec = read_model_config(config)
+        check_context(options, spec.context)
         matrices = Matrices(kernels.build(dtype), options.quantization or dtype, machine.threads())
-        network = NativeNetwork(plan, checkpoint.map_weights(source), matrices, dtype)
-    except (Unusual, kernels.BuildFailed) as reason:
+        network = NativeNetwork(spec, checkpoint.map_weights(source), matrices, dtype)
+    except (UnsupportedByKernels, kernels.BuildFailed) as reason:
         logger.debug("leaving the model to transformers: %s", reason)
         return None
-    return Loaded(network, NoVision("it has no vision encoder"), plan.context, dtype)
+    return Loaded(network, NoVision("it has no vision encoder"), spec.context, dtype)
 
 
 def _load_with_torch(source: ModelSource, options: LocalOptions) -> Loaded:

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wholeturn.engines.local.models.blueprint import (
-    EMBEDDINGS,
-    FINAL_NORM,
-    HEAD,
-    Blueprint,
-    LayerWeights,
-    Unusual,
-    find_layers,
-)
 from wholeturn.engines.local.models.checkpoint import Weights
 from wholeturn.engines.local.models.kernels import Batch, Decoder, Layer
 from wholeturn.engines.local.models.matrices import Matrices, widened, zeros
+from wholeturn.engines.local.models.model_config import (
+    EMBEDDINGS,
+    FINAL_NORM,
+    HEAD,
+    LayerWeights,
+    ModelConfig,
+    UnsupportedByKernels,
+    find_layers,
+)
 from wholeturn.engines.local.models.progress import shown
 from wholeturn.engines.local.network import ImageSpan, Logits, Span
 
@@ -30,34 +30,34 @@ class NativeNetwork:
 
     paged = True
 
-    def __init__(self, plan: Blueprint, weights: Weights, matrices: Matrices, cache_dtype: str) -> None:
-        if any(size % matrices.panel for size in (plan.width, plan.mlp_width, plan.head_size)):
-            raise Unusual(f"its sizes are not multiples of {matrices.panel}")
-        tensors, layers = weights.tensors, find_layers(plan, weights.tensors)
+    def __init__(self, spec: ModelConfig, weights: Weights, matrices: Matrices, cache_dtype: str) -> None:
+        if any(size % matrices.panel for size in (spec.width, spec.mlp_width, spec.head_size)):
+            raise UnsupportedByKernels(f"its sizes are not multiples of {matrices.panel}")
+        tensors, layers = weights.tensors, find_layers(spec, weights.tensors)
         self.block_tokens = matrices.panel
         self.block_count = 0
         self.token_bytes = (
-            2 * len(layers) * plan.kv_heads * plan.head_size * (4 if cache_dtype == "float32" else 2)
+            2 * len(layers) * spec.kv_heads * spec.head_size * (4 if cache_dtype == "float32" else 2)
         )
-        self._plan = plan
+        self._spec = spec
         self._matrices = matrices
         self._forget = weights.forget
         self._tile_rows: int = matrices.kernels.tile_rows()
-        self._layers = (Layer * len(layers))(*map(self._pack, shown(layers), plan.rotates))
+        self._layers = (Layer * len(layers))(*map(self._pack, shown(layers), spec.rotates))
         self._embeddings = tensors[EMBEDDINGS]
         self._head = matrices.pack(
-            [tensors.get(HEAD, self._embeddings)], forget=self._forget, gain=plan.logit_gain, is_head=True
+            [tensors.get(HEAD, self._embeddings)], forget=self._forget, gain=spec.logit_gain, is_head=True
         )
         self._model = Decoder(
             self._layers,
             matrices.vector(tensors[FINAL_NORM]),
-            *(len(layers), plan.width, plan.heads, plan.kv_heads, plan.head_size, matrices.threads),
-            *(plan.epsilon, plan.attention_scale),
+            *(len(layers), spec.width, spec.heads, spec.kv_heads, spec.head_size, matrices.threads),
+            *(spec.epsilon, spec.attention_scale),
         )
         self._scratch = zeros(0).view(np.float32)
 
     def _pack(self, layer: LayerWeights, rotates: bool) -> Layer:
-        (qkv, out, gate_up, down), pack, gain = layer.linears, self._matrices.pack, self._plan.residual_gain
+        (qkv, out, gate_up, down), pack, gain = layer.linears, self._matrices.pack, self._spec.residual_gain
         return Layer(
             pack(*qkv, forget=self._forget),
             pack(*out, forget=self._forget, gain=gain),
@@ -84,7 +84,7 @@ class NativeNetwork:
         readouts = [readout for span in spans for readout in span.readouts]
         project, project_some = self._matrices.project, self._matrices.project_some
         rows = [row for row, readout in enumerate(readouts) if readout.ids is None]
-        whole = iter(project(self._head, states[rows])[:, : self._plan.vocabulary_size])
+        whole = iter(project(self._head, states[rows])[:, : self._spec.vocabulary_size])
         logits = (
             next(whole) if readout.ids is None else project_some(self._head, state[None], readout.ids)[0]
             for state, readout in zip(states, readouts, strict=True)
@@ -93,7 +93,7 @@ class NativeNetwork:
 
     def _final_states(self, spans: Sequence[Span]) -> Logits:
         """Run the layers. Returns a row for each readout."""
-        model, plan = self._model, self._plan
+        model, spec = self._model, self._spec
         group = model.heads // model.kv_heads
         tokens: list[int] = []
         positions: list[int] = []
@@ -113,16 +113,16 @@ class NativeNetwork:
             blocks += span.blocks
         indices = [np.array(values, np.int64) for values in (positions, tables, blocks, tile_starts, kept)]
         assert indices[2].max() < self.block_count
-        angles = np.array([*positions, 0], np.float32)[:, None] * plan.frequencies
+        angles = np.array([*positions, 0], np.float32)[:, None] * spec.frequencies
         rotations = [np.cos(angles), np.sin(angles)]
         for rotation in rotations:
-            rotation[:-1] *= plan.rotary_gain
+            rotation[:-1] *= spec.rotary_gain
         longest = max(len(span.blocks) for span in spans) * self.block_tokens
         state, normed, *scratch = self._buffers(len(tokens), longest)
         self._embed(spans, tokens, state.reshape(-1, model.width))
         pointers = [array.ctypes.data for array in (*indices, *rotations, state, normed, *scratch)]
         pointers.append(
-            self._matrices.rounded(len(tokens), max(plan.width, plan.mlp_width, plan.heads * plan.head_size))
+            self._matrices.rounded(len(tokens), max(spec.width, spec.mlp_width, spec.heads * spec.head_size))
         )
         batch = Batch(len(tokens), len(tile_starts) - 1, longest, len(kept), *pointers)
         self._matrices.kernels.forward(model, batch)
@@ -138,7 +138,7 @@ class NativeNetwork:
             if found := image_rows(spans):
                 places, (rows,) = found
                 states[places.numpy()] = rows.float().numpy()
-        states *= self._plan.embedding_gain
+        states *= self._spec.embedding_gain
 
     def _buffers(self, tokens: int, longest: int) -> list[Logits]:
         """`Batch`'s arrays from `state` on. Memory is kept between steps, since fresh pages are slow."""

@@ -25,7 +25,7 @@ _BATCHED_UP_TO = 8  # spans of one length, up to this one, attend together
 _LENGTH_BUCKET = 256  # if their contexts are about as long, since all are padded to the longest
 
 
-class Unfit(Exception):
+class UnsupportedByPaging(Exception):
     """The model needs something that this network does not do."""
 
 
@@ -63,7 +63,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     step = _step.get()
     if attention_mask is not None or options.get("position_bias") is not None:
-        raise Unfit("its attention has a mask or a bias of its own")
+        raise UnsupportedByPaging("its attention has a mask or a bias of its own")
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     if step.calls == len(step.caches):  # the first step, which finds the shapes
         step.caches.append((torch.empty_like(key), torch.empty_like(value)))
@@ -106,13 +106,13 @@ def _windows(config: Any) -> list[int | None]:
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
     if others := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise Unfit(f"it has layers of type {min(others)}")
+        raise UnsupportedByPaging(f"it has layers of type {min(others)}")
     rope = getattr(config, "rope_parameters", None) or {}
     ropes = [rope, *(part for part in rope.values() if isinstance(part, dict))]
     if any(rope.get("rope_type") in ("dynamic", "longrope") for rope in ropes):
-        raise Unfit("its rotary embedding changes with the length of the sequence")
+        raise UnsupportedByPaging("its rotary embedding changes with the length of the sequence")
     if getattr(config, "attn_temperature_tuning", False):
-        raise Unfit("its attention counts positions by itself")
+        raise UnsupportedByPaging("its attention counts positions by itself")
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
@@ -121,14 +121,14 @@ def _two_way_windows(model: Any, windows: list[int | None]) -> set[int | None]:
     if not sees(model):
         return set()
     if hasattr(model.base_model, "get_rope_index"):
-        raise Unfit("its positions have three axes")
+        raise UnsupportedByPaging("its positions have three axes")
     if model.config.model_type == "gemma3":
         return set(windows)
     if model.config.model_type == "gemma4":
         two_way = model.config.get_text_config().use_bidirectional_attention == "vision"
         return set(windows) - {None} if two_way else set()
     if not TOKEN_TYPE_NAMES.isdisjoint(inspect.signature(model.forward).parameters):
-        raise Unfit("its attention treats images in a way of its own")
+        raise UnsupportedByPaging("its attention treats images in a way of its own")
     return set()
 
 
@@ -151,7 +151,7 @@ class PagedNetwork:
         self._windows = _windows(model.config.get_text_config())
         self._two_way_windows = _two_way_windows(model, self._windows)
         if not model.is_backend_compatible():
-            raise Unfit("its attention cannot be replaced")
+            raise UnsupportedByPaging("its attention cannot be replaced")
         self._decoder = model.get_decoder() if sees(model) else model  # an encoder keeps its own attention
         self._stock_attention = self._decoder.config._attn_implementation
         self._caches: list[tuple[Tensor, Tensor]] = []
@@ -222,7 +222,7 @@ class PagedNetwork:
         if not self._caches:
             self.forward([Span(owner=0, tokens=[0], start=0, blocks=[0])])
         if not self._caches:
-            raise Unfit("it never called our attention")
+            raise UnsupportedByPaging("it never called our attention")
         return self._caches
 
 

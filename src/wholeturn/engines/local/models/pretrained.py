@@ -23,13 +23,13 @@ from wholeturn.core.errors import SetupError
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.local.encoder_cache import NoVision
 from wholeturn.engines.local.models import kernels, linears, machine
-from wholeturn.engines.local.models.blueprint import Unusual, read_blueprint
 from wholeturn.engines.local.models.checkpoint import Weights
 from wholeturn.engines.local.models.load import KERNEL_DTYPES, Loaded, SizedNetwork, check_context, cpu_dtype
 from wholeturn.engines.local.models.matrices import Matrices
+from wholeturn.engines.local.models.model_config import UnsupportedByKernels, read_model_config
 from wholeturn.engines.local.models.native import NativeNetwork
-from wholeturn.engines.local.models.paged import PagedNetwork, Unfit
-from wholeturn.engines.local.models.stock import StockNetwork
+from wholeturn.engines.local.models.paged import PagedNetwork, UnsupportedByPaging
+from wholeturn.engines.local.models.transformers_network import TransformersNetwork
 from wholeturn.engines.local.models.vision import TransformersVision, sees
 from wholeturn.engines.local.network import Readout, Span, Vision
 from wholeturn.engines.local.options import DTYPES, LocalOptions
@@ -102,14 +102,14 @@ def choose_network(model: Any, options: LocalOptions, device: torch.device = _CP
         raise
     try:
         paged = _paged_network(model, trial)
-    except Unfit as reason:
+    except UnsupportedByPaging as reason:
         logger.info("no batching, drafts or prefix cache for this model: %s", reason)
     else:
         if device == _CPU and not repacked:
             linears.pack_for_onednn(model)
         return paged
-    stock = StockNetwork(model)
-    return stock if trial.failure(stock) is None else StockNetwork(model, one_by_one=True)
+    stock = TransformersNetwork(model)
+    return stock if trial.failure(stock) is None else TransformersNetwork(model, one_by_one=True)
 
 
 def _matrices(model: Any, options: LocalOptions) -> Matrices | None:
@@ -128,13 +128,13 @@ def _native_network(model: Any, matrices: Matrices) -> NativeNetwork | None:
     if not type(decoder).__module__.startswith("transformers.models.") or head is None:
         return None
     try:
-        plan = read_blueprint(model.config.get_text_config().to_dict())
+        spec = read_model_config(model.config.get_text_config().to_dict())
         tensors = decoder.state_dict(prefix="model.") | head.state_dict(prefix="lm_head.")
         weights = Weights(
             {name: linears.stored(t) for name, t in tensors.items()}, linears.forgetter(*tensors.values())
         )
-        return NativeNetwork(plan, weights, matrices, _name(model.dtype))
-    except Unusual as reason:
+        return NativeNetwork(spec, weights, matrices, _name(model.dtype))
+    except UnsupportedByKernels as reason:
         logger.debug("transformers runs the layers: %s", reason)
         return None
 
@@ -143,7 +143,7 @@ def _paged_network(model: Any, trial: "_Trial") -> PagedNetwork:
     network = PagedNetwork(model)
     if failure := trial.failure(network):
         network.restore()
-        raise Unfit(failure)
+        raise UnsupportedByPaging(failure)
     return network
 
 
@@ -160,7 +160,7 @@ class _Trial:
             ).logits
         self._expected = logits[0, _TRIAL_TOKENS // 2 :].float().cpu().numpy()
 
-    def failure(self, network: PagedNetwork | StockNetwork) -> str | None:
+    def failure(self, network: PagedNetwork | TransformersNetwork) -> str | None:
         tokens, half = self._tokens, _TRIAL_TOKENS // 2
         readouts = [Readout(offset) for offset in range(half)]
         try:
@@ -177,7 +177,7 @@ class _Trial:
         return None if agrees else "it keeps state outside its attention"
 
 
-def _whereabouts(source: ModelSource) -> tuple[str, dict[str, Any]]:
+def _hub_arguments(source: ModelSource) -> tuple[str, dict[str, Any]]:
     folder = Path(source.model).expanduser()
     return str(folder) if folder.is_dir() else source.model, {
         "revision": source.revision,
@@ -189,7 +189,7 @@ def _whereabouts(source: ModelSource) -> tuple[str, dict[str, Any]]:
 def _load_vision(model: Any, source: ModelSource, options: LocalOptions) -> Vision:
     if not sees(model):
         return NoVision("transformers has no vision encoder for it that can run by itself")
-    name, where = _whereabouts(source)
+    name, where = _hub_arguments(source)
     try:
         processor = AutoProcessor.from_pretrained(name, **where)  # type: ignore[no-untyped-call]
     except (ImportError, OSError, ValueError) as error:  # the model can still read text
@@ -201,7 +201,7 @@ def _load_vision(model: Any, source: ModelSource, options: LocalOptions) -> Visi
 
 
 def _load_model(source: ModelSource, options: LocalOptions, device: torch.device) -> Any:
-    name, where = _whereabouts(source)
+    name, where = _hub_arguments(source)
     config = AutoConfig.from_pretrained(name, **where)
     check_context(options, _stated_context(config))
     dtype = DTYPES.get(options.dtype, "auto")

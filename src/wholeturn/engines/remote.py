@@ -22,12 +22,13 @@ from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines import BAN, EngineInfo, EngineStatus
 from wholeturn.engines.backoff import Backoff
-from wholeturn.engines.remote import Borrowed, Launch, Upstream
-from wholeturn.engines.remote.client import Client, Visit
-from wholeturn.engines.remote.connection import Connection, Mismatch, ServerError
-from wholeturn.engines.remote.discovery import greet
-from wholeturn.engines.remote.process import Process
-from wholeturn.engines.remote.unmasked import CheckedJob
+from wholeturn.engines.http import Launch, SharedUpstream, Upstream
+from wholeturn.engines.http.checking import CheckedJob
+from wholeturn.engines.http.client import Client, HandshakeContext
+from wholeturn.engines.http.connection import UNREADABLE, Connection, Mismatch, ServerError
+from wholeturn.engines.http.server_process import ServerProcess
+from wholeturn.engines.llama.client import LlamaClient
+from wholeturn.engines.vllm.client import VllmClient
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.tokenizer import Tokenizer
 
@@ -46,7 +47,7 @@ class _Server:
     address: Upstream
     http: Connection
     client: Client
-    process: Process | None
+    process: ServerProcess | None
     failure: str | None = None
     failed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -78,7 +79,11 @@ class _Server:
 
 class RemoteEngine:
     def __init__(
-        self, target: Launch | Upstream | Borrowed, tokenizer: Tokenizer, compiler: Compiler, limits: Limits
+        self,
+        target: Launch | Upstream | SharedUpstream,
+        tokenizer: Tokenizer,
+        compiler: Compiler,
+        limits: Limits,
     ) -> None:
         self._target = target
         self._tokenizer = tokenizer
@@ -184,35 +189,41 @@ class RemoteEngine:
     async def _connect(self) -> _Server:
         target = self._target
         if isinstance(target, Upstream):
-            return await self._greet(target, None, f"the server at {target.url}")
+            return await self._handshake(target, None, f"the server at {target.url}")
         if not isinstance(target, Launch):
             address, self._restarts = await target.locate()
-            return await self._greet(address, None, "the engine")
+            return await self._handshake(address, None, "the engine")
         logger.info("Starting %s", target.name)
-        process = await Process.spawn(target)
+        process = await ServerProcess.spawn(target)
         try:
             await _until_listening(process, target.name)
             try:
-                return await self._greet(
+                return await self._handshake(
                     Upstream(process.url, None, target.max_num_seqs), process, target.name
                 )
             except SetupError as error:
-                if self._server or (plainer := target.plainer()) is None or isinstance(error, _Unsuitable):
+                if (
+                    self._server
+                    or (without_hook := target.without_hook()) is None
+                    or isinstance(error, _Unsuitable)
+                ):
                     raise
                 logger.warning("%s. Starting it again without the hook", error)
-                self._target = plainer
+                self._target = without_hook
         except BaseException:
             await process.end()
             raise
         await process.end()
         return await self._connect()
 
-    async def _greet(self, address: Upstream, process: Process | None, name: str) -> _Server:
+    async def _handshake(self, address: Upstream, process: ServerProcess | None, name: str) -> _Server:
         http = Connection(address.url, address.api_key)
         try:
             try:
                 async with asyncio.timeout(self._limits.stall_timeout_s + self._limits.queue_timeout_s):
-                    client = await greet(Visit(http, self._tokenizer, self._limits, address.max_num_seqs))
+                    client = await handshake(
+                        HandshakeContext(http, self._tokenizer, self._limits, address.max_num_seqs)
+                    )
             except TimeoutError:
                 raise SetupError(f"{name} did not answer in time") from None
             except Mismatch as error:
@@ -304,7 +315,7 @@ async def _explain(server: _Server, error: ServerError) -> WholeturnError:
     return GenerationFault(f"the engine ended the job early ({error})")
 
 
-async def _until_listening(process: Process, name: str) -> None:
+async def _until_listening(process: ServerProcess, name: str) -> None:
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback((http := Connection(process.url, None)).close)
         while not process.ended:
@@ -317,3 +328,13 @@ async def _until_listening(process: Process, name: str) -> None:
 
 def _now() -> float:
     return asyncio.get_running_loop().time()
+
+
+async def handshake(context: HandshakeContext) -> Client:
+    """A client whose server has generated a token, and has shown that it has our vocabulary."""
+    with contextlib.suppress(*UNREADABLE):
+        cards = (await context.http.json("/v1/models"))["data"]
+        for kind in (LlamaClient, VllmClient):
+            if kind.recognises(cards[0]):
+                return await kind.handshake(context, cards)
+    raise Mismatch("it does not answer as vLLM or llama-server does")

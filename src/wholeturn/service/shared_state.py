@@ -7,7 +7,7 @@ import asyncio
 from typing import NamedTuple, Protocol
 
 from wholeturn.core.limits import Limits
-from wholeturn.service.blame import Suspects, Trait
+from wholeturn.service.quarantine import CrashQuarantine, Fingerprint
 
 
 class Load(NamedTuple):
@@ -28,11 +28,11 @@ class Ledger(Protocol):
 
     async def total(self) -> Load: ...
 
-    def blame(self, traits: tuple[Trait, ...], crash: int) -> None: ...
+    def blame(self, fingerprints: tuple[Fingerprint, ...], crash: int) -> None: ...
 
-    def acquit(self, traits: tuple[Trait, ...]) -> None: ...
+    def clear(self, fingerprints: tuple[Fingerprint, ...]) -> None: ...
 
-    async def accuse(self, traits: tuple[Trait, ...]) -> Trait | None: ...
+    async def quarantined(self, fingerprints: tuple[Fingerprint, ...]) -> Fingerprint | None: ...
 
     async def silence_s(self, own_s: float) -> float:
         """For how long no front end has heard from the engine, given that this one has not for `own_s`."""
@@ -41,7 +41,7 @@ class Ledger(Protocol):
 class Books:
     def __init__(self, limits: Limits) -> None:
         self.loads: dict[LocalLedger, Load] = {}
-        self.suspects = Suspects(limits, _now)
+        self.suspects = CrashQuarantine(limits, _now)
         self.heard = float("-inf")
 
 
@@ -63,14 +63,14 @@ class LocalLedger:
     async def total(self) -> Load:
         return Load(*map(sum, zip(*self._books.loads.values(), strict=True)))
 
-    def blame(self, traits: tuple[Trait, ...], crash: int) -> None:
-        self._books.suspects.blame(traits, crash)
+    def blame(self, fingerprints: tuple[Fingerprint, ...], crash: int) -> None:
+        self._books.suspects.blame(fingerprints, crash)
 
-    def acquit(self, traits: tuple[Trait, ...]) -> None:
-        self._books.suspects.acquit(traits)
+    def clear(self, fingerprints: tuple[Fingerprint, ...]) -> None:
+        self._books.suspects.clear(fingerprints)
 
-    async def accuse(self, traits: tuple[Trait, ...]) -> Trait | None:
-        return self._books.suspects.accuse(traits)
+    async def quarantined(self, fingerprints: tuple[Fingerprint, ...]) -> Fingerprint | None:
+        return self._books.suspects.quarantined(fingerprints)
 
     async def silence_s(self, own_s: float) -> float:
         self._books.heard = max(self._books.heard, _now() - own_s)

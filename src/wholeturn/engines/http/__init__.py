@@ -33,11 +33,11 @@ class Launch(Protocol):
 
     def command(self, socket_path: str) -> list[str]: ...
 
-    def plainer(self) -> "Launch | None":
+    def without_hook(self) -> "Launch | None":
         """What to start instead if this one listens but cannot serve us."""
 
 
-class Borrowed(Protocol):
+class SharedUpstream(Protocol):
     """A server that another process of ours supervises."""
 
     async def locate(self) -> tuple[Upstream, int]:

@@ -15,17 +15,17 @@ from wholeturn.core.limits import Limits
 from wholeturn.planning.plan import Plan
 from wholeturn.service.tasks import digest
 
-_TRAITS_KEPT = 1 << 16
+_FINGERPRINTS_KEPT = 1 << 16
 
 
-class Trait(NamedTuple):
+class Fingerprint(NamedTuple):
     param: str | None  # None: the request as a whole
     digest: bytes
     # A value that has been served is taken for harmless. A grammar is not: its cost depends on the output.
     provable: bool = True
 
 
-def traits_of(plan: Plan, constraint_param: str, constraint_key: bytes) -> tuple[Trait, ...]:
+def fingerprints_of(plan: Plan, constraint_param: str, constraint_key: bytes) -> tuple[Fingerprint, ...]:
     """All that the engine is told of a request."""
     request, prompt = plan.request, plan.prompt
     values = {
@@ -44,28 +44,35 @@ def traits_of(plan: Plan, constraint_param: str, constraint_key: bytes) -> tuple
         replace(prompt, tokens=(), images=()),
     )
     values["messages" if plan.chat.messages else "prompt"] = told
-    traits = [Trait(constraint_param, constraint_key, provable=False)] if plan.compiled.grammar else []
-    traits += (Trait(name, digest(value)) for name, value in values.items())
-    return (*traits, Trait(None, digest([trait.digest for trait in traits]), provable=False))
+    fingerprints = (
+        [Fingerprint(constraint_param, constraint_key, provable=False)] if plan.compiled.grammar else []
+    )
+    fingerprints += (Fingerprint(name, digest(value)) for name, value in values.items())
+    return (
+        *fingerprints,
+        Fingerprint(None, digest([fingerprint.digest for fingerprint in fingerprints]), provable=False),
+    )
 
 
-class Suspects:
+class CrashQuarantine:
     def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
         self._max_crashes = limits.max_crashes
-        self._crashes: TTLCache[Trait, frozenset[int]] = TTLCache(_TRAITS_KEPT, limits.crash_life_s, clock)
-        self._harmless: LRUCache[Trait, bool] = LRUCache(_TRAITS_KEPT // 16)
+        self._crashes: TTLCache[Fingerprint, frozenset[int]] = TTLCache(
+            _FINGERPRINTS_KEPT, limits.crash_life_s, clock
+        )
+        self._harmless: LRUCache[Fingerprint, bool] = LRUCache(_FINGERPRINTS_KEPT // 16)
 
-    def blame(self, traits: Iterable[Trait], crash: int) -> None:
-        for trait in traits:
-            if trait not in self._harmless:
-                self._crashes[trait] = self._crashes.get(trait, frozenset()) | {crash}
+    def blame(self, fingerprints: Iterable[Fingerprint], crash: int) -> None:
+        for fingerprint in fingerprints:
+            if fingerprint not in self._harmless:
+                self._crashes[fingerprint] = self._crashes.get(fingerprint, frozenset()) | {crash}
 
-    def acquit(self, traits: Iterable[Trait]) -> None:
-        for trait in traits:
-            self._crashes.pop(trait, None)
-            if trait.provable:
-                self._harmless[trait] = True
+    def clear(self, fingerprints: Iterable[Fingerprint]) -> None:
+        for fingerprint in fingerprints:
+            self._crashes.pop(fingerprint, None)
+            if fingerprint.provable:
+                self._harmless[fingerprint] = True
 
-    def accuse(self, traits: Iterable[Trait]) -> Trait | None:
+    def quarantined(self, fingerprints: Iterable[Fingerprint]) -> Fingerprint | None:
         """The first of the traits that has been in flight at too many crashes."""
-        return next((t for t in traits if len(self._crashes.get(t, ())) >= self._max_crashes), None)
+        return next((t for t in fingerprints if len(self._crashes.get(t, ())) >= self._max_crashes), None)

@@ -18,14 +18,14 @@ from wholeturn.api import HttpOptions
 from wholeturn.assembly import engine_for
 from wholeturn.assembly.groups import ListenFlags
 from wholeturn.assembly.settings import Settings
-from wholeturn.cli.front_end import METRICS_FOLDER, Orders
+from wholeturn.cli.front_end import METRICS_FOLDER, FrontEndConfig
 from wholeturn.cli.lifetime import HttpServer, Signals, in_daemon_thread, progress
 from wholeturn.cli.listening import Listener
 from wholeturn.core.errors import SetupError
+from wholeturn.core.link import Answerer
 from wholeturn.engines.backoff import Backoff
 from wholeturn.model.loading import load_model
-from wholeturn.service.ledger import Books, LocalLedger
-from wholeturn.service.link import Answerer
+from wholeturn.service.shared_state import Books, LocalLedger
 from wholeturn.service.sharing import shared_functions
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ async def supervise(
                 info = await engine.start()
                 address = (lambda: engine.address) if hasattr(engine, "address") else None
                 front_ends = _FrontEnds(
-                    Orders(settings, model, http, listen, log_level),
+                    FrontEndConfig(settings, model, http, listen, log_level),
                     listener.socket,
                     stack.enter_context(tempfile.TemporaryDirectory(prefix="wholeturn-")),
                     lambda ledger: shared_functions(engine, info, address, ledger),
@@ -78,7 +78,7 @@ async def supervise(
 class _FrontEnds:
     def __init__(
         self,
-        orders: Orders,
+        orders: FrontEndConfig,
         listener: socket.socket,
         metrics_folder: str,
         functions: Callable[[LocalLedger], dict[str, Callable[..., Any]]],

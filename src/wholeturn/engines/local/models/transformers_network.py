@@ -17,7 +17,7 @@ from wholeturn.engines.local.network import ImageSpan, Logits, Span
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
-class StockNetwork:
+class TransformersNetwork:
     paged = False
     block_tokens = 16
 

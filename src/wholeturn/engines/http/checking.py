@@ -17,7 +17,7 @@ from wholeturn.core.errors import GenerationFault
 from wholeturn.core.job import Job, MaskRules, Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines import Repair
-from wholeturn.engines.remote.client import Client
+from wholeturn.engines.http.client import Client
 from wholeturn.engines.threads import in_thread
 from wholeturn.grammar.guide import Compiler, Guide, allowed_tokens
 
@@ -33,7 +33,7 @@ class CheckedJob:
         self._limits = limits
         self._last_position = len(job.generated) + job.max_new_tokens
         rules = job.rules
-        self._has_wishes = replace(rules, grammar=None).needs_masks
+        self._has_soft_rules = replace(rules, grammar=None).needs_masks
         few = rules.allowed_ids is not None and len(rules.allowed_ids) <= client.max_listed
         # What the server can see to by itself. Where that is too strict, a repair follows the true mask.
         self._hints = MaskRules(
@@ -45,7 +45,7 @@ class CheckedJob:
         guide = await self._in_thread(lambda: self._compiler.guide(job.rules, job.generated))
         if job.rules.banned:
             yield await self._draw(guide, [])
-        while self._room(guide):
+        while self._tokens_left(guide):
             position, refused = len(guide.tokens), None
             async with aclosing(self._client.complete(self._free_job(guide))) as steps:
                 async for step in steps:
@@ -60,26 +60,26 @@ class CheckedJob:
                 continue
             if taken:
                 yield replace(step, tokens=taken, scores=step.scores and step.scores[: len(taken)])
-            if self._room(guide):
+            if self._tokens_left(guide):
                 yield await self._repair(guide, refused)
 
-    def _room(self, guide: Guide) -> int:
+    def _tokens_left(self, guide: Guide) -> int:
         return 0 if guide.ended else self._last_position - len(guide.tokens)
 
     def _take(self, guide: Guide, tokens: tuple[int, ...] | list[int]) -> tuple[int, ...]:
         def legal(token: int) -> bool:
-            return (not self._has_wishes or guide.allows(token)) and guide.advance(token)
+            return (not self._has_soft_rules or guide.allows(token)) and guide.advance(token)
 
-        return tuple(takewhile(legal, tokens[: self._room(guide)]))
+        return tuple(takewhile(legal, tokens[: self._tokens_left(guide)]))
 
     def _from_here(self, guide: Guide, rules: MaskRules, tokens: int) -> Job:
         return replace(self._job, generated=tuple(guide.tokens), max_new_tokens=tokens, rules=rules, stride=1)
 
     def _free_job(self, guide: Guide) -> Job:
-        hints, room = self._hints, self._room(guide)
+        hints, left = self._hints, self._tokens_left(guide)
         if (early := self._job.rules.min_tokens - len(guide.tokens)) > 0:
-            hints, room = replace(hints, excluded=hints.end_ids + hints.excluded), min(room, early)
-        return self._from_here(guide, hints, room)
+            hints, left = replace(hints, excluded=hints.end_ids + hints.excluded), min(left, early)
+        return self._from_here(guide, hints, left)
 
     async def _repair(self, guide: Guide, refused: int) -> Repair:
         overruled = ((len(guide.tokens), refused),)

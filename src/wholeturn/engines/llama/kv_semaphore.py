@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 
-class Room:
+class KvSemaphore:
     """Lets requests in, first come first served, while their tokens fit together."""
 
     def __init__(self, tokens: int) -> None:

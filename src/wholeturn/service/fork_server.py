@@ -48,8 +48,8 @@ class Worker:
             return None
 
 
-class Forker:
-    """`fork` and `bury` must run to their end: an order that is half given would confuse the next."""
+class ForkServer:
+    """`fork` and `reap` must run to their end: an order that is half given would confuse the next."""
 
     def __init__(self, model: Model, limits: Limits) -> None:
         self._setup = model, limits
@@ -101,7 +101,7 @@ class Forker:
                 raise PreparationFailed("No worker could be started: try again shortly")
             return Worker(pid, self._parent, *await asyncio.open_connection(sock=ours))
 
-    async def bury(self, worker: Worker) -> int:
+    async def reap(self, worker: Worker) -> int:
         """End a worker, and return its exit code: a negative one is a signal."""
         worker.writer.transport.abort()
         async with self._ordering:

@@ -8,14 +8,14 @@ from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.engines import EngineInfo
-from wholeturn.engines.remote.connection import Connection, Mismatch
+from wholeturn.engines.http.connection import Connection, Mismatch
 from wholeturn.model.tokenizer import Tokenizer
 
-_TOKENS_A_CHECK = 1 << 15
+_TOKENS_PER_CHECK = 1 << 15
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
+class HandshakeContext:
     """What a client needs in order to greet a server."""
 
     http: Connection
@@ -56,8 +56,8 @@ async def check_vocabulary(tokenizer: Tokenizer, decode: Callable[[Sequence[int]
     whole = [
         t for t, spelling in enumerate(ours.token_bytes) if _is_text(spelling) and t not in ours.control_ids
     ]
-    for start in range(0, len(whole), _TOKENS_A_CHECK):
-        tokens = whole[start : start + _TOKENS_A_CHECK]
+    for start in range(0, len(whole), _TOKENS_PER_CHECK):
+        tokens = whole[start : start + _TOKENS_PER_CHECK]
         if not await agrees(tokens):
             while half := len(tokens) // 2:
                 tokens = tokens[half:] if await agrees(tokens[:half]) else tokens[:half]

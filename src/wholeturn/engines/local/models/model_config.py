@@ -14,12 +14,12 @@ EMBEDDINGS, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "m
 _TRAINED_CONTEXT = "original_max_position_embeddings"
 
 
-class Unusual(Exception):
+class UnsupportedByKernels(Exception):
     """The model is not one that the kernels can run whole."""
 
 
 @dataclass(frozen=True, slots=True)
-class Blueprint:
+class ModelConfig:
     width: int
     mlp_width: int
     heads: int
@@ -44,20 +44,20 @@ class LayerWeights:
     norms: list[Stored | None]
 
 
-def read_blueprint(config: Mapping[str, Any]) -> Blueprint:
+def read_model_config(config: Mapping[str, Any]) -> ModelConfig:
     """Defaults differ between model types, so a missing setting is left for transformers to fill in."""
     try:
         return _read(config)
     except (KeyError, TypeError) as error:
-        raise Unusual(f"its configuration lacks a setting: {error}") from None
+        raise UnsupportedByKernels(f"its configuration lacks a setting: {error}") from None
 
 
-def _read(config: Mapping[str, Any]) -> Blueprint:
+def _read(config: Mapping[str, Any]) -> ModelConfig:
     kind, layers, context = (
         config[key] for key in ("model_type", "num_hidden_layers", "max_position_embeddings")
     )
     if kind not in MODEL_TYPES or config.get("quantization_config") or config["hidden_act"] != "silu":
-        raise Unusual("it is not Llama-shaped")
+        raise UnsupportedByKernels("it is not Llama-shaped")
     width, heads, mlp_width = (
         config["hidden_size"],
         config["num_attention_heads"],
@@ -66,19 +66,19 @@ def _read(config: Mapping[str, Any]) -> Blueprint:
     head_size = config["head_dim"] if kind == "qwen3" else config.get("head_dim") or width // heads
     windowed = kind == "mistral" or config.get("use_sliding_window")
     if windowed and (config["sliding_window"] or context) < context:
-        raise Unusual("it has a sliding window")
+        raise UnsupportedByKernels("it has a sliding window")
     rotates = [True] * layers
     if kind == "smollm3":
         rotates = [bool(flag) for flag in config["no_rope_layers"][:layers]]
     if kind == "granitemoehybrid":
         if config["num_local_experts"] or set(config["layer_types"]) - {"attention", "full_attention"}:
-            raise Unusual("it has experts or recurrent layers")
+            raise UnsupportedByKernels("it has experts or recurrent layers")
         rotates, mlp_width = (
             [config["position_embedding_type"] == "rope"] * layers,
             config["shared_intermediate_size"],
         )
     granite = kind.startswith("granite")
-    return Blueprint(
+    return ModelConfig(
         width,
         mlp_width,
         heads,
@@ -105,7 +105,7 @@ def _rotary(config: Mapping[str, Any], size: int) -> tuple[Floats, float]:
         rope.get("rope_theta") or config["rope_theta"],
     )
     if (rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
-        raise Unusual("it turns only a part of each head")
+        raise UnsupportedByKernels("it turns only a part of each head")
     pairs = np.arange(size // 2)
     frequencies, gain = float(base) ** (-2 * pairs / size), 1.0
     if kind == "default":
@@ -126,18 +126,18 @@ def _rotary(config: Mapping[str, Any], size: int) -> tuple[Floats, float]:
         stretched = (pairs - first) / (last - first or 0.001)
         gain = rope.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
     else:
-        raise Unusual(f"its rotary embedding is of type {kind}")
+        raise UnsupportedByKernels(f"its rotary embedding is of type {kind}")
     return (frequencies * (1 + stretched.clip(0, 1) * (1 / factor - 1))).astype(np.float32), gain
 
 
-def find_layers(plan: Blueprint, tensors: Mapping[str, Stored]) -> list[LayerWeights]:
+def find_layers(spec: ModelConfig, tensors: Mapping[str, Stored]) -> list[LayerWeights]:
     """Checks every shape, since the kernels do not, and that no tensor of a layer would go unused."""
     left = dict(tensors)
-    queries, keys = plan.heads * plan.head_size, plan.kv_heads * plan.head_size
+    queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
 
     def take(name: str, *shape: int) -> Stored:
         if name not in left or left[name].shape != shape:
-            raise Unusual(f"it has no {name} of shape {shape}")
+            raise UnsupportedByKernels(f"it has no {name} of shape {shape}")
         return left.pop(name)
 
     def linears(prefix: str, inputs: int, **outputs: int) -> tuple[list[Stored], list[Stored]]:
@@ -150,30 +150,30 @@ def find_layers(plan: Blueprint, tensors: Mapping[str, Stored]) -> list[LayerWei
     def layer(name: str) -> LayerWeights:
         attention = f"{name}.self_attn"
         matrices = [
-            linears(attention, plan.width, q_proj=queries, k_proj=keys, v_proj=keys),
-            linears(attention, queries, o_proj=plan.width),
+            linears(attention, spec.width, q_proj=queries, k_proj=keys, v_proj=keys),
+            linears(attention, queries, o_proj=spec.width),
         ]
         if f"{name}.shared_mlp.input_linear.weight" in left:
-            matrices.append(linears(f"{name}.shared_mlp", plan.width, input_linear=2 * plan.mlp_width))
-            matrices.append(linears(f"{name}.shared_mlp", plan.mlp_width, output_linear=plan.width))
+            matrices.append(linears(f"{name}.shared_mlp", spec.width, input_linear=2 * spec.mlp_width))
+            matrices.append(linears(f"{name}.shared_mlp", spec.mlp_width, output_linear=spec.width))
         else:
             matrices.append(
-                linears(f"{name}.mlp", plan.width, gate_proj=plan.mlp_width, up_proj=plan.mlp_width)
+                linears(f"{name}.mlp", spec.width, gate_proj=spec.mlp_width, up_proj=spec.mlp_width)
             )
-            matrices.append(linears(f"{name}.mlp", plan.mlp_width, down_proj=plan.width))
+            matrices.append(linears(f"{name}.mlp", spec.mlp_width, down_proj=spec.width))
         norms: list[Stored | None] = [
-            take(f"{name}.{norm}_layernorm.weight", plan.width) for norm in ("input", "post_attention")
+            take(f"{name}.{norm}_layernorm.weight", spec.width) for norm in ("input", "post_attention")
         ]
         head_norms = [f"{attention}.{norm}_norm.weight" for norm in "qk"]
         return LayerWeights(
-            matrices, norms + [take(n, plan.head_size) if n in left else None for n in head_norms]
+            matrices, norms + [take(n, spec.head_size) if n in left else None for n in head_norms]
         )
 
-    layers = [layer(f"model.layers.{index}") for index in range(len(plan.rotates))]
-    take(FINAL_NORM, plan.width)
-    take(EMBEDDINGS, plan.vocabulary_size, plan.width)
-    if HEAD in left or not plan.tied:
-        take(HEAD, plan.vocabulary_size, plan.width)
+    layers = [layer(f"model.layers.{index}") for index in range(len(spec.rotates))]
+    take(FINAL_NORM, spec.width)
+    take(EMBEDDINGS, spec.vocabulary_size, spec.width)
+    if HEAD in left or not spec.tied:
+        take(HEAD, spec.vocabulary_size, spec.width)
     if unused := [name for name in left if not name.endswith("inv_freq")]:
-        raise Unusual(f"the kernels have no use for its {unused[0]}")
+        raise UnsupportedByKernels(f"the kernels have no use for its {unused[0]}")
     return layers

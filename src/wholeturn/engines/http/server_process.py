@@ -9,30 +9,30 @@ import sys
 import tempfile
 from asyncio.subprocess import PIPE
 
-from wholeturn.engines.remote import Launch, keeper
+from wholeturn.engines.http import Launch, reaper
 
 _OUR_SECRETS = ("VLLM_API_KEY", "LLAMA_API_KEY", "WHOLETURN_UPSTREAM_API_KEY")
 _SOCKET = "engine.sock"  # llama-server knows a socket by this ending
 _LAST_EXIT_S = 10.0
 
 
-class Process:
-    def __init__(self, keeper_process: asyncio.subprocess.Process, folder: str) -> None:
+class ServerProcess:
+    def __init__(self, reaper_process: asyncio.subprocess.Process, folder: str) -> None:
         self.url = f"unix:{folder}/{_SOCKET}"
-        self.group = keeper_process.pid
-        self._keeper = keeper_process
+        self.group = reaper_process.pid
+        self._reaper = reaper_process
         self._folder = folder
         self._ending: asyncio.Task[str] | None = None
 
     @classmethod
-    async def spawn(cls, launch: Launch) -> "Process":
+    async def spawn(cls, launch: Launch) -> "ServerProcess":
         folder = tempfile.mkdtemp(prefix="wholeturn-")  # new each time: vLLM never unlinks its socket
         environment = {name: value for name, value in os.environ.items() if name not in _OUR_SECRETS}
         command = launch.command(f"{folder}/{_SOCKET}")
         if command[0] == sys.executable:  # Ray, for one, extends the path after start-up
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", keeper.__file__, folder, *command),
+            *(sys.executable, "-I", reaper.__file__, folder, *command),
             stdin=PIPE,
             stdout=PIPE,
             env=environment,
@@ -42,7 +42,7 @@ class Process:
 
     @property
     def ended(self) -> bool:
-        return self._keeper.returncode is not None
+        return self._reaper.returncode is not None
 
     async def end(self) -> str:
         """Return once it is gone and its GPUs are free, and say how it went. Safe to cancel and repeat."""
@@ -50,16 +50,16 @@ class Process:
         return await asyncio.shield(self._ending)
 
     async def _end(self) -> str:
-        assert self._keeper.stdin and self._keeper.stdout
-        self._keeper.stdin.close()
+        assert self._reaper.stdin and self._reaper.stdout
+        self._reaper.stdin.close()
         report = b""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(keeper.GRACE_S + 1):
-                report = await self._keeper.stdout.read()
+            async with asyncio.timeout(reaper.GRACE_S + 1):
+                report = await self._reaper.stdout.read()
         with contextlib.suppress(ProcessLookupError, PermissionError, TimeoutError):
             os.killpg(self.group, signal.SIGKILL)  # in case the keeper itself was killed
             async with asyncio.timeout(_LAST_EXIT_S):
-                await self._keeper.wait()
+                await self._reaper.wait()
                 while True:
                     os.killpg(self.group, 0)
                     await asyncio.sleep(0.05)

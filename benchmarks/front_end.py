@@ -1,6 +1,6 @@
 """What wholeturn costs beside vLLM alone, and what one load does to its neighbours.
 
-    scripts/setup-vllm && python -m benchmarks.front_end [cost] [neighbours] [--beside CHECKOUT]
+    scripts/setup-vllm && python -m benchmarks.front_end [cost] [neighbours]
 
 One official vLLM runs the scripted model, so steps cost almost nothing and the servers' own time
 shows. "vLLM alone" is its chat route with its own structured output; "wholeturn" is attached to it.
@@ -26,7 +26,7 @@ from wholeturn.core.source import ModelSource
 from wholeturn.engines.vllm.wire import SCHEDULER_CLASS
 from wholeturn.model.loading import load_model
 
-ALONE, OURS, OTHER = "vLLM alone", "wholeturn", "the other checkout"
+ALONE, OURS = "vLLM alone", "wholeturn"
 CONTEXT_TOKENS = 1_100_000
 
 
@@ -191,13 +191,11 @@ async def measure(loads, sockets, processes, parts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["cost", "neighbours"])
-    parser.add_argument("--beside", type=Path, help="a checkout of another commit, whose front end runs too")
     parser.add_argument("--no-drafts", action="store_true", help="one token a step, in place of four")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder = vllm.glm_folder(Path(scratch, "glm"), CONTEXT_TOKENS)
-        sources = {OURS: {}} | ({OTHER: {"PYTHONPATH": str(args.beside / "src")}} if args.beside else {})
-        sockets = {name: Path(scratch, str(number)) for number, name in enumerate([ALONE, *sources])}
+        sockets = {name: Path(scratch, str(number)) for number, name in enumerate([ALONE, OURS])}
         quiet = "--disable-uvicorn-access-log"
         words = [vllm.PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", folder, *vllm.CPU_FLAGS, quiet]
         words += ["--uds", sockets[ALONE], "--scheduler-cls", SCHEDULER_CLASS]
@@ -206,10 +204,9 @@ def main():
         words += [] if args.no_drafts else ["--speculative-config", vllm.DRAFTS]
         commands = {ALONE: stack.enter_context(running(*words, environment=vllm.SCRIPTED))}
         commands[ALONE].wait_for(lambda: "Application startup complete" in commands[ALONE].log)
-        for name, environment in sources.items():
-            attach = "--upstream", f"unix:{sockets[ALONE]}", "--uds", sockets[name]
-            commands[name] = stack.enter_context(serve(folder, *attach, quiet, environment=environment))
-            assert commands[name].url
+        attach = "--upstream", f"unix:{sockets[ALONE]}", "--uds", sockets[OURS]
+        commands[OURS] = stack.enter_context(serve(folder, *attach, quiet))
+        assert commands[OURS].url
         processes = {name: psutil.Process(command.process.pid) for name, command in commands.items()}
         uvloop.run(measure(Loads(load_model(ModelSource(str(folder)))), sockets, processes, args.parts))
 

@@ -25,7 +25,7 @@ def page():
     """For one test only: while it lasts, Playwright holds this thread's event loop."""
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None:
-        pytest.skip("there is no Chromium or Chrome on the PATH")
+        pytest.skip("run scripts/setup-browser, or put Chromium or Chrome on the PATH")
     expect.set_options(timeout=120_000)
     with (
         sync_playwright() as playwright,

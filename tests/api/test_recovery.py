@@ -111,15 +111,12 @@ async def test_policy_and_extras_are_fields_of_every_api(path, stream):
     policy = {"json_layout": "fixed", "show_schema": False, "loop_tokens": 0, "stream_arguments": False}
     async with served(calling("write", text="Hi")) as http:
         body = WRITING[path] | policy | {"stream": stream}
-        plain, log_warnings = (
+        plain, told = (
             await http.ask(path, **body),
             await http.ask(path, **body, confidence=True, trace=True),
         )
         refused = await http.ask(path, **body | {"json_layout": "tidy"})
-    assert (
-        '{"pointer":"/0/text","probability":' in log_warnings.text
-        and '"trace":{"prompt":"' in log_warnings.text
-    )
+    assert '{"pointer":"/0/text","probability":' in told.text and '"trace":{"prompt":"' in told.text
     assert plain.status_code == 200 and "confidence" not in plain.text and '"trace"' not in plain.text
     assert refused.status_code == 400 and "json_layout" in refused.text
 

@@ -1,7 +1,6 @@
 """The routes. The app holds a running service; it neither starts nor stops it."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
@@ -22,7 +21,7 @@ from wholeturn.api import chat, completions, messages, page, responses, tokens
 from wholeturn.api.delivery import Delivery, json_response, log_warnings
 from wholeturn.api.encoding import DecodedRequest
 from wholeturn.api.errors import BodyStalled, MethodNotAllowed, NotFound
-from wholeturn.api.gate import UNIQUE_ID, Gate, error_response
+from wholeturn.api.gate import TENANT, UNIQUE_ID, Gate, error_response
 from wholeturn.api.responses import ScopedStore
 from wholeturn.api.store import ResponseStore, Store
 from wholeturn.core.errors import BodyTooLarge, EngineUnavailable, UnknownModel
@@ -50,7 +49,7 @@ def create_app(
     """The ASGI app that serves `service`. `store` takes the place of the one that the options describe."""
     if store is None and options.store.store != "off":
         store = ResponseStore(options.store)
-    routes = _Routes(service, store, options.api_keys)
+    routes = _Routes(service, store)
     table: list[tuple[str, str, _Handler, type[WireModel] | None]] = [
         ("POST", "/v1/chat/completions", routes.chat_completions, ChatBody),
         ("POST", "/v1/completions", routes.completions, completions.CompletionBody),
@@ -116,11 +115,10 @@ class _Body:
 
 
 class _Routes:
-    def __init__(self, service: "Service", store: Store | None, api_keys: tuple[str, ...]) -> None:
+    def __init__(self, service: "Service", store: Store | None) -> None:
         self.release = version("wholeturn")
         self._service = service
         self._store = store
-        self._owners = {_owner(key.encode()) for key in api_keys}
         self._started_s = int(time.time())
         self._huge_body = asyncio.Lock()
 
@@ -221,11 +219,7 @@ class _Routes:
             raise UnknownModel(f"model: {shown(name)} is not served here. Use one of: {served}.", "model")
 
     def _scoped_store(self, http: HttpRequest) -> ScopedStore:
-        """Stored responses belong to the key that was let in. Without keys, all callers are one."""
-        bearer = http.headers.get("authorization", "").partition(" ")[2].strip()
-        offered = (_owner(key.encode("latin-1")) for key in (bearer, http.headers.get("x-api-key", "")))
-        owner = next((each for each in offered if each in self._owners), "")
-        return ScopedStore(self._store, owner, self._service.limits.max_body_bytes)
+        return ScopedStore(self._store, http.scope[TENANT], self._service.limits.max_body_bytes)
 
     async def _read(self, http: HttpRequest) -> _Body:
         data = await _read_body(http, self._service.limits.max_body_bytes)
@@ -242,10 +236,6 @@ class _Routes:
             return work()
         async with self._huge_body if size_bytes > _HUGE_BYTES else nullcontext():
             return await asyncio.to_thread(work)
-
-
-def _owner(api_key: bytes) -> str:
-    return hashlib.sha256(api_key).hexdigest()
 
 
 async def _read_body(http: HttpRequest, limit_bytes: int) -> bytes:

@@ -38,6 +38,8 @@ class _Collected:
 
 
 class ChatEncoder(ChoicesEncoder):
+    """Writes chat completions."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -14,7 +14,7 @@ _DONE = b"data: [DONE]\n\n"
 
 
 class ChoicesEncoder(ABC):
-    """A subclass writes what a choice holds; this class adds its index and its ending."""
+    """The base of both completion encoders. It adds each choice's index and ending, and the usage."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]

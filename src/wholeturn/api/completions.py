@@ -29,6 +29,8 @@ _LOGPROB_FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 
 class CompletionBody(GenerationFields):
+    """The body of a text completion."""
+
     prompt: Any
     echo: bool = False
     logprobs: Annotated[Alternatives | None, BeforeValidator(lambda n: None if n is False else n)] = None
@@ -85,6 +87,8 @@ def decode(body: Json, request_id: str, service: "Service") -> DecodedRequest:
 
 
 class CompletionEncoder(ChoicesEncoder):
+    """Writes text completions."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     nothing: ClassVar[Json] = {"text": ""}

@@ -1,4 +1,4 @@
-"""Submits an exchange and carries its events to the client, streamed or whole.
+"""Submits a request and carries its events to the client, streamed or whole.
 
 However the handler ends, the reply is closed. A stream that has begun always gets an ending.
 """
@@ -43,19 +43,18 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
 
 
 def log_warnings(warnings: Iterable[str]) -> tuple[str, ...]:
-    """The warnings to send. They are logged too, because agents do not show them."""
+    """Log the distinct warnings, since agents do not show them, and return those to send."""
     distinct = list(dict.fromkeys(warnings))
     if len(distinct) > _MAX_WARNINGS:
         distinct[_MAX_WARNINGS:] = [f"There are {len(distinct) - _MAX_WARNINGS} more warnings."]
     for warning in distinct:
-        logger.warning(
-            "%s", json.dumps(warning, ensure_ascii=False)[1:-1]
-        )  # a caller's text stays on its line
+        escaped = json.dumps(warning, ensure_ascii=False)[1:-1]  # so that a caller's text stays on one line
+        logger.warning("%s", escaped)
     return tuple(distinct)
 
 
 class Delivery(Response):
-    """The response to an exchange. It is admitted before any header is sent, so a refusal has its status."""
+    """The HTTP response to a request, which is admitted before any header is sent."""
 
     def __init__(self, service: "Service", decoded: DecodedRequest) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """What every wire format's writer shares.
 
-Each batch of events is folded into a `EventBatch` for each choice, and fed to an `Encoder`. A whole
-response is fed the same passages as a stream, so the two cannot differ.
+Each batch of events is folded into an `EventBatch` for each choice, and fed to an `Encoder`. A whole
+response is fed the same batches as a stream, so the two cannot differ.
 """
 
 from collections.abc import Callable, Iterable, Mapping

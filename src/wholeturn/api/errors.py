@@ -11,22 +11,28 @@ logger = logging.getLogger(__name__)
 
 
 class NotFound(RequestError):
+    """There is no such route or stored response."""
+
     status = 404
     code = "not_found"
 
 
 class MethodNotAllowed(RequestError):
+    """The route does not take this HTTP method."""
+
     status = 405
     code = "method_not_allowed"
 
 
 class BodyStalled(RequestError):
+    """The client stopped sending its body."""
+
     status = 408
     code = "body_stalled"
 
 
 class CallOutgrewContext(ContextExceeded):
-    """An agent that took this for an ordinary ending would ask again with the same full context."""
+    """The context ended inside the turn's first call. It is an error so that agents compact their history."""
 
     closure: Closure
 

@@ -19,6 +19,8 @@ from wholeturn.core.logs import request_id
 
 # The scope's key for an id that is unique even when a client repeats its X-Request-Id.
 UNIQUE_ID = "wholeturn.unique_id"
+# The scope's key for the hash of the API key that was let in. Without keys it is empty: all callers are one.
+TENANT = "wholeturn.tenant"
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")  # safe in a header and in a log line
 _CLIENT_LEFT = 499  # nginx's status for a request that nobody waited for
@@ -26,7 +28,7 @@ _RETRY_AFTER_S = 1
 
 
 class Gate:
-    """Plain ASGI middleware, so that it adds one function call to a streamed event."""
+    """Middleware that gives a request its id, checks its key, and turns any exception into an error body."""
 
     def __init__(
         self,
@@ -63,7 +65,8 @@ class Gate:
 
         context = request_id.set(shown_id)
         try:
-            if self._key_digests and path not in self._open_paths and not self._has_key(headers):
+            scope[TENANT] = self._tenant(headers)
+            if self._key_digests and path not in self._open_paths and not scope[TENANT]:
                 raise Unauthorized(
                     "Send a valid API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
                 )
@@ -82,11 +85,14 @@ class Gate:
             self._count(route, method, status or _CLIENT_LEFT)
         return None
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _tenant(self, headers: Headers) -> str:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         digests = [_digest(key.encode("latin-1")) for key in offered if key]
-        return sum(hmac.compare_digest(given, known) for given in digests for known in self._key_digests) > 0
+        found = [
+            given for given in digests for known in self._key_digests if hmac.compare_digest(given, known)
+        ]
+        return found[0] if found else ""
 
 
 def error_response(scope: Scope, error: WholeturnError, headers: Mapping[str, str] | None = None) -> Response:
@@ -112,6 +118,6 @@ def _ids(given: str) -> tuple[str, str]:
     return fresh, fresh
 
 
-def _digest(key: bytes) -> bytes:
+def _digest(key: bytes) -> str:
     """Digests have one length, so comparing them does not reveal a key's."""
-    return hashlib.sha256(key).digest()
+    return hashlib.sha256(key).hexdigest()

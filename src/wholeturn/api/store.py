@@ -54,6 +54,8 @@ class Store(Protocol):
 
 
 class ResponseStore:
+    """A `Store` in an SQLite file."""
+
     def __init__(self, options: StoreOptions, clock: Callable[[], float] = time.time) -> None:
         self._options = options
         self._clock = clock

@@ -16,6 +16,8 @@ class TokenizeBody(WireModel):
 
 
 class DetokenizeBody(WireModel):
+    """The token ids to turn into text."""
+
     model: str | None = None
     tokens: Many[TokenId]
 

@@ -26,6 +26,8 @@ Id = str | int | float | None
 
 @dataclass(frozen=True, slots=True)
 class Item:
+    """One input: a text, an image, or the reason why it cannot be read."""
+
     id: Id
     content: str | Path = ""  # a path is an image
     error: str | None = None
@@ -33,7 +35,7 @@ class Item:
 
 @dataclass(frozen=True, slots=True)
 class Inputs:
-    """Can be read more than once."""
+    """The items of a file or folder. They can be read more than once."""
 
     path: Path
     columns: Sequence[str] = ()

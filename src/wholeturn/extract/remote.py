@@ -29,6 +29,8 @@ _PROXY_ERRORS = {
 
 
 class RemoteBackend:
+    """Sends each request to a server, and reads its whole response back into events."""
+
     def __init__(self, base_url: str, api_key: str | None, model: str | None, capacity: int) -> None:
         self._url = base_url
         self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}

@@ -24,6 +24,8 @@ def job_file(output: Path) -> Path:
 
 
 class ResultsFile:
+    """An open output, with the count of its rows."""
+
     def __init__(self, file: BinaryIO, rows: RowFormat) -> None:
         self._file = file
         self._rows = rows

@@ -17,6 +17,8 @@ _OWN_COLUMNS = ("id", "confidence", "least_sure", "closure", "overruled", "error
 
 
 class RowFormat(Protocol):
+    """How rows are written, and recognised again."""
+
     @property
     def header(self) -> bytes: ...
 
@@ -31,6 +33,8 @@ class RowFormat(Protocol):
 
 
 class JsonRows:
+    """One JSON object in each line."""
+
     header = b""
 
     def spell(self, own_id: Id, result: Result[Any]) -> bytes:

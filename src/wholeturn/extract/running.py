@@ -29,11 +29,15 @@ _LOGGED_EVERY_S = 10.0
 
 
 class BadInput(RequestError):
+    """An input could not be read, so the model was not asked."""
+
     code = "bad_input"
 
 
 @dataclass(frozen=True, slots=True)
 class InputSummary:
+    """What a first pass over the inputs found."""
+
     count: int
     broken: int
     first_error: str | None

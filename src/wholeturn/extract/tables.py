@@ -17,6 +17,8 @@ _TITLE_LINES = 20  # at most so many may stand above the header
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """The cells of a row, with the line at which it starts."""
+
     line: int
     cells: list[str]
     fault: str | None = None

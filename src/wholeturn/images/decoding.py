@@ -22,7 +22,7 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def decode(source: str | bytes, limits: Limits) -> ImageFile:
-    """`source` is a data URL or a file's bytes. A refusal speaks of "the image", and names no part."""
+    """Decode a data URL or a file's bytes. The caller adds to a refusal which part of the request it is."""
     data = _unpacked(source) if isinstance(source, str) else source
     if len(data) > limits.max_image_bytes:
         raise too_many_bytes(limits)
@@ -63,7 +63,7 @@ def _too_many_pixels(limit: int) -> RequestError:
 
 
 def _unpacked(url: str) -> bytes:
-    """The media type is ignored: clients often get it wrong, and the bytes tell."""
+    """The bytes of a data URL. Its media type is ignored, since clients often get it wrong."""
     head, _, payload = url.partition(",")
     data = unquote_to_bytes(payload)
     if "base64" not in head.lower():

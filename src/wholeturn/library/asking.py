@@ -55,7 +55,7 @@ class BatchAsker:
                 return Result(error=WholeturnError(f"{type(error).__name__}: {error}"))
 
     async def _ask_with_retries(self, prompt: Prompt) -> Result[Any]:
-        """Or one restart of the engine would fail every prompt that is left, in a moment."""
+        """Wait out a restart or a full queue, which would otherwise fail every remaining prompt at once."""
         pause_s = _FIRST_PAUSE_S
         while True:
             try:

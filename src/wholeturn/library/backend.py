@@ -11,6 +11,8 @@ from wholeturn.service.reply import Reply
 
 
 class Backend(Protocol):
+    """A service in this process, or a running server."""
+
     stopped: bool
 
     @property
@@ -26,6 +28,8 @@ class Backend(Protocol):
 
 
 class InProcessBackend:
+    """The backend of a model that `load` has loaded."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self.stopped = False

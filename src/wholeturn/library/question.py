@@ -50,12 +50,16 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class OfferedFunction:
+    """A Python function as a tool: its description for the model, and the reader of its arguments."""
+
     function: Function
     described: dict[str, Any]
     read_arguments: Callable[[str], dict[str, Any]]
 
 
 class Question:
+    """What is asked of every prompt in a call: the output type, the tools and the options."""
+
     def __init__(self, output: Any, options: Options) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(

@@ -10,6 +10,8 @@ from wholeturn.probe.client import Json, Server
 
 @dataclass(frozen=True, slots=True)
 class Probe:
+    """A request, and the check that judges its answer."""
+
     name: str
     request: Json
     check: Callable[[Server, Json], Awaitable[None]] = checks.valid

@@ -20,6 +20,8 @@ class ProbeFailure(Exception):
 
 @dataclass(slots=True)
 class ReceivedCall:
+    """A tool call as a server sent it, valid or not."""
+
     id: str = ""
     name: str = ""
     arguments: str = ""
@@ -68,6 +70,8 @@ def excerpt(text: object) -> str:
 
 @dataclass(slots=True)
 class Server:
+    """The server under test, and the settings that go with every request to it."""
+
     http: aiohttp.ClientSession
     base: str
     timeout_s: float

@@ -14,6 +14,8 @@ Verdict = Literal["pass", "fail", "refused", "untested"]
 
 @dataclass(frozen=True, slots=True)
 class ProbeResult:
+    """How a server did on one probe."""
+
     probe: Probe
     verdict: Verdict
     detail: str = ""

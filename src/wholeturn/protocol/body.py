@@ -45,7 +45,7 @@ class WireModel(BaseModel):
 
 
 def checked(model: type[_W], body: Json, within: str = "") -> _W:
-    """`within` names the field that holds `body`, if it is only a part of the request."""
+    """Validate `body`, or raise a refusal. `within` names its field, if it is a part of the request."""
     try:
         return model.model_validate(body)
     except ValidationError as error:
@@ -95,15 +95,15 @@ def parse_json(text: str, param: str = "", warnings: list[str] | None = None) ->
         raise refusal(param, f"is nested more than {MAX_DEPTH} levels deep") from None
     except ValueError as error:
         raise refusal(param, f"is not valid JSON ({str(error).partition(';')[0]})") from None
-    return _vetted(value, [param] if param else [], [] if warnings is None else warnings)
+    return _sanitised(value, [param] if param else [], [] if warnings is None else warnings)
 
 
 def mended_history(messages: list[Any], warnings: list[str]) -> list[Any]:
-    """For messages that did not come as JSON text. The caller's own objects stay as they are."""
-    return list(_vetted(deepcopy(messages), ["messages"], warnings))
+    """A copy of messages that came as Python objects, checked and mended as parsed JSON is."""
+    return list(_sanitised(deepcopy(messages), ["messages"], warnings))
 
 
-def _vetted(value: Any, path: list[str | int], warnings: list[str]) -> Any:
+def _sanitised(value: Any, path: list[str | int], warnings: list[str]) -> Any:
     """Refuse or mend what Python's parser lets through."""
     if isinstance(value, str):
         return value if value.isascii() else _whole_characters(value, path, warnings)
@@ -114,7 +114,7 @@ def _vetted(value: Any, path: list[str | int], warnings: list[str]) -> Any:
             value = {_whole_characters(str(key), path, warnings): item for key, item in value.items()}
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             path.append(key)
-            value[key] = _vetted(item, path, warnings)
+            value[key] = _sanitised(item, path, warnings)
             path.pop()
     elif isinstance(value, float) and not math.isfinite(value):
         raise refusal(_field_name(path), "should be a finite number; JSON has no NaN or Infinity")

@@ -29,13 +29,15 @@ _EMPTY_TABLE = BeforeValidator(lambda given: [] if given == {} else given)  # ho
 
 
 class FunctionCall(WireModel):
+    """The name and arguments of an earlier call."""
+
     name: str = ""
     arguments: Arguments = ""
     input: Arguments = ""  # of a custom tool
 
 
 class PastCall(FunctionCall):
-    """Some clients write the function's name and arguments beside the id."""
+    """A call in the history. Some clients write the function's name and arguments beside the id."""
 
     id: CallId = ""
     function: FunctionCall | None = None
@@ -49,6 +51,8 @@ class PastCall(FunctionCall):
 
 
 class ChatMessage(WireModel):
+    """One entry of `messages`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Parts = Field(default_factory=list)
     name: str | None = None
@@ -96,6 +100,8 @@ class ChatMessage(WireModel):
 
 
 class FunctionDefinition(WireModel):
+    """The definition of a function or of a custom tool."""
+
     name: Name
     description: str | None = None
     parameters: Any = None
@@ -103,6 +109,8 @@ class FunctionDefinition(WireModel):
 
 
 class ChatTool(WireModel):
+    """One entry of `tools`."""
+
     type: str = "function"
     function: FunctionDefinition | None = None
     custom: FunctionDefinition | None = None
@@ -124,6 +132,8 @@ class ChatTool(WireModel):
 
 
 class ChatBody(ConversationFields):
+    """The fields of a chat completion."""
+
     messages: Annotated[Many[ChatMessage], Field(min_length=1)]
     tools: Annotated[Many[ChatTool], _EMPTY_TABLE] = Field(default_factory=list)
     max_completion_tokens: Count | None = None

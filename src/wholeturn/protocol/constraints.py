@@ -15,6 +15,8 @@ _Choices = Annotated[Many[str], Field(min_length=1)]
 
 
 class NamedSchema(WireModel):
+    """The field `response_format.json_schema`."""
+
     schema_: Any = Field(alias="schema")
 
 
@@ -44,6 +46,8 @@ class ResponseFormat(WireModel):
 
 
 class StructuredOutputs(WireModel):
+    """vLLM's field `structured_outputs`."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     json_: Any = Field(default=None, alias="json")
@@ -69,6 +73,8 @@ class StructuredOutputs(WireModel):
 
 
 class ConstraintFields(WireModel):
+    """Every field of a request that can hold a constraint."""
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Any = None

@@ -160,7 +160,7 @@ class MessageBuilder:
         return self.images.append(ImageInput(source, param))
 
     def _note(self, kind: str, param: str, cause: str = "") -> None:
-        """`cause` is what a user who has just attached the part is told instead."""
+        """Put a note in place of a part. With a `cause`, a part in the last user message is refused."""
         if cause:
             self.refusals.append(refusal(param, cause))
         self.texts.append(f"[Left out: {kind[:64]} content, which cannot be read here.]")

@@ -24,11 +24,15 @@ class ThinkingParam(WireModel):
 
 
 class ReasoningParam(WireModel):
+    """OpenAI's field `reasoning`."""
+
     effort: str | None = None
     summary: str | None = None
 
 
 class ConversationFields(GenerationFields):
+    """The fields of every request that holds a conversation."""
+
     tool_choice: Annotated[
         ToolSelector, BeforeValidator(_typed, json_schema_input_type=str | ToolSelector)
     ] = ToolSelector(type="auto")

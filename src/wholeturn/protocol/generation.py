@@ -80,11 +80,15 @@ def refuse_unsupported(body: Json) -> None:
 
 
 class StreamOptions(WireModel):
+    """The field `stream_options`."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class GenerationFields(ConstraintFields):
+    """The fields of every request that generates."""
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -14,12 +14,16 @@ from wholeturn.protocol.tools import Arguments, CallId
 
 
 class ToolUse(WireModel):
+    """Anthropic's block for an earlier call."""
+
     id: CallId = ""
     name: str = ""
     input: Arguments = "{}"
 
 
 class ToolResult(WireModel):
+    """Anthropic's block for a call's result."""
+
     tool_use_id: CallId = ""
     content: ResultParts = Field(default_factory=list)
     is_error: bool = False

@@ -122,7 +122,7 @@ class ToolRegistry:
         self.tools.append(Tool(name, tool.description, tool.parameters, tool.grammar))
 
     def known_as(self, origin: ToolOrigin) -> str:
-        """Some clients have no field for a namespace, so a bare name does where only one tool has it."""
+        """The name that the model knows. A namespace may be left out if only one tool has the bare name."""
         if known := self._names.get(origin.identity):
             return known
         members = (

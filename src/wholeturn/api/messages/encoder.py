@@ -21,12 +21,16 @@ _CUT_BY: dict[Cause, str] = {
 
 @dataclass(frozen=True, slots=True)
 class DisplayOptions:
+    """Which parts of a turn the caller wants to see."""
+
     answer: bool = True
     thinking: bool = True
     held_tools: frozenset[str] = frozenset()  # whose arguments are sent only when whole
 
 
 class MessagesEncoder:
+    """Writes Anthropic's messages."""
+
     def __init__(self, meta: ResponseMeta, display: DisplayOptions) -> None:
         self._meta = meta
         self._display = display

@@ -23,6 +23,8 @@ _EAGER_BETA = "fine-grained-tool-streaming"
 
 
 class InputMessage(WireModel):
+    """One entry of `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: Parts = Field(default_factory=list)
 
@@ -33,6 +35,8 @@ class InputMessage(WireModel):
 
 
 class MessagesTool(WireModel):
+    """One entry of `tools`."""
+
     type: str = "custom"
     name: str | None = None
     description: str | None = None
@@ -45,11 +49,15 @@ class MessagesTool(WireModel):
 
 
 class OutputConfig(WireModel):
+    """The field `output_config`: the answer's schema and the reasoning effort."""
+
     format: ResponseFormat | None = None
     effort: str | None = None
 
 
 class MessagesBody(ConversationFields):
+    """A request in Anthropic's format."""
+
     messages: Annotated[Many[InputMessage], Field(min_length=1)]
     system: Parts = Field(default_factory=list)
     tools: Many[MessagesTool] = Field(default_factory=list)

@@ -15,6 +15,8 @@ _REASONS: dict[Cause, str] = {"max_tokens": "max_output_tokens", "context": Cont
 
 
 class ResponsesEncoder:
+    """Writes a response, and stores it before its last event."""
+
     def __init__(
         self,
         meta: ResponseMeta,

@@ -33,12 +33,16 @@ _KNOWN_ITEMS = (
 
 @dataclass(frozen=True, slots=True)
 class OfferedTool:
+    """A tool of a request. A deferred one is shown only once a search has found it."""
+
     origin: ToolOrigin
     tool: Tool
     deferred: bool
 
 
 class ResponsesTool(WireModel):
+    """One entry of `tools`: a function, a custom tool, a namespace or a search."""
+
     type: str = "function"
     name: str | None = None
     description: str | None = None
@@ -60,7 +64,7 @@ class ResponsesTool(WireModel):
             yield from self._members(param, hosted)
         elif self.type != "tool_search":
             hosted.append(self.type)
-        elif self.execution == "client":  # A hosted search is not needed: the model then sees every tool.
+        elif self.execution == "client":  # With a hosted search, the model is shown every tool instead.
             description, schema = (
                 self.description or _SEARCH_DESCRIPTION,
                 self.parameters or _SEARCH_PARAMETERS,
@@ -80,6 +84,8 @@ class ResponsesTool(WireModel):
 
 
 class InputItem(WireModel):
+    """One entry of `input`, of any type that we read."""
+
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Parts = Field(default_factory=list)
@@ -93,7 +99,7 @@ class InputItem(WireModel):
 
 
 class InputItems:
-    """`given` pairs each item with the field to name if it is refused."""
+    """The items of a request, each with the field to name if it is refused."""
 
     def __init__(self, given: Iterable[tuple[str, Json]], declared: Iterable[ResponsesTool]) -> None:
         self._hosted_tools: list[str] = []
@@ -152,7 +158,7 @@ class InputItems:
                 said = history.content("user" if role == "user" else "system")
                 history.add_content(said.read(item.content, f"{param}.content"))
             case "agent_message", _:  # from another of Codex's agents, such as the one that gave this task
-                # What it calls encrypted is what a model wrote, which only OpenAI's servers seal.
+                # Only OpenAI's servers encrypt `encrypted_content`, so here it is plain text.
                 parts = (
                     {"text": text} if (text := part.get("encrypted_content")) else part
                     for part in item.content

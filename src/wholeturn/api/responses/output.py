@@ -52,6 +52,8 @@ class _Open:
 
 
 class OutputItems:
+    """The `output` of a response, built from batches of events."""
+
     def __init__(self, response_id: str, registry: ToolRegistry, summarised: bool, sealed: bool) -> None:
         """Reasoning goes out as a summary if `summarised`, and is also packed if `sealed`."""
         self.items: list[Json] = []
@@ -76,7 +78,7 @@ class OutputItems:
             yield from self._close("incomplete" if batch.finished.reason == "length" else "completed")
 
     def abandon(self) -> None:
-        """The open item gets no `done` events: on those, SDKs parse its text and raise the wrong error."""
+        """End the open item without `done` events, on which SDKs would parse it and raise the wrong error."""
         if self._open:
             self.items.append(self._item(self._open, "incomplete"))
 
@@ -172,7 +174,7 @@ class OutputItems:
         return {"type": "reasoning", **common, "summary": summary, "content": content, **sealed}
 
     def _call_item(self, call: CallBegun, text: str, whole: bool) -> Json:
-        """Cut JSON cannot be run. Half of a free text could be, so that is dropped."""
+        """The item of a call. A cut custom call has no input, since half of a free text could be run."""
         origin = self._registry.origin(call.name)
         if origin.kind == "search":
             arguments = msgspec.Raw(text) if whole else {}

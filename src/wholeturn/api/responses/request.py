@@ -31,10 +31,14 @@ def _as_items(given: object) -> object:
 
 
 class TextConfig(WireModel):
+    """The field `text`, which holds the answer's format."""
+
     format: ResponseFormat | None = None
 
 
 class ResponsesBody(ConversationFields):
+    """A request in OpenAI's Responses format."""
+
     input: Annotated[Many[Json], BeforeValidator(_as_items, json_schema_input_type=str | list[Json])] = Field(
         default_factory=list
     )

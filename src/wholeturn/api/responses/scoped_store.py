@@ -18,11 +18,15 @@ _GONE = "It may have expired or been deleted, or its request had store: false."
 
 
 class PreviousNotFound(NotFound):
+    """`previous_response_id` names no stored response."""
+
     status = 400  # as OpenAI answers, and as clients expect before they send the whole conversation
     code = "previous_response_not_found"
 
 
 class ItemNotFound(PreviousNotFound):
+    """An `item_reference` names no stored item."""
+
     code = "item_not_found"
 
 

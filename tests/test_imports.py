@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import wholeturn
@@ -14,9 +15,11 @@ LAYERS = [
     {"regex", "images", "conversation"},
     {"schema"},
     {"formats"},
-    {"model", "constraints"},
+    {"constraints"},
     {"grammar"},
-    {"parsing", "planning"},
+    {"parsing"},
+    {"model"},
+    {"planning"},
     {"turn", "engines"},
     {"service"},
     {"protocol", "probe"},
@@ -30,24 +33,52 @@ LAYERS = [
 RANK = {package: rank for rank, layer in enumerate(LAYERS) for package in layer}
 
 
-def imported_packages(file):
+FILES = {
+    ".".join(file.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in ROOT.rglob("*.py")
+}
+
+
+def module_of(name):
+    """The module that a dotted name is in, if that is one of ours."""
+    while name and name not in FILES:
+        name = name.rpartition(".")[0]
+    return name
+
+
+def imported(file, by_string):
+    """A string that names a module can be imported, or run as a process."""
     for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{file} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("wholeturn."))
+        match node:
+            case ast.ImportFrom(module, names, level):
+                assert level == 0, f"{file} has a relative import"
+                yield from (module_of(f"{module}.{alias.name}") for alias in names)
+            case ast.Import(names):
+                yield from (module_of(alias.name) for alias in names)
+            case ast.Constant(str(text)) if by_string and module_of(text) != "wholeturn":
+                yield module_of(text)
 
 
-def test_imports_run_one_way():
+def package_of(module):
+    return module.split(".")[1] if "." in module else "__init__"
+
+
+def test_imports_run_one_way_by_string_too():
     edges = {
-        (file.relative_to(ROOT).parts[0].removesuffix(".py"), imported)
-        for file in ROOT.rglob("*.py")
-        for imported in imported_packages(file)
+        (package_of(module), package_of(other))
+        for module, file in FILES.items()
+        for other in imported(file, by_string=True)
+        if "." in other
     }
-    assert ("service", "turn") in edges
+    assert {("service", "turn"), ("__init__", "library")} <= edges
     assert [(a, b) for a, b in edges if a != b and RANK[b] >= RANK[a]] == []
+
+
+def test_no_files_import_each_other():
+    graph = {module: set(imported(file, by_string=False)) - {""} for module, file in FILES.items()}
+    assert (
+        "wholeturn.model.loading" in TopologicalSorter(graph).static_order()
+    )  # a cycle raises, with its path
 
 
 def test_the_front_end_loads_no_torch_vllm_or_ray():

@@ -9,15 +9,17 @@ from statistics import median
 
 from wholeturn.core.source import ModelSource
 from wholeturn.model import choosing
+from wholeturn.model.bounded import run_bounded
 from wholeturn.model.loading import evidence_of, load_model
+from wholeturn.model.probe import probe_template
 
 ROUNDS = 5
 
 
 def cost_s(model, parser):
     """On the clock, and in CPU time with that of the workers."""
-    choosing._render_samples.cache_clear()
     before = os.times()
+    run_bounded(probe_template, model.prompts.template)
     choosing.choose_format(evidence_of(model), parser)
     after = os.times()
     return after.elapsed - before.elapsed, sum(after[:4]) - sum(before[:4])

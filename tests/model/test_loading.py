@@ -16,8 +16,8 @@ from wholeturn.formats.catalog import families
 from wholeturn.formats.description import read_format
 from wholeturn.formats.learning.turns import Tokens
 from wholeturn.model.choosing import Evidence, choose_format
-from wholeturn.model.huggingface import KIMI_SPLIT
 from wholeturn.model.loading import load_model
+from wholeturn.model.pre_tokenizers import KIMI_SPLIT
 
 LOOK = (tool("look", place={"type": "string"}),)
 ASK = Message("user", "Weather?")
@@ -183,6 +183,14 @@ def test_a_faulty_description_is_refused_with_its_field(tmp_path, wrong, right, 
     (file := tmp_path / "acme.toml").write_text(OWN_FAMILY.replace(wrong, right))
     with pytest.raises(SetupError, match=message):
         read_format(file)
+
+
+@pytest.mark.parametrize("start", ['"[$name("', """["<act>", '{~"name":~"']"""])
+def test_a_family_file_of_the_first_release_still_opens(tmp_path, start):
+    old = f'indented_head = ["<act> $name\\n"]\nonly_at_start = {start}\ntail ='
+    (file := tmp_path / "acme.toml").write_text(OWN_FAMILY.replace("tail =", old))
+    calls = read_format(file).calls
+    assert (calls.head, calls.only_at_start) == (("<act>$name\n", "<act> $name\n"), True)
 
 
 def test_a_folder_with_no_tokenizer_says_so(tmp_path):

@@ -2,30 +2,17 @@
 
 import argparse
 import json
-import operator
-from dataclasses import replace
-from itertools import groupby, takewhile
+import re
 
 from wholeturn.core.errors import RequestError
-from wholeturn.core.events import CallMade
-from wholeturn.core.job import Step
-from wholeturn.core.limits import Limits
-from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
+from wholeturn.core.request import Chat, Message, ToolCall
 from wholeturn.core.source import ModelSource
-from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.formats.catalog import families
 from wholeturn.formats.description import as_toml
-from wholeturn.grammar.guide import Compiler
-from wholeturn.model.capabilities import SAMPLE_ARGUMENTS, SAMPLE_TOOL
+from wholeturn.formats.learning.samples import IDS, NAMES, QUESTION, SAMPLES
 from wholeturn.model.choosing import ODD_SAMPLES, misread_samples
 from wholeturn.model.loading import Model, evidence_of, load_model
-from wholeturn.planning.compiling import compile_constraint
-from wholeturn.planning.plan import Plan
-from wholeturn.planning.prompt import render_prompt
-from wholeturn.planning.tool_admission import ConstraintSpec
-from wholeturn.turn.turn import Turn
-
-_CONTEXT_TOKENS = 1 << 16
+from wholeturn.parsing.round_trip import round_trip
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,74 +76,43 @@ def _facts(model: Model) -> list[tuple[str, str]]:
         ("ends", ", ".join(f"{model.vocabulary.token_bytes[end].decode()} = {end}" for end in model.end_ids)),
     ]
     if model.prompts:
-        capabilities = model.prompts.capabilities
-        facts.append(("tools", "shown by the template" if capabilities.shows_tools else "shown by wholeturn"))
+        can = model.prompts.capabilities
+        facts.append(("tools", "shown by the template" if can.shows_tools else "shown by wholeturn"))
         facts.append(
-            (
-                "history",
-                f"arguments as {capabilities.arguments}"
-                if capabilities.arguments
-                else "written by wholeturn",
-            )
+            ("history", f"arguments as {can.arguments}" if can.arguments else "written by wholeturn")
         )
     return facts
 
 
 def check_against_template(model: Model) -> str | None:
-    """Have the template write a call, and read that back as if the model had. Returns what went wrong."""
+    """The round trip: sample turns, as a prompt holds them, must read back. Returns what went wrong."""
+    format = model.layout.format
     if model.prompts is None:
         return "the model has no chat template"
-    tool = Tool(**SAMPLE_TOOL)
-    call = ToolCall("sample001", tool.name, json.dumps(SAMPLE_ARGUMENTS))
-    question = Chat((Message("user", "A question."),), (tool,))
-    answered = (
-        *question.messages,
-        Message("assistant", calls=(call,)),
-        Message("tool", "Done.", call_id=call.id),
-    )
+    if model.prompts.capabilities.writes_other_calls and format.taught:
+        return "the template spells calls in another way than this format does"
     try:
-        asked = render_prompt(Request("", question), model)
-        written = model.encode(replace(question, messages=answered))
+        call = _past_call(model)
     except RequestError as error:
         return error.message
-    if model.prompts.capabilities.writes_other_calls and model.layout.format.taught:
-        return "the template spells calls in another way than this format does"
-    misread = misread_samples(model.layout.format, evidence) if (evidence := evidence_of(model)) else {}
-    if faults := [name for name in misread if name not in ODD_SAMPLES]:
-        return f"the template's sample {faults[0]!r} does not read back: {misread[faults[0]]}"
-
-    compiler, limits = Compiler(model.vocabulary), Limits()
-    request = Request("", replace(question, tool_choice="required"))
-    compiled = compile_constraint(ConstraintSpec.of(request), model, compiler, limits)
-    plan = Plan(
-        request,
-        model,
-        compiled,
-        replace(asked, start="text" if asked.start == "text" else "closed"),
-        _CONTEXT_TOKENS,
-        "report",
+    tokens = [marker for marker in format.markers if marker in model.vocabulary.control]
+    misread = round_trip(format, tokens, "", {"one string": call}) | misread_samples(
+        format, evidence_of(model)
     )
-    # History may differ from the prompt before the call, as by an empty reasoning block: try each start.
-    shared = sum(takewhile(bool, map(operator.eq, asked.tokens, written)))
-    rest = _by_character(written[max(shared - 1, 0) :], model.vocabulary)
-    for start in range(len(rest)):
-        turn = Turn(plan, compiler, limits, None, "")
-        turn.next_job()
-        for event in turn.feed(Step(tuple(rest[start:]))):
-            if isinstance(event, CallMade) and json.loads(event.call.arguments) == SAMPLE_ARGUMENTS:
-                return None
-    ending = model.vocabulary.spell(written[-60:]).decode(errors="replace")
-    return f"the grammar refuses the template's call: ...{ending!r}"
+    faults = (
+        f"the sample {name!r} does not read back: {misread[name]}"
+        for name in misread
+        if name not in ODD_SAMPLES
+    )
+    return next(faults, None)
 
 
-def _by_character(tokens: list[int], vocabulary: Vocabulary) -> list[int]:
-    """The same text, with no token that straddles the start or the end of a call."""
-    split: list[int] = []
-    for is_control, run in groupby(tokens, key=vocabulary.control_ids.__contains__):
-        if is_control:
-            split += run
-        else:
-            split += (
-                t for char in vocabulary.spell(run).decode(errors="ignore") for t in vocabulary.encode(char)
-            )
-    return split
+def _past_call(model: Model) -> str:
+    """A sample call as it stands in a prompt, whether the template, mistral-common or we wrote it."""
+    call = ToolCall(IDS[0], NAMES[0], json.dumps(SAMPLES["one string"].calls[0]))
+    result = Message("tool", "Done.", call_id=call.id)
+    tokens = model.encode(Chat((Message("user", QUESTION), Message("assistant", calls=(call,)), result)))
+    turn = model.vocabulary.spell(tokens).decode(errors="replace").rpartition(QUESTION)[2]
+    head = model.layout.first_head.as_text.fill("name", call.name).pattern.search(turn)
+    ends = (re.escape(model.vocabulary.token_bytes[end].decode()) for end in model.end_ids)
+    return re.split("|".join(ends), turn[head.start() if head else 0 :])[0].rstrip()

@@ -7,6 +7,7 @@ import json
 import re
 from dataclasses import dataclass
 
+from wholeturn.constraints.lark_tokens import tokens
 from wholeturn.constraints.rules import Group, Item, Run, Use, as_regex, uses
 from wholeturn.regex import tree, writer
 from wholeturn.regex.parser import parse
@@ -15,15 +16,6 @@ from wholeturn.regex.tree import Chars, Concat, Either, Regex, Repeat
 _MAX_USES = 1500  # of rules and terminals, once all are written out
 _DEPTHS = (3, 2, 1)  # levels of nesting to follow; below them, any text passes
 
-_TOKEN = re.compile(
-    r"""(?P<skip>[ \t\r]+|(?://|\#)[^\n]*|->[ \t]*\w+|\n(?=(?:\s|(?://|\#)[^\n]*\n)*\|)) | (?P<end>\n)
-      | [?!]?(?P<rule>[\w-]+)(?:\.-?\d+)?[ \t]*:(?!:) | (?P<ignore>%ignore)
-      | %import[ \t]+common(?:\.(?P<one>\w+)(?:[ \t]*->[ \t]*(?P<alias>\w+))?|[ \t]*\((?P<some>[\w\s,]+)\))
-      | (?P<low>"(?:[^"\\\n]|\\.)+")[ \t]*\.\.[ \t]*(?P<high>"(?:[^"\\\n]|\\.)+")
-      | (?P<string>"(?:[^"\\\n]|\\.)*")(?P<any_case>i\b)? | /(?P<regex>(?:[^/\\]|\\.)+)/(?P<flags>[imsux]*)
-      | (?P<name>\w[\w-]*) | (?P<count>[*+?]|\{[\d\s,]+\}|~[ \t]*\d+(?:\.\.\d+)?) | .""",
-    re.VERBOSE,
-)
 _DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
 _FLOAT = rf"(?:[0-9]+[eE][+-]?[0-9]+|{_DECIMAL}(?:[eE][+-]?[0-9]+)?)"
 _COMMON = {
@@ -52,6 +44,8 @@ _COMMON = {
 
 @dataclass(frozen=True, slots=True)
 class Outline:
+    """A regex for a grammar, and whether it matches nothing more than the grammar does."""
+
     regex: Regex
     exact: bool
 
@@ -80,7 +74,7 @@ class _Grammar:
         self.leaves: dict[str, Regex] = {}
         self.ignored: list[Run] = []
         self.exact = True
-        self._tokens = [token for token in _TOKEN.finditer(text + "\n") if not token["skip"]][::-1]
+        self._tokens = list(tokens(text))[::-1]
         while self._tokens:
             token = self._tokens.pop()
             if token["rule"]:
@@ -95,7 +89,7 @@ class _Grammar:
 
     def _group(self, closer: str) -> Group:
         options: list[list[Item]] = [[]]
-        while (token := self._tokens.pop())[0] != closer:
+        while not (token := self._tokens.pop())[0].startswith(closer):
             if token[0] == "|":
                 options.append([])
             elif token["count"]:

@@ -10,6 +10,8 @@ _ANCHOR = "\x02"
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
+    """A tokenizer's tokens as bytes, and which of them are control tokens."""
+
     token_bytes: list[bytes]  # a control token's bytes are its spelling
     control: Mapping[str, int]
     special: frozenset[int]  # the control tokens that plain output leaves out

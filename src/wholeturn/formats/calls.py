@@ -29,12 +29,16 @@ class Part:
 
 @dataclass(slots=True)
 class ParsedCall:
+    """A call as far as it has been read."""
+
     name: str
     arguments: Part = field(default_factory=Part)  # as JSON, whatever the encoding
 
 
 @dataclass(frozen=True, slots=True)
 class CallReader:
+    """Reads the calls of one format, for the offered tools."""
+
     layout: Layout
     schemas: Mapping[str, Node]  # of the offered tools, in normal form
 

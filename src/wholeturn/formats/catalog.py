@@ -1,4 +1,4 @@
-"""The descriptions that ship with wholeturn, and vLLM's names for them."""
+"""The registry of formats: the descriptions in `families/`, and vLLM's names for them."""
 
 import re
 import tomllib
@@ -15,60 +15,52 @@ from wholeturn.formats.learning.derive import LEARNED
 _HERE = Path(__file__).parent
 
 
-class OtherParsers(BaseModel):
-    calls: Mapping[str, str]
+class ReasoningParsers(BaseModel):
+    """vLLM's reasoning parsers that belong to no family."""
+
     reasoning: tuple[Reasoning, ...]
     answer_tags: Mapping[str, str]
 
 
 @cache
+def bundled() -> dict[str, Format]:
+    return {file.stem: read_format(file) for file in sorted((_HERE / "families").glob("*.toml"))}
+
+
 def families() -> dict[str, Format]:
-    return _read_folder("families")
+    """The descriptions that hold for a whole family, and that can be asked for by name."""
+    return {name: format for name, format in bundled().items() if not format.fallback}
 
 
 @cache
-def fallbacks() -> dict[str, Format]:
-    """For models whose templates show their tools but never write a call, so that nothing can be learned."""
-    return _read_folder("fallbacks")
-
-
-@cache
-def other_parsers() -> OtherParsers:
-    return OtherParsers.model_validate(tomllib.loads((_HERE / "parsers.toml").read_text(encoding="utf-8")))
-
-
-def _read_folder(name: str) -> dict[str, Format]:
-    return {file.stem: read_format(file) for file in sorted((_HERE / name).glob("*.toml"))}
-
-
-def detect_format(template: str, control: Collection[str]) -> Format | None:
-    """The description whose signs the template shows, or else the vocabulary."""
-    return _best([*families().values(), *fallbacks().values()], template, control)
+def reasoning_parsers() -> ReasoningParsers:
+    return ReasoningParsers.model_validate(tomllib.loads((_HERE / "reasoning.toml").read_text("utf-8")))
 
 
 def named_family(name: str, template: str, control: Collection[str]) -> Format | None:
     """None for a name that leaves the format to the template."""
     if name.lower().endswith(".toml"):
         return read_format(Path(name).expanduser())
-    named = [format for format in families().values() if name == format.name or name in format.parsers]
-    if named:
+    if named := [format for format in families().values() if name in (format.name, *format.parsers)]:
         return _best(named, template, control) or families().get(name, named[0])
-    if name == LEARNED or name in other_parsers().calls:
+    known = {LEARNED, *families()}
+    known |= {alias for format in bundled().values() for alias in format.parsers + format.fallback_for}
+    if name in known:
         return None
-    known = {alias for format in families().values() for alias in (format.name, *format.parsers)}
-    names = ", ".join(sorted({*known, *other_parsers().calls, LEARNED}))
-    raise SetupError(f"unknown tool call parser {name!r}: give a .toml file, or one of {names}")
+    raise SetupError(
+        f"unknown tool call parser {name!r}: give a .toml file, or one of {', '.join(sorted(known))}"
+    )
 
 
-def fallback_for(name: str) -> Format | None:
-    return (families() | fallbacks()).get(other_parsers().calls.get(name, ""))
+def likely_family(name: str | None, template: str, control: Collection[str]) -> Format | None:
+    """The description that vLLM's name suggests, or else the signs in the template or the vocabulary."""
+    suggested = (format for format in bundled().values() if name in format.fallback_for and not format.taught)
+    return next(suggested, None) or _best(bundled().values(), template, control)
 
 
 def known_reasoning() -> list[Reasoning]:
-    return [
-        *(format.reasoning for format in families().values() if format.reasoning),
-        *other_parsers().reasoning,
-    ]
+    own = (format.reasoning for format in families().values() if format.reasoning)
+    return [*own, *reasoning_parsers().reasoning]
 
 
 def named_reasoning(name: str) -> list[Reasoning]:
@@ -79,9 +71,8 @@ def named_reasoning(name: str) -> list[Reasoning]:
 
 
 def _best(candidates: Iterable[Format], template: str, control: Collection[str]) -> Format | None:
-    signs = sorted(
-        ((sign, format) for format in candidates for sign in format.detect), key=lambda s: -len(s[0])
-    )
+    signs = [(patterns, format) for format in candidates for patterns in format.detect]
+    signs.sort(key=lambda sign: (-len(sign[0]), sign[1].fallback))
     for evidence in (template, " ".join(control)):
         for patterns, format in signs:
             if all(re.search(pattern, evidence) for pattern in patterns):

@@ -14,6 +14,8 @@ END = "\udbff"  # put after the last text, it settles every question about what 
 
 
 class Cursor:
+    """The text that has arrived and that no reader has taken yet."""
+
     def __init__(self) -> None:
         self.unread = ""
         self.recorded: list[str] | None = None  # what has been read since this was made a list

@@ -15,14 +15,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from wholeturn.core.errors import SetupError
 
-_ONE_OR_MORE = BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
+
+def _one_or_more(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else (given,)
+
+
+_ONE_OR_MORE = BeforeValidator(_one_or_more)
 Spelling = Annotated[tuple[str, ...], _ONE_OR_MORE, Field(min_length=1)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _ONE_OR_MORE]
 KeySpelling = Annotated[
     tuple[Annotated[str, Field(pattern=r"(?s).\$key.")], ...], _ONE_OR_MORE, Field(min_length=1)
 ]
 NOTHING = ("",)
-_LISTS = ("markers", "end", "detect", "parsers", "envelopes")
+_LISTS = ("markers", "end", "detect", "parsers", "fallback_for", "envelopes")
 
 
 class _Section(BaseModel):
@@ -30,43 +35,51 @@ class _Section(BaseModel):
 
 
 class Block(_Section):
+    """The markup on both sides of some text."""
+
     open: Spelling
     close: Spelling
 
 
 class Reasoning(Block):
+    """The markup around reasoning."""
+
     parsers: Names = ()  # vLLM's --reasoning-parser names
     prefilled: bool = True  # the prompt's tail can open or close the block
     only_effort: str | None = None  # the one `reasoning_effort` besides "none", if there is only one
 
 
 class Calls(_Section):
+    """The markup around and between calls, but not that of their arguments."""
+
     open: Spelling = NOTHING
     head: Spelling
     tail: Spelling = NOTHING
     separator: Spelling = NOTHING
     close: Spelling = NOTHING
     bare: Spelling | None = None  # a whole call, head to tail, that leaves its empty arguments out
-    indented_head: Spelling | None = None  # more heads; any JSON may be indented, so `head` would do
     name_last: Block | None = None  # around arguments that come before the name; `tail` follows
     parallel: bool = True
-    # Some calls begin with no marker, so only at the start of a turn. A spelling counts as true.
-    only_at_start: Annotated[bool, BeforeValidator(bool)] = False
+    only_at_start: bool = False  # some calls begin with no marker, so they can only start a turn
     ids: Literal["random", "alnum9", "numbered"] = "random"
 
     @model_validator(mode="after")
     def _head_names_the_tool(self) -> Self:
-        naming = self.head + (self.indented_head or ()) + (self.name_last.close if self.name_last else ())
+        naming = self.head + (self.name_last.close if self.name_last else ())
         if not all("$name" in spelling for spelling in naming + (self.bare or ())):
             raise ValueError("each head needs $name")
         return self
 
 
 class JsonArguments(_Section):
+    """Arguments as one JSON object."""
+
     encoding: Literal["json"] = "json"
 
 
 class TaggedArguments(_Section):
+    """Arguments as tags around each key and value."""
+
     encoding: Literal["tagged"]
     key: KeySpelling
     json_key: KeySpelling | None = None  # where markup tells JSON from strings; `key[0]` then means a string
@@ -80,6 +93,8 @@ class TaggedArguments(_Section):
 
 
 class ElementArguments(_Section):
+    """Arguments as elements that are named after their keys."""
+
     encoding: Literal["elements"]
     prefix: str = ""  # before every tag
     padding: str = ""  # on both sides of a value, such as a line break
@@ -87,6 +102,8 @@ class ElementArguments(_Section):
 
 
 class LiteralArguments(_Section):
+    """Arguments as Python's or Gemma's literals."""
+
     encoding: Literal["pythonic", "gemma"]
     quote: str = '<|"|>'  # around Gemma's raw strings
 
@@ -95,10 +112,14 @@ Arguments = JsonArguments | TaggedArguments | ElementArguments | LiteralArgument
 
 
 class Format(_Section):
+    """How a family of models spells a turn."""
+
     version: Literal[1] = 1
     name: str
     models: str = ""
     parsers: Names = ()  # vLLM's --tool-call-parser names
+    fallback_for: Names = ()  # more of those, under which it serves unless the template shows another format
+    fallback: bool = False  # for a model whose template never writes a call, so that nothing can be learned
     # Alternatives, each a list of regexes that a chat template must all match. The longest list wins.
     detect: tuple[tuple[str, ...], ...] = ()
     markers: Names = ()
@@ -156,7 +177,7 @@ def as_toml(format: Format) -> str:
 def read_format(file: Path) -> Format:
     try:
         fields = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-        return Format.model_validate({"name": file.stem} | fields)
+        return Format.model_validate({"name": file.stem} | _migrated(fields))
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, fault['loc']))} {fault['msg']}".strip() for fault in error.errors())
         raise SetupError(f"{file} does not describe a format: {'; '.join(faults)}") from error
@@ -164,3 +185,13 @@ def read_format(file: Path) -> Format:
         raise SetupError(f"{file} is not UTF-8, as TOML must be: save it again in that encoding") from error
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot read the format in {file}: {error}") from error
+
+
+def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
+    """The first release kept some heads in `indented_head`, and gave `only_at_start` as a spelling."""
+    if isinstance(calls := fields.get("calls"), dict):
+        if more := calls.pop("indented_head", None):
+            calls["head"] = [*_one_or_more(calls.get("head", ())), *_one_or_more(more)]
+        if isinstance(start := calls.get("only_at_start"), list | str) and start != "false":
+            calls["only_at_start"] = True
+    return fields

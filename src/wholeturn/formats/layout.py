@@ -58,6 +58,8 @@ class Cue:
 
 
 class Layout:
+    """A format's markup as pieces, with the marker tokens of one vocabulary."""
+
     def __init__(self, format: Format, control: Mapping[str, int]) -> None:
         self.format = format
         self.markers = Markers(format.markers, control)
@@ -79,7 +81,7 @@ class Layout:
         self.trailer = piece(*format.trailer or ()) + BLANK + literal(END)
 
         self.calls_open = piece(*calls.open)
-        self.head = piece(*calls.head, *calls.indented_head or ())
+        self.head = piece(*calls.head)
         self.nameless_head = piece(*calls.name_last.open) if calls.name_last else NEVER
         self.late_name = piece(*calls.name_last.close) if calls.name_last else NEVER
         self.bare_call = piece(*calls.bare or ())

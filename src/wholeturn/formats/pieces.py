@@ -32,6 +32,8 @@ _CUE_CHARS = 2
 
 @dataclass(frozen=True, slots=True)
 class Marker:
+    """A piece of markup that may be a single token, such as `<tool_call>`."""
+
     text: str  # its symbol if it has a token, else its spelling
     token: int | None
     spelling: str
@@ -39,6 +41,8 @@ class Marker:
 
 @dataclass(frozen=True, slots=True)
 class Slot:
+    """A place in markup for text that varies, such as a tool's name."""
+
     name: str
 
 
@@ -54,6 +58,8 @@ Atom = str | Marker | Slot | Blank
 
 @dataclass(frozen=True)
 class Piece:
+    """Some markup, as a set of alternative spellings."""
+
     alternatives: tuple[tuple[Atom, ...], ...]  # the usual one first
 
     def __add__(self, other: "Piece") -> "Piece":

@@ -16,6 +16,8 @@ _REFERENCE = re.compile(r'"\$ref": "#/\$defs/([^"]+)"')
 
 @dataclass(frozen=True, eq=False)
 class ValueSchema:
+    """What one value may be, with the definitions that its schema refers to."""
+
     node: Node | bool
     definitions: Mapping[str, Node | bool]
 

@@ -10,17 +10,21 @@ from dataclasses import dataclass
 from wholeturn.formats.pieces import NEVER, Marker, Piece, is_token
 from wholeturn.grammar.lark import ANYTHING, Lark, avoiding, before_tag_ends, either, not_starting, text
 
-_SIGNS = "<>=\"'"  # no token of `Guide`'s last slice holds one
+_SIGNS = "<>=\"'"  # llguidance allows all the tokens without these at one stroke (see `Guide`)
 
 
 @dataclass(frozen=True, slots=True)
 class Stretch:
+    """The rules for one stretch of free text."""
+
     to_end: str  # a rule for text that no marker ends
     through: dict[Marker, str]  # for each marker, a rule for the text before it and the marker itself
 
 
 @dataclass(frozen=True, slots=True)
-class FreeText:
+class FreeTextRules:
+    """Writes the rules for free text, given where a marker in it counts as markup."""
+
     lark: Lark
     place: str  # matches the text before a marker that is markup
     not_first: Piece = NEVER  # how the text may not begin

@@ -69,6 +69,8 @@ def before_tag_ends(texts: Iterable[str]) -> list[str]:
 
 
 class Lark:
+    """A grammar that is being written. Equal rules and terminals are defined once."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.subgrammars: list[Mapping[str, Any]] = []

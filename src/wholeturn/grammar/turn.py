@@ -14,7 +14,7 @@ from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Atom, Piece, Slot, beg
 from wholeturn.formats.quoting import OUTSIDE_CODE
 from wholeturn.grammar.answer import Answer
 from wholeturn.grammar.arguments import arguments_rule
-from wholeturn.grammar.free_text import FreeText
+from wholeturn.grammar.free_text import FreeTextRules
 from wholeturn.grammar.lark import ANYTHING, Lark, either, pattern, text
 
 # Arguments that come before the name are read for every tool at once, which is too dear for more.
@@ -23,7 +23,7 @@ _MAX_TOOLS_NAMED_LAST = 16
 
 @dataclass(frozen=True, slots=True)
 class TurnGrammar:
-    """The rules for every start at once: which one applies is known only when the prompt is."""
+    """A turn's grammar for every start at once: which one applies is known only when the prompt is."""
 
     rules: str
     subgrammars: tuple[str, ...]
@@ -95,7 +95,7 @@ class _Builder:
         """Free text, which may end the turn, or else its closing markup and `then`."""
         lark, rests = self._lark, closing.piece.by_trigger()
         place = lark.terminal(f"{ANYTHING} & ~({ANYTHING} {pattern(closing.quoted_after.pattern)})")
-        found = FreeText(lark, place).until(rests)
+        found = FreeTextRules(lark, place).until(rests)
         closed = (f"{found.through[marker]} {lark.piece(rest)} {then}" for marker, rest in rests.items())
         return lark.rule(found.to_end, *closed)
 
@@ -108,10 +108,10 @@ class _Builder:
             place = lark.terminal(rf"{outside_code} & ~({ANYTHING} /[a-zA-Z,] /)")
             thinking = (layout.reasoning_open | layout.reasoning_close).as_text.alternatives
             markers = [m for m in layout.format.markers if not any(m in atoms for atoms in thinking)]
-            return FreeText(lark, place, not_first).without(markers)
+            return FreeTextRules(lark, place, not_first).without(markers)
         triggers = list(layout.call_trigger.by_trigger())
         names = lark.terminal(either(map(text, self._arguments)))
-        found = FreeText(lark, outside_code, not_first, names).until(triggers)
+        found = FreeTextRules(lark, outside_code, not_first, names).until(triggers)
         return lark.rule(found.to_end, *(f"{found.through[m]} after_{n}" for n, m in enumerate(triggers)))
 
     # Calls

@@ -5,24 +5,21 @@ A bundled description wins where it reads what the template writes, since it als
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, Literal
+from typing import Literal
 
-from wholeturn.core.errors import SetupError
 from wholeturn.formats import catalog
-from wholeturn.formats.calls import CallReader, ParsedCall
-from wholeturn.formats.cursor import END, Cursor
-from wholeturn.formats.description import Format, Reasoning
+from wholeturn.formats.description import NOTHING, Format, Reasoning
 from wholeturn.formats.layout import Layout
 from wholeturn.formats.learning.arguments import NotLearned
 from wholeturn.formats.learning.derive import LEARNED, Framing, derive_format, derive_framing
 from wholeturn.formats.learning.markup import Markup
-from wholeturn.formats.learning.samples import NAMES, SAMPLES, VALUES, Rendered
-from wholeturn.formats.learning.turns import Thinking, Tokens, Turns, hinted_thinking, without_thinking
+from wholeturn.formats.learning.samples import SAMPLES, VALUES, Rendered
+from wholeturn.formats.learning.turns import ReasoningTags, Tokens, Turns, hinted_thinking
 from wholeturn.model.bounded import WorkerFailed, run_bounded
+from wholeturn.parsing.round_trip import round_trip
 
 Origin = Literal["named", "bundled", "learned", "generic"]
 _VALUE_SAMPLES = {name for name, sample in SAMPLES.items() if any(sample.calls)}
@@ -33,7 +30,9 @@ ODD_SAMPLES = {"null", "awkward string"}  # many templates drop the one and mang
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class FormatChoice:
+    """A format, where it came from, and what the operator should know about it."""
+
     format: Format
     origin: Origin
     warnings: tuple[str, ...] = ()
@@ -41,42 +40,30 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
+    """What a model's files show of its format."""
+
     template: str  # or, for a tokenizer that writes its own prompts, its name
     tokens: Tokens
     rendered: Rendered | None = None
 
 
-def render_samples(source: str, variables: Mapping[str, Any]) -> Rendered:
-    return _render_samples(source, json.dumps(variables, default=str))
-
-
-@lru_cache(maxsize=8)
-def _render_samples(source: str, variables: str) -> Rendered:
-    try:
-        return Rendered(
-            **run_bounded(
-                "wholeturn.model.sample_worker", {"source": source, "variables": json.loads(variables)}
-            )
-        )
-    except WorkerFailed as error:
-        raise SetupError(f"the chat template cannot render a short conversation: {error}") from error
-
-
 def choose_format(
     evidence: Evidence, tool_parser: str | None = None, reasoning_parser: str | None = None
-) -> Choice:
+) -> FormatChoice:
     template, control = evidence.template, evidence.tokens.control
     asked = catalog.named_reasoning(reasoning_parser) if reasoning_parser else []
     named = catalog.named_family(tool_parser, template, control) if tool_parser else None
     if named and named is not catalog.families().get(named.name):  # the operator's own file
-        return Choice(_with_named_reasoning(named, asked), "named")
+        return FormatChoice(_with_named_reasoning(named, asked), "named")
 
-    bundled = None if tool_parser == LEARNED else named or _likely_family(evidence, tool_parser)
+    bundled = (
+        None if tool_parser == LEARNED else named or catalog.likely_family(tool_parser, template, control)
+    )
     turns = _turns(evidence, bundled)
     framing = derive_framing(turns, _likely_thinking(evidence, turns, asked))
     if named:
-        choice = Choice(_fitted(named, evidence, framing), "named")
-        if turns.writes_calls and not (named.taught or _reads_calls(named, turns, framing)):
+        choice = FormatChoice(_fitted(named, evidence, framing), "named")
+        if turns.writes_calls and not (named.taught or _reads_calls(named, evidence, turns, framing)):
             choice = replace(
                 choice, warnings=(f"The chat template does not write calls as {tool_parser} does",)
             )
@@ -92,12 +79,6 @@ def choose_format(
     return replace(choice, format=_with_answer_tag(format, reasoning_parser))
 
 
-def _likely_family(evidence: Evidence, parser: str | None) -> Format | None:
-    return catalog.fallback_for(parser or "") or catalog.detect_format(
-        evidence.template, evidence.tokens.control
-    )
-
-
 def _turns(evidence: Evidence, format: Format | None) -> Turns:
     """A family's end tokens end its turns, even if the model's configuration leaves them out."""
     tokens, ends = evidence.tokens, format.end if format else ()
@@ -107,45 +88,43 @@ def _turns(evidence: Evidence, format: Format | None) -> Turns:
 
 def _choose_by_template(
     evidence: Evidence, turns: Turns, framing: Framing, bundled: Format | None, parser: str | None
-) -> Choice:
+) -> FormatChoice:
     writes_calls = turns.writes_calls
-    if bundled and (not writes_calls or _reads_calls(bundled, turns, framing)):
+    if bundled and (not writes_calls or _reads_calls(bundled, evidence, turns, framing)):
         if writes_calls and _frames_strings_otherwise(bundled, turns):
             with suppress(NotLearned):  # unless the template only garbles them
                 if not (learned := _learn(turns, framing)).warnings:
                     return learned
-        return Choice(_fitted(bundled, evidence, framing), "bundled")
+        return FormatChoice(_fitted(bundled, evidence, framing), "bundled")
     try:
         learned = _learn(turns, framing)
         # Phi-4-mini's template asks for a marker before calls, and then leaves it out of past ones.
-        if bundled and bundled.name in catalog.fallbacks() and learned.format.calls.only_at_start:
+        if bundled and bundled.fallback and learned.format.calls.only_at_start:
             warning = f"The chat template writes past calls without their marker, {bundled.markers[0]}"
-            return Choice(_fitted(bundled, evidence, framing), "bundled", (warning,))
+            return FormatChoice(_fitted(bundled, evidence, framing), "bundled", (warning,))
         return learned
     except NotLearned as error:
         refusal = evidence.rendered.refusal if evidence.rendered and not writes_calls else ""
         cause = f"it refuses a call: {refusal}" if refusal else str(error)
     generic = _fitted(catalog.families()["generic"], evidence, framing)
     if not (parser or writes_calls or re.search(r"\b(tools|functions|tool_calls)\b", evidence.template)):
-        return Choice(generic, "generic")
+        return FormatChoice(generic, "generic")
     warning = (
         f"The model's own form of tool call is lost: none can be learned from its chat template ({cause}). "
         "Calls will be valid, but in a generic form that the prompt explains, so it may choose them worse. "
         "Describe the form in a .toml file and give that to --tool-call-parser"
     )
-    return Choice(generic, "generic", (warning,))
+    return FormatChoice(generic, "generic", (warning,))
 
 
-def _learn(turns: Turns, framing: Framing) -> Choice:
+def _learn(turns: Turns, framing: Framing) -> FormatChoice:
     format = derive_format(turns, framing)
     misread = _round_trip(format, turns, framing)
-    # JSON and Python need no learning, so a template that spells their values badly is itself at fault.
-    excused = ODD_SAMPLES if format.arguments.encoding in ("tagged", "elements") else _VALUE_SAMPLES
-    if faults := [name for name in misread if name not in excused]:
+    if faults := [name for name in misread if name not in _excused(format)]:
         raise NotLearned(f"the sample {faults[0]!r} does not read back: {misread[faults[0]]}")
     misread.pop("null", None)
     warning = f"The chat template garbles some arguments ({', '.join(misread)}), and so may the model"
-    return Choice(format, "learned", (warning,) if misread else ())
+    return FormatChoice(format, "learned", (warning,) if misread else ())
 
 
 def misread_samples(format: Format, evidence: Evidence) -> dict[str, str]:
@@ -154,29 +133,30 @@ def misread_samples(format: Format, evidence: Evidence) -> dict[str, str]:
     return _round_trip(format, turns, derive_framing(turns, _likely_thinking(evidence, turns, [])))
 
 
-def _round_trip(format: Format, turns: Turns, framing: Framing) -> dict[str, str]:
+def _round_trip(
+    format: Format, turns: Turns, framing: Framing, only: Collection[str] = SAMPLES
+) -> dict[str, str]:
     tokens = sorted(token for token in {*turns.markup.tokens, *format.markers} if token in turns.control)
-    samples = framing.checkable(turns, format)
-    given = {"format": format.model_dump(), "tokens": tokens, "header": turns.header, "turns": samples}
-    try:
-        return dict(run_bounded("wholeturn.parsing.round_trip", given))
+    samples = {name: turn for name, turn in framing.checkable(turns, format).items() if name in only}
+    if format.name != LEARNED:
+        return round_trip(format, tokens, turns.header, samples)
+    try:  # its grammar comes from a stranger's template
+        return run_bounded(round_trip, format, tokens, turns.header, samples)
     except WorkerFailed as error:
         return dict.fromkeys(samples, f"the round trip failed: {error}")
 
 
-def _reads_calls(format: Format, turns: Turns, framing: Framing) -> bool:
-    """Whether the template's calls have the markup of `format`, and no other."""
-    layout = Layout(format, {})
-    if bool(layout.text_open) != ("text_open" in framing.fields):
+def _reads_calls(format: Format, evidence: Evidence, turns: Turns, framing: Framing) -> bool:
+    """Whether the template's calls have the markup of `format`, and no other. Their values may be garbled."""
+    if (format.text_open != NOTHING) != ("text_open" in framing.fields):
         return False
-    for name in ("no arguments", "one string", "two calls with no arguments"):
-        cursor, calls = Cursor(), list[ParsedCall]()
-        cursor.unread = without_thinking(turns.texts.get(name, ""), framing.thinking) + END
-        finished = next(CallReader(layout, {tool: {} for tool in NAMES}).read_all(cursor, calls), True)
-        read = finished and cursor.unread == END and len(calls) == len(SAMPLES[name].calls)
-        if name in turns.texts and not read:
-            return False
-    return True
+    samples = {"no arguments", "two calls with no arguments", "one string"} - _excused(format)
+    return not _round_trip(_fitted(format, evidence, framing), turns, framing, samples)
+
+
+def _excused(format: Format) -> set[str]:
+    """JSON and Python need no learning, so a template that spells their values badly is itself at fault."""
+    return ODD_SAMPLES if format.arguments.encoding in ("tagged", "elements") else _VALUE_SAMPLES
 
 
 def _frames_strings_otherwise(format: Format, turns: Turns) -> bool:
@@ -195,13 +175,13 @@ def _fitted(format: Format, evidence: Evidence, framing: Framing) -> Format:
         opener = next(marker for marker in format.markers if marker in own.open[0])
         closer = own.close[0]
         if any(word in evidence.template or word in evidence.tokens.control for word in (opener, closer)):
-            same_frame = format.text_open != ("",) or "text_open" not in framing.fields
+            same_frame = format.text_open != NOTHING or "text_open" not in framing.fields
             # With an end token that nothing else names, the model would write on past its turn.
             ends = set(framing.fields["end"])
             same_end = not ends or ends & {*format.end, *evidence.tokens.ends}
             if same_frame and "trailer" not in framing.fields:
                 return format if same_end else format.model_copy(update={"end": (*format.end, *sorted(ends))})
-    if format.text_open != ("",):
+    if format.text_open != NOTHING:
         return format
     try:
         return framing.around(format)
@@ -209,12 +189,12 @@ def _fitted(format: Format, evidence: Evidence, framing: Framing) -> Format:
         return format.model_copy(update={"reasoning": None})
 
 
-def _likely_thinking(evidence: Evidence, turns: Turns, asked: list[Reasoning]) -> list[Thinking]:
+def _likely_thinking(evidence: Evidence, turns: Turns, asked: list[Reasoning]) -> list[ReasoningTags]:
     def is_shown(text: str) -> bool:
         return text in evidence.template or text in evidence.tokens.control
 
     tagged = hinted_thinking(evidence.template, turns)
-    known = (Thinking(known.open[0], known.close[0]) for known in (*asked, *catalog.known_reasoning()))
+    known = (ReasoningTags(known.open[0], known.close[0]) for known in (*asked, *catalog.known_reasoning()))
     shown = [pair for pair in (*known, *tagged) if is_shown(pair.open) or is_shown(pair.close)]
     return sorted(
         shown, key=lambda pair: pair.close not in evidence.template and pair.open not in evidence.template
@@ -236,8 +216,8 @@ def _with_named_reasoning(format: Format, asked: list[Reasoning]) -> Format:
 
 
 def _with_answer_tag(format: Format, parser: str | None) -> Format:
-    tag = catalog.other_parsers().answer_tags.get(parser or "")
-    if not (tag and format.reasoning) or format.text_open != ("",):
+    tag = catalog.reasoning_parsers().answer_tags.get(parser or "")
+    if not (tag and format.reasoning) or format.text_open != NOTHING:
         return format
     closes = (*format.reasoning.close, f"{format.reasoning.close[0]}~<{tag}>")
     reasoning = format.reasoning.model_copy(update={"close": closes})

@@ -16,6 +16,8 @@ _SEAM = "\udffd"  # a break that the tokenizer must not see across either
 
 
 class Escaper:
+    """Breaks the spellings of markup in a caller's text, and encodes the prompt that holds it."""
+
     def __init__(
         self,
         control: Collection[str] = (),

@@ -8,6 +8,7 @@ from typing import Any
 
 from wholeturn.core.errors import SetupError
 from wholeturn.core.source import ModelSource
+from wholeturn.model.gguf import gguf_file, gguf_folder, is_gguf
 
 _IN_OBJECT_STORAGE = re.compile(r"(s3|gs|az)://", re.IGNORECASE)
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.py"]
@@ -62,12 +63,6 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def _fetch(name: str, revision: str | None, cache: str | None) -> Path:
-    from wholeturn.model.gguf import (  # it builds on modules that import this one
-        gguf_file,
-        gguf_folder,
-        is_gguf,
-    )
-
     if is_gguf(name):
         return gguf_folder(gguf_file(name, revision, cache))
     if (folder := Path(name).expanduser()).is_dir():

@@ -2,22 +2,23 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from itertools import count
 from typing import Any
 
 from pydantic_core import from_json
 
+from wholeturn.conversation.capabilities import TemplateCapabilities
+from wholeturn.conversation.passes import mended
+from wholeturn.conversation.results import with_results_in_place
 from wholeturn.core.request import IMAGE_MARK, Chat, ImageInput, Message, Tool, ToolCall
 from wholeturn.formats.ids import past_call_id
 from wholeturn.formats.layout import Layout
-from wholeturn.model import repairs
-from wholeturn.model.capabilities import TemplateCapabilities, with_parts, with_reasoning
 from wholeturn.model.escaping import Escaper
-from wholeturn.model.tool_schemas import SchemaShower
+from wholeturn.model.template import with_parts, with_reasoning
+from wholeturn.model.tool_schemas import SchemaInliner
 from wholeturn.schema.read.document import without_dangling
 
 CUT_HERE = "\udffe"  # ends a message that the model is to continue; no valid text holds it
@@ -28,18 +29,10 @@ _EXAMPLE = ToolCall("", "tool_name", '{"argument": "value"}')
 _LONE_SURROGATE = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 
 
-class _Care(IntEnum):
-    """Each level takes in those before it."""
-
-    HABITS = 0  # only what the template is known to need
-    MERGED = 1  # one system message, a user message first, no empty ones, no role twice in a row
-    TURNS = 2  # messages are put in until the roles take turns
-    CALLS_AS_TEXT = 3
-    TOOLS_AS_TEXT = 4
-
-
 @dataclass(frozen=True, slots=True)
 class Arrangement:
+    """A conversation as the variables of a template, and what was changed to make it so."""
+
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]  # for the template, if it shows them
     images: tuple[ImageInput, ...]
@@ -47,18 +40,20 @@ class Arrangement:
 
 
 class History:
+    """Turns conversations into arrangements for one template."""
+
     def __init__(
         self,
         spelled: Layout,
         capabilities: TemplateCapabilities,
         escaper: Escaper,
-        shower: SchemaShower | None = None,
+        inliner: SchemaInliner | None = None,
     ) -> None:
-        """`shower` is for a template that hides parts of a schema."""
+        """`inliner` is for a template that hides parts of a schema."""
         self._spelled = spelled
         self._capabilities = capabilities
         self._escaper = escaper
-        self._shower = shower
+        self._inliner = inliner
 
     def arrangements(self, chat: Chat) -> Iterator[Arrangement]:
         """The conversation as it was sent, then in ever plainer forms, for a template that refuses it."""
@@ -66,22 +61,21 @@ class History:
         answering = chat.add_generation_prompt and not chat.continue_final_message
         common: list[str] = []
         tools = [self._tool(tool, common) for tool in chat.tools]
-        paired = repairs.with_results_in_place(
+        paired = with_results_in_place(
             chat.messages, lambda id, name: past_call_id(format, id, name, next(numbers)), answering, common
         )
         if chat.continue_final_message:
             paired[-1] = replace(paired[-1], content=paired[-1].content + CUT_HERE)
-        for care in _Care:
-            capabilities, warnings = self._capabilities, list(common)
-            if care >= _Care.CALLS_AS_TEXT:
-                capabilities = replace(capabilities, arguments=None, shows_results=False)
-                capabilities = replace(
-                    capabilities, shows_tools=capabilities.shows_tools and care < _Care.TOOLS_AS_TEXT
-                )
+        own = self._capabilities
+        for capabilities in (own, *own.fallbacks()):
+            warnings = list(common)
+            if (capabilities.arguments, capabilities.shows_results) != (own.arguments, own.shows_results):
                 warnings.append(
                     "The model's template refused this history, so its calls are shown as plain text."
                 )
-            ordered = _in_order(paired, capabilities, care, answering, warnings)
+            ordered = mended(
+                paired, capabilities if answering else replace(capabilities, answers_again=True), warnings
+            )
             messages = [self._message(message, capabilities) for message in ordered]
             if tools and chat.tool_choice != "none" and (format.taught or not capabilities.shows_tools):
                 messages = self._with_tools_note(messages, tools, capabilities)
@@ -103,8 +97,8 @@ class History:
                 "so any value is allowed in its place."
             )
         description = tool.description or ""
-        if self._shower:
-            schema, note = self._shower.rewrite(schema)
+        if self._inliner:
+            schema, note = self._inliner.rewrite(schema)
             description = f"{description} {note}".strip() if note else description
         schema.setdefault("type", "object")
         schema.setdefault("properties", {})
@@ -156,81 +150,6 @@ class History:
         if capabilities.takes_system:
             return [{"role": "system", "content": note}, *messages]
         return [first | {"content": f"{note}\n\n{first['content']}"}, *rest]
-
-
-def _in_order(
-    messages: list[Message],
-    capabilities: TemplateCapabilities,
-    care: _Care,
-    answering: bool,
-    warnings: list[str],
-) -> list[Message]:
-    strict = care >= _Care.MERGED
-    messages = list(_with_images_from_user(messages, capabilities))
-    if strict:
-        messages = list(repairs.without_empty_messages(messages))
-    elif not capabilities.empty_answers:  # such as the answer whose call was withheld
-        messages = [each for each in messages if each.role != "assistant" or each.content or each.calls]
-    if strict or not capabilities.late_system:
-        messages = list(repairs.with_system_first(messages, warnings))
-    if not capabilities.many_calls:
-        messages = list(repairs.one_call_each(messages))
-    if not capabilities.shows_results:
-        messages = _with_results_as_user_text(messages)
-    if answering and (strict or not capabilities.answers_again):
-        messages = repairs.closed_by_user(messages, warnings)
-    if not capabilities.takes_system or not (
-        capabilities.lasting_system or (messages and messages[-1].role == "user")
-    ):
-        messages = [replace(each, role="user") if each.role == "system" else each for each in messages]
-    if strict or not capabilities.opens_with_answer:
-        messages = repairs.opened_by_user(messages, warnings)
-    if strict or not capabilities.many_system:
-        messages = repairs.merged(messages, lambda first, _: strict or first.role == "system")
-    if capabilities.arguments and capabilities.text_beside_calls != "kept":
-        answers = (at for at, each in enumerate(messages) if each.role == "assistant" and not each.calls)
-        until = (
-            max(answers, default=0) if capabilities.text_beside_calls == "until_answered" else len(messages)
-        )
-        messages = list(repairs.with_text_before_calls(messages, until))
-    return list(repairs.taking_turns(messages, warnings)) if care >= _Care.TURNS else messages
-
-
-def _with_images_from_user(
-    messages: Sequence[Message], capabilities: TemplateCapabilities
-) -> Iterator[Message]:
-    """An image that its own message cannot hold follows in a user message, once no result is due."""
-    moved: list[ImageInput] = []
-    for message in (*messages, None):
-        if moved and not (message and message.role == "tool"):
-            yield Message("user", "[The images from above:]" + IMAGE_MARK * len(moved), images=tuple(moved))
-            moved.clear()
-        if message is None:
-            return
-        if message.images and message.role != "user" and not (message.role == "tool" and capabilities.image):
-            moved += message.images
-            yield replace(message, content=message.content.replace(IMAGE_MARK, "[image]"), images=())
-        else:
-            yield message
-
-
-def _with_results_as_user_text(messages: Sequence[Message]) -> list[Message]:
-    """Results share one user message with what follows them, since some templates want roles to alternate."""
-    shown: list[Message] = []
-    after_result = False
-    for message in messages:
-        is_result = message.role == "tool"
-        if is_result:
-            text = f"<tool_response>\n{message.content}\n</tool_response>"
-            message = Message("user", text, images=message.images)
-        if after_result and message.role == "user":
-            last = shown.pop()
-            message = Message(
-                "user", f"{last.content}\n{message.content}", images=last.images + message.images
-            )
-        shown.append(message)
-        after_result = is_result
-    return shown
 
 
 def _parse(arguments: str) -> dict[str, Any]:

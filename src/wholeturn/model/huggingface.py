@@ -11,16 +11,10 @@ import tokenizers
 from wholeturn.core.errors import SetupError
 from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.model.files import read_json
+from wholeturn.model.pre_tokenizers import KIMI_SPLIT
 
 # Families leave the `special` flag off markers such as </think>, so the shape counts too.
 _MARKER_SHAPE = re.compile(r"<.+>|\[/?[A-Z_]+\]")
-
-_UPPER, _LOWER = (rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
-KIMI_SPLIT = (
-    rf"\p{{Han}}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 class _PlainEncoder:
@@ -45,6 +39,8 @@ class _PlainEncoder:
 
 
 class HuggingFaceTokenizer:
+    """A model's tokenizer.json, with its named tokens and its chat template."""
+
     def __init__(self, folder: Path, width: int, trust_remote_code: bool = False) -> None:
         config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self.template = read_template(folder)

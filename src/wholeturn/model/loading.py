@@ -1,8 +1,9 @@
 """Reads a model's small files into one value that can be sent to a worker process."""
 
+import json
 import logging
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from wholeturn.formats.catalog import families
 from wholeturn.formats.layout import Layout
 from wholeturn.formats.learning.samples import Rendered
 from wholeturn.formats.learning.turns import Tokens
-from wholeturn.model.choosing import Choice, Evidence, Origin, choose_format, render_samples
+from wholeturn.model.bounded import WorkerFailed, run_bounded
+from wholeturn.model.choosing import Evidence, FormatChoice, Origin, choose_format
 from wholeturn.model.files import model_folder, read_config, read_json
-from wholeturn.model.huggingface import HuggingFaceTokenizer
+from wholeturn.model.images import find_placeholder
 from wholeturn.model.mistral import MistralTokenizer
+from wholeturn.model.probe import Probe, probe_template
 from wholeturn.model.prompts import MistralPrompts, TemplatePrompts
-from wholeturn.model.sight import find_placeholder
+from wholeturn.model.template import Template
 from wholeturn.model.template_source import choose_template
 from wholeturn.model.tokenizer import Tokenizer, load_tokenizer
 
@@ -31,6 +34,8 @@ _NEUTRAL |= {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_pena
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """Everything about a model but its weights."""
+
     tokenizer: Tokenizer
     prompts: TemplatePrompts | MistralPrompts | None  # None: a base model, with no chat template
     layout: Layout
@@ -63,7 +68,7 @@ class Model:
                 "This model has no chat template: use /v1/completions, or serve it with --chat-template",
                 "messages",
             )
-        return self.prompts.encode(prompt)
+        return self.prompts.render(prompt).tokens
 
 
 def load_model(source: ModelSource) -> Model:
@@ -98,8 +103,8 @@ def load_model(source: ModelSource) -> Model:
 
 def _format_and_prompts(
     source: ModelSource, tokenizer: Tokenizer, tokens: Tokens, folder: Path
-) -> tuple[Choice, TemplatePrompts | MistralPrompts | None]:
-    def choose(template: str, rendered: Rendered | None = None) -> Choice:
+) -> tuple[FormatChoice, TemplatePrompts | MistralPrompts | None]:
+    def choose(template: str, rendered: Rendered | None = None) -> FormatChoice:
         return choose_format(Evidence(template, tokens, rendered), source.format, source.reasoning_parser)
 
     if isinstance(tokenizer, MistralTokenizer):
@@ -107,20 +112,29 @@ def _format_and_prompts(
         return choice, MistralPrompts(tokenizer, choice.format, source.template_kwargs)
     if (template := choose_template(source, tokenizer.template, folder)) is None:
         return choose(""), None
-    rendered = render_samples(template, tokenizer.named_tokens | dict(source.template_kwargs))
-    if rendered.fault:
-        raise SetupError(f"the chat template {rendered.fault}")
-    choice = choose(template, rendered)
-    return choice, TemplatePrompts(tokenizer, template, choice.format, source.template_kwargs)
+    probe = _probe(template, json.dumps(tokenizer.named_tokens | dict(source.template_kwargs), default=str))
+    choice = choose(template, probe.rendered)
+    return choice, TemplatePrompts(tokenizer, probe, choice.format, source.template_kwargs)
 
 
-def evidence_of(model: Model) -> Evidence | None:
-    """What a model's format was chosen by, if that was a template."""
-    if not (isinstance(model.prompts, TemplatePrompts) and isinstance(model.tokenizer, HuggingFaceTokenizer)):
-        return None
-    template, control = model.prompts.template.source, model.vocabulary.control
+@lru_cache(maxsize=8)
+def _probe(template: str, variables: str) -> Probe:
+    try:
+        probe = run_bounded(probe_template, Template(template, json.loads(variables)))
+    except WorkerFailed as error:
+        raise SetupError(f"the chat template cannot render a short conversation: {error}") from error
+    if isinstance(probe, str):
+        raise SetupError(f"the chat template {probe}")
+    return probe
+
+
+def evidence_of(model: Model) -> Evidence:
+    """What a model's format was chosen by."""
+    control = model.vocabulary.control
     tokens = Tokens(control, [spelling for spelling, token in control.items() if token in model.end_ids])
-    return Evidence(template, tokens, render_samples(template, model.tokenizer.named_tokens))
+    if isinstance(model.prompts, TemplatePrompts):
+        return Evidence(model.prompts.template.source, tokens, model.prompts.samples)
+    return Evidence("", tokens)
 
 
 def _ids(config: dict[str, Any]) -> list[int | None]:

@@ -70,6 +70,8 @@ class _Library:
 
 
 class MistralTokenizer:
+    """Mistral's own tokenizer file, which also writes prompts."""
+
     def __init__(self, file: Path, width: int) -> None:
         self._library = _Library(file)
         pieces = self._library.pieces

@@ -1,23 +1,26 @@
 """From a conversation to the tokens of its prompt."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from wholeturn.conversation.capabilities import TemplateCapabilities
 from wholeturn.core.errors import RequestError
 from wholeturn.core.request import Chat, ImageInput
-from wholeturn.formats.description import Format
+from wholeturn.formats.description import Format, TaggedArguments
 from wholeturn.formats.layout import Layout
-from wholeturn.model.capabilities import TemplateCapabilities, learn_habits, try_template
+from wholeturn.formats.learning.samples import VALUES
 from wholeturn.model.escaping import Escaper
 from wholeturn.model.history import CUT_HERE, Arrangement, History
 from wholeturn.model.huggingface import HuggingFaceTokenizer
 from wholeturn.model.mistral import MistralTokenizer
+from wholeturn.model.probe import HARD_ARGUMENTS, Probe
 from wholeturn.model.template import Template
 from wholeturn.model.token_cache import TokenCache
-from wholeturn.model.tool_schemas import SchemaShower
+from wholeturn.model.tool_schemas import SchemaInliner
 
 _OURS = ("messages", "tools", "add_generation_prompt")
 _LOOKED_FOR = re.compile(r"""(?:split|startswith)\(['"](<[^'"]+>)['"]""")
@@ -26,16 +29,22 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True, slots=True)
 class Rendering:
+    """A prompt's tokens, with its images and what was mended on the way."""
+
     tokens: list[int]
     images: tuple[ImageInput, ...] = ()  # in the order of the prompt
     warnings: tuple[str, ...] = ()
 
 
 class TemplatePrompts:
+    """Writes prompts with a Jinja chat template."""
+
     def __init__(
-        self, tokenizer: HuggingFaceTokenizer, source: str, format: Format, default_kwargs: Mapping[str, Any]
+        self, tokenizer: HuggingFaceTokenizer, probe: Probe, format: Format, default_kwargs: Mapping[str, Any]
     ) -> None:
+        source = probe.form.template.source
         self.template = Template(source, tokenizer.named_tokens)
+        self.samples = probe.rendered
         self._tokenizer = tokenizer
         self._format = format
         self._default_kwargs = default_kwargs
@@ -58,15 +67,11 @@ class TemplatePrompts:
         )
         markup += [tag for tag in _LOOKED_FOR.findall(source) if tag not in words]  # even if it is no token
         self._escaper = Escaper(markup, words, tags)
-        self.capabilities = learn_habits(self.template, spelled)
-        shower = None
-        if self.capabilities.shows_tools and not self.capabilities.shows_schemas:
-            shower = SchemaShower(partial(_prompt_for, self.template, self.capabilities.parts_only))
-        self._history = History(spelled, self.capabilities, self._escaper, shower)
+        self.capabilities = _capabilities(probe, spelled)
+        hides_schemas = self.capabilities.shows_tools and not self.capabilities.shows_schemas
+        inliner = SchemaInliner(probe.form.prompt_offering) if hides_schemas else None
+        self._history = History(spelled, self.capabilities, self._escaper, inliner)
         self._cache = TokenCache()
-
-    def encode(self, chat: Chat) -> list[int]:
-        return self.render(chat).tokens
 
     def render(self, chat: Chat) -> Rendering:
         if taken := [name for name in _OURS if name in chat.template_kwargs]:
@@ -89,6 +94,8 @@ class TemplatePrompts:
 
 
 class MistralPrompts:
+    """Writes prompts with mistral-common."""
+
     def __init__(
         self, tokenizer: MistralTokenizer, format: Format, default_kwargs: Mapping[str, Any]
     ) -> None:
@@ -104,9 +111,6 @@ class MistralPrompts:
         self._default_kwargs = default_kwargs
         self._history = History(Layout(format, {}), self.capabilities, Escaper())
 
-    def encode(self, chat: Chat) -> list[int]:
-        return self.render(chat).tokens
-
     def render(self, chat: Chat) -> Rendering:
         effort = thinking_switches(chat, self._format, self._default_kwargs).get("reasoning_effort")
 
@@ -121,8 +125,16 @@ class MistralPrompts:
         return Rendering(tokens, given.images, given.warnings)
 
 
-def _prompt_for(template: Template, parts_only: bool, parameters: dict[str, Any]) -> str:
-    return try_template(template, parts_only, parameters=parameters)
+def _capabilities(probe: Probe, spelled: Layout) -> TemplateCapabilities:
+    """The template is left to write past calls only if it spells their arguments as the format does."""
+    format = spelled.format
+    wrapper = format.arguments.wrapper if isinstance(format.arguments, TaggedArguments) else None
+    optional = re.compile("|".join([*map(re.escape, wrapper.open + wrapper.close if wrapper else ()), r"\s"]))
+    wanted = optional.sub("", spelled.encoding.write(json.dumps(HARD_ARGUMENTS)))
+    one, two = (optional.sub("", prompt) for prompt in probe.hard_calls)
+    if wanted in one and not format.taught:
+        return replace(probe.with_calls, many_calls=two.count(wanted) >= 2)
+    return replace(probe.without_calls, many_calls=format.calls.parallel, writes_other_calls=VALUES[0] in one)
 
 
 def _first_taken(

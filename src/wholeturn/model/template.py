@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from functools import cached_property
@@ -13,6 +14,8 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+from wholeturn.conversation.capabilities import ReasoningForm
+from wholeturn.core.request import IMAGE_MARK
 from wholeturn.model.typescript import declare_tools
 
 
@@ -38,11 +41,14 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
 
 
 class Template:
+    """A chat template, and the variables that every rendering gets."""
+
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         self.source = source
         self._variables = variables
         # llama.cpp lets a template change a list. Such a template gets its own copy of the conversation.
         self._changes_lists = ".append(" in source
+        self.knows_thinking_parts = "'thinking'" in source.replace('"', "'")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.source, self._variables)
@@ -74,3 +80,25 @@ class Template:
         if "+ functions" in self.source and "+ datetime" in self.source:  # FireFunction
             return {"functions": _to_json(tools or [], indent=4), "datetime": f"{datetime.now():%b %d %Y}"}
         return {}
+
+
+def with_reasoning(message: dict[str, Any], reasoning: str, form: ReasoningForm) -> dict[str, Any]:
+    if form == "part":
+        parts = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": message["content"]}]
+        return message | {"content": parts}
+    if form == "thinking":
+        if message["content"] and "tool_calls" in message:
+            # gpt-oss refuses the two together before a call, and shows either one as reasoning.
+            return message | {"thinking": f"{reasoning}\n\n{message['content']}", "content": ""}
+        return message | {"thinking": reasoning}
+    return message | {"reasoning": reasoning, "reasoning_content": reasoning}
+
+
+def with_parts(message: dict[str, Any], always: bool) -> dict[str, Any]:
+    """Content as a list of parts, if it holds an image or the template takes nothing else."""
+    content = message["content"]
+    if not isinstance(content, str) or not (always or IMAGE_MARK in content):
+        return message
+    texts = [text for text in re.split(f"({IMAGE_MARK})", content) if text] or [""]
+    parts = [{"type": "image"} if text == IMAGE_MARK else {"type": "text", "text": text} for text in texts]
+    return message | {"content": parts}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from wholeturn.core.errors import SetupError
 from wholeturn.core.source import ModelSource
+from wholeturn.model.encoder_prompts import encoder_files, trained_wording
 from wholeturn.model.files import read_config
 from wholeturn.model.huggingface import template_in
-from wholeturn.model.wording import encoder_files, trained_wording
 
 logger = logging.getLogger(__name__)
 _OURS = Path(__file__).with_name("templates")

@@ -33,7 +33,7 @@ _RING_START = _OFFSET.size * (1 + _SLOTS)  # the place of the next entry comes f
 
 
 class TokenCache:
-    """For one tokenizer. A copy that is sent to another process starts empty."""
+    """The tokens of pieces of text, for one tokenizer. A copy sent to another process starts empty."""
 
     def __init__(self, ring_bytes: int = _RING_BYTES) -> None:
         self._ring_bytes = ring_bytes

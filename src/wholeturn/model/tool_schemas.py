@@ -21,7 +21,9 @@ _MAX_INLINED = 64  # references in one tool, which could otherwise double its si
 _TRIALS_KEPT = 4096
 
 
-class SchemaShower:
+class SchemaInliner:
+    """Rewrites tool schemas for a template that hides parts of them."""
+
     def __init__(self, render: Callable[[Schema], str]) -> None:
         """`render` gives the prompt for a tool with these parameters, and is empty if the template fails."""
         self._render = render

@@ -21,6 +21,8 @@ _NAME_ENDS = re.compile(r"""[\s"'\[(]""")
 
 
 class Phase(Enum):
+    """The part of a turn that the parser is in."""
+
     UNDECIDED = auto()  # what comes may be markup or text
     REASONING = auto()
     MARKUP = auto()
@@ -75,6 +77,8 @@ class _Writer:
 
 
 class Parser:
+    """Splits one turn's text into reasoning, text and calls as it arrives."""
+
     def __init__(self, layout: Layout, answer: Answer, start: Start) -> None:
         self._layout = layout
         self._answer = answer

@@ -1,12 +1,10 @@
 """Reads a template's sample turns back through a format's grammar and parser.
 
 It needs no model: its vocabulary is the 256 bytes, and the markers that the real one has as tokens.
-Loading a model runs it as a bounded process, since the format was learned from a stranger's template.
 """
 
 import json
 import re
-import sys
 from collections.abc import Collection, Mapping
 
 from wholeturn.constraints import admit_tool
@@ -21,13 +19,12 @@ from wholeturn.formats.learning.samples import NAMES, PARAMETERS, SAMPLES
 from wholeturn.grammar.answer import Answer
 from wholeturn.grammar.guide import Compiler
 from wholeturn.grammar.turn import build_grammar
-from wholeturn.model.bounded import limit_this_process
 from wholeturn.parsing.parser import Parser
 
 _END = 256
 
 
-def misread_samples(
+def round_trip(
     format: Format, tokens: Collection[str], header: str, turns: Mapping[str, str]
 ) -> dict[str, str]:
     """What went wrong with each sample that does not read back. `header` is how the prompt ends."""
@@ -77,9 +74,3 @@ def _call(name: str, arguments: str) -> tuple[str, object]:
         return name, json.loads(arguments)
     except ValueError:
         return name, arguments
-
-
-if __name__ == "__main__":
-    limit_this_process()
-    given = json.load(sys.stdin)
-    json.dump(misread_samples(Format.model_validate(given.pop("format")), **given), sys.stdout)

@@ -17,6 +17,8 @@ _LONG_CHARS = 1 << 17
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A request's prompt as tokens, with the state in which it leaves the model."""
+
     tokens: tuple[int, ...]
     start: Start
     bad_words: tuple[tuple[int, ...], ...] = ()

@@ -15,6 +15,8 @@ from wholeturn.formats.value_schema import ValueSchema
 
 
 class ElementEncoding:
+    """Reads and writes arguments as elements."""
+
     def __init__(self, arguments: ElementArguments, markers: Markers, tail: Piece) -> None:
         self.prefix = markers.piece(arguments.prefix)
         self.open = self.prefix + literal("<") + slot("key") + literal(">" + arguments.padding)

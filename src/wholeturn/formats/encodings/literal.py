@@ -25,6 +25,8 @@ _PYTHON_ESCAPES = {"'": "'", "a": "\a", "v": "\v", "0": "\0", "\n": ""}
 
 
 class LiteralEncoding:
+    """Reads and writes arguments as Python's or Gemma's literals."""
+
     def __init__(self, arguments: LiteralArguments, markers: Markers, tail: Piece) -> None:
         self.python = arguments.encoding == "pythonic"
         self.raw_quote = NEVER if self.python else markers.piece(arguments.quote)

@@ -18,6 +18,8 @@ Reader = Callable[[Sink], Reading[None]]
 
 
 class Members:
+    """Writes the members of one object as JSON, as they are read."""
+
     def __init__(self, schema: ValueSchema, untyped: UntypedText, emit: Sink) -> None:
         self.schema = schema  # the alternatives that are left
         self._untyped = untyped

@@ -34,12 +34,16 @@ from wholeturn.formats.value_schema import ValueSchema
 
 @dataclass(frozen=True, slots=True)
 class KeyMarkup:
+    """The markup around a key, and what it says of the type of the value."""
+
     open: Piece
     close: Piece
     holds: Literal["string", "json", "either"]
 
 
 class TaggedEncoding:
+    """Reads and writes arguments as key and value tags."""
+
     def __init__(self, arguments: TaggedArguments, markers: Markers, tail: Piece) -> None:
         def key_markup(spelling: str, holds: Literal["string", "json", "either"]) -> KeyMarkup:
             before, after = spelling.split("$key", 1)

@@ -20,6 +20,8 @@ _EXACT_INTEGERS = 2**53  # past this, a JavaScript client would round
 
 @dataclass(frozen=True, slots=True)
 class UntypedText:
+    """Turns raw text into JSON of a type that its schema allows."""
+
     markers: Markers
     python_words: bool = False
     python_values: LiteralEncoding | None = None

@@ -24,13 +24,15 @@ class NotLearned(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Arguments:
+class LearnedArguments:
+    """The encoding of arguments that the samples show."""
+
     description: dict[str, Any]
     one_string: str  # a regex for the arguments of the sample of that name
     markers: tuple[str, ...] = ()
 
 
-def find_arguments(texts: dict[str, str], markup: Markup) -> Arguments:
+def find_arguments(texts: dict[str, str], markup: Markup) -> LearnedArguments:
     one = texts["one string"]
     if _VALUE not in one:
         raise NotLearned("it leaves out the arguments of a call")
@@ -38,21 +40,21 @@ def find_arguments(texts: dict[str, str], markup: Markup) -> Arguments:
         raise NotLearned("it writes a call's arguments as a string that holds JSON")
     as_json = rf"\{{\s*{_QUOTE}{_KEY}{_QUOTE}\s*:\s*{_QUOTE}{_VALUE}{_QUOTE}\s*\}}"
     if re.search(as_json, one):
-        return Arguments({"encoding": "json"}, as_json)
+        return LearnedArguments({"encoding": "json"}, as_json)
     if re.search(pythonic := rf"(?<=\()\s*{_KEY}\s*=\s*{_QUOTE}?{_VALUE}{_QUOTE}?\s*(?=\))", one):
-        return Arguments({"encoding": "pythonic"}, pythonic)
+        return LearnedArguments({"encoding": "pythonic"}, pythonic)
     if found := re.search(rf"(?<=\{{){_KEY}:\s*(\S+){_VALUE}\1(?=\}})", one):
-        return Arguments({"encoding": "gemma", "quote": found[1]}, re.escape(found[0]), (found[1],))
+        return LearnedArguments({"encoding": "gemma", "quote": found[1]}, re.escape(found[0]), (found[1],))
     if found := re.search(rf"{_VALUE}(\n?)(\S*)</{_KEY}>", one):
         return _elements(texts, *found.groups())
     return _tagged(texts, markup)
 
 
-def _elements(texts: dict[str, str], padding: str, prefix: str) -> Arguments:
+def _elements(texts: dict[str, str], padding: str, prefix: str) -> LearnedArguments:
     item = re.search(rf"<(\w+)>{_VALUE}", texts.get("array", ""))
     description = {"encoding": "elements", "prefix": prefix, "padding": padding, "item": item and item[1]}
     pair = re.escape(f"{prefix}<{_KEY}>{padding}{_VALUE}{padding}{prefix}</{_KEY}>")
-    return Arguments(
+    return LearnedArguments(
         {key: value for key, value in description.items() if value}, pair, (prefix,) if prefix else ()
     )
 
@@ -67,7 +69,7 @@ def _other_keys(texts: dict[str, str], head: str, usual: str) -> list[str]:
     return [spelling for spelling in spellings if spelling != usual]
 
 
-def _tagged(texts: dict[str, str], markup: Markup) -> Arguments:
+def _tagged(texts: dict[str, str], markup: Markup) -> LearnedArguments:
     parts = re.fullmatch(
         f"(?s)(.*){_KEY}(.*){_VALUE}(.*){KEYS[1]}.*{VALUES[1]}(.*)", texts.get("two strings", "")
     )
@@ -101,4 +103,4 @@ def _tagged(texts: dict[str, str], markup: Markup) -> Arguments:
     if wrapped or AWKWARD.join(_CDATA) in texts.get("awkward string", ""):
         description["wrapper"] = dict(zip(("open", "close"), _CDATA, strict=True))
     usual_gap = value_end[len(value_end.rstrip()) :]
-    return Arguments(description, f"{pair}(?:{re.escape(usual_gap)})?", (closer,))
+    return LearnedArguments(description, f"{pair}(?:{re.escape(usual_gap)})?", (closer,))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from wholeturn.formats.learning.arguments import Arguments, NotLearned
+from wholeturn.formats.learning.arguments import LearnedArguments, NotLearned
 from wholeturn.formats.learning.markup import Markup
 from wholeturn.formats.learning.samples import IDS, NAMES
 
@@ -12,7 +12,9 @@ _MAX_WORDS = 20
 _COUNTER = re.compile(r"(?:(?<![\w$])|(?<=call_)|(?<=\$name_))[012](?!\w)")
 
 
-def find_calls(texts: dict[str, str], arguments: Arguments, markup: Markup, ids: str) -> dict[str, Any]:
+def find_calls(
+    texts: dict[str, str], arguments: LearnedArguments, markup: Markup, ids: str
+) -> dict[str, Any]:
     """The `calls` section of a description. `texts` hold no reasoning."""
 
     def around_arguments(name: str) -> list[str]:

@@ -10,7 +10,7 @@ from wholeturn.formats.description import Format
 from wholeturn.formats.learning.arguments import NotLearned, find_arguments
 from wholeturn.formats.learning.calls import find_calls
 from wholeturn.formats.learning.samples import NAMES, TEXT, THOUGHT
-from wholeturn.formats.learning.turns import Thinking, Turns, find_thinking, lead, without_thinking
+from wholeturn.formats.learning.turns import ReasoningTags, Turns, find_thinking, lead, without_thinking
 
 LEARNED = "learned"
 
@@ -21,7 +21,7 @@ class Framing:
 
     fields: dict[str, Any]
     markers: list[str]
-    thinking: Thinking | None
+    thinking: ReasoningTags | None
     shown: bool  # the template wrote that markup around reasoning, so it is no guess
 
     def checkable(self, turns: Turns, format: Format) -> dict[str, str]:
@@ -52,7 +52,7 @@ class Framing:
         return _described(kept | self.fields | merged)
 
 
-def derive_framing(turns: Turns, likely: Sequence[Thinking]) -> Framing:
+def derive_framing(turns: Turns, likely: Sequence[ReasoningTags]) -> Framing:
     """`likely` is markup for reasoning that the model has, for a template that drops past reasoning."""
     markup = turns.markup
     shown = find_thinking(turns)
@@ -127,7 +127,7 @@ def _openings(opening: str, framing: Framing, turns: Turns) -> list[str]:
     return openings
 
 
-def _is_reasoning(turns: Turns, thinking: Thinking | None) -> bool:
+def _is_reasoning(turns: Turns, thinking: ReasoningTags | None) -> bool:
     """gpt-oss's template files text that comes before a call as reasoning."""
     return bool(thinking and turns.markup.same(lead(turns.texts["text and a call"]), thinking.open))
 

@@ -17,6 +17,8 @@ _EXAMPLE = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """The example of a call in a template's instructions."""
+
     open: str
     arguments_key: str
     close: str

@@ -13,6 +13,8 @@ SLOT = re.compile(r"\$(?:name|key|id|index|word)")
 
 
 class Markup:
+    """Compares texts as sequences of tags, words and signs."""
+
     def __init__(self, tokens: Collection[str]) -> None:
         """`tokens` are the spellings that must not be split."""
         self.tokens = set(tokens)

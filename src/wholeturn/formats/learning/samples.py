@@ -42,6 +42,8 @@ AWKWARD = 'Say "é" & <b>it\'s</b>\n  a\\b'
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """A turn for the template to write."""
+
     text: str = ""
     reasoning: str = ""
     calls: tuple[dict[str, Any], ...] = ()  # their arguments; the tools are `NAMES`, in order
@@ -75,5 +77,4 @@ class Rendered:
     turns: dict[str, str]
     ids: str = "random"  # the shape of call ids that it needs
     refusal: str = ""  # why it wrote no call, if it raised
-    fault: str = ""  # why it is of no use at all
     by_example: bool = False  # it writes no calls, so those in `turns` follow the example in its prompt

@@ -17,6 +17,8 @@ _LEAKED_BLANKS = re.compile(r"(\s{8})\s+")  # a template's own indentation
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
+    """The spellings of a vocabulary's control tokens."""
+
     control: Collection[str]
     ends: Collection[str]  # those that the model's configuration names
 
@@ -123,12 +125,14 @@ def _prefix(whole: dict[str, str]) -> list[str]:
 
 
 @dataclass(frozen=True, slots=True)
-class Thinking:
+class ReasoningTags:
+    """The tags around reasoning."""
+
     open: str
     close: str
 
 
-def find_thinking(turns: Turns) -> Thinking | None:
+def find_thinking(turns: Turns) -> ReasoningTags | None:
     """The markup around reasoning, if the template writes any into past turns."""
     markup, texts = turns.markup, turns.texts
     pairs = [("reasoning and text", "text, not thinking"), ("reasoning and a call", "no arguments")]
@@ -149,10 +153,10 @@ def find_thinking(turns: Turns) -> Thinking | None:
     prefilled = (prefill for prefill in turns.prefills if close and close not in prefill)
     opens = (written, *prefilled, *markup.tags(turns.header)[-1:])
     opener = next((text.strip() for text in opens if text.strip()), None)
-    return Thinking(opener, close) if opener and close else None
+    return ReasoningTags(opener, close) if opener and close else None
 
 
-def hinted_thinking(template: str, turns: Turns) -> list[Thinking]:
+def hinted_thinking(template: str, turns: Turns) -> list[ReasoningTags]:
     """Pairs of tags that look like reasoning's: by their name, or because only the prompt opens them."""
     prefilled = [tag for prefill in turns.prefills[:1] for tag in turns.markup.tags(prefill)[-1:]]
     named = [tag for tag in (*_TAG.findall(template), *turns.control) if _THINKING_WORD.search(tag)]
@@ -160,10 +164,12 @@ def hinted_thinking(template: str, turns: Turns) -> list[Thinking]:
     for tag in dict.fromkeys(prefilled + named):
         if not _ANSWER_WORD.search(tag):
             found += [
-                Thinking(tag, close) for close in _closers(tag) if close in template or close in turns.control
+                ReasoningTags(tag, close)
+                for close in _closers(tag)
+                if close in template or close in turns.control
             ]
         if (opener := tag.replace("/", "", 1)) != tag and tag in template:
-            found.append(Thinking(opener, tag))
+            found.append(ReasoningTags(opener, tag))
     return found
 
 
@@ -174,7 +180,7 @@ def _closers(tag: str) -> list[str]:
     return [closer for closer in dict.fromkeys(closers) if closer != tag]
 
 
-def without_thinking(turn: str, thinking: Thinking | None) -> str:
+def without_thinking(turn: str, thinking: ReasoningTags | None) -> str:
     if thinking is None:
         return turn
     before, close, rest = turn.partition(thinking.close)

@@ -2,7 +2,6 @@
 
 locating.py    from a name to a file on this machine
 unpacking.py   from that file to a folder in Hugging Face's layout, which the usual loader reads
-splitting.py   the patterns by which text is cut before it is tokenised, which a file only names
 """
 
 from wholeturn.model.gguf.locating import gguf_file, is_gguf

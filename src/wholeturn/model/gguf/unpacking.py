@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 
 from wholeturn.core.errors import SetupError
-from wholeturn.model.gguf import splitting
+from wholeturn.model.pre_tokenizers import keeps_whole_words, patterns
 
 _VERSION = 1  # of what is written here
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # GGUF's types of token
@@ -127,8 +127,8 @@ def _tokenizer(ggml: dict[str, Any]) -> Tokenizer:
 
 
 def _byte_level(ids: dict[str, int], merges: list[tuple[str, str]], name: str) -> Tokenizer:
-    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=splitting.keeps_whole_words(name)))
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns(name)]
+    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=keeps_whole_words(name)))
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns(name)]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()

@@ -6,42 +6,29 @@ longer than all the rest, and a third of a gigabyte, so only the other models pa
 
 import logging
 import time
-from dataclasses import dataclass
-from typing import Protocol
 
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import MIB
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.local.encoder_cache import NoVision
 from wholeturn.engines.local.models import checkpoint, kernels, machine
+from wholeturn.engines.local.models.loaded import (
+    KERNEL_DTYPES,
+    Loaded,
+    SizedNetwork,
+    check_context,
+    cpu_dtype,
+)
 from wholeturn.engines.local.models.matrices import Matrices
 from wholeturn.engines.local.models.model_config import UnsupportedByKernels, read_model_config
 from wholeturn.engines.local.models.native import NativeNetwork
-from wholeturn.engines.local.network import Network, Vision
-from wholeturn.engines.local.options import DTYPES, LocalOptions
+from wholeturn.engines.local.network import Vision
+from wholeturn.engines.local.options import LocalOptions
 
 logger = logging.getLogger(__name__)
 
-KERNEL_DTYPES = ("float32", "bfloat16")
 _UNSTATED_CONTEXT = 2048
 _CPU_CACHE_BYTES = 512 * MIB  # by default; more if one whole context needs it
-
-
-class SizedNetwork(Network, Protocol):
-    @property
-    def token_bytes(self) -> int: ...
-
-    def allocate(self, block_count: int) -> None: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Loaded:
-    network: SizedNetwork
-    vision: Vision
-    stated_context: int | None
-    dtype: str
-    device: str = "cpu"
-    free_device_bytes: int | None = None  # where the device has memory of its own
 
 
 def load_network(source: ModelSource, options: LocalOptions) -> tuple[SizedNetwork, int, Vision]:
@@ -63,18 +50,6 @@ def load_network(source: ModelSource, options: LocalOptions) -> tuple[SizedNetwo
         *(type(network).__name__, max_model_len, network.block_count * network.block_tokens),
     )
     return network, max_model_len, loaded.vision
-
-
-def cpu_dtype(options: LocalOptions, stored: str | None) -> str:
-    """float16 is slow on a CPU, and bfloat16 would lose some of its bits."""
-    return DTYPES.get(options.dtype) or ("bfloat16" if stored == "bfloat16" else "float32")
-
-
-def check_context(options: LocalOptions, stated: int | None) -> None:
-    if stated and (options.max_model_len or 0) > stated:
-        raise SetupError(
-            f"--max-model-len {options.max_model_len} is more than this model's limit of {stated}"
-        )
 
 
 def _load_directly(source: ModelSource, options: LocalOptions) -> Loaded | None:

@@ -24,7 +24,13 @@ from wholeturn.core.source import ModelSource
 from wholeturn.engines.local.encoder_cache import NoVision
 from wholeturn.engines.local.models import kernels, linears, machine
 from wholeturn.engines.local.models.checkpoint import Weights
-from wholeturn.engines.local.models.load import KERNEL_DTYPES, Loaded, SizedNetwork, check_context, cpu_dtype
+from wholeturn.engines.local.models.loaded import (
+    KERNEL_DTYPES,
+    Loaded,
+    SizedNetwork,
+    check_context,
+    cpu_dtype,
+)
 from wholeturn.engines.local.models.matrices import Matrices
 from wholeturn.engines.local.models.model_config import UnsupportedByKernels, read_model_config
 from wholeturn.engines.local.models.native import NativeNetwork

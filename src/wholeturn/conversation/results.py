@@ -1,28 +1,22 @@
-"""Mends the order of a conversation, so that a template neither refuses it nor misreads it.
-
-Clients send a history again at each turn, so one refusal would end the session. No repair drops
-text, and one that may change the meaning adds a warning.
-"""
+"""Pairs each past call with its result, however the client ordered or named them."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from wholeturn.core.request import Message, ToolCall
 
 _NO_RESULT = "[No result was given for this call.]"
-_EMPTY = "[Empty.]"
-GO_ON = Message("user", "Continue.")
-_NO_ANSWER = Message("assistant", "[No answer was given.]")
 
 
-def joined(first: Message, second: Message) -> Message:
+def joined(messages: Sequence[Message], gap: str = "\n\n") -> Message:
+    """The first message, with all that the others hold."""
     return replace(
-        first,
-        content="\n\n".join(filter(None, (first.content, second.content))),
-        reasoning="\n\n".join(filter(None, (first.reasoning, second.reasoning))),
-        calls=first.calls + second.calls,
-        images=first.images + second.images,
+        messages[0],
+        content=gap.join(each.content for each in messages if each.content),
+        reasoning=gap.join(each.reasoning for each in messages if each.reasoning),
+        calls=tuple(call for each in messages for call in each.calls),
+        images=tuple(image for each in messages for image in each.images),
     )
 
 
@@ -71,7 +65,7 @@ def with_results_in_place(
                 warnings.append(
                     f"The result of the call {slot.call.id[:64]!r} came late, and was moved up to it."
                 )
-            slot.result = joined(slot.result, message) if slot.result else message
+            slot.result = joined([slot.result, message]) if slot.result else message
         else:
             unmatched[turn].append(message)
 
@@ -128,90 +122,3 @@ def _strays(results: Sequence[Message], warnings: list[str]) -> list[Message]:
         )
         for each in results
     ]
-
-
-def with_system_first(messages: Iterable[Message], warnings: list[str]) -> Iterator[Message]:
-    begun = False
-    for message in messages:
-        if message.role == "system" and begun:
-            warnings.append(
-                "This model takes system messages only at the start, so a later one is shown as the user's."
-            )
-            yield replace(message, role="user")
-        else:
-            yield message
-        begun = begun or message.role != "system"
-
-
-def merged(messages: Iterable[Message], may_join: Callable[[Message, Message], bool]) -> list[Message]:
-    """Neighbours of one role become one message, where `may_join` allows."""
-    runs: list[list[Message]] = []
-    for message in messages:
-        if runs and runs[-1][-1].role == message.role != "tool" and may_join(runs[-1][-1], message):
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-    return [_all_joined(run) for run in runs]
-
-
-def _all_joined(run: Sequence[Message]) -> Message:
-    half = len(run) // 2
-    return joined(_all_joined(run[:half]), _all_joined(run[half:])) if half else run[0]
-
-
-def without_empty_messages(messages: Iterable[Message]) -> Iterator[Message]:
-    for message in messages:
-        if message.content.strip() or message.calls:
-            yield message
-        elif message.role in ("user", "tool"):
-            yield replace(message, content=_EMPTY)
-
-
-def opened_by_user(messages: list[Message], warnings: list[str]) -> list[Message]:
-    first = next((at for at, each in enumerate(messages) if each.role != "system"), len(messages))
-    if first < len(messages) and messages[first].role == "user":
-        return messages
-    warnings.append(f"This model needs a user message first, so {GO_ON.content!r} was put in.")
-    return [*messages[:first], GO_ON, *messages[first:]]
-
-
-def closed_by_user(messages: list[Message], warnings: list[str]) -> list[Message]:
-    if not messages or messages[-1].role != "assistant":
-        return messages
-    warnings.append(f"This model cannot answer its own message, so {GO_ON.content!r} was added.")
-    return [*messages, GO_ON]
-
-
-def taking_turns(messages: Iterable[Message], warnings: list[str]) -> Iterator[Message]:
-    previous = None
-    for message in messages:
-        between = {("tool", "user"): _NO_ANSWER, ("assistant", "assistant"): GO_ON}
-        if filler := between.get((previous or "", message.role)):
-            warnings.append(f"This model needs the roles to take turns, so {filler.content!r} was put in.")
-            yield filler
-        yield message
-        previous = message.role
-
-
-def with_text_before_calls(messages: Sequence[Message], until: int) -> Iterator[Message]:
-    """Text beside calls becomes a message of its own, among the first `until` messages."""
-    for at, message in enumerate(messages):
-        if at < until and message.calls and message.content.strip():
-            yield replace(message, calls=())
-            yield Message("assistant", calls=message.calls)
-        else:
-            yield message
-
-
-def one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
-    """Split a message of several calls, and put each result after its own call."""
-    rest = deque(messages)
-    while rest:
-        message = rest.popleft()
-        if len(message.calls) < 2:
-            yield message
-            continue
-        for number, call in enumerate(message.calls):
-            yield replace(message if number == 0 else Message("assistant"), calls=(call,))
-            if rest:
-                yield rest.popleft()

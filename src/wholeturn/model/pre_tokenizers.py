@@ -1,15 +1,18 @@
-"""A GGUF file names its way of cutting text into words, and leaves the patterns to the program that reads it.
+"""The patterns that cut text into words before it is tokenised, for files that only name them.
 
-An unknown name gets the commonest. That still spells any text exactly, and the engine's greeting warns if
+An unknown name gets the commonest. That still spells any text exactly, and the engine's handshake warns if
 llama-server cuts otherwise.
 """
-
-from wholeturn.model.huggingface import KIMI_SPLIT
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_KIMI_UPPER, _KIMI_LOWER = (rf"[{letters[1:-1]}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER))
+KIMI_SPLIT = (
+    rf"\p{{Han}}+|{_LEAD}{_KIMI_UPPER}*{_KIMI_LOWER}+{_SUFFIX}?|{_LEAD}{_KIMI_UPPER}+{_KIMI_LOWER}*{_SUFFIX}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
+)
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 

@@ -1,4 +1,4 @@
-"""Whether a model sees, and which token holds an image's place in its prompt."""
+"""Whether a model takes images, and which token holds an image's place in its prompt."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -19,12 +19,12 @@ def find_placeholder(
     """The control token that an image adds to a prompt. None if the model reads only text."""
     if prompts is None or not any(config.get(key) for key in _ENCODER_KEYS):
         return None
-    asking, showing = (
-        Message("user", "Look."),
-        Message("user", f"Look.{IMAGE_MARK}", images=(ImageInput(b""),)),
-    )
+    asking = Message("user", "Look.")
+    showing = Message("user", f"Look.{IMAGE_MARK}", images=(ImageInput(b""),))
     try:
-        added = Counter(prompts.encode(Chat((showing,)))) - Counter(prompts.encode(Chat((asking,))))
+        added = Counter(prompts.render(Chat((showing,))).tokens) - Counter(
+            prompts.render(Chat((asking,))).tokens
+        )
     except RequestError:
         return None
     marks = [token for token, count in added.items() if count == 1 and token in vocabulary.control_ids]

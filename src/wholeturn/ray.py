@@ -15,7 +15,7 @@ from pydantic import Field
 from ray import serve
 
 from wholeturn.api import create_app
-from wholeturn.api.store import RemoteStore, ResponseStore
+from wholeturn.api.store import ResponseStore
 from wholeturn.assembly import assemble
 from wholeturn.assembly.flags import Options, from_keywords, refuse_blank_guards
 from wholeturn.assembly.settings import read_settings, take_app_flags, take_http_options
@@ -91,7 +91,7 @@ class _Replica:
         app = take_app_flags(options)
         logs.configure(app.log_level)
         self._http = take_http_options(options, app)
-        self._store = store and RemoteStore(store)
+        self._store = store and store.run.remote
         self._service = await asyncio.to_thread(assemble, read_settings(options))
         await self._service.start()
 

@@ -84,19 +84,14 @@ def test_a_call_outlasts_its_idle_limit(stage):
         (call("exec_command", cmd=f"touch cut.txt # {prose(900)}"), "failed to parse"),
     ],
 )
-def test_a_cut_call_is_not_run_and_is_tried_again(stage, cut, told):
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_cut_call_is_not_run_and_is_tried_again(stage, cut, told, streamed):
     stage.limit_answers(500)
-    stage.stream_arguments()
+    if streamed:
+        stage.stream_arguments()
     assert codex(stage, cut, adding("short.txt", "Short.")).returncode == 0
     assert sorted(file.name for file in stage.work.iterdir()) == ["short.txt"]
     assert told in stage.actor.prompts[1].rpartition("<tool_response>")[2]
-
-
-def test_it_stops_at_a_withheld_call_and_goes_on_when_told(stage):
-    stage.limit_answers(500)
-    assert "reason: max_output_tokens" in codex(stage, adding("cut.txt", prose(900))).stdout
-    assert codex(stage, adding("short.txt", "Short."), then="Write less.").returncode == 0
-    assert sorted(file.name for file in stage.work.iterdir()) == ["short.txt"]
 
 
 @pytest.mark.parametrize("overflow", ["prompt", "call"])

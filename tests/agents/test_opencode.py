@@ -58,7 +58,10 @@ def test_a_call_outlasts_its_idle_limit(opencode, stage):
     assert len(stage.actor.prompts) == 2
 
 
-def test_a_cut_call_is_not_run_and_is_tried_again(opencode, stage):
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_cut_call_is_not_run_and_is_tried_again(opencode, stage, streamed):
+    if streamed:
+        stage.stream_arguments()
     turns = writing(stage, "cut.txt", prose(900)), writing(stage, "short.txt", "Short.")
     assert opencode(stage, *turns, output=500).returncode == 0
     assert sorted(file.name for file in stage.work.iterdir()) == ["short.txt"]

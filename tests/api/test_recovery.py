@@ -33,7 +33,7 @@ async def test_arguments_stream_when_asked_and_a_cut_call_cannot_be_parsed(path,
         assert ("".join(deltas), len(deltas) > 10, json.loads(whole)) == (whole, True, {"text": TEXT})
         cut = await http.ask(path, **WRITING[path], stream=True, stream_arguments=True, max_tokens=99)
         held = await http.ask(path, **WRITING[path], stream=True, max_tokens=99, withheld_text=True)
-    assert whole.startswith(part := "".join(argument_deltas(cut))) and 50 < len(part) < len(whole)
+    assert whole.startswith(part := "".join([*argument_deltas(cut)][:-1])) and 50 < len(part) < len(whole)
     assert '"cause":"max_tokens"' in cut.text and "arguments.done" not in cut.text
     assert not list(argument_deltas(held)) and '"text":"{\\"text\\": \\"w0 w1' in held.text
     assert "'write' was withheld as unfinished (max_tokens" in caplog.text

@@ -120,3 +120,11 @@ def test_a_photograph_is_turned_although_another_of_its_tags_has_the_wrong_type(
         32,
         64,
     )
+
+
+def test_a_tiff_of_several_pages_is_refused_and_a_thumbnail_is_no_page():
+    with pytest.raises(RequestError, match="2 pages"):
+        read(saved("red", "TIFF", save_all=True, append_images=[flat("RGB", "blue")]))
+    thumbnail = flat("RGB", "blue")
+    thumbnail.encoderinfo = {"tiffinfo": {ExifTags.Base.NewSubfileType: 1}}
+    assert read(saved("red", "TIFF", save_all=True, append_images=[thumbnail])).getpixel((0, 0)) == RED

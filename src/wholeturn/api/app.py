@@ -21,9 +21,9 @@ from wholeturn.api import chat, completions, messages, page, responses, tokens
 from wholeturn.api.delivery import Delivery, json_response, log_warnings
 from wholeturn.api.encoding import DecodedRequest
 from wholeturn.api.errors import BodyStalled, MethodNotAllowed, NotFound
-from wholeturn.api.gate import TENANT, UNIQUE_ID, Gate, error_response
+from wholeturn.api.gate import HEALTH_PATHS, TENANT, UNIQUE_ID, Gate, error_response
 from wholeturn.api.responses import ScopedStore
-from wholeturn.api.store import ResponseStore, Store
+from wholeturn.api.store import Store, open_store
 from wholeturn.core.errors import BodyTooLarge, EngineUnavailable, UnknownModel
 from wholeturn.core.http import HttpOptions
 from wholeturn.protocol.body import Json, WireModel, checked, parse_body, refusal, shown
@@ -32,8 +32,9 @@ from wholeturn.protocol.chat import ChatBody
 if TYPE_CHECKING:
     from wholeturn.service import Service
 
-_OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/metrics"})
+_OPEN_PATHS = HEALTH_PATHS | {"/version", "/metrics"}
 _BODY_SILENCE_S = 60.0
+_LEAST_BYTES_PER_S = 1024  # a body that trickles in more slowly counts as stalled
 # A larger body is decoded in a thread. Such threads compete with the event loop for the GIL, so
 # huge bodies take turns, and an agent's long history does not wait behind them.
 _INLINE_BYTES = 128 << 10
@@ -47,9 +48,7 @@ def create_app(
     service: "Service", options: HttpOptions = HttpOptions(), store: Store | None = None
 ) -> FastAPI:
     """The ASGI app that serves `service`. `store` takes the place of the one that the options describe."""
-    if store is None and options.store.store != "off":
-        store = ResponseStore(options.store)
-    routes = _Routes(service, store)
+    routes = _Routes(service, store or open_store(options.store))
     table: list[tuple[str, str, _Handler, type[WireModel] | None]] = [
         ("POST", "/v1/chat/completions", routes.chat_completions, ChatBody),
         ("POST", "/v1/completions", routes.completions, completions.CompletionBody),
@@ -64,6 +63,7 @@ def create_app(
         ("GET", "/v1/models", routes.models, None),
         ("GET", "/v1/models/{name:path}", routes.model, None),
         ("GET", "/health", routes.health, None),
+        ("GET", "/live", routes.live, None),
         ("GET", "/ping", routes.health, None),
         ("POST", "/ping", routes.health, None),
         ("GET", "/version", routes.version, None),
@@ -77,7 +77,8 @@ def create_app(
     )
     for method, path, handler, body in table:
         app.add_api_route(path, handler, methods=[method], openapi_extra=_body_reference(body))
-    app.add_api_route("/health", routes.health, methods=["HEAD"], include_in_schema=False)
+    for path, handler in (("/health", routes.health), ("/live", routes.live)):
+        app.add_api_route(path, handler, methods=["HEAD"], include_in_schema=False)
     bodies = {body for *_, body in table if body}
     app.openapi = lambda: _openapi(app, bodies)  # type: ignore[method-assign]  # FastAPI's documented hook
 
@@ -89,8 +90,7 @@ def create_app(
 
     app.add_middleware(
         Gate,
-        api_keys=options.api_keys,
-        root_path=options.root_path,
+        options=options,
         paths={path for _, path, *_ in table},
         open_paths=_OPEN_PATHS | {file.path for file in files},
         count=service.count_http,
@@ -109,6 +109,7 @@ def create_app(
 @dataclass(frozen=True, slots=True)
 class _Body:
     id: str
+    tenant: str
     json: Json
     size_bytes: int
     warnings: tuple[str, ...]
@@ -157,7 +158,7 @@ class _Routes:
     async def tokenize(self, http: HttpRequest) -> Response:
         body = await self._read(http)
         request, spelled = await self._work(body.size_bytes, lambda: tokens.decode(body.json, body.id))
-        ids = await self._service.tokenize(request)
+        ids = await self._service.tokenize(replace(request, tenant=body.tenant))
         strings = await asyncio.to_thread(self._service.token_strings, ids) if spelled else None
         limit = self._service.max_model_len
         return json_response(
@@ -185,6 +186,9 @@ class _Routes:
     async def health(self, http: HttpRequest) -> Response:
         if not self._service.healthy:
             raise EngineUnavailable("The server cannot generate now.")
+        return Response()
+
+    async def live(self, http: HttpRequest) -> Response:
         return Response()
 
     async def version(self, http: HttpRequest) -> Response:
@@ -225,11 +229,12 @@ class _Routes:
         data = await _read_body(http, self._service.limits.max_body_bytes)
         warnings: list[str] = []
         parsed = await self._work(len(data), lambda: parse_body(data, warnings))
-        return _Body(http.scope[UNIQUE_ID], parsed, len(data), tuple(warnings))
+        return _Body(http.scope[UNIQUE_ID], http.scope[TENANT], parsed, len(data), tuple(warnings))
 
     async def _decoded(self, body: _Body, decode: Callable[[Json, str], DecodedRequest]) -> DecodedRequest:
         decoded = await self._work(body.size_bytes, lambda: decode(body.json, body.id))
-        return replace(decoded, warnings=body.warnings + decoded.warnings)
+        requests = tuple(replace(request, tenant=body.tenant) for request in decoded.requests)
+        return replace(decoded, requests=requests, warnings=body.warnings + decoded.warnings)
 
     async def _work(self, size_bytes: int, work: Callable[[], _T]) -> _T:
         if size_bytes <= _INLINE_BYTES:
@@ -245,16 +250,19 @@ async def _read_body(http: HttpRequest, limit_bytes: int) -> bytes:
     declared = http.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit_bytes:
         raise too_large
-    body = bytearray()
+    body, now = bytearray(), asyncio.get_running_loop().time
+    started_s = now()
     try:
         async with asyncio.timeout(_BODY_SILENCE_S) as silence:
             async for chunk in http.stream():
                 body += chunk
                 if len(body) > limit_bytes:
                     raise too_large
-                silence.reschedule(asyncio.get_running_loop().time() + _BODY_SILENCE_S)
+                silence.reschedule(min(now(), started_s + len(body) / _LEAST_BYTES_PER_S) + _BODY_SILENCE_S)
     except TimeoutError:
-        raise BodyStalled(f"The request body stopped arriving for {_BODY_SILENCE_S:g} s.") from None
+        raise BodyStalled(
+            f"The request body stopped arriving for {_BODY_SILENCE_S:g} s, or only trickled."
+        ) from None
     return bytes(body)
 
 

@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from wholeturn.api import quirks
+from wholeturn.api.cut_calls import CutCalls
 from wholeturn.api.encoding import DecodedRequest, Encoder, EventBatch, ResponseMeta, fold
 from wholeturn.api.errors import CallOutgrewContext, typed
 from wholeturn.core.events import CallMade, Finished
@@ -83,7 +84,7 @@ class Delivery(Response):
                     reply, meta, service.limits.keep_alive_s
                 )
                 return
-            await _relay(reply, meta, encoder, _discard)
+            await _relay(reply, meta, encoder, _discard, CutCalls(shows_withheld=False))
         await Response(await encoder.finish(), media_type="application/json")(scope, receive, send)
 
 
@@ -121,7 +122,8 @@ class _Stream:
         heartbeat = asyncio.create_task(self._keep_alive(keep_alive_s))
         try:
             try:
-                await _relay(reply, meta, self._encoder, self._write)
+                cut_calls = CutCalls(quirks.needs_to_see_cut_calls(self._headers))
+                await _relay(reply, meta, self._encoder, self._write, cut_calls)
             finally:
                 heartbeat.cancel()
                 reply.close()  # now, not after a slow reader has taken the ending
@@ -152,12 +154,16 @@ async def _discard(data: bytes) -> None:
 
 
 async def _relay(
-    reply: Reply, meta: ResponseMeta, encoder: Encoder, write: Callable[[bytes], Awaitable[None]]
+    reply: Reply,
+    meta: ResponseMeta,
+    encoder: Encoder,
+    write: Callable[[bytes], Awaitable[None]],
+    cut_calls: CutCalls,
 ) -> None:
     """Feed the encoder each batch of events, until the last. Raises the failure, if there is one."""
     called = False
     while events := await reply.read():
-        batches, failure = fold(events)
+        batches, failure = fold(cut_calls.spoil(events))
         data = b""
         for index, batch in batches.items():
             while len(batch.scores) > _SCORES_AT_ONCE:

@@ -5,7 +5,7 @@ response is fed the same batches as a stream, so the two cannot differ.
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, assert_never
 
 import msgspec
@@ -158,7 +158,10 @@ def named_sse(data: Json) -> bytes:
 
 def own_fields(finished: Finished) -> Json:
     """What wholeturn tells of a turn beyond the vendor's format. Each appears only if it has something."""
-    return ({"closure": closure_json(finished.closure)} if finished.closure else {}) | finished.insights()
+    closure = {"closure": closure_json(finished.closure)} if finished.closure else {}
+    # msgspec writes a trace's dataclasses a hundred times faster than they are copied into dicts.
+    trace = {"trace": finished.trace} if finished.trace else {}
+    return closure | replace(finished, trace=None).insights() | trace
 
 
 def closure_json(closure: Closure) -> Json:

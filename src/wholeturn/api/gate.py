@@ -14,13 +14,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from wholeturn.api.delivery import json_response
 from wholeturn.api.errors import anthropic_error, openai_error, typed
+from wholeturn.api.origins import OriginCheck
 from wholeturn.core.errors import Unauthorized, WholeturnError
+from wholeturn.core.http import HttpOptions
 from wholeturn.core.logs import request_id
 
 # The scope's key for an id that is unique even when a client repeats its X-Request-Id.
 UNIQUE_ID = "wholeturn.unique_id"
 # The scope's key for the hash of the API key that was let in. Without keys it is empty: all callers are one.
 TENANT = "wholeturn.tenant"
+HEALTH_PATHS = frozenset({"/health", "/live", "/ping"})
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")  # safe in a header and in a log line
 _CLIENT_LEFT = 499  # nginx's status for a request that nobody waited for
@@ -33,15 +36,15 @@ class Gate:
     def __init__(
         self,
         app: ASGIApp,
-        api_keys: Collection[str],
-        root_path: str,
+        options: HttpOptions,
         paths: Collection[str],
         open_paths: Collection[str],
         count: Callable[[str, str, int], None],
     ) -> None:
         self._app = app
-        self._key_digests = [_digest(key.encode()) for key in api_keys]
-        self._root_path = root_path.rstrip("/")
+        self._key_digests = [_digest(key.encode()) for key in options.api_keys]
+        self._root_path = options.root_path.rstrip("/")
+        self._origins = OriginCheck(options)
         self._paths = paths
         self._open_paths = open_paths
         self._count = count
@@ -70,6 +73,8 @@ class Gate:
                 raise Unauthorized(
                     "Send a valid API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
                 )
+            if not self._key_digests and path not in HEALTH_PATHS:
+                self._origins.check(headers, scope.get("server"))
             await self._app(scope, receive, send_marked)
         except ClientDisconnect:
             pass

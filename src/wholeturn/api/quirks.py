@@ -16,6 +16,11 @@ def stops_at_incomplete(headers: Headers) -> bool:
     return _is(headers, "codex")
 
 
+def needs_to_see_cut_calls(headers: Headers) -> bool:
+    """When a turn ends with no call, Codex 0.177 stops, and opencode 1.19 takes its work for done."""
+    return _is(headers, "codex") or _is(headers, "opencode")
+
+
 def in_stream(error: WholeturnError, headers: Headers) -> WholeturnError:
     """In mid-stream, opencode 1.19 compacts only if the error's message is itself an error in JSON."""
     if isinstance(error, ContextExceeded) and _is(headers, "opencode"):

@@ -57,6 +57,9 @@ class AppFlags:
 
     api_key: tuple[str, ...] = described((), "keys that requests may bring; by default $VLLM_API_KEY")
     allowed_origins: tuple[str, ...] = described((), "origins that browsers may call from, as a JSON list")
+    allowed_hosts: tuple[str, ...] = described(
+        (), "host names of a keyless server on loopback, as a JSON list"
+    )
     root_path: str = described("", "the prefix under which a proxy serves us")
     page: bool = described(True, "serve the page for trying requests in a browser")
     log_level: _Level = described("info", "critical, error, warning, info or debug")

@@ -78,7 +78,7 @@ def take_http_options(options: Options, app: AppFlags) -> HttpOptions:
     if options.get("store") is False:  # YAML's reading of `off`, in Ray's files too
         options["store"] = "off"
     store = _positive(take(options, StoreOptions))
-    return HttpOptions(app.api_key, app.allowed_origins, app.root_path, store, app.page)
+    return HttpOptions(app.api_key, app.allowed_origins, app.root_path, store, app.page, app.allowed_hosts)
 
 
 def read_settings(options: Options) -> Settings:

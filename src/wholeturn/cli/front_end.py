@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 import uvloop
 
@@ -43,7 +44,10 @@ async def _serve(supervisor: Caller, listener: socket.socket) -> None:
     settings = orders.settings
     metrics = Metrics(settings.names[0], os.environ[METRICS_FOLDER])
     async with service_for(settings, orders.model, supervisor, metrics) as service:
-        server = HttpServer(server_config(create_app(service, orders.http), orders.listen, settings.limits))
+        store = None if orders.http.store.store == "off" else partial(supervisor.ask, "store")
+        server = HttpServer(
+            server_config(create_app(service, orders.http, store), orders.listen, settings.limits)
+        )
         heap.settle()
         await supervisor.ask("ready")
         serving = asyncio.create_task(server.serve([listener]))

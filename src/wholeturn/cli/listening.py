@@ -7,12 +7,14 @@ import resource
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from wholeturn.api.connections import DeadlineProtocol
 from wholeturn.assembly.groups import ListenFlags
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import Limits
@@ -55,6 +57,7 @@ def server_config(app: ASGIApp, flags: ListenFlags, limits: Limits) -> uvicorn.C
     config = uvicorn.Config(
         app,
         interface="asgi3",
+        http=partial(DeadlineProtocol, limits),  # type: ignore[arg-type]  # any factory serves
         lifespan="off",
         ws="none",
         log_config=None,

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from wholeturn.api import HttpOptions, create_app
-from wholeturn.api.store import shared
+from wholeturn.api.store import Store, open_store
 from wholeturn.assembly import assemble_early
 from wholeturn.assembly.flags import from_command_line
 from wholeturn.assembly.groups import AppFlags, EngineFlags, ListenFlags, ModelFlags
@@ -72,24 +72,27 @@ def run(args: argparse.Namespace) -> int:
     http, settings = take_http_options(args.options, app), read_settings(args.options)
     if isinstance(listen.hf_token, str):
         os.environ["HF_TOKEN"] = listen.hf_token  # for our own downloads and the engine's alike
-    door = LoadingApp()
+    door, store = LoadingApp(), open_store(http.store)
     config = server_config(door, listen, settings.limits)
     with (
         listening(listen) as listener,
-        shared(http.store) as store,
         asyncio.Runner(loop_factory=config.get_loop_factory()) as runner,
     ):
         server = HttpServer(config)
         if listen.api_server_count > 1:
-            http = dataclasses.replace(http, store=store)
-            runner.run(supervise(settings, http, listen, app.log_level, server, listener))
+            runner.run(supervise(settings, http, store, listen, app.log_level, server, listener))
         else:
-            runner.run(_serve(settings, http, door, server, listener))
+            runner.run(_serve(settings, http, store, door, server, listener))
     return 0
 
 
 async def _serve(
-    settings: Settings, http: HttpOptions, door: LoadingApp, server: HttpServer, listener: Listener
+    settings: Settings,
+    http: HttpOptions,
+    store: Store | None,
+    door: LoadingApp,
+    server: HttpServer,
+    listener: Listener,
 ) -> None:
     service: Service | None = None
 
@@ -98,7 +101,7 @@ async def _serve(
         async with progress(settings.source.model):
             service = await assemble_early(settings, in_daemon_thread)
             await service.start()
-        door.app = create_app(service, http)
+        door.app = create_app(service, http, store)
         heap.settle()
         logger.info("Serving %s at %s", service.names[0], listener.url)
         await signals.wait()

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from wholeturn.api import HttpOptions
+from wholeturn.api.store import Store
 from wholeturn.assembly import engine_for
 from wholeturn.assembly.groups import ListenFlags
 from wholeturn.assembly.settings import Settings
@@ -35,6 +36,7 @@ _EXIT_S = 10.0  # for a front end to go, once it has no more reason to stay
 async def supervise(
     settings: Settings,
     http: HttpOptions,
+    store: Store | None,
     listen: ListenFlags,
     log_level: str,
     door: HttpServer,
@@ -54,7 +56,9 @@ async def supervise(
                     FrontEndConfig(settings, model, http, listen, log_level),
                     listener.socket,
                     stack.enter_context(tempfile.TemporaryDirectory(prefix="wholeturn-")),
-                    lambda ledger: shared_functions(engine, info, address, ledger),
+                    lambda ledger: (
+                        shared_functions(engine, info, address, ledger) | ({"store": store} if store else {})
+                    ),
                 )
                 stack.push_async_callback(front_ends.stop)
                 await front_ends.start()

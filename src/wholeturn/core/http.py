@@ -24,3 +24,4 @@ class HttpOptions:
     root_path: str = ""  # the prefix under which a proxy serves us
     store: StoreOptions = StoreOptions()
     page: bool = True
+    allowed_hosts: tuple[str, ...] = ()  # more names for a keyless server on loopback; "*" allows any

@@ -32,6 +32,7 @@ class Limits:
         600.0, "a restart of the engine, or four times its first start if longer"
     )
     idle_connection_s: float = described(75.0, "an idle client's connection; keep it above a load balancer's")
+    unread_timeout_s: float = described(60.0, "time in which a client must read some of its answer")
     keep_alive_s: float = described(5.0, "silence in a stream before a comment is sent")
 
     prepare_workers: int = described(2, "processes at work on each kind and size of preparation")

@@ -9,7 +9,15 @@ from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import (
+    ExifTags,
+    Image,
+    ImageOps,
+    ImageSequence,
+    PngImagePlugin,
+    TiffImagePlugin,
+    UnidentifiedImageError,
+)
 
 from wholeturn.core.errors import RequestError
 from wholeturn.core.job import ImageFile
@@ -18,6 +26,7 @@ from wholeturn.core.limits import Limits
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's others run outside programs
 _KEPT_PIXELS = 4096 * 4096  # the most that common processors keep
 _MAX_ASPECT = 200  # a processor that scales the short side up would run out of memory on a sliver
+_THUMBNAIL_OR_MASK = 0b101  # bits of a TIFF frame's type
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -52,6 +61,19 @@ def turn_upright(image: Image.Image) -> bool:
     return True
 
 
+def page_numbers(image: Image.Image) -> list[int]:
+    """The frames that are pages of a document. A thumbnail is not one, nor a later frame of an animation."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return [0]
+    pages = [
+        number
+        for number, _ in enumerate(ImageSequence.Iterator(image))
+        if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK
+    ] or [0]
+    image.seek(pages[0])
+    return pages
+
+
 def too_many_bytes(limits: Limits) -> RequestError:
     return RequestError(
         f"the image is over the limit of {limits.max_image_bytes:,} bytes (--max-image-bytes)"
@@ -77,6 +99,8 @@ def _unpacked(url: str) -> bytes:
 
 def _normalised(data: bytes, limits: Limits) -> bytes:
     image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)  # reads only the header
+    if (pages := len(page_numbers(image))) > 1:  # the first alone would pass for the whole document
+        raise RequestError(f"the image is a TIFF file of {pages} pages: send each page as an image")
     (width, height), pixels = image.size, math.prod(image.size)
     if pixels > limits.max_image_pixels:
         raise _too_many_pixels(limits.max_image_pixels)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
+from wholeturn.api import quirks
 from wholeturn.api.encoding import DecodedRequest, Headers
 from wholeturn.api.messages.encoder import DisplayOptions, MessagesEncoder
 from wholeturn.core.request import Chat, Message, Stopping
@@ -125,6 +126,7 @@ def decode(body: Json, request_id: str, headers: Headers = {}) -> DecodedRequest
         each.name
         for each in fields.tools
         if each.name
+        and not quirks.needs_to_see_cut_calls(headers)
         and (
             each.eager_input_streaming is False
             or (any_eager and not eager and not each.eager_input_streaming)

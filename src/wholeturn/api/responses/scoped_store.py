@@ -8,7 +8,7 @@ import msgspec
 
 from wholeturn.api.encoding import to_json
 from wholeturn.api.errors import NotFound
-from wholeturn.api.store import Store
+from wholeturn.api.store import Operation, Store, StoreUnavailable
 from wholeturn.core.errors import BodyTooLarge
 from wholeturn.protocol.body import Json, refusal, shown
 
@@ -31,7 +31,7 @@ class ItemNotFound(PreviousNotFound):
 
 
 class ScopedStore:
-    """A response is stored with its whole conversation, so that it outlives the ones before it."""
+    """The store as one API key sees it."""
 
     def __init__(self, store: Store | None, owner: str, max_recalled_bytes: int) -> None:
         self.on = store is not None
@@ -40,14 +40,10 @@ class ScopedStore:
         self._max_recalled_bytes = max_recalled_bytes
 
     async def response(self, response_id: str) -> bytes:
-        if not (found := await self._load([f"response/{response_id}"])):
-            raise NotFound(f"The response {shown(response_id)} was not found. {self._why_gone()}")
-        return found.popitem()[1]
+        return bytes(await self._on_response("response", response_id))
 
     async def delete(self, response_id: str) -> None:
-        await self.response(response_id)
-        assert self._store
-        await self._store.delete(self._owner, response_id)
+        await self._on_response("delete", response_id)
 
     async def earlier_items(self, body: Json) -> list[Json]:
         """The conversation up to `previous_response_id`. The references in `input` are replaced too."""
@@ -57,34 +53,33 @@ class ScopedStore:
             return []
         if not isinstance(previous, str):
             raise refusal(param, f"should be a string, not {shown(previous)}")
-        if not (found := await self._load([f"conversation/{previous}"])):
+        if not (found := await self._run("conversation", previous)):
             raise PreviousNotFound(f"{param}: {shown(previous)} was not found. {self._why_gone()}", param)
-        return msgspec.json.decode(found.popitem()[1], type=list[Json])
+        return msgspec.json.decode(found, type=list[Json])
 
     async def keep(self, input_items: Sequence[Json], response: Json) -> Json:
         """Store a finished response. If that fails, the answer is still delivered, and says so."""
-        assert self._store
-        records = {f"item/{item['id']}": to_json(item) for item in response["output"]}
-        records[f"conversation/{response['id']}"] = to_json([*input_items, *response["output"]])
-        records[f"response/{response['id']}"] = to_json(response)
+        output = {item["id"]: to_json(item) for item in response["output"]}
         try:
-            if await self._store.save(self._owner, response["id"], records):
+            if await self._run("save", response["id"], to_json(response), to_json(input_items), output):
                 return response
             warning = "store: the response was not stored, since it is larger than the store (--store-bytes)."
             logger.warning("%s", warning)
-        except Exception:  # a full disk, or a lost Ray actor
+        except StoreUnavailable as error:
+            warning = f"store: the response was not stored. {error}"
+        except Exception:  # such as a lost Ray actor
             warning = "store: the response could not be stored. The server's log has the reason."
             logger.exception("A response could not be stored")
         return response | {"store": False, "warnings": [*response.get("warnings", ()), warning]}
 
     async def _replace_references(self, items: Any) -> None:
         places = {
-            at: f"item/{item['id']}"
+            at: str(item["id"])
             for at, item in enumerate(items if isinstance(items, list) else ())
             if isinstance(item, dict) and "id" in item
             if item.get("type") == "item_reference" or not (item.get("type") or item.get("role"))
         }
-        found = await self._load(list(set(places.values())))
+        found = (places and await self._run("items", list(set(places.values())))) or {}
         if sum(len(found.get(key, b"")) for key in places.values()) > self._max_recalled_bytes:
             limit = f"{self._max_recalled_bytes:,} bytes (max_body_bytes)"
             raise BodyTooLarge(f"input: the items that it refers to are over the limit of {limit}.", "input")
@@ -94,8 +89,13 @@ class ScopedStore:
                 raise ItemNotFound(f"{missing} {self._why_gone()} Send the item itself.", f"input[{at}]")
             items[at] = msgspec.json.decode(found[key])
 
-    async def _load(self, keys: Sequence[str]) -> dict[str, bytes]:
-        return await self._store.load(self._owner, keys) if self._store and keys else {}
+    async def _on_response(self, operation: Operation, response_id: str) -> Any:
+        if not (found := await self._run(operation, response_id)):
+            raise NotFound(f"The response {shown(response_id)} was not found. {self._why_gone()}")
+        return found
+
+    async def _run(self, operation: Operation, *arguments: object) -> Any:
+        return await self._store(operation, self._owner, *arguments) if self._store else None
 
     def _why_gone(self) -> str:
         return _GONE if self.on else "This server stores nothing (--store off), so set store to false."

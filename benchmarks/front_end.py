@@ -42,8 +42,6 @@ def cpu_s(process):
 class Bench:
     def __init__(self, loads, sessions, processes):
         self.loads, self.sessions, self.processes = loads, sessions, processes
-        # An older checkout does not reap its workers, so their time cannot be read: it runs only the streams.
-        self.pair = {name: sessions[name] for name in (ALONE, OURS)}
 
     @asynccontextmanager
     async def metered(self, name):
@@ -84,7 +82,7 @@ class Bench:
 
     async def tools(self, turns=10):
         print("100 tools, of which one changes at each turn")
-        for name, session in self.pair.items():
+        for name, session in self.sessions.items():
             await self.loads.changing_tools(session, tools := self.loads.tools(100), 1)
             async with self.metered(name) as spent:
                 await self.loads.changing_tools(session, tools, turns)
@@ -93,7 +91,7 @@ class Bench:
 
     async def long_prompts(self):
         print("A session of 200,000 tokens: CPU of the first turn, and of each further one")
-        for name, session in self.pair.items():
+        for name, session in self.sessions.items():
             history, costs = self.loads.history(200_000), []
             for turns in (1, 5):
                 bodies = [self.loads.next_turn(history) for _ in range(turns)]
@@ -111,7 +109,7 @@ class Bench:
             print(f"A new prompt of {tokens:,} tokens: {spent['own']:.2f} s of CPU in the front end")
 
     async def neighbours(self):
-        for name, session in self.pair.items():
+        for name, session in self.sessions.items():
             await self.held_up(name, session)
         await self.abandoned()
 

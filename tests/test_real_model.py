@@ -4,7 +4,6 @@ import json
 import random
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
@@ -16,6 +15,8 @@ import openai
 import pytest
 
 from benchmarks.fidelity import copying
+from tests.support.commands import wait_for
+from tests.support.engines import total
 from tests.support.models import SMOLLM2
 
 
@@ -106,7 +107,7 @@ def test_one_illegal_token_leaves_the_answer_as_it_would_have_been(ask, token_ze
     )
 
 
-def test_endless_illegal_tokens_abort_that_request_alone(ask, token_zero, real_service):
+def test_endless_illegal_tokens_abort_that_request_alone(ask, token_zero, server_url):
     token_zero[0] = 1000
     reasons = []
 
@@ -122,10 +123,8 @@ def test_endless_illegal_tokens_abort_that_request_alone(ask, token_zero, real_s
     assert reasons == ["abort"] and "token 0" in str(stream.exception())
     assert whole.exception().status_code == 500 and "token 0" in str(whole.exception())
     jsonschema.validate(json.loads(neighbour.result().choices[0].message.content), COLOUR)
-    deadline = time.monotonic() + 30
-    while real_service.engine.status().jobs and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert (real_service.engine.status().jobs, real_service.engine.status().kv_usage) == (0, 0)
+    held = "vllm:num_requests_running|vllm:num_requests_waiting|vllm:kv_cache_usage_perc"
+    wait_for(lambda: total(httpx.get(f"{server_url}/metrics").text, held) == 0, 30)
 
 
 def test_a_broken_grammar_is_refused_and_its_neighbours_are_served(ask):

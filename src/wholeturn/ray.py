@@ -79,8 +79,10 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         health_check_period_s=_HEALTH_CHECK_PERIOD_S,
         graceful_shutdown_timeout_s=settings.limits.drain_timeout_s + _STOP_S,
     )
-    keeper = serve.deployment(ResponseStore, name="wholeturn-store", ray_actor_options={"num_cpus": 0})
-    store = None if http.store.store == "off" else keeper.bind(http.store)
+    store_deployment = serve.deployment(
+        ResponseStore, name="wholeturn-store", ray_actor_options={"num_cpus": 0}
+    )
+    store = None if http.store.store == "off" else store_deployment.bind(http.store)
     application: serve.Application = deployment.bind(options, store)
     return application
 

@@ -12,6 +12,7 @@ import pytest
 import pytest_asyncio
 
 from tests.support import llama
+from tests.support.engines import resumed, until_holding
 from tests.support.models import SMOLLM2, compiler_for, smollm2
 from tests.support.scripted import Script
 from tests.support.vllm import xargs
@@ -55,7 +56,7 @@ class Bench:
         return self.model.vocabulary.encode(text)
 
     async def tokens(self, job):
-        return [token async for step in self.engine.generate(job) for token in step.tokens]
+        return [token async for step in resumed(self.engine, job) for token in step.tokens]
 
     async def text(self, job):
         *tokens, end = await self.tokens(job)
@@ -75,12 +76,12 @@ async def local():
         ModelSource(SMOLLM2), smollm2().vocabulary, LocalOptions(max_model_len=2048), Limits()
     )
     await engine.start()
-    yield Bench(engine, smollm2(), {}, lambda: engine._child.process.pid)
+    yield Bench(engine, smollm2(), {}, lambda: engine._instance.child.pid)
     await engine.stop()
 
 
 def server_of(engine):
-    return lambda: psutil.Process(engine._server.process.group).children()[0].pid
+    return lambda: psutil.Process(engine._instance._process.reaper.pid).children()[0].pid
 
 
 def scripted(service):
@@ -191,9 +192,8 @@ async def test_a_failing_job_leaves_its_neighbours_alone(bench):
 async def test_closing_a_job_frees_it(bench):
     async with aclosing(bench.engine.generate(bench.endless_job())) as steps:
         await anext(steps)
-        assert bench.engine.status().jobs == 1
-    await until(lambda: bench.engine.status().jobs == 0)
-    assert bench.engine.status().kv_usage == 0
+        await until_holding(bench.engine, 1)
+    assert await until_holding(bench.engine, 0) == 0
 
 
 async def test_it_has_metrics_of_its_own(bench):

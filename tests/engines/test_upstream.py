@@ -195,7 +195,7 @@ async def test_a_live_servers_error_is_typed_and_follows_the_tokens_before_it(vl
     assert await anext(steps) == Step((7,))
     with pytest.raises(kind) as raised:
         await anext(steps)
-    assert raised.type is kind and engine.status().healthy and engine.status().jobs == 0
+    assert raised.type is kind and engine.status().healthy
 
 
 async def test_one_failed_health_check_is_not_death(vllm, engine):
@@ -219,15 +219,10 @@ async def test_a_server_that_returns_must_prove_itself_again(vllm, engine):
     await until(lambda: engine.status().healthy)
 
 
-async def test_a_silent_job_is_vouched_for_only_while_the_model_runs(vllm, engine):
-    vllm.pieces, vllm.working = [asyncio.Event()], False
-    step = asyncio.ensure_future(anext(engine.generate(job())))
-    await until(lambda: vllm.probes >= 2)
-    assert engine.status().working_at < 0
-    vllm.working = True
-    await until(lambda: engine.status().working_at > 0)
-    step.cancel()
-    await asyncio.wait([step])
+async def test_it_counts_as_working_only_while_the_model_runs(vllm, engine):
+    assert await engine.is_working(1)
+    vllm.working = False
+    assert not await engine.is_working(1)
 
 
 async def test_stopping_ends_open_jobs(vllm, engine):

@@ -79,7 +79,7 @@ async def test_workers_come_back_after_the_process_that_forks_them_is_killed(ser
 
 
 def fork_server(service):
-    return psutil.Process(service._workers._fork_server._parent.process.pid)
+    return psutil.Process(service._workers._fork_server._process.pid)
 
 
 def suffering(marks, times, number):

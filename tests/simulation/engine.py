@@ -11,8 +11,7 @@ from wholeturn.core.errors import EngineUnavailable
 from wholeturn.core.job import Step
 from wholeturn.engines import EngineInfo, EngineStatus
 from wholeturn.engines.local import LocalOptions
-from wholeturn.engines.local.messages import Update
-from wholeturn.engines.local.scheduler import Scheduler, Threads
+from wholeturn.engines.local.scheduler import Scheduler, Threads, Update
 
 CONTEXT_TOKENS = 320
 STEP_S, RESTART_S = 0.01, 2.0
@@ -51,10 +50,17 @@ class SimulatedEngine:
             self._go_down()
             asyncio.get_running_loop().call_later(RESTART_S, self._come_back)
 
-    def status(self):
+    @property
+    def holdings(self):
         jobs = max(len(self._mailboxes), self._scheduler.jobs if self._scheduler else 0)
         usage = self._scheduler.kv_usage if self._scheduler else 0.0
-        return EngineStatus(self._scheduler is not None, jobs, usage, self._restarts)
+        return jobs, usage
+
+    def status(self):
+        return EngineStatus(self._scheduler is not None, self._restarts)
+
+    async def is_working(self, timeout_s):
+        return False
 
     async def metrics(self):
         return ""

@@ -8,8 +8,7 @@ from functools import cache
 from tests.simulation.requests import KILLS_ITS_WORKER
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.limits import Limits
-from wholeturn.core.request import Request
-from wholeturn.service.tasks import TaskHandler
+from wholeturn.service.tasks import RenderTask, TaskHandler
 
 FAULTS = {"workers killed": -signal.SIGKILL, "workers paused": None}
 _PROMPT_S, _SCHEMA_S = 0.002, 0.05
@@ -22,7 +21,7 @@ def _handler(model):
 
 def _work(model, task):
     try:
-        return pickle.dumps(_handler(model).do(task))
+        return pickle.dumps(task.run(_handler(model)))
     except WholeturnError as error:
         return pickle.dumps(error)
 
@@ -50,9 +49,9 @@ class SimulatedForkServer:
         """How many workers were lost while they held this request's prompt or constraint."""
         tasks = map(pickle.loads, self.losses)
         return sum(
-            task.id == request.id
-            if isinstance(task, Request)
-            else task.terms.constraint == request.constraint
+            task.request.id == request.id
+            if isinstance(task, RenderTask)
+            else task.spec.constraint == request.constraint
             for task in tasks
         )
 
@@ -78,8 +77,8 @@ class _Worker:
         self.tasks += 1
         self.busy = True
         try:
-            is_prompt = isinstance(task, Request)
-            if not is_prompt and task.terms.constraint == KILLS_ITS_WORKER:
+            is_prompt = isinstance(task, RenderTask)
+            if not is_prompt and task.spec.constraint == KILLS_ITS_WORKER:
                 self.code = -signal.SIGPROF
                 return await self._take(cpu_s)
             if fork_server.stormy and fork_server.chance.random() < (0.005 if is_prompt else 0.1):

@@ -90,8 +90,7 @@ class _World:
                     f"request {request.id} answered otherwise among neighbours than alone: {answers}, {alone}"
                 )
             await asyncio.sleep(1)
-            status = self.engine.status()
-            assert (status.jobs, status.kv_usage, self.service.open_choices) == (0, 0, 0), "work was leaked"
+            assert (*self.engine.holdings, self.service.open_choices) == (0, 0, 0), "work was leaked"
             assert not any(worker.busy for worker in self.fork_server.living), "abandoned preparation went on"
         await asyncio.sleep(1)
         assert len(asyncio.all_tasks()) == 1, "a task was leaked"

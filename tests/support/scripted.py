@@ -109,7 +109,10 @@ class ScriptedEngine:
         self.restarts += 1
 
     def status(self):
-        return EngineStatus(self.healthy, self.open, 0.0, self.restarts)
+        return EngineStatus(self.healthy, self.restarts)
+
+    async def is_working(self, timeout_s):
+        return False
 
     async def metrics(self):
         return ""
@@ -150,7 +153,7 @@ class InlineWorkers:
         pass
 
     async def do(self, task):
-        return self._handler.do(task)
+        return task.run(self._handler)
 
 
 def scripted_service(script=Script(), model=None, on_limit="report", isolated=False, engine=None, **limits):

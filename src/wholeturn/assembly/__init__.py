@@ -14,6 +14,7 @@ from wholeturn.assembly.flags import from_keywords
 from wholeturn.assembly.settings import Settings, read_settings
 from wholeturn.core.link import Caller
 from wholeturn.engines import Engine
+from wholeturn.engines.http import SharedUpstream
 from wholeturn.engines.llama import LlamaLaunch
 from wholeturn.engines.local import LocalEngine, LocalOptions
 from wholeturn.engines.threads import Offload
@@ -23,7 +24,8 @@ from wholeturn.model.gguf import gguf_file
 from wholeturn.model.loading import Model, load_model
 from wholeturn.service import Service
 from wholeturn.service.metrics import Metrics
-from wholeturn.service.sharing import SharedEngine, SharedLedger, SharedServer
+from wholeturn.service.shared_state import SharedState
+from wholeturn.service.sharing import SharedEngine
 
 __all__ = ["assemble", "assemble_early", "build_service", "engine_for", "service_for"]
 
@@ -61,8 +63,8 @@ def service_for(
 ) -> Service:
     """The service for a loaded model. With a `supervisor`, it is one of several that share its engine."""
     engine, compiler = engine_for(settings, model, supervisor)
-    ledger = SharedLedger(supervisor) if supervisor else None
-    return _service(settings, model, engine, ledger=ledger, metrics=metrics, compiler=compiler)
+    state = supervisor.proxy(SharedState) if supervisor else None
+    return _service(settings, model, engine, state=state, metrics=metrics, compiler=compiler)
 
 
 def _service(settings: Settings, model: Model, engine: Engine, **parts: Any) -> Service:
@@ -91,7 +93,8 @@ def engine_for(
 
     compiler = Compiler(model.vocabulary, limits.grammar_cache_entries)
     if supervisor:
-        return RemoteEngine(SharedServer(supervisor), model.tokenizer, compiler, limits), compiler
+        shared = supervisor.proxy(SharedUpstream)  # type: ignore[type-abstract]
+        return RemoteEngine(shared, model.tokenizer, compiler, limits), compiler
     if isinstance(target, VllmLaunch) and model.image_placeholder is None:
         target = replace(target, images=False)
     if isinstance(target, LlamaLaunch):

@@ -1,9 +1,10 @@
-"""One of the several front ends that --api-server-count asks for. `front_ends.py` starts it.
+"""One of the several front ends that --api-server-count asks for. `supervisor.py` starts it.
 
 It takes connections only while it can serve them. SIGTERM drains it. Without its supervisor, it stops.
 """
 
 import asyncio
+import contextlib
 import os
 import signal
 import socket
@@ -20,9 +21,8 @@ from wholeturn.assembly.settings import Settings
 from wholeturn.cli.lifetime import HttpServer
 from wholeturn.cli.listening import server_config
 from wholeturn.core import heap, logs
-from wholeturn.core.errors import SetupError
-from wholeturn.core.link import Caller
-from wholeturn.model.loading import Model
+from wholeturn.core.errors import EngineUnavailable, SetupError
+from wholeturn.core.link import Caller, Link
 from wholeturn.service.metrics import Metrics
 
 METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it when it is imported
@@ -30,8 +30,9 @@ METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it when i
 
 @dataclass(frozen=True, slots=True)
 class FrontEndConfig:
+    """What the supervisor gives each front end, along with the model."""
+
     settings: Settings
-    model: Model
     http: HttpOptions
     listen: ListenFlags
     log_level: str
@@ -39,30 +40,26 @@ class FrontEndConfig:
 
 async def _serve(supervisor: Caller, listener: socket.socket) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (asked := asyncio.Event()).set)
-    orders: FrontEndConfig = await supervisor.ask("orders")
-    logs.configure(orders.log_level)
-    settings = orders.settings
+    config, model = await supervisor.ask("config")
+    logs.configure(config.log_level)
+    settings = config.settings
     metrics = Metrics(settings.names[0], os.environ[METRICS_FOLDER])
-    async with service_for(settings, orders.model, supervisor, metrics) as service:
-        store = None if orders.http.store.store == "off" else partial(supervisor.ask, "store")
-        server = HttpServer(
-            server_config(create_app(service, orders.http, store), orders.listen, settings.limits)
-        )
+    service = service_for(settings, model, supervisor, metrics)
+    store = None if config.http.store.store == "off" else partial(supervisor.ask, "store")
+    server = HttpServer(server_config(create_app(service, config.http, store), config.listen, settings.limits))
+    # On the way out the service stops first, so that open streams are told why they end.
+    async with contextlib.AsyncExitStack() as serving, service:
         heap.settle()
         await supervisor.ask("ready")
-        serving = asyncio.create_task(server.serve([listener]))
-        try:
-            await asked.wait()
-            server.should_exit = True
-            await service.drain()
-            await asyncio.wait([serving])
-        finally:
-            server.should_exit = server.force_exit = True
-    await serving
+        await serving.enter_async_context(server.serving(listener))
+        await asked.wait()
+        await server.close(service)
 
 
 async def _main(link: int, listener: int) -> None:
-    supervisor = await Caller.over(socket.socket(fileno=link))
+    supervisor = Caller(
+        await Link.over(socket.socket(fileno=link)), lambda: EngineUnavailable("The server is shutting down")
+    )
     serving = asyncio.create_task(_serve(supervisor, socket.socket(fileno=listener)))
     listening = asyncio.create_task(supervisor.listen())
     listening.add_done_callback(lambda _: serving.cancel())

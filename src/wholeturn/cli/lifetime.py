@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import signal
+import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from wholeturn.api.gate import error_response
 from wholeturn.core.errors import EngineUnavailable
+from wholeturn.service import Service
 
 logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -22,7 +24,7 @@ _PROGRESS_EVERY_S = 15.0
 
 
 class LoadingApp:
-    """The app that uvicorn holds, from before there is a service."""
+    """The app that uvicorn holds. It answers 503 until it is given the real one."""
 
     def __init__(self) -> None:
         self.app: ASGIApp | None = None
@@ -33,13 +35,31 @@ class LoadingApp:
 
 
 class HttpServer(uvicorn.Server):
+    """uvicorn as a task on our own event loop, with signals left to us."""
+
+    @contextlib.asynccontextmanager
+    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
+        self._serving = asyncio.create_task(self.serve([listener]))
+        try:
+            yield
+        finally:
+            self.should_exit = self.force_exit = True
+            await self._serving
+
+    async def close(self, service: Service | None = None) -> None:
+        """Take no more connections, and give the open requests time to finish."""
+        self.should_exit = True
+        if service:
+            await service.drain()
+        await asyncio.wait([self._serving])
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn would raise the signal again afterwards, and the exit status would show it
 
 
 class Signals:
-    """The first signal asks for a drain. One during loading, or a second, stops at once."""
+    """SIGTERM and SIGINT. The first asks for a drain. One during loading, or a second, stops at once."""
 
     def __init__(self) -> None:
         self._asked = asyncio.Event()
@@ -64,7 +84,7 @@ class Signals:
 
 
 async def in_daemon_thread(work: Callable[[], _Result]) -> _Result:
-    """So that a signal does not have to wait for a download."""
+    """Run `work` on a thread that is not waited for at exit, so that a download cannot delay a signal."""
     outcome = Future[_Result]()
     outcome.set_running_or_notify_cancel()
 

@@ -25,6 +25,8 @@ _LAST_WORDS_S = 0.5  # after the drain time, for the streams that it ended to sa
 
 @dataclass(frozen=True, slots=True)
 class Listener:
+    """The public socket, and the URL at which clients reach it."""
+
     socket: socket.socket
     url: str
 

@@ -5,6 +5,7 @@ The port opens first, so that a taken one is reported at once. It answers 503 un
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import os
@@ -12,22 +13,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from wholeturn.api import HttpOptions, create_app
-from wholeturn.api.store import Store, open_store
+from wholeturn.api.store import open_store
 from wholeturn.assembly import assemble_early
 from wholeturn.assembly.flags import from_command_line
 from wholeturn.assembly.groups import AppFlags, EngineFlags, ListenFlags, ModelFlags
 from wholeturn.assembly.settings import Settings, read_settings, take_app_flags, take_http_options
 from wholeturn.assembly.values import flag_name, take
+from wholeturn.cli.front_end import FrontEndConfig
 from wholeturn.cli.lifetime import HttpServer, LoadingApp, Signals, in_daemon_thread, progress
 from wholeturn.cli.listening import Listener, listening, server_config
-from wholeturn.cli.supervisor import supervise
+from wholeturn.cli.supervisor import run_front_ends
 from wholeturn.core import heap, logs
 from wholeturn.core.http import StoreOptions
 from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy
 from wholeturn.engines.local import LocalOptions
-from wholeturn.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -72,51 +73,38 @@ def run(args: argparse.Namespace) -> int:
     http, settings = take_http_options(args.options, app), read_settings(args.options)
     if isinstance(listen.hf_token, str):
         os.environ["HF_TOKEN"] = listen.hf_token  # for our own downloads and the engine's alike
-    door, store = LoadingApp(), open_store(http.store)
-    config = server_config(door, listen, settings.limits)
+    loading = LoadingApp()
+    config = server_config(loading, listen, settings.limits)
     with (
         listening(listen) as listener,
         asyncio.Runner(loop_factory=config.get_loop_factory()) as runner,
     ):
-        server = HttpServer(config)
+        server, signals = HttpServer(config), Signals()
         if listen.api_server_count > 1:
-            runner.run(supervise(settings, http, store, listen, app.log_level, server, listener))
+            each = FrontEndConfig(settings, http, listen, app.log_level)
+            runner.run(signals.run(run_front_ends(each, server, listener, signals)))
         else:
-            runner.run(_serve(settings, http, store, door, server, listener))
+            runner.run(signals.run(_serve(settings, http, loading, server, listener, signals)))
     return 0
 
 
 async def _serve(
     settings: Settings,
     http: HttpOptions,
-    store: Store | None,
-    door: LoadingApp,
+    app: LoadingApp,
     server: HttpServer,
     listener: Listener,
+    signals: Signals,
 ) -> None:
-    service: Service | None = None
-
-    async def live() -> None:
-        nonlocal service
+    store = open_store(http.store)
+    async with server.serving(listener.socket), contextlib.AsyncExitStack() as stack:
         async with progress(settings.source.model):
-            service = await assemble_early(settings, in_daemon_thread)
-            await service.start()
-        door.app = create_app(service, http, store)
+            service = await stack.enter_async_context(await assemble_early(settings, in_daemon_thread))
+        app.app = create_app(service, http, store)
         heap.settle()
         logger.info("Serving %s at %s", service.names[0], listener.url)
         await signals.wait()
         logger.info(
             "Stopping: %d open, with up to %g s", service.open_choices, settings.limits.drain_timeout_s
         )
-        server.should_exit = True
-        await service.drain()
-        await asyncio.wait([serving])
-
-    serving, signals = asyncio.create_task(server.serve([listener.socket])), Signals()
-    try:
-        await signals.run(live())
-    finally:
-        server.should_exit = server.force_exit = True
-        if service:
-            await service.stop()
-        await serving
+        await server.close(service)

@@ -1,4 +1,8 @@
-"""Calls from a front end to its supervisor, over a socket that only the two of them hold."""
+"""Messages between two of our processes, as pickles on a socket that only they hold, and calls over those.
+
+A call is `(number, name, arguments)`. Number 0 wants no answer, and a name of None cancels the call.
+Answers travel in lists of `(number, kind, value)`, so one step of an engine is one message.
+"""
 
 import asyncio
 import contextlib
@@ -7,16 +11,32 @@ import itertools
 import pickle
 import socket
 import struct
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from typing import Any, Literal, Self
-
-from wholeturn.core.errors import EngineUnavailable
+from collections.abc import AsyncGenerator, Callable, Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, BinaryIO, Literal, Self, TypeVar, cast
 
 _SIZE = struct.Struct("!Q")
-_Kind = Literal["item", "end", "error"]
+_Remote = TypeVar("_Remote")
+CallAnswer = tuple[int, Literal["item", "end", "error"], Any]
+Functions = Mapping[str, Callable[..., Any]]
 
 
-class _End:
+def frame(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _SIZE.pack(len(body)) + body
+
+
+def read_message(stream: BinaryIO) -> Any:
+    """For a process that has no event loop. Raises `EOFError` once the other side has gone."""
+    if len(header := stream.read(_SIZE.size)) < _SIZE.size:
+        raise EOFError
+    return pickle.loads(stream.read(*_SIZE.unpack(header)))
+
+
+class Link:
+    """One end of the socket, on an event loop."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
@@ -25,54 +45,65 @@ class _End:
     async def over(cls, connection: socket.socket) -> Self:
         return cls(*await asyncio.open_connection(sock=connection))
 
+    @property
+    def closed(self) -> bool:
+        return self._writer.is_closing()
+
     def close(self) -> None:
         self._writer.transport.abort()
 
-    def _send(self, *message: object) -> None:
-        if not self._writer.is_closing():
-            payload = pickle.dumps(message)
-            self._writer.write(_SIZE.pack(len(payload)) + payload)
+    def send(self, message: object) -> None:
+        if not self.closed:
+            self._writer.write(frame(message))
 
-    async def _messages(self) -> AsyncIterator[Any]:
-        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
-            while True:
-                (size,) = _SIZE.unpack(await self._reader.readexactly(_SIZE.size))
-                yield pickle.loads(await self._reader.readexactly(size))
+    async def receive(self) -> Any:
+        """Raises `EOFError` once the other side has gone."""
+        try:
+            (size,) = _SIZE.unpack(await self._reader.readexactly(_SIZE.size))
+            return pickle.loads(await self._reader.readexactly(size))
+        except ConnectionError:
+            raise EOFError from None
 
 
-class Caller(_End):
-    """The front end's side. Nothing is answered unless `listen` runs."""
+class Caller:
+    """Calls functions in the other process. `lost` makes the error for a call that it will never answer."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        super().__init__(reader, writer)
+    def __init__(self, link: Link, lost: Callable[[], Exception]) -> None:
+        self._link = link
+        self._lost = lost
         self._numbers = itertools.count(1)
-        self._open: dict[int, asyncio.Queue[tuple[_Kind, Any]]] = {}
+        self._open: dict[int, asyncio.Queue[CallAnswer]] = {}
 
     async def listen(self) -> None:
-        """Returns when the supervisor has gone."""
-        async for number, kind, value in self._messages():
-            if answers := self._open.get(number):
-                answers.put_nowait((kind, value))
-        self.close()
-        for answers in self._open.values():
-            answers.put_nowait(("error", _gone()))
+        """Deliver answers until the other process has gone."""
+        try:
+            with contextlib.suppress(EOFError):
+                while True:
+                    for answer in await self._link.receive():
+                        if answers := self._open.get(answer[0]):
+                            answers.put_nowait(answer)
+        finally:
+            self._link.close()
+            for number, answers in self._open.items():
+                answers.put_nowait((number, "error", self._lost()))
 
     def tell(self, name: str, *arguments: object) -> None:
-        self._send(0, name, arguments)
+        self._link.send((0, name, arguments))
 
     async def ask(self, name: str, *arguments: object) -> Any:
         (answer,) = [item async for item in self.stream(name, *arguments)]
         return answer
 
     async def stream(self, name: str, *arguments: object) -> AsyncGenerator[Any, None]:
-        if self._writer.is_closing():
-            raise _gone()
+        """The items of a generator there. Closing this one closes that one."""
+        if self._link.closed:
+            raise self._lost()
         number, kind = next(self._numbers), "item"
         answers = self._open[number] = asyncio.Queue()
-        self._send(number, name, arguments)
+        self._link.send((number, name, arguments))
         try:
             while kind == "item":
-                kind, value = await answers.get()
+                _, kind, value = await answers.get()
                 if kind == "error":
                     raise value
                 if kind == "item":
@@ -80,44 +111,52 @@ class Caller(_End):
         finally:
             del self._open[number]
             if kind == "item":
-                self._send(number, None, ())
+                self._link.send((number, None, ()))
+
+    def proxy(self, kind: type[_Remote]) -> _Remote:
+        """Stands for an object whose `methods` the other process serves. Its plain methods return nothing."""
+
+        def way(method: Callable[..., Any]) -> Callable[..., Any]:
+            if inspect.isasyncgenfunction(method):
+                return self.stream
+            return self.ask if inspect.iscoroutinefunction(method) else self.tell
+
+        calls = {name: partial(way(method), name) for name, method in methods(kind).items()}
+        return cast(_Remote, SimpleNamespace(**calls))
 
 
-class Answerer(_End):
-    """The supervisor's side."""
+def methods(owner: object) -> dict[str, Callable[..., Any]]:
+    return {name: each for name, each in inspect.getmembers(owner, callable) if not name.startswith("_")}
 
-    async def serve(self, functions: Mapping[str, Callable[..., Any]]) -> None:
-        """Calls begin in the order that they were made. Returns when the front end has gone."""
-        calls: dict[int, asyncio.Task[None]] = {}
+
+async def answer_calls(link: Link, functions: Functions) -> None:
+    """Serve a `Caller` until it has gone. Calls begin in the order in which they were made."""
+    calls: dict[int, asyncio.Task[None]] = {}
+
+    async def answer(number: int, name: str, arguments: tuple[Any, ...]) -> None:
         try:
-            async with asyncio.TaskGroup() as group:
-                async for number, name, arguments in self._messages():
-                    if name is not None:
-                        call = group.create_task(self._answer(number, functions[name], arguments))
-                        calls[number] = call
-                        call.add_done_callback(lambda _, number=number: calls.pop(number, None))  # type: ignore[misc]
-                    elif number in calls:
-                        calls[number].cancel()
-                for number, call in calls.items():
-                    if number:
-                        call.cancel()
-        finally:
-            self.close()
-
-    async def _answer(self, number: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        try:
-            result = function(*arguments)
+            result = functions[name](*arguments)
             if inspect.isasyncgen(result):
                 async with contextlib.aclosing(result):
                     async for item in result:
-                        self._send(number, "item", item)
+                        link.send([(number, "item", item)])
+                link.send([(number, "end", None)])
             elif number:
-                self._send(number, "item", await result if inspect.isawaitable(result) else result)
-            if number:
-                self._send(number, "end", None)
+                result = await result if inspect.isawaitable(result) else result
+                link.send([(number, "item", result), (number, "end", None)])
         except Exception as error:  # it is the caller's to handle
-            self._send(number, "error", error)
+            link.send([(number, "error", error)])
+        finally:
+            calls.pop(number, None)
 
-
-def _gone() -> EngineUnavailable:
-    return EngineUnavailable("The server is shutting down")
+    with contextlib.closing(link):
+        async with asyncio.TaskGroup() as group:
+            with contextlib.suppress(EOFError):
+                while True:
+                    number, name, arguments = await link.receive()
+                    if name is not None:
+                        calls[number] = group.create_task(answer(number, name, arguments))
+                    elif call := calls.pop(number, None):
+                        call.cancel()
+            for call in calls.values():
+                call.cancel()

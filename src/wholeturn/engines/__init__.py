@@ -12,6 +12,8 @@ BAN = -100  # the logit bias that means "never"
 
 @dataclass(frozen=True, slots=True)
 class EngineInfo:
+    """What an engine can do, as found when it started."""
+
     max_model_len: int
     capacity: int  # jobs worth handing over at once; the service queues the rest
     adapters: tuple[str, ...] = ()  # LoRA names that `Job.adapter` may hold
@@ -21,16 +23,19 @@ class EngineInfo:
 
 @dataclass(frozen=True, slots=True)
 class EngineStatus:
+    """An engine's state at this moment."""
+
     healthy: bool  # it could generate now
-    jobs: int = 0  # jobs that it still holds anything for
-    kv_usage: float = 0.0  # the share of the KV cache that those jobs hold
     restarts: int = 0
-    working_at: float = float("-inf")  # on the loop's clock: when it last showed that silent jobs only wait
 
 
 @dataclass(frozen=True, slots=True)
 class Repair(Step):
     """Tokens that stand in for an illegal one, from an engine without masks."""
+
+
+class Preempted(Exception):
+    """The engine dropped a job to make room. Nothing is wrong with the job, and its turn goes on."""
 
 
 class Engine(Protocol):
@@ -50,8 +55,9 @@ class Engine(Protocol):
     def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         """Yield steps up to an end token or `job.max_new_tokens`. Closing the generator frees the work.
 
-        Raises `GenerationFault` when this job alone failed and a resume may help, `RequestError`
-        when it would fail again, and `EngineUnavailable` when the engine died.
+        An engine never starts a job again by itself. One that ends early after some tokens is resumed by
+        the runner, and so is one that raises `Preempted` or `GenerationFault`. `RequestError` says that
+        the job would fail again, and `EngineUnavailable` that the engine died.
         """
 
     async def expand(self, image: ImageFile) -> tuple[int, ...]:
@@ -59,6 +65,9 @@ class Engine(Protocol):
 
         Raises `RequestError` if it cannot take this image, or any.
         """
+
+    async def is_working(self, timeout_s: float) -> bool:
+        """Whether the model shows that it takes steps. A job in a queue or a long prefill is silent too."""
 
     async def metrics(self) -> str:
         """The engine's own metrics in Prometheus' text format. May be empty."""

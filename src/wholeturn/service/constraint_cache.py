@@ -1,4 +1,4 @@
-"""Contracts and tools, prepared once: most requests find their own here, and a bad one is refused at once."""
+"""Constraints and tools that have been prepared, or refused, so that each is worked on only once."""
 
 import asyncio
 import pickle
@@ -29,18 +29,20 @@ from wholeturn.service.tasks import (
 # The memory of a checker or a compiled constraint for each byte of its pickle: rough, high guesses.
 _BYTES_PER_PICKLED_BYTE, _BYTES_PER_TOOL, _BYTES_PER_ENTRY = 16, 8 * 1024, 128 * 1024
 _TOOLS_PER_BATCH = 16  # long lists take turns at the workers, and what a caller leaves behind is kept
-_HEAVY_CPU_S, _TOOL_CPU_S = 0.1, 0.02  # many light tools do not make a heavy contract
+_HEAVY_CPU_S, _TOOL_CPU_S = 0.1, 0.02  # many light tools do not make a heavy constraint
 _TOKEN_ALLOWANCE_S = 0.0005  # about ten times the usual
 _SLOW_OVERRUN_S, _MAX_OVERRUN_S = 0.05, 5.0
 
 
 @dataclass(eq=False, slots=True)
 class CacheEntry:
+    """A compiled constraint, and what its turns have cost."""
+
     key: bytes
     param: str
     compiled: CompiledConstraint
     size_bytes: int
-    heavy: bool = False  # it was slow to draw up, so its turns may be slow too
+    heavy: bool = False  # it was slow to compile, so its turns may be slow too
     overrun_s: float = 0.0  # CPU time that its turns took lately, beyond their allowance
     compiling: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -50,7 +52,7 @@ class CacheEntry:
         return self.heavy or self.overrun_s > _SLOW_OVERRUN_S
 
     def charge(self, cpu_s: float, tokens: int) -> None:
-        """Quick work pays off slow work, so one long output or one garbage collection is soon forgotten."""
+        """Count a turn's work. Quick work lowers the overrun, so one garbage collection is soon forgotten."""
         self.overrun_s = min(max(self.overrun_s + cpu_s - tokens * _TOKEN_ALLOWANCE_S, 0), _MAX_OVERRUN_S)
 
 
@@ -75,6 +77,8 @@ class _Pending:
 
 
 class ConstraintCache:
+    """Gives the `CacheEntry` for a constraint, from memory or from a worker."""
+
     def __init__(self, workers: Workers, limits: Limits, metrics: Metrics) -> None:
         self._workers = workers
         self._limits = limits
@@ -91,7 +95,7 @@ class ConstraintCache:
         self._pending: dict[bytes, _Pending] = {}
 
     async def get(self, spec: ConstraintSpec) -> CacheEntry:
-        """Callers with the same terms share the work, which stops when the last of them leaves."""
+        """Callers with the same constraint share the work, which stops when the last of them leaves."""
         key = digest(spec)
         if entry := self._ready.get(key):
             return entry
@@ -129,7 +133,7 @@ class ConstraintCache:
             key,
             param,
             replace(compiled, answer=replace(compiled.answer, tools=checkers)),
-            size_bytes + sum(kept.size_bytes for kept in tools.values()),  # it may outlive their places
+            size_bytes + sum(kept.size_bytes for kept in tools.values()),  # it keeps them alive
             heavy=cpu_s > _HEAVY_CPU_S + _TOOL_CPU_S * len(spec.tools),
         )
         if entry.size_bytes <= self._ready.maxsize:
@@ -137,7 +141,7 @@ class ConstraintCache:
         return entry
 
     async def _gather_tools(self, spec: ConstraintSpec) -> tuple[dict[bytes, _KeptTool], int]:
-        """The tools that have been admitted, and how many are left for the contract's own task."""
+        """The tools that have been admitted, and how many are left for the `CompileTask`."""
         missing = {tool_key(tool, spec): tool for tool in self._callable(spec)}
         tools: dict[bytes, _KeptTool] = {}
         limit_s = left_s = time_limit_s(len(spec.tools), self._limits)
@@ -148,7 +152,7 @@ class ConstraintCache:
                 return tools, len(missing)
             batch = tuple(missing.pop(key) for key in list(missing)[:_TOOLS_PER_BATCH])
             admitted = await self._workers.do(
-                ToolBatch(replace(spec, tools=batch, tool_choice="auto"), limit_s)
+                ToolBatch(replace(spec, tools=batch, tool_choice="auto"), len(spec.tools), len(batch))
             )
             tools |= self._keep(admitted)
             if (left_s := left_s - sum(packed.cpu_s for packed in admitted.values())) < 0:

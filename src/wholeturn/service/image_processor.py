@@ -21,7 +21,7 @@ from wholeturn.core.request import Chat, ImageInput
 from wholeturn.engines import Engine
 from wholeturn.images.fetching import fetch
 from wholeturn.planning.prompt import Prompt
-from wholeturn.service.tasks import Workers
+from wholeturn.service.tasks import DecodeTask, Workers
 
 _AT_ONCE = 4  # of one request's images, so that those of others get their turn
 _DATA_URL = re.compile(r"\s*data:", re.IGNORECASE)
@@ -72,6 +72,8 @@ class PreparedImages:
 
 
 class ImageProcessor:
+    """Fetches, decodes and expands a chat's images, with a cache."""
+
     def __init__(self, engine: Engine, workers: Workers, media: MediaOptions, limits: Limits) -> None:
         self._engine = engine
         self._workers = workers
@@ -140,7 +142,7 @@ class ImageProcessor:
         # An attached engine may come back with other settings for its processor.
         key = self._engine.status().restarts, await asyncio.to_thread(_hash, source)
         if (expanded := self._kept.get(key)) is None:
-            file = await self._workers.do(ImageInput(source))
+            file = await self._workers.do(DecodeTask(source))
             try:
                 async with asyncio.timeout(self._limits.stall_timeout_s):
                     expanded = self._kept[key] = _Expanded(file, await self._engine.expand(file))

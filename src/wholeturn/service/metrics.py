@@ -20,6 +20,8 @@ _SAMPLE_NAME = re.compile(r"(?:# \w+ )?([\w:]+?)(?:_total|_created|_bucket|_coun
 
 
 class Metrics:
+    """One front end's counters and histograms."""
+
     def __init__(self, model_name: str, shared_folder: str | None = None) -> None:
         """Several front ends add up their counts in `shared_folder`, which is $PROMETHEUS_MULTIPROC_DIR."""
         self._registry = CollectorRegistry()

@@ -19,6 +19,8 @@ _FINGERPRINTS_KEPT = 1 << 16
 
 
 class Fingerprint(NamedTuple):
+    """The digest of one field of a request."""
+
     param: str | None  # None: the request as a whole
     digest: bytes
     # A value that has been served is taken for harmless. A grammar is not: its cost depends on the output.
@@ -55,6 +57,8 @@ def fingerprints_of(plan: Plan, constraint_param: str, constraint_key: bytes) ->
 
 
 class CrashQuarantine:
+    """Counts the crashes that each fingerprint was in flight at."""
+
     def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
         self._max_crashes = limits.max_crashes
         self._crashes: TTLCache[Fingerprint, frozenset[int]] = TTLCache(

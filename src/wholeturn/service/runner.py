@@ -20,7 +20,7 @@ from wholeturn.core.errors import (
 from wholeturn.core.events import Event, Failed, Finished
 from wholeturn.core.job import Step
 from wholeturn.core.limits import Limits
-from wholeturn.engines import Engine, Repair
+from wholeturn.engines import Engine, Preempted, Repair
 from wholeturn.engines.threads import Offload, in_thread
 from wholeturn.grammar.guide import Compiler
 from wholeturn.planning.plan import Plan
@@ -28,7 +28,7 @@ from wholeturn.service.constraint_cache import CacheEntry
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.quarantine import Fingerprint
 from wholeturn.service.reply import Reply
-from wholeturn.service.shared_state import Ledger
+from wholeturn.service.shared_state import SharedState
 from wholeturn.service.tasks import time_limit_s
 from wholeturn.turn.turn import Turn
 
@@ -44,6 +44,8 @@ _BUSY_STRIDE, _BUSY_CHOICES = 4, 128
 
 @dataclass(eq=False, slots=True)
 class Choice:
+    """One of a request's `n` answers, from its admission to its terminal event."""
+
     plan: Plan
     entry: CacheEntry
     fingerprints: tuple[Fingerprint, ...]
@@ -62,12 +64,14 @@ class Choice:
 
 
 class Runner:
+    """Gives each choice a place in the engine, and is the only one that starts its jobs."""
+
     def __init__(
         self,
         engine: Engine,
         capacity: int,
         compiler: Compiler,
-        ledger: Ledger,
+        state: SharedState,
         limits: Limits,
         metrics: Metrics,
         offload: Offload,
@@ -78,7 +82,7 @@ class Runner:
         self._engine = engine
         self._places = asyncio.Semaphore(capacity)
         self._compiler = compiler
-        self._ledger = ledger
+        self._state = state
         self._load_changed = load_changed
         self._limits = limits
         self._metrics = metrics
@@ -94,19 +98,22 @@ class Runner:
 
     async def watch(self) -> None:
         """End the choices that the engine has left in silence, and restart it if it is silent to all."""
-        limits = self._limits
+        limits, working_at = self._limits, float("-inf")
         while True:
             await asyncio.sleep(min(limits.stall_timeout_s / 4, 1.0))
-            all_silent = (
-                await self._ledger.silence_s(self._now() - self._engine_heard) > limits.stall_timeout_s
-            )
-            now, status = self._now(), self._engine.status()
+            silent = [
+                c for c in self.choices if c.waiting and self._now() - c.heard > limits.stall_timeout_s / 4
+            ]
+            if silent and await self._engine.is_working(limits.stall_timeout_s / 4):
+                working_at = self._now()
+            silence_s = await self._state.silence_s(self._now() - self._engine_heard)
+            now, status, all_silent = self._now(), self._engine.status(), silence_s > limits.stall_timeout_s
             stalled = [
                 choice
                 for choice in self.choices
                 # Until its first step, a job may be waiting its turn inside a busy engine.
                 if choice.waiting
-                and now - max(choice.heard, status.working_at)
+                and now - max(choice.heard, working_at)
                 > limits.stall_timeout_s + (0 if choice.job_started or all_silent else limits.queue_timeout_s)
             ]
             for choice in stalled:
@@ -115,7 +122,7 @@ class Runner:
             if stalled and all_silent:
                 logger.error("The engine has stalled: restarting it")
                 for choice in stalled:
-                    self._ledger.blame(choice.fingerprints, status.restarts)
+                    self._state.blame(choice.fingerprints, status.restarts)
                 self._engine_heard = now
                 self._engine.restart()
 
@@ -140,7 +147,7 @@ class Runner:
             self._emit(choice, await self._work(choice, turn.begin))
             while not turn.done:
                 await self._run_job(choice, turn)
-            self._ledger.clear(choice.fingerprints)
+            self._state.clear(choice.fingerprints)
             if turn.illegal_tokens > self._limits.max_faults and choice.plan.rules.grammar:
                 self._compiler.forget(choice.plan.rules.grammar)  # a worn-out lexer refuses good tokens too
         finally:
@@ -162,6 +169,7 @@ class Runner:
         return build()
 
     async def _run_job(self, choice: Choice, turn: Turn) -> None:
+        """Run one job to its end. If the turn is not done by then, the next job resumes it."""
         status = self._engine.status()
         job = replace(turn.next_job(), stride=self._stride(choice.plan))
         try:
@@ -169,8 +177,10 @@ class Runner:
                 await self._listen(choice, turn, steps)
             if turn.listening and choice.repairs > self._limits.max_repairs:
                 self._emit(choice, await self._work(choice, partial(turn.expire, "invalid_output")))
-            elif turn.listening:
+            elif turn.listening and len(turn) == len(job.generated):
                 raise GenerationFault("the engine ended the job before the turn had ended")
+        except Preempted:
+            logger.debug("The engine dropped the job to make room")
         except TimeoutError:
             self._emit(choice, await self._work(choice, turn.expire))
         except GenerationFault as fault:
@@ -178,7 +188,7 @@ class Runner:
             self._emit(choice, turn.recover(fault))
         except EngineUnavailable:
             if status.healthy:
-                self._ledger.blame(choice.fingerprints, status.restarts)
+                self._state.blame(choice.fingerprints, status.restarts)
             raise
 
     async def _listen(self, choice: Choice, turn: Turn, steps: AsyncIterator[Step]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
@@ -29,16 +30,19 @@ from wholeturn.service.metrics import Metrics
 from wholeturn.service.quarantine import Fingerprint, fingerprints_of
 from wholeturn.service.reply import Reply
 from wholeturn.service.runner import Choice, Runner
-from wholeturn.service.shared_state import Books, Ledger, Load, LocalLedger
-from wholeturn.service.tasks import CheckTask, WorkerLost, Workers, time_limit_s
+from wholeturn.service.shared_state import Load, SharedState
+from wholeturn.service.tasks import CheckTask, RenderTask, WorkerLost, Workers
 from wholeturn.service.workers import WorkerPool
 
 logger = logging.getLogger(__name__)
 
 
 class Service:
-    """Processes, threads and randomness can be passed in, and time is the event loop's, so a
-    simulation runs this very code."""
+    """Admits requests, prepares them, and runs their turns on an engine.
+
+    Processes, threads and randomness can be passed in, and time is the event loop's, so a simulation runs
+    this very code.
+    """
 
     def __init__(
         self,
@@ -50,7 +54,7 @@ class Service:
         *,
         policy: Policy = Policy(),  # noqa: B008
         media: MediaOptions = MediaOptions(),  # noqa: B008
-        ledger: Ledger | None = None,
+        state: SharedState | None = None,
         metrics: Metrics | None = None,
         workers: Workers | None = None,
         compiler: Compiler | None = None,
@@ -67,7 +71,7 @@ class Service:
         self._compiler = compiler
         self._offload = offload
         self._new_nonce = new_nonce
-        self._ledger = ledger or LocalLedger(Books(limits))
+        self._state = state or SharedState(limits)
         self._metrics = metrics or Metrics(self._names[0])
         self._constraints = ConstraintCache(self._workers, limits, self._metrics)
         self._images = ImageProcessor(engine, self._workers, media, limits)
@@ -116,7 +120,7 @@ class Service:
             self.engine,
             self._info.capacity,
             compiler.result(),
-            self._ledger,
+            self._state,
             self.limits,
             self._metrics,
             self._offload,
@@ -195,10 +199,9 @@ class Service:
         """What `wholeturn check` says of a chat request, with this model and these limits."""
         assert isinstance(request.prompt, Chat)
         self._check(request)
-        limit_s = 2 * time_limit_s(len(request.prompt.tools), self.limits)  # each part, and then the whole
         async with self._admitted(1):
             try:
-                return await self._workers.do(CheckTask(request, limit_s))
+                return await self._workers.do(CheckTask(request, len(request.prompt.tools)))
             except WorkerLost as lost:
                 return CheckReport(error=f"It is too complex: {lost}")
 
@@ -216,7 +219,7 @@ class Service:
     async def metrics(self) -> str:
         of_engine = await self.engine.metrics()
         self._report_load()
-        return self._metrics.render(await self._ledger.total(), self.engine.status(), of_engine)
+        return self._metrics.render(await self._state.total(), self.engine.status(), of_engine)
 
     def count_http(self, route: str, method: str, status: int) -> None:
         self._metrics.http.labels(route, method, f"{status // 100}xx").inc()
@@ -237,7 +240,8 @@ class Service:
         """Hold places in the queue while a request is prepared."""
         self._preparing += choices
         try:
-            if not await self._ledger.admit(self._load(), self._info.capacity + self.limits.max_queue):
+            self._report_load()
+            if sum(await self._state.total()) > self._info.capacity + self.limits.max_queue:
                 raise Overloaded(
                     f"The queue is full, at {self.limits.max_queue} (--max-queue): try again shortly"
                 )
@@ -254,10 +258,10 @@ class Service:
         return Load(self._preparing, len(self._runner.choices) - self._runner.running, self._runner.running)
 
     def _report_load(self) -> None:
-        self._ledger.report(self._load())
+        self._state.report(os.getpid(), self._load())
 
     async def _refuse_suspects(self, fingerprints: tuple[Fingerprint, ...]) -> None:
-        if fingerprint := await self._ledger.quarantined(fingerprints):
+        if fingerprint := await self._state.quarantined(fingerprints):
             subject = f"This {fingerprint.param}" if fingerprint.param else "This request"
             raise RequestError(
                 f"{subject} is refused: it was in use each of the last {self.limits.max_crashes} times "
@@ -285,7 +289,7 @@ class Service:
                 "messages",
             )
         try:
-            return await self._workers.do(Request(request.id, source, stopping=request.stopping))
+            return await self._workers.do(RenderTask(Request(request.id, source, stopping=request.stopping)))
         except WorkerLost as error:
             self._metrics.preparation_kills.inc()
             raise WorkerLost(f"The prompt could not be made: {error}. Shorten it", param) from None

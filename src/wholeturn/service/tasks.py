@@ -5,9 +5,10 @@ import io
 import pickle
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Protocol, overload
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 from cachetools import LRUCache
 
@@ -15,7 +16,7 @@ from wholeturn.constraints import JsonChecker
 from wholeturn.core.errors import EngineUnavailable, RequestError
 from wholeturn.core.job import ImageFile
 from wholeturn.core.limits import Limits
-from wholeturn.core.request import ImageInput, Request, Tool
+from wholeturn.core.request import Request, Tool
 from wholeturn.grammar.guide import Compiler
 from wholeturn.images.decoding import decode
 from wholeturn.model.loading import Model
@@ -25,8 +26,10 @@ from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt, render_prompt
 from wholeturn.planning.tool_admission import ConstraintSpec, admit_offered, admit_tools
 
-_TOOLS_PER_TIMEOUT = 128  # each tool is a schema of its own, so a long list honestly needs longer
+Result = TypeVar("Result")
+_TOOLS_PER_TIMEOUT = 128  # each tool is a schema of its own, so a long list needs longer
 _WORKERS_TOOL_BYTES = 4 << 20  # as pickles; they are ten times that in memory
+OUT_OF_MEMORY = 12  # a worker's exit code
 
 
 class WorkerLost(RequestError):
@@ -50,25 +53,8 @@ class PackedTool:
 
 
 @dataclass(frozen=True, slots=True)
-class ToolBatch:
-    """Admit some of a long list's tools. Those that are refused are left out of the answer."""
-
-    spec: ConstraintSpec
-    limit_s: float
-
-
-@dataclass(frozen=True, slots=True)
-class CompileTask:
-    """Draw up a compiled constraint, and admit only those of its tools that are not `known`."""
-
-    spec: ConstraintSpec
-    known: Mapping[bytes, PackedTool]
-    new_tools: int = 0
-
-
-@dataclass(frozen=True, slots=True)
 class CompileResult:
-    """A contract without its tools' checkers, which the front end shares between contracts."""
+    """A compiled constraint without its tools' checkers, which the front end shares between constraints."""
 
     compiled: CompiledConstraint
     tool_keys: Mapping[str, bytes]
@@ -76,15 +62,92 @@ class CompileResult:
     cpu_s: float
 
 
-@dataclass(frozen=True, slots=True)
-class CheckTask:
-    """Say what `wholeturn check` would of this chat request."""
+class Task(ABC, Generic[Result]):
+    """Work for a worker process. Each kind has lanes of its own."""
+
+    kind: ClassVar[str] = "schema"
+    new_tools = 0  # with the size of the task, this suggests its cost
+
+    @abstractmethod
+    def run(self, handler: "TaskHandler") -> Result: ...
+
+    def limit_s(self, limits: Limits, size_s: float) -> float:
+        """The CPU time that it may take. `size_s` is a generous guess at what its size alone costs."""
+        return limits.prepare_timeout_s + size_s
+
+
+@dataclass(frozen=True)
+class RenderTask(Task[Prompt]):
+    """Render and tokenise a request's prompt."""
+
+    kind = "prompt"
+    request: Request
+
+    def run(self, handler: "TaskHandler") -> Prompt:
+        return render_prompt(self.request, handler.model)
+
+
+@dataclass(frozen=True)
+class DecodeTask(Task[ImageFile]):
+    """Decode an image from its bytes or its data URL."""
+
+    kind = "image"
+    source: str | bytes = field(repr=False)
+
+    def run(self, handler: "TaskHandler") -> ImageFile:
+        return decode(self.source, handler.limits)
+
+
+@dataclass(frozen=True)
+class ToolBatch(Task[Mapping[bytes, PackedTool]]):
+    """Admit some of a list of `all_tools` tools. Those that are refused are left out of the answer."""
+
+    spec: ConstraintSpec
+    all_tools: int
+    new_tools: int = 0
+
+    def run(self, handler: "TaskHandler") -> Mapping[bytes, PackedTool]:
+        admit_tools(self.spec, handler.limits, admission := _Admission(handler, {}))
+        return admission.admitted
+
+    def limit_s(self, limits: Limits, size_s: float) -> float:
+        return time_limit_s(self.all_tools, limits)
+
+
+@dataclass(frozen=True)
+class CompileTask(Task[CompileResult]):
+    """Compile a constraint, and admit only those of its tools that are not `known`."""
+
+    spec: ConstraintSpec
+    known: Mapping[bytes, PackedTool]
+    new_tools: int = 0
+
+    def run(self, handler: "TaskHandler") -> CompileResult:
+        started, admission = time.thread_time(), _Admission(handler, self.known)
+        compiled = compile_constraint(self.spec, handler.model, handler.compiler, handler.limits, admission)
+        return CompileResult(
+            replace(compiled, answer=replace(compiled.answer, tools={})),
+            {name: admission.keys[name] for name in compiled.answer.tools},
+            admission.admitted,
+            time.thread_time() - started,
+        )
+
+    def limit_s(self, limits: Limits, size_s: float) -> float:
+        return time_limit_s(len(self.spec.tools), limits)
+
+
+@dataclass(frozen=True)
+class CheckTask(Task[CheckReport]):
+    """Say what `wholeturn check` would of this chat request, which has so many tools."""
 
     request: Request
-    limit_s: float
+    tools: int
 
+    def run(self, handler: "TaskHandler") -> CheckReport:
+        return examine(self.request, handler.limits, handler.least_budget)
 
-Task = Request | ImageInput | ToolBatch | CompileTask | CheckTask
+    def limit_s(self, limits: Limits, size_s: float) -> float:
+        return 2 * time_limit_s(self.tools, limits)  # each part, and then the whole
 
 
 def digest(value: object) -> bytes:
@@ -109,75 +172,53 @@ def time_limit_s(tools: int, limits: Limits) -> float:
 
 
 class TaskHandler:
-    """Does the work in the calling process."""
+    """What tasks work with in the process that runs them: the model, a compiler, and unpickled tools."""
 
     def __init__(self, model: Model, limits: Limits) -> None:
-        self._model = model
-        self._limits = limits
-        self._compiler = Compiler(model.vocabulary)
-        self._unpacked: LRUCache[bytes, tuple[JsonChecker, int]] = LRUCache(
+        self.model = model
+        self.limits = limits
+        self.compiler = Compiler(model.vocabulary)
+        self.unpacked: LRUCache[bytes, tuple[JsonChecker, int]] = LRUCache(
             _WORKERS_TOOL_BYTES, lambda kept: min(kept[1], _WORKERS_TOOL_BYTES)
-        )
-
-    def do(self, task: Task) -> Any:
-        if isinstance(task, Request):
-            return render_prompt(task, self._model)
-        if isinstance(task, CheckTask):
-            return examine(task.request, self._limits, self.least_budget)
-        if isinstance(task, ImageInput):
-            return decode(task.source, self._limits)
-        started = time.thread_time()
-        known = task.known if isinstance(task, CompileTask) else {}
-        admitted: dict[bytes, PackedTool] = {}
-        keys: dict[str, bytes] = {}
-
-        def admit(tool: Tool, param: str, spec: ConstraintSpec, limits: Limits) -> JsonChecker:
-            key = keys[tool.name] = tool_key(tool, spec)
-            if packed := known.get(key) or admitted.get(key):
-                kept = self._unpacked.get(key)
-                checker: JsonChecker = kept[0] if kept else pickle.loads(packed.pickled)
-            else:
-                began = time.thread_time()
-                checker = admit_offered(tool, param, spec, limits)
-                packed = admitted[key] = PackedTool(pickle.dumps(checker), time.thread_time() - began)
-            self._unpacked[key] = checker, len(packed.pickled)
-            return checker
-
-        if isinstance(task, ToolBatch):
-            admit_tools(task.spec, self._limits, admit)
-            return admitted
-        compiled = compile_constraint(task.spec, self._model, self._compiler, self._limits, admit)
-        return CompileResult(
-            replace(compiled, answer=replace(compiled.answer, tools={})),
-            {name: keys[name] for name in compiled.answer.tools},
-            admitted,
-            time.thread_time() - started,
         )
 
     def least_budget(self, request: Request) -> int:
         """The least `max_tokens` that the request needs. Raises `RequestError` if it cannot be served."""
-        compiled = compile_constraint(ConstraintSpec.of(request), self._model, self._compiler, self._limits)
-        prompt = render_prompt(request, self._model)
-        plan = Plan(request, self._model, compiled, prompt, sys.maxsize, request.on_limit or "report")
+        compiled = compile_constraint(ConstraintSpec.of(request), self.model, self.compiler, self.limits)
+        prompt = render_prompt(request, self.model)
+        plan = Plan(request, self.model, compiled, prompt, sys.maxsize, request.on_limit or "report")
         if request.max_tokens is not None:
             plan.check_budget()
         return plan.needed_tokens
 
 
+class _Admission:
+    """Admits one task's tools, but for those that are `known`, and records what it did."""
+
+    def __init__(self, handler: TaskHandler, known: Mapping[bytes, PackedTool]) -> None:
+        self.admitted: dict[bytes, PackedTool] = {}
+        self.keys: dict[str, bytes] = {}
+        self._known = known
+        self._unpacked = handler.unpacked
+
+    def __call__(self, tool: Tool, param: str, spec: ConstraintSpec, limits: Limits) -> JsonChecker:
+        key = self.keys[tool.name] = tool_key(tool, spec)
+        if packed := self._known.get(key) or self.admitted.get(key):
+            kept = self._unpacked.get(key)
+            checker: JsonChecker = kept[0] if kept else pickle.loads(packed.pickled)
+        else:
+            began = time.thread_time()
+            checker = admit_offered(tool, param, spec, limits)
+            packed = self.admitted[key] = PackedTool(pickle.dumps(checker), time.thread_time() - began)
+        self._unpacked[key] = checker, len(packed.pickled)
+        return checker
+
+
 class Workers(Protocol):
-    """Runs `TaskHandler.do` elsewhere. Cancelling `do` stops the work."""
+    """Runs tasks elsewhere. Cancelling `do` stops the work."""
 
     async def start(self) -> None: ...
 
     async def stop(self) -> None: ...
 
-    @overload
-    async def do(self, task: Request) -> Prompt: ...
-    @overload
-    async def do(self, task: ImageInput) -> ImageFile: ...
-    @overload
-    async def do(self, task: ToolBatch) -> Mapping[bytes, PackedTool]: ...
-    @overload
-    async def do(self, task: CompileTask) -> CompileResult: ...
-    @overload
-    async def do(self, task: CheckTask) -> CheckReport: ...
+    async def do(self, task: Task[Result]) -> Result: ...

@@ -1,50 +1,34 @@
-"""The process that workers are forked from, and a worker's loop.
+"""The fork server, which workers are forked from, and a worker's loop.
 
 It holds the model and the matcher's vocabulary, so a new worker is ready in milliseconds and shares
 their memory. A worker sets a timer that kills it, which works even while it is stuck in native code.
 """
 
+import contextlib
 import os
 import pickle
 import resource
 import signal
 import socket
-import struct
+import sys
 import traceback
 from pathlib import Path
-from typing import BinaryIO
+from typing import NoReturn
 
 from wholeturn.core import heap
 from wholeturn.core.errors import RequestError, WholeturnError
-from wholeturn.core.limits import Limits
+from wholeturn.core.link import frame, read_message
 from wholeturn.core.request import Chat, Constraint, Message, Request
 from wholeturn.planning.tool_admission import ConstraintSpec
-from wholeturn.service.tasks import CompileTask, TaskHandler
-
-HEADER = struct.Struct("!Qd")  # the size of what follows, then the CPU seconds that it may take
-# To the forking process: 0 and a socket to make a worker, or a worker's id to end it.
-# From it: the new worker's id, or the exit code of the one that ended.
-NUMBER = struct.Struct("!q")
-OUT_OF_MEMORY = 12  # an exit code
+from wholeturn.service.tasks import OUT_OF_MEMORY, CompileTask, RenderTask, TaskHandler
 
 
-def frame(payload: bytes, cpu_s: float = 0) -> bytes:
-    return HEADER.pack(len(payload), cpu_s) + payload
-
-
-def _receive(stream: BinaryIO) -> tuple[bytes, float] | None:
-    if len(header := stream.read(HEADER.size)) < HEADER.size:
-        return None
-    size, cpu_s = HEADER.unpack(header)
-    return stream.read(size), cpu_s
-
-
-def _serve(connection: socket.socket, handler: TaskHandler, limits: Limits) -> None:
+def _serve(connection: socket.socket, handler: TaskHandler) -> NoReturn:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     stream = connection.makefile("rb")
-    while message := _receive(stream):
-        task, cpu_s = message
-        _allow_memory(limits.prepare_memory_bytes)
+    while True:
+        task, cpu_s = read_message(stream)
+        _allow_memory(handler.limits.prepare_memory_bytes)
         signal.setitimer(signal.ITIMER_PROF, cpu_s)
         answer = _answer(handler, task)
         signal.setitimer(signal.ITIMER_PROF, 0)
@@ -61,7 +45,7 @@ def _allow_memory(more_bytes: int) -> None:
 
 def _answer(handler: TaskHandler, task: bytes) -> bytes:
     try:
-        return pickle.dumps(handler.do(pickle.loads(task)))
+        return pickle.dumps(pickle.loads(task).run(handler))
     except WholeturnError as error:
         return pickle.dumps(error)
     except RecursionError:
@@ -73,13 +57,13 @@ def _answer(handler: TaskHandler, task: bytes) -> bytes:
         return pickle.dumps(WholeturnError(f"Preparing the request failed: {type(error).__name__}"))
 
 
-def _fork(descriptor: int, control: socket.socket, handler: TaskHandler, limits: Limits) -> int:
+def _fork(descriptor: int, control: socket.socket, handler: TaskHandler) -> int:
     with socket.socket(fileno=descriptor) as connection:
         if pid := os.fork():
             return pid
         try:
             control.close()
-            _serve(connection, handler, limits)
+            _serve(connection, handler)
         finally:
             os._exit(1)
 
@@ -90,25 +74,25 @@ def _reap(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def main(descriptor: int) -> None:
+def main(control: socket.socket) -> None:
+    """Answer 0 and a socket with a new worker's id, and a worker's id with its exit code once it is ended."""
     # A service manager may signal every process at once, and the front end needs us while it drains.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    control = socket.socket(fileno=descriptor)
-    if (message := _receive(control.makefile("rb"))) is None:
-        return
-    model, limits = pickle.loads(message[0])
-    handler = TaskHandler(model, limits)
+    handler = TaskHandler(*read_message(control.makefile("rb")))
     # Whatever loads on first use should load once, here. The first prompt also makes their shared cache.
-    _answer(
-        handler, pickle.dumps(CompileTask(ConstraintSpec(True, Constraint("json", {"type": "object"})), {}))
-    )
-    _answer(handler, pickle.dumps(Request("", Chat((Message("user", "Hello"),)))))
+    schema = ConstraintSpec(True, Constraint("json", {"type": "object"}))
+    for task in (CompileTask(schema, {}), RenderTask(Request("", Chat((Message("user", "Hello"),))))):
+        _answer(handler, pickle.dumps(task))
     heap.settle()
     try:
-        control.sendall(NUMBER.pack(0))
-        while (order := socket.recv_fds(control, NUMBER.size, 1))[0]:
-            (pid,), descriptors = NUMBER.unpack(order[0]), order[1]
-            result = _reap(pid) if pid else _fork(descriptors[0], control, handler, limits)
-            control.sendall(NUMBER.pack(result))
+        control.sendall(b"0")
+        while (command := socket.recv_fds(control, 32, 1))[0]:
+            pid, descriptors = int(command[0]), command[1]
+            control.sendall(b"%d" % (_reap(pid) if pid else _fork(descriptors[0], control, handler)))
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)  # the front end is gone, so its workers go too
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError):
+        main(socket.socket(fileno=int(sys.argv[1])))

@@ -6,29 +6,27 @@ a worker that is killed or held up from outside is our fault, and its task is tr
 """
 
 import asyncio
-import contextlib
 import logging
 import pickle
 import signal
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Any, TypeVar, cast
 
 from wholeturn.core.errors import Overloaded, WholeturnError
 from wholeturn.core.limits import MIB, Limits
-from wholeturn.core.request import ImageInput, Request
+from wholeturn.core.process import describe_exit
 from wholeturn.model.loading import Model
 from wholeturn.service.fork_server import ForkServer, Worker
 from wholeturn.service.tasks import (
-    CompileTask,
+    OUT_OF_MEMORY,
     PreparationFailed,
     Task,
-    ToolBatch,
     WorkerLost,
-    time_limit_s,
 )
-from wholeturn.service.worker_main import OUT_OF_MEMORY
 
 logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -44,21 +42,24 @@ _CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL)
 
 @dataclass(slots=True)
 class _Lane:
+    """The workers for one kind and size of task."""
+
     places: asyncio.Semaphore
     keeps_workers: bool  # a slow task leaves its worker large
     idle: list[Worker] = field(default_factory=list)
 
 
 class WorkerPool:
+    """The `Workers` that are real processes."""
+
     def __init__(self, model: Model, limits: Limits, fork_server: ForkServer | None = None) -> None:
         self._limits = limits
         self._fork_server = fork_server or ForkServer(model, limits)
-        self._for_prompts, self._for_images, self._for_schemas = (
-            [
+        self._lanes: dict[str, list[_Lane]] = defaultdict(  # by the kind of task
+            lambda: [
                 _Lane(asyncio.Semaphore(limits.prepare_workers), keeps_workers=size < len(_LANE_BOUNDS_S))
                 for size in range(len(_LANE_BOUNDS_S) + 1)
             ]
-            for _ in range(3)
         )
         self._background_tasks: set[asyncio.Task[Any]] = set()
 
@@ -67,24 +68,15 @@ class WorkerPool:
 
     async def stop(self) -> None:
         await self._fork_server.stop()
-        for lane in (*self._for_prompts, *self._for_images, *self._for_schemas):
+        for lane in chain(*self._lanes.values()):
             self._dismiss_idle(lane)
         while self._background_tasks:
             await asyncio.wait(self._background_tasks)
 
-    async def do(self, task: Task) -> Any:
-        payload = pickle.dumps(task)
-        guess_s = _TASK_S + _MIB_S * len(payload) / MIB
-        if isinstance(task, Request):
-            lanes, limit_s = self._for_prompts, self._limits.prepare_timeout_s + guess_s - _TASK_S
-        elif isinstance(task, ImageInput):
-            lanes, limit_s = self._for_images, self._limits.prepare_timeout_s + guess_s - _TASK_S
-        elif isinstance(task, CompileTask):
-            lanes, limit_s = self._for_schemas, time_limit_s(len(task.spec.tools), self._limits)
-            guess_s += _NEW_TOOL_S * task.new_tools
-        else:
-            lanes, limit_s = self._for_schemas, task.limit_s
-            guess_s += _NEW_TOOL_S * len(task.spec.tools) if isinstance(task, ToolBatch) else 0
+    async def do(self, task: Task[_Result]) -> _Result:
+        payload, lanes = pickle.dumps(task), self._lanes[task.kind]
+        size_s = _MIB_S * len(payload) / MIB
+        guess_s, limit_s = _TASK_S + size_s + _NEW_TOOL_S * task.new_tools, task.limit_s(self._limits, size_s)
         answer = None
         if guess_s < min(_LANE_BOUNDS_S[-1], limit_s):
             answer = await self._within(guess_s, lanes[bisect(_LANE_BOUNDS_S, guess_s)], payload)
@@ -92,7 +84,7 @@ class WorkerPool:
             raise WorkerLost(f"it was not ready within {limit_s:.3g} s (--prepare-timeout-s)")
         if isinstance(result := pickle.loads(answer), WholeturnError):
             raise result
-        return result
+        return cast(_Result, result)
 
     async def _within(self, cpu_s: float, lane: _Lane, task: bytes) -> bytes | None:
         """The answer, or None if the task needs more CPU time."""
@@ -111,7 +103,8 @@ class WorkerPool:
                     f"it {memory}" if answer > 0 else f"it crashed its worker twice, or {memory}"
                 )
             crashed = answer in _CRASHES
-            logger.warning("A worker was lost (%s), at try %d of %d", _describe(answer), tries, _TRIES)
+            cause = "it was held up, and got little CPU time" if answer is None else describe_exit(answer)
+            logger.warning("A worker was lost (%s), at try %d of %d", cause, tries, _TRIES)
             self._dismiss_idle(lane)  # whatever took that one may have taken them too
         raise PreparationFailed(
             "The server lost its workers while it prepared the request: try again shortly"
@@ -164,11 +157,3 @@ class WorkerPool:
         task.add_done_callback(self._background_tasks.remove)
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return task
-
-
-def _describe(code: int | None) -> str:
-    if code is None:
-        return "it was held up, and got little CPU time"
-    with contextlib.suppress(ValueError):
-        return signal.Signals(-code).name
-    return f"exit status {code}"

@@ -15,6 +15,7 @@ import pytest_asyncio
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.engines.local.fakes import PERSON_GRAMMAR
+from tests.support.engines import until_holding
 from tests.support.models import SMOLLM2, smollm2
 from wholeturn.assembly import assemble_early
 from wholeturn.assembly.flags import from_keywords
@@ -22,9 +23,9 @@ from wholeturn.assembly.settings import read_settings
 from wholeturn.core.errors import EngineUnavailable, SetupError
 from wholeturn.core.job import Job, MaskRules
 from wholeturn.core.limits import Limits
+from wholeturn.core.process import Backoff
 from wholeturn.core.request import Sampling
 from wholeturn.core.source import ModelSource
-from wholeturn.engines.backoff import Backoff
 from wholeturn.engines.local import LocalEngine, LocalOptions
 
 pytest.importorskip("torch")
@@ -94,16 +95,16 @@ async def test_greedy_output_is_the_same_with_drafts_and_the_prefix_cache_on_and
 
 
 @on_shared_loop
-async def test_a_waiting_job_hears_heartbeats_and_closing_frees_everything(engine):
+async def test_the_engine_vouches_for_a_waiting_job_and_closing_frees_everything(engine):
     streams = [engine.generate(job(length=2000, endless=True)) for _ in range(3)]
     for stream in streams[:2]:
         await anext(stream)
-    assert [(await anext(streams[2])).tokens for _ in range(2)] == [(), ()]
-    assert engine.status().jobs == 3 and engine.status().kv_usage > 0
-    for stream in streams:
+    waiting = asyncio.ensure_future(anext(streams[2]))
+    assert await until_holding(engine, 3) > 0 and await engine.is_working(60) and not waiting.done()
+    waiting.cancel()
+    for stream in streams[:2]:
         await stream.aclose()
-    await until(lambda: engine.status().jobs == 0)
-    assert engine.status().kv_usage == 0
+    assert await until_holding(engine, 0) == 0
 
 
 @on_shared_loop
@@ -119,7 +120,7 @@ async def test_open_jobs_end_with_an_error_and_the_engine_comes_back(engine, fau
         with pytest.raises(EngineUnavailable, match="died" if fault == "crash" else "stalled"):
             async for _ in stream:
                 pass
-    assert not engine.status().healthy and engine.status().jobs == 0
+    assert not engine.status().healthy
     await until(lambda: engine.status().healthy)
     assert engine.status().restarts == restarts + 1 and not process.is_running()
     assert await tokens_of(engine, job(length=4)) == expected

@@ -1,11 +1,9 @@
-"""Engines that are HTTP servers: one that we start and restart, or one that someone else runs.
+"""What the engines that are HTTP servers have in common. `engines/remote.py` puts it together.
 
-supervisor.py  keeps a server behind the `Engine` protocol, and turns its failures into typed errors
-discovery.py   finds out which kind of server is there
-client.py      what each kind must supply: `engines/vllm/client.py` and `engines/llama/client.py` do
-unmasked.py    keeps to a grammar on a server that applies no masks
-connection.py  HTTP and event streams
-process.py     starts a server on a private socket; keeper.py sees that it does not outlive us
+client.py          what each kind of server must supply, as `vllm/client.py` and `llama/client.py` do
+checking.py        keeps to a grammar on a server that applies no masks
+connection.py      HTTP and event streams
+server_process.py  starts a server on a private socket; reaper.py ends it if we are killed
 """
 
 from dataclasses import dataclass, field
@@ -34,9 +32,10 @@ class Launch(Protocol):
     def command(self, socket_path: str) -> list[str]: ...
 
     def without_hook(self) -> "Launch | None":
-        """What to start instead if this one listens but cannot serve us."""
+        """The same server without our hook, to start instead if this one listens but cannot serve us."""
 
 
+@runtime_checkable
 class SharedUpstream(Protocol):
     """A server that another process of ours supervises."""
 

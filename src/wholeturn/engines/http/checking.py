@@ -1,8 +1,8 @@
 """Keeps to a job's rules on a server that applies no masks.
 
 The server streams freely, and each token is checked. At an illegal one the stream is dropped, the token is
-replaced, and a new stream begins, which the server's prefix cache makes cheap. The replacement is what the
-grammar forces there, or else one token that the model draws among those allowed.
+replaced, and the job ends. The runner starts the next, which the server's prefix cache makes cheap. The
+replacement is what the grammar forces there, or else one token that the model draws among those allowed.
 """
 
 from collections.abc import AsyncGenerator, Callable
@@ -26,6 +26,8 @@ _DRAWS = 4  # where neither the allowed tokens nor the others are few enough to 
 
 
 class CheckedJob:
+    """One job on a server that applies no masks, up to its first repair."""
+
     def __init__(self, job: Job, client: Client, compiler: Compiler, limits: Limits) -> None:
         self._job = job
         self._client = client
@@ -45,23 +47,19 @@ class CheckedJob:
         guide = await self._in_thread(lambda: self._compiler.guide(job.rules, job.generated))
         if job.rules.banned:
             yield await self._draw(guide, [])
-        while self._tokens_left(guide):
-            position, refused = len(guide.tokens), None
-            async with aclosing(self._client.complete(self._free_job(guide))) as steps:
-                async for step in steps:
-                    taken = self._take(guide, step.tokens)
-                    if len(taken) < len(step.tokens):
-                        refused = step.tokens[len(taken)]
-                        break  # before anything is yielded, so that the server stops at once
-                    yield step
-            if refused is None:
-                if len(guide.tokens) == position:
-                    return
-                continue
-            if taken:
-                yield replace(step, tokens=taken, scores=step.scores and step.scores[: len(taken)])
-            if self._tokens_left(guide):
-                yield await self._repair(guide, refused)
+        if not self._tokens_left(guide):
+            return
+        async with aclosing(self._client.complete(self._free_job(guide))) as steps:
+            async for step in steps:
+                if len(taken := self._take(guide, step.tokens)) < len(step.tokens):
+                    break  # before anything is yielded, so that the server stops at once
+                yield step
+            else:
+                return
+        if taken:
+            yield replace(step, tokens=taken, scores=step.scores and step.scores[: len(taken)])
+        if self._tokens_left(guide):
+            yield await self._repair(guide, step.tokens[len(taken)])
 
     def _tokens_left(self, guide: Guide) -> int:
         return 0 if guide.ended else self._last_position - len(guide.tokens)

@@ -16,7 +16,7 @@ _TOKENS_PER_CHECK = 1 << 15
 
 @dataclass(frozen=True, slots=True)
 class HandshakeContext:
-    """What a client needs in order to greet a server."""
+    """What a client needs for its handshake with a server."""
 
     http: Connection
     tokenizer: Tokenizer
@@ -25,6 +25,8 @@ class HandshakeContext:
 
 
 class Client(Protocol):
+    """One kind of server's interface, in terms of jobs and steps."""
+
     name: str  # as the log says it
     info: EngineInfo
     masks: bool  # it obeys all of a job's rules
@@ -41,9 +43,9 @@ class Client(Protocol):
         """As `Engine.expand`. Raises `ServerError`, or a typed error."""
 
     async def check_working(self, timeout_s: float) -> None:
-        """Return if the model is taking steps. A job in a long prefill or a queue is silent too."""
+        """Return if the model is taking steps. Raises `ServerError` or `TimeoutError` otherwise."""
 
-    async def metrics(self, timeout_s: float) -> str: ...
+    async def metrics(self) -> str: ...
 
 
 async def check_vocabulary(tokenizer: Tokenizer, decode: Callable[[Sequence[int]], Awaitable[str]]) -> None:

@@ -12,13 +12,8 @@ _IDLE_CONNECTION_S = 2.0  # vLLM and llama-server drop one after 5 s
 _CONNECT_TIMEOUT_S = 10.0
 _MESSAGE_CHARS = 500
 _LOST = (aiohttp.ClientError, OSError)
-UNREADABLE = (
-    msgspec.DecodeError,
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-)  # what an answer of another shape raises
+# What reading an answer of another shape raises.
+UNREADABLE = (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError)
 
 
 class ServerError(Exception):
@@ -35,6 +30,8 @@ class Mismatch(ServerError):
 
 
 class Connection:
+    """A pool of connections to one server, over TCP or a Unix socket."""
+
     def __init__(self, url: str, api_key: str | None) -> None:
         pool: dict[str, Any] = {"limit": 0, "keepalive_timeout": _IDLE_CONNECTION_S}
         connector: aiohttp.BaseConnector

@@ -15,7 +15,7 @@ import sys
 GRACE_S = 10.0
 
 
-def keep(folder: str, command: list[str]) -> None:
+def run(folder: str, command: list[str]) -> None:
     try:
         # A service manager may signal every process at once. The front end drains first, then tells us.
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -33,4 +33,4 @@ def keep(folder: str, command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    keep(sys.argv[1], sys.argv[2:])
+    run(sys.argv[1], sys.argv[2:])

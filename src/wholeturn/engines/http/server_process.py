@@ -7,9 +7,12 @@ import shutil
 import signal
 import sys
 import tempfile
-from asyncio.subprocess import PIPE
+from subprocess import PIPE
 
+from wholeturn.core.errors import SetupError
+from wholeturn.core.process import describe_exit, spawn
 from wholeturn.engines.http import Launch, reaper
+from wholeturn.engines.http.connection import Connection, ServerError
 
 _OUR_SECRETS = ("VLLM_API_KEY", "LLAMA_API_KEY", "WHOLETURN_UPSTREAM_API_KEY")
 _SOCKET = "engine.sock"  # llama-server knows a socket by this ending
@@ -17,32 +20,35 @@ _LAST_EXIT_S = 10.0
 
 
 class ServerProcess:
-    def __init__(self, reaper_process: asyncio.subprocess.Process, folder: str) -> None:
-        self.url = f"unix:{folder}/{_SOCKET}"
-        self.group = reaper_process.pid
-        self._reaper = reaper_process
-        self._folder = folder
-        self._ending: asyncio.Task[str] | None = None
+    """A server that we have started, under a reaper that ends it if we are killed."""
 
-    @classmethod
-    async def spawn(cls, launch: Launch) -> "ServerProcess":
-        folder = tempfile.mkdtemp(prefix="wholeturn-")  # new each time: vLLM never unlinks its socket
-        environment = {name: value for name, value in os.environ.items() if name not in _OUR_SECRETS}
-        command = launch.command(f"{folder}/{_SOCKET}")
-        if command[0] == sys.executable:  # Ray, for one, extends the path after start-up
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", reaper.__file__, folder, *command),
-            stdin=PIPE,
-            stdout=PIPE,
-            env=environment,
-            start_new_session=True,  # one group to kill; and Ctrl-C is for the front end, which drains first
-        )
-        return cls(process, folder)
+    def __init__(self, launch: Launch) -> None:
+        self._name = launch.name
+        self._folder = tempfile.mkdtemp(prefix="wholeturn-")  # new each time: vLLM never unlinks its socket
+        self.url = f"unix:{self._folder}/{_SOCKET}"
+        server = launch.command(f"{self._folder}/{_SOCKET}")
+        environment: dict[str, str | None] = dict.fromkeys(_OUR_SECRETS)
+        if server[0] != sys.executable:  # our path would hide another interpreter's own packages
+            environment["PYTHONPATH"] = os.environ.get("PYTHONPATH")
+        command = [sys.executable, "-I", reaper.__file__, self._folder, *server]
+        self.reaper = spawn(command, environment=environment, stdin=PIPE, stdout=PIPE)
+        self._ending: asyncio.Task[str] | None = None
 
     @property
     def ended(self) -> bool:
-        return self._reaper.returncode is not None
+        return self.reaper.poll() is not None
+
+    async def until_listening(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback((http := Connection(self.url, None)).close)
+            while not self.ended:
+                with contextlib.suppress(ServerError, TimeoutError):
+                    await http.fetch("/health", timeout_s=5)
+                    return
+                await asyncio.sleep(0.1)
+        raise SetupError(
+            f"{self._name} ended while starting ({await self.end()}); its own messages are above"
+        )
 
     async def end(self) -> str:
         """Return once it is gone and its GPUs are free, and say how it went. Safe to cancel and repeat."""
@@ -50,19 +56,15 @@ class ServerProcess:
         return await asyncio.shield(self._ending)
 
     async def _end(self) -> str:
-        assert self._reaper.stdin and self._reaper.stdout
-        self._reaper.stdin.close()
-        report = b""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(reaper.GRACE_S + 1):
-                report = await self._reaper.stdout.read()
+        assert self.reaper.stdin and self.reaper.stdout
+        self.reaper.stdin.close()
+        await self.reaper.end(reaper.GRACE_S + 1)
+        with self.reaper.stdout as report:
+            status = int(report.read() or -signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError, PermissionError, TimeoutError):
-            os.killpg(self.group, signal.SIGKILL)  # in case the keeper itself was killed
             async with asyncio.timeout(_LAST_EXIT_S):
-                await self._reaper.wait()
                 while True:
-                    os.killpg(self.group, 0)
+                    os.killpg(self.reaper.pid, 0)
                     await asyncio.sleep(0.05)
         shutil.rmtree(self._folder, ignore_errors=True)
-        status = int(report or -signal.SIGKILL)
-        return f"signal {-status}, {signal.strsignal(-status)}" if status < 0 else f"exit status {status}"
+        return describe_exit(status)

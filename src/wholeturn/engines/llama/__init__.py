@@ -1,8 +1,8 @@
 """llama.cpp as an engine: `llama-server`, reached through /completion with token ids.
 
-client.py      one server's interface
-characters.py  the tokens that it keeps back or refuses, because they are only part of a character
-room.py        keeps requests from overflowing a context that they share
+client.py        one server's interface
+characters.py    the tokens that it keeps back or refuses, because they are only part of a character
+kv_semaphore.py  keeps requests from overflowing a context that they share
 """
 
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ HOW_TO_INSTALL = (
 
 @dataclass(frozen=True, slots=True)
 class LlamaLaunch:
+    """How to start `llama-server`."""
+
     program: str
     arguments: tuple[str, ...]  # its own flags
     file: str = ""  # the weights, once they are on this machine

@@ -1,5 +1,7 @@
-"""llama-server thinks in text. It keeps back the tokens of a character until the last, and sends only that
-one's id. And it fails a request whose output is not UTF-8, as one that begins inside a character is not.
+"""Tokens that are only part of a character, with which llama-server has trouble.
+
+It keeps back a character's tokens until the last, and sends only that one's id. And it fails a request whose
+output is not UTF-8, as one that begins inside a character is not.
 """
 
 import codecs
@@ -13,6 +15,8 @@ _MAX_KEPT_BACK = 32
 
 
 class Characters:
+    """Works out how tokens make up characters of several bytes."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
 

@@ -19,7 +19,7 @@ import msgspec
 from wholeturn.core.errors import RequestError
 from wholeturn.core.job import ImageFile, Job, MaskRules, Step, TokenScore
 from wholeturn.core.request import Sampling
-from wholeturn.engines import BAN, EngineInfo
+from wholeturn.engines import BAN, EngineInfo, Preempted
 from wholeturn.engines.http.client import HandshakeContext, check_vocabulary
 from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
 from wholeturn.engines.llama.characters import Characters
@@ -38,6 +38,8 @@ _SAMPLE = "We've 12345 cafés, DON'T we?\n\n    def f(x_1):\treturn  {\"東京\"
 
 
 class LlamaClient:
+    """The `Client` for llama-server's /completion route."""
+
     name = "llama-server"
     masks = False
     max_listed = _MAX_INT32
@@ -76,23 +78,19 @@ class LlamaClient:
         return client
 
     async def complete(self, job: Job) -> AsyncGenerator[Step, None]:
-        shared, sent = self._kv_tokens.shared, False
+        shared = self._kv_tokens.shared
         if shared:
             job = replace(job, max_new_tokens=min(job.max_new_tokens, _SHARED_RUN_TOKENS))
         try:
             tokens = len(job.prompt) + len(job.generated) + job.max_new_tokens
             async with self._kv_tokens.holding(tokens), aclosing(self._run(job)) as steps:
                 async for step in steps:
-                    sent = True
                     yield step
         except ServerError as error:
             if shared or _OVERFLOW not in str(error):
                 raise
             self._kv_tokens.shared = True
-            if not sent:  # otherwise the job goes on from where it stands
-                async with aclosing(self.complete(job)) as steps:
-                    async for step in steps:
-                        yield step
+            raise Preempted from None
 
     async def _run(self, job: Job) -> AsyncGenerator[Step, None]:
         body = await self._body(job)
@@ -117,8 +115,8 @@ class LlamaClient:
     async def check_working(self, timeout_s: float) -> None:
         await self._http.fetch("/slots", timeout_s=timeout_s)  # answered between two steps of the model
 
-    async def metrics(self, timeout_s: float) -> str:
-        return (await self._http.fetch("/metrics", timeout_s=timeout_s)).decode(errors="replace")
+    async def metrics(self) -> str:
+        return (await self._http.fetch("/metrics")).decode(errors="replace")
 
     async def _decode(self, tokens: Sequence[int]) -> str:
         return str((await self._http.json("/detokenize", {"tokens": tokens}))["content"])

@@ -3,6 +3,6 @@
 import socket
 import sys
 
-from wholeturn.engines.local.worker import serve
+from wholeturn.engines.local.worker import Worker
 
-serve(socket.socket(fileno=int(sys.argv[1])))
+Worker(socket.socket(fileno=int(sys.argv[1]))).serve()

@@ -16,6 +16,8 @@ def chain_digest(before: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class BlockPool:
+    """Hands out KV blocks, counts their holders, and finds full ones by their content."""
+
     def __init__(self, count: int) -> None:
         self.count = count
         self._holders = [0] * count

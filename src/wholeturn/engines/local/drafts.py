@@ -1,4 +1,4 @@
-"""Cheap guesses at the next token, from the text so far, the grammar and the model's habits.
+"""Cheap guesses at the next token, from the text so far, the grammar and n-grams.
 
 A guess only decides what is fed to the model early. A wrong one costs time and changes nothing.
 """
@@ -24,12 +24,14 @@ _UNUSUAL = re.compile(rb"[\\\t\r\n]|  ")
 _OPENS_VALUE = re.compile(rb'"?:? ?"')
 _ENDS_PHRASE = re.compile(rb"[,.:?]( [^\"]|\Z)")
 _PRIOR_WEIGHT = 4.0
-_NGRAM_ODDS = 0.5  # the grammar says what the text will be, but a habit says how the model cuts it
+_NGRAM_ODDS = 0.5  # the grammar says what the text will be, but an n-gram says how the model cuts it
 _LONGEST_MATCH = len(_PRIOR_RATES) - 2
 
 
 @dataclass(frozen=True, slots=True)
 class Guess:
+    """A draft token, the source that it came from, and its chance of being right."""
+
     token: int
     kind: int | None
     chance: float
@@ -108,9 +110,7 @@ class Drafter:
                 return None
             for wanted in (b" " + text, text, text.lower()) if opens_word else (text,):
                 following = self._text_after(wanted)
-                if in_json and _ENDS_PHRASE.match(
-                    following
-                ):  # the value ends here, in a way that habits know
+                if in_json and _ENDS_PHRASE.match(following):  # the value ends here, as the n-grams can tell
                     return None
                 token = next(iter(self._vocabulary.encode(following.decode(errors="ignore"))), None)
                 if token is not None and is_among(token, allowed):
@@ -131,12 +131,12 @@ class Drafter:
         if allowed is None or len(allowed) > _FEW_TOKENS:
             return None
         spelled = [(self._spellings[token], token) for token in allowed.tolist()]
-        # Odd spacing and needless escapes are allowed, but are no rivals. One space before a value is usual.
+        # Odd spacing and needless escapes are allowed, but are not likely. One space before a value is usual.
         plain = [pair for pair in spelled if not _UNUSUAL.search(pair[0])]
         spaced = [pair for pair in plain if pair[0].startswith(b" ")]
         choices = sorted((spaced if self._last_byte(ahead) == b":" else []) or plain or spelled)
         guess = None
-        # The last agrees with itself, which says nothing unless it ends in a word or a quote.
+        # The longest choice always agrees with itself, so it counts only if it ends in a word or a quote.
         is_usual = choices[-1][0][-1:].isalnum() or choices[-1][0].endswith(b'"')
         for spelling, token in choices if is_usual else choices[:-1] or choices:
             if not choices[-1][0].startswith(spelling):

@@ -13,6 +13,8 @@ from wholeturn.engines.local.network import Features, Vision
 
 
 class EncoderCache:
+    """Runs the vision encoder on threads, and keeps its results by the image's digest."""
+
     def __init__(self, vision: Vision, cache_bytes: int) -> None:
         self._vision = vision
         self._expanding = ThreadPoolExecutor(1, "expand")
@@ -47,6 +49,8 @@ class EncoderCache:
 
 
 class NoVision:
+    """The `Vision` of a model that takes no images: it refuses each, with the reason."""
+
     def __init__(self, reason: str) -> None:
         self._reason = f"the embedded engine cannot show images to this model: {reason}"
 

@@ -20,6 +20,8 @@ _USUAL_COMMA_BLANK, _USUAL_COLON = b" ", b": "
 
 
 class KeyDrafter:
+    """Guesses an object's next key from the order of the keys in its schema."""
+
     def __init__(self, key_lists: Iterable[Sequence[str]], prompt: bytes = b"") -> None:
         self._prompt = prompt
         self._first_beside: dict[bytes, bytes] = {}

@@ -21,7 +21,7 @@ _MAX_FORCED_TOKENS = 1024  # then the chain stops, so that the time for one stay
 
 @dataclass(frozen=True, slots=True)
 class Position:
-    """One position. The links after it hold only if its token turns out to be `expected`."""
+    """One place in a chain. Those after it hold only if its token turns out to be `expected`."""
 
     forced: int | None = None
     allowed: TokenIds | None = None  # None: any token
@@ -35,6 +35,8 @@ class Position:
 
 
 class Lookahead:
+    """Makes one job's chains, with its guide and its drafter."""
+
     def __init__(self, job: Job, compiler: Compiler, drafter: Drafter | None) -> None:
         self._job = job
         self._compiler = compiler
@@ -43,7 +45,7 @@ class Lookahead:
         self._length = len(job.generated)
 
     def chain(self, taken: Sequence[int], tokens_left: int, step_worth: float) -> list[Position]:
-        """Up to `tokens_left` links, after the tokens `taken` since the last call.
+        """Up to `tokens_left` positions, after the tokens `taken` since the last call.
 
         `step_worth` is how many tokens fed in vain cost as much as this job's share of one more step.
         """

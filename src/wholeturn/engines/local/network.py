@@ -34,7 +34,7 @@ class Features(Protocol):
 
 
 class Vision(Protocol):
-    """Both methods take a `ImageFile`'s data, and may run at once, beside the network."""
+    """A model's image processor and encoder. Both take a file's bytes, and may run beside the network."""
 
     def expand(self, file: bytes) -> tuple[int, ...]: ...
 
@@ -52,6 +52,8 @@ class ImageSpan:
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """Consecutive tokens of one sequence, to be fed in one step."""
+
     owner: int
     tokens: Sequence[int]
     start: int  # the position of the first token; every earlier one is in the cache
@@ -61,6 +63,8 @@ class Span:
 
 
 class Network(Protocol):
+    """A model's forward pass, with its KV cache."""
+
     block_tokens: int
     block_count: int
     # A paged network keeps all state in the blocks, so spans may share them, repeat or go back.

@@ -18,7 +18,7 @@ _FOLLOWERS_KEPT = 6
 
 
 class NgramProposer:
-    """One thread records; any may ask."""
+    """Guesses punctuation from the last few tokens. One thread records, and any may ask."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

@@ -5,6 +5,8 @@ from typing import Any
 
 from wholeturn.core.errors import SetupError
 from wholeturn.core.fields import described
+from wholeturn.core.limits import Limits
+from wholeturn.core.source import ModelSource
 
 DTYPES = {
     "float32": "float32",
@@ -17,6 +19,8 @@ DTYPES = {
 
 @dataclass(frozen=True, slots=True)
 class LocalOptions:
+    """The flags of the embedded engine."""
+
     max_model_len: int | None = described(
         None, "tokens of prompt and output together; by default the model's limit, as far as memory allows"
     )
@@ -49,6 +53,16 @@ class LocalOptions:
                 raise SetupError(
                     f"the embedded engine's {_flag(name)} takes {', '.join(known)}; not {value!r}"
                 )
+
+
+@dataclass(frozen=True, slots=True)
+class EngineConfig:
+    """All that the child process needs in order to load the model."""
+
+    source: ModelSource
+    options: LocalOptions
+    limits: Limits
+    log_level: int
 
 
 def _flag(name: str) -> str:

@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from wholeturn.core.errors import GenerationFault, RequestError, TooSlow, WholeturnError
-from wholeturn.core.job import Job
+from wholeturn.core.job import Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines.local.blocks import BlockPool
 from wholeturn.engines.local.drafts import Drafter
 from wholeturn.engines.local.encoder_cache import EncoderCache
 from wholeturn.engines.local.lookahead import Lookahead
-from wholeturn.engines.local.messages import Counters, Update
+from wholeturn.engines.local.metrics import Counters
 from wholeturn.engines.local.network import ImageSpan, Logits, Network, Span
 from wholeturn.engines.local.ngrams import NgramProposer
 from wholeturn.engines.local.options import LocalOptions
@@ -43,7 +43,19 @@ class Threads:
     patience_s: float = 0.01  # how long a batch waits for a mask before it goes on without that job
 
 
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What one step of the scheduler did for one job."""
+
+    key: int
+    step: Step | None
+    done: bool = False
+    error: WholeturnError | None = None
+
+
 class Scheduler:
+    """Decides which jobs run in each step, and runs them."""
+
     def __init__(
         self,
         network: Network,
@@ -75,6 +87,11 @@ class Scheduler:
     @property
     def jobs(self) -> int:
         return len(self._sequences)
+
+    @property
+    def load(self) -> tuple[int, int]:
+        """How many jobs run, and how many wait."""
+        return len(self._running), len(self._waiting)
 
     @property
     def kv_usage(self) -> float:
@@ -174,7 +191,7 @@ class Scheduler:
         sequence.blocks, sequence.computed = [], 0
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
-        """Skip the blocks that someone has computed, be it a moment ago."""
+        """Skip the blocks that are in the prefix cache, even if another job has only just computed them."""
         size = self._network.block_tokens
         while (digest := self._next_digest(sequence)) and (block := self._pool.share(digest)) is not None:
             index = sequence.computed // size
@@ -211,8 +228,8 @@ class Scheduler:
             if sequence is first:
                 reserved = 0
             count = min(ready[sequence], budget - reserved)
-            if sequence.seen and count > 0:
-                end = self._network.span_end(sequence.computed + count, list(sequence.seen.values()))
+            if sequence.encoded and count > 0:
+                end = self._network.span_end(sequence.computed + count, list(sequence.encoded.values()))
                 count = end - sequence.computed
             digest = self._next_digest(sequence)
             # A block that is claimed will be in the cache after this step.
@@ -256,18 +273,21 @@ class Scheduler:
         """A job asks for one image at a time, so that a job with many does not keep the others waiting."""
         for sequence in [sequence for sequence in self._running if sequence.job.images]:
             with self._isolating(sequence):
-                assert self._encoder_cache, "a job with images needs an engine that sees"
-                while unseen := sequence.unseen:
-                    sequence.looking = sequence.looking or (unseen, self._encoder_cache.encode(unseen.file))
-                    image, features = sequence.looking
+                assert self._encoder_cache, "a job with images needs a vision encoder"
+                while unencoded := sequence.unencoded:
+                    sequence.encoding = sequence.encoding or (
+                        unencoded,
+                        self._encoder_cache.encode(unencoded.file),
+                    )
+                    image, features = sequence.encoding
                     if not features.done():
                         break
-                    sequence.seen[image.start] = ImageSpan(image.start, image.end, features.result())
-                    sequence.looking = None
+                    sequence.encoded[image.start] = ImageSpan(image.start, image.end, features.result())
+                    sequence.encoding = None
 
     def _awaited(self) -> list[futures.Future[Any]]:
         chains: list[futures.Future[Any]] = [each.pending.future for each in self._running if each.pending]
-        return chains + [each.looking[1] for each in self._running if each.looking]
+        return chains + [each.encoding[1] for each in self._running if each.encoding]
 
     # Grammar work
 
@@ -332,8 +352,8 @@ class Scheduler:
         self._release(sequence)
         if sequence.pending:
             sequence.pending.future.cancel()
-        if sequence.looking:
-            sequence.looking[1].cancel()
+        if sequence.encoding:
+            sequence.encoding[1].cancel()
 
 
 def _rank(sequence: Sequence) -> tuple[int, int]:

@@ -16,13 +16,15 @@ from wholeturn.engines.local.sampling import Sampler, overruled, score
 
 @dataclass(frozen=True, slots=True)
 class PendingChain:
+    """Lookahead that is being worked out on a thread."""
+
     future: Future[list[Position]]
     started_s: float
     timeout_s: float
 
 
 class Sequence:
-    """Invariant: `computed < len(tokens)`. The last token is always still to be fed."""
+    """One job's state. Its last token is always still to be fed: `computed < len(tokens)`."""
 
     def __init__(
         self,
@@ -47,8 +49,8 @@ class Sequence:
         self.chain: list[Position] = []
         self.pending: PendingChain | None = None
         self.chained_at: int | None = None  # the length of `tokens` when the last chain was asked for
-        self.seen: dict[int, ImageSpan] = {}  # by where they start
-        self.looking: tuple[PlacedImage, Future[Features]] | None = None
+        self.encoded: dict[int, ImageSpan] = {}  # by where they start
+        self.encoding: tuple[PlacedImage, Future[Features]] | None = None
         self._token_count = token_count
         self._sampler = sampler
         self._drafter = drafter
@@ -63,14 +65,16 @@ class Sequence:
         return self.tokens_left <= 0
 
     @property
-    def unseen(self) -> PlacedImage | None:
+    def unencoded(self) -> PlacedImage | None:
         """The first image that must still be encoded. One whose tokens are in the cache need not be."""
-        return next((p for p in self.job.images if p.end > self.computed and p.start not in self.seen), None)
+        return next(
+            (p for p in self.job.images if p.end > self.computed and p.start not in self.encoded), None
+        )
 
     @property
     def feedable(self) -> int:
         """Tokens worth feeding now. The last real one waits for a chain, which says what to read there."""
-        if self.job.images and self.unseen:
+        if self.job.images and self.unencoded:
             return 0
         positions = len(self.chain)
         while positions and not self._needs_logits(self.chain[positions - 1]):
@@ -96,7 +100,7 @@ class Sequence:
         tokens += [position.expected for position in positions[:-1] if position.expected is not None]
         assert len(tokens) == count
         start = self.computed
-        images = [seen for seen in self.seen.values() if seen.start < start + count and start < seen.end]
+        images = [each for each in self.encoded.values() if each.start < start + count and start < each.end]
         return Span(self.key, tokens, start, self.blocks, readouts, sorted(images, key=attrgetter("start")))
 
     def guesses_reached(self, count: int) -> int:

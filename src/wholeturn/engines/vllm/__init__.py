@@ -1,7 +1,7 @@
 """vLLM as an engine, reached through /v1/completions with token ids.
 
 client.py    one server's interface; bounds.py keeps from it what would kill it
-images.py  the other route, which takes images with the ids
+images.py    the other route, which takes images with the ids
 launcher.py  `vllm serve`, with our scheduler class if that vLLM can take it
 hook.py      that class: the only code that imports vLLM's internals; masks.py is its logic
 wire.py      what the client and the hook send each other
@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True, slots=True)
 class VllmLaunch:
+    """How to start `vllm serve`."""
+
     arguments: tuple[str, ...]  # for `vllm serve`: the model, then engine flags
     max_num_seqs: int | None = None
     python: str = sys.executable  # an interpreter that has both vLLM and wholeturn

@@ -31,6 +31,8 @@ _ENGINE_METRIC = re.compile(r"^(?:# \w+ )?vllm:.*\n", re.MULTILINE)
 
 
 class VllmClient:
+    """The `Client` for vLLM's completions route."""
+
     max_listed = bounds.MAX_LISTED
 
     def __init__(self, context: HandshakeContext, cards: list[dict[str, Any]]) -> None:
@@ -103,8 +105,8 @@ class VllmClient:
     async def check_working(self, timeout_s: float) -> None:
         await self._http.fetch(f"/health_generate?timeout_s={timeout_s}", timeout_s=timeout_s + 1)
 
-    async def metrics(self, timeout_s: float) -> str:
-        page = await self._http.fetch("/metrics", timeout_s=timeout_s)
+    async def metrics(self) -> str:
+        page = await self._http.fetch("/metrics")
         return "".join(_ENGINE_METRIC.findall(page.decode(errors="replace")))
 
     async def _says(self, letter: str, logprobs: int | None = None) -> bool:

@@ -128,7 +128,7 @@ class Masker:
         finally:
             if time.thread_time() - started > self._request.setup.step_timeout_s:
                 self._broken = True
-                self._factory.blame(self._request)
+                self._factory.mark_slow(self._request)
         return None
 
     def _break(self) -> None:
@@ -145,7 +145,7 @@ class MaskerFactory:
         self._compilers: dict[str, tuple[Compiler, str]] = {}  # by tokenizer mode, with the fingerprint
         self._loading = threading.Lock()
         self._too_slow: TTLCache[int, bool] = TTLCache(_SLOW_GRAMMARS_KEPT, _SLOW_GRAMMARS_KEPT_S)
-        self._blaming = threading.Lock()
+        self._lock = threading.Lock()
         self._compiling: WeakValueDictionary[str | None, threading.Lock] = WeakValueDictionary()
         self._quick = ThreadPoolExecutor(_THREADS_PER_LANE, "wholeturn-masks")
         self._slow = ThreadPoolExecutor(_THREADS_PER_LANE, "wholeturn-compile")
@@ -162,9 +162,9 @@ class MaskerFactory:
         resumed = prompt[len(prompt) - request.resumed_tokens :]
         return (self._quick if known else self._slow).submit(self._make, request, resumed)
 
-    def blame(self, request: wire.MaskRequest) -> None:
+    def mark_slow(self, request: wire.MaskRequest) -> None:
         """vLLM cannot say why a running request ended, so its resume is refused with the reason."""
-        with self._blaming:
+        with self._lock:
             self._too_slow[hash(request.rules.grammar)] = True
 
     def close(self) -> None:
@@ -173,7 +173,7 @@ class MaskerFactory:
 
     def _make(self, request: wire.MaskRequest, resumed: Sequence[int]) -> Masker:
         compiler = self._compiler(request.setup)
-        with self._blaming:
+        with self._lock:
             if hash(request.rules.grammar) in self._too_slow:
                 raise RuntimeError(f"{wire.TOO_SLOW} One mask took over {request.setup.step_timeout_s:g} s")
             compiling = self._compiling.setdefault(request.rules.grammar, threading.Lock())

@@ -31,6 +31,8 @@ class Setup:
 
 @dataclass(frozen=True, slots=True)
 class MaskRequest:
+    """What the hook needs in order to mask one job."""
+
     setup: Setup
     rules: MaskRules
     resumed_tokens: int  # how many of the prompt's last tokens belong to the turn

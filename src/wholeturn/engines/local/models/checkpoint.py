@@ -23,6 +23,8 @@ _LENGTH_BYTES = 8
 
 @dataclass(frozen=True, slots=True)
 class Weights:
+    """A checkpoint's tensors by name, read where they lie."""
+
     tensors: Mapping[str, Stored]
     forget: Callable[[], None]  # lets the pages that were read leave memory; they can be read again
 

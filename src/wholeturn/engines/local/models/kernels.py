@@ -24,10 +24,12 @@ _SOURCE = Path(__file__).with_suffix(".c")
 
 
 class BuildFailed(Exception):
-    pass
+    """The C kernels could not be compiled or loaded."""
 
 
 class Format(enum.IntEnum):
+    """How a matrix's numbers are stored."""
+
     FLOAT32 = 0
     BFLOAT16 = 1
     FLOAT16 = 2
@@ -41,12 +43,16 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class Matrix(Structure):
+    """A packed matrix. This and the next three mirror the structs of `kernels.c`."""
+
     _fields_ = (
         _fields(c_void_p, "lines bias") + _fields(c_long, "inputs outputs format") + _fields(c_float, "gain")
     )
 
 
 class Layer(Structure):
+    """One decoder layer's matrices and norms."""
+
     _fields_ = (
         _fields(Matrix, "qkv out gate_up down")
         + _fields(c_void_p, "attention_norm mlp_norm query_norm key_norm cache")
@@ -55,6 +61,8 @@ class Layer(Structure):
 
 
 class Decoder(Structure):
+    """The whole model's layers and sizes."""
+
     _fields_ = (
         _fields(POINTER(Layer), "layers")
         + _fields(c_void_p, "final_norm")
@@ -64,6 +72,8 @@ class Decoder(Structure):
 
 
 class Batch(Structure):
+    """The inputs and buffers of one step."""
+
     _fields_ = _fields(c_long, "tokens tiles longest kept") + _fields(
         c_void_p,
         "positions tables blocks tile_starts kept_tokens cosines sines state normed "

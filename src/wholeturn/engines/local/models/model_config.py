@@ -20,6 +20,8 @@ class UnsupportedByKernels(Exception):
 
 @dataclass(frozen=True, slots=True)
 class ModelConfig:
+    """The sizes and constants of a Llama-shaped model."""
+
     width: int
     mlp_width: int
     heads: int
@@ -40,6 +42,8 @@ class ModelConfig:
 
 @dataclass(frozen=True, slots=True)
 class LayerWeights:
+    """One layer's tensors, as the checkpoint holds them."""
+
     linears: list[tuple[list[Stored], list[Stored]]]  # weights and biases, in the order of `Layer`'s matrices
     norms: list[Stored | None]
 

@@ -26,7 +26,7 @@ _FEW_TOKENS = 32
 
 
 class NativeNetwork:
-    """Keeps its own copy of the weights, except the embeddings, which are read where they lie."""
+    """A `Network` that runs wholly in the C kernels. It copies all weights but the embeddings."""
 
     paged = True
 

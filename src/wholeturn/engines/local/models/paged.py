@@ -141,7 +141,7 @@ def _rest_of_image(places: Tensor, count: int) -> Tensor:
 
 
 class PagedNetwork:
-    """Switches the model to our attention. `restore` switches it back."""
+    """A transformers model as a `Network`, with our paged attention until `restore` is called."""
 
     paged = True
     block_tokens = 16

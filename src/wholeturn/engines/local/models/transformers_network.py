@@ -18,6 +18,8 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class TransformersNetwork:
+    """A `Network` that runs a transformers model as it is."""
+
     paged = False
     block_tokens = 16
 

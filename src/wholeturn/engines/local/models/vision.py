@@ -24,6 +24,8 @@ TOKEN_TYPE_NAMES = frozenset({"token_type_ids", "mm_token_type_ids"})  # argumen
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
+    """The vision encoder's output for one image."""
+
     offsets: Tensor  # of the image tokens, among the image's tokens; the others are markup
     rows: Tensor  # [layers, image tokens, width]: embeddings, then any rows that later layers add
     grid: Tensor | None  # the patches' layout, for a model whose positions have three axes
@@ -34,6 +36,8 @@ class Encoded:
 
 
 class TransformersVision:
+    """The `Vision` of a transformers model and its processor."""
+
     def __init__(self, model: Any, processor: Any, processor_kwargs: dict[str, Any]) -> None:
         self._encoder = model.base_model
         self._image_token: int = model.config.image_token_id

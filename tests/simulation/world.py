@@ -11,6 +11,7 @@ import logging
 import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 from tests.simulation import engine, model
 from tests.simulation.clock import VirtualLoop
@@ -182,7 +183,8 @@ def simulate(seed):
 
     logging.disable(logging.CRITICAL)
     try:
-        with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        # Real CPU time would decide which turns move to a thread, and so the order of events.
+        with patch("time.thread_time", float), asyncio.Runner(loop_factory=VirtualLoop) as runner:
             return runner.run(run())
     except Exception as error:
         first = error.exceptions[0] if isinstance(error, ExceptionGroup) else error

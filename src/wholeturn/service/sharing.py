@@ -4,17 +4,21 @@ A front end reaches an engine's HTTP server by itself, so those tokens never pas
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
+from typing import TYPE_CHECKING, cast
 
 from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.link import Caller, Functions
 from wholeturn.engines import Engine, EngineInfo, EngineStatus
 from wholeturn.engines.http import Upstream
 
+if TYPE_CHECKING:
+    from wholeturn.engines.remote import RemoteEngine
+
 _STATUS_POLL_S = 0.05
 
 
-def engine_functions(engine: Engine, info: EngineInfo, address: Callable[[], Upstream] | None) -> Functions:
+def engine_functions(engine: Engine, info: EngineInfo) -> Functions:
     """What the supervisor answers to the classes below."""
 
     async def statuses() -> AsyncGenerator[EngineStatus, None]:
@@ -25,10 +29,9 @@ def engine_functions(engine: Engine, info: EngineInfo, address: Callable[[], Ups
             await asyncio.sleep(_STATUS_POLL_S)
 
     async def locate() -> tuple[Upstream, int]:
-        assert address
         while not engine.status().healthy:  # noqa: ASYNC110
             await asyncio.sleep(_STATUS_POLL_S)
-        return address(), engine.status().restarts
+        return cast("RemoteEngine", engine).address, engine.status().restarts
 
     def restart(restarts: int) -> None:
         if engine.status().restarts == restarts:

@@ -43,6 +43,7 @@ class Imitation:
     def __init__(self, path):
         self.url = f"unix:{path}"
         self.hooked = self.alive = self.working = True
+        self.drops_kept, self.used = False, set()  # connections that have carried a job
         self.shift = 0  # of its vocabulary against ours
         self.pieces, self.bodies, self.probes, self.hiccups = [], [], 0, 0
 
@@ -64,6 +65,9 @@ class Imitation:
                 self.hiccups -= 1
                 return web.Response(status=502)
             return web.Response(status=200 if self.alive else 503)
+        if self.drops_kept and request.transport in self.used:
+            request.transport.abort()
+        self.used.add(request.transport)
         self.bodies.append(body := await request.json())
         pieces = self.pieces
         if body["request_id"].startswith("handshake"):
@@ -196,6 +200,11 @@ async def test_a_live_servers_error_is_typed_and_follows_the_tokens_before_it(vl
     with pytest.raises(kind) as raised:
         await anext(steps)
     assert raised.type is kind and engine.status().healthy
+
+
+async def test_a_kept_connection_that_the_server_has_closed_costs_nothing(vllm, engine):
+    vllm.pieces, vllm.drops_kept = [tokens(7, 2), DONE], True
+    assert [await run(engine) for _ in range(4)] == [[7, 2]] * 4
 
 
 async def test_one_failed_health_check_is_not_death(vllm, engine):

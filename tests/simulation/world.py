@@ -23,6 +23,7 @@ from wholeturn.core import errors
 from wholeturn.core.events import Failed, Finished
 from wholeturn.core.limits import Limits
 from wholeturn.core.policy import Policy
+from wholeturn.grammar.guide import Compiler
 from wholeturn.service import Service
 from wholeturn.service.tasks import PreparationFailed, WorkerLost
 from wholeturn.service.workers import WorkerPool
@@ -183,8 +184,12 @@ def simulate(seed):
 
     logging.disable(logging.CRITICAL)
     try:
-        # Real CPU time would decide which turns move to a thread, and so the order of events.
-        with patch("time.thread_time", float), asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        # CPU time and earlier runs would decide which work moves to a thread, and so the order of events.
+        with (
+            patch("time.thread_time", float),
+            patch.object(Compiler, "is_compiled", lambda *_: True),
+            asyncio.Runner(loop_factory=VirtualLoop) as runner,
+        ):
             return runner.run(run())
     except Exception as error:
         first = error.exceptions[0] if isinstance(error, ExceptionGroup) else error

@@ -8,6 +8,7 @@ import sys
 import textwrap
 from contextlib import aclosing
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -23,10 +24,12 @@ from wholeturn.assembly.settings import read_settings
 from wholeturn.core.errors import EngineUnavailable, SetupError
 from wholeturn.core.job import Job, MaskRules
 from wholeturn.core.limits import Limits
-from wholeturn.core.process import Backoff
+from wholeturn.core.process import Backoff, spawn
 from wholeturn.core.request import Sampling
 from wholeturn.core.source import ModelSource
+from wholeturn.engines import EngineInfo
 from wholeturn.engines.local import LocalEngine, LocalOptions
+from wholeturn.engines.local.engine import _Process
 
 pytest.importorskip("torch")
 on_shared_loop = pytest.mark.asyncio(loop_scope="module")
@@ -124,6 +127,29 @@ async def test_open_jobs_end_with_an_error_and_the_engine_comes_back(engine, fau
     await until(lambda: engine.status().healthy)
     assert engine.status().restarts == restarts + 1 and not process.is_running()
     assert await tokens_of(engine, job(length=4)) == expected
+
+
+@on_shared_loop
+async def test_a_restart_that_takes_too_long_is_given_up(monkeypatch, caplog):
+    class Dead(_Process):
+        async def watch(self):
+            self.fail("The engine died")
+
+    async def launch():
+        launches.append(None)
+        if len(launches) > 1:
+            await asyncio.Event().wait()
+        return Dead(spawn(["true"]), Mock(), EngineInfo(1, 1))
+
+    engine, launches = (
+        LocalEngine(ModelSource(SMOLLM2), None, LocalOptions(), Limits(restart_timeout_s=0.05)),
+        [],
+    )
+    monkeypatch.setattr(engine, "_launch", launch)
+    await engine.start()
+    async with asyncio.timeout(20):
+        await until(lambda: "is not back (timed out)" in caplog.text)
+    await engine.stop()
 
 
 def test_the_child_needs_no_main_guard_is_out_of_reach_of_ctrl_c_and_dies_with_its_parent():

@@ -1,8 +1,7 @@
 """The hook's logic, driven as vLLM drives it."""
 
 import random
-from dataclasses import replace
-from importlib.metadata import version
+from dataclasses import fields, replace
 from itertools import takewhile
 from types import SimpleNamespace
 
@@ -29,7 +28,7 @@ def factory():
 
 
 def order(lark="start: /[1-3]{3}/", banned=(), **changes):
-    setup = wire.Setup(version("wholeturn"), "hf", wire.fingerprint(smollm2().vocabulary), 8, 5.0)
+    setup = wire.Setup("hf", wire.fingerprint(smollm2().vocabulary), 8, 5.0)
     rules = MaskRules(smollm2().end_ids, llguidance.LLMatcher.grammar_from_lark(lark), tuple(banned))
     return wire.MASK_REQUEST.dump_json(wire.MaskRequest(replace(setup, **changes), rules, 0)).decode()
 
@@ -100,11 +99,21 @@ def test_a_slow_mask_ends_its_request_and_refuses_its_resume(factory):
     assert factory.submit(order(), [5]).exception() is None
 
 
-@pytest.mark.parametrize("changes", [{"release": "0"}, {"fingerprint": "0"}, {"tokenizer_mode": "mistral"}])
-def test_another_release_or_tokenizer_is_refused(factory, changes):
+@pytest.mark.parametrize("changes", [{"fingerprint": "0"}, {"tokenizer_mode": "mistral"}])
+def test_another_tokenizer_is_refused(factory, changes):
     assert wire.MISMATCH in str(factory.submit(order(**changes), [5]).exception())
 
 
 @pytest.mark.parametrize("message", ["", "{}", 7, ["a"]])
 def test_a_message_that_is_not_ours_is_refused(factory, message):
     assert wire.MISMATCH in str(factory.submit(message, [5]).exception())
+
+
+def test_the_version_is_raised_when_the_messages_change():
+    """An older hook would ignore a new rule in silence, so change `wire.KEY` along with this list."""
+    names = [field.name for kind in (wire.MaskRequest, wire.Setup, MaskRules) for field in fields(kind)]
+    assert (wire.KEY, " ".join(names)) == (
+        "wholeturn_v2",
+        "setup rules resumed_tokens tokenizer_mode fingerprint grammar_cache_entries step_timeout_s "
+        "end_ids grammar banned min_tokens allowed_ids bad_words excluded marker_ids",
+    )

@@ -33,28 +33,18 @@ class Connection:
     """A pool of connections to one server, over TCP or a Unix socket."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
-        pool: dict[str, Any] = {"limit": 0, "keepalive_timeout": _IDLE_CONNECTION_S}
-        connector: aiohttp.BaseConnector
-        if url.startswith("unix:"):
-            connector, url = aiohttp.UnixConnector(url.removeprefix("unix:"), **pool), "http://localhost"
-        else:
-            connector = aiohttp.TCPConnector(**pool)
-        self._url = url
+        self._url = "http://localhost" if url.startswith("unix:") else url
         self._api_key = api_key
         self._streams: set[aiohttp.ClientResponse] = set()
-        self._session = aiohttp.ClientSession(
-            connector=connector,
-            headers={"content-type": "application/json"}
-            | ({"authorization": f"Bearer {api_key}"} if api_key else {}),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+        self._pooled = _session(url, api_key, keepalive_timeout=_IDLE_CONNECTION_S)
+        self._fresh = _session(url, api_key, force_close=True)
 
     async def close(self) -> None:
         """Open streams raise `ServerError`."""
         for stream in list(self._streams):
             stream.close()
-        await self._session.close()
+        await self._pooled.close()
+        await self._fresh.close()
 
     async def fetch(self, path: str, body: object = None, timeout_s: float | None = None) -> bytes:
         """GET, or POST if there is a body. Raises `TimeoutError` when the server is there but slow."""
@@ -104,10 +94,20 @@ class Connection:
         )
 
     async def _send(self, path: str, body: object) -> aiohttp.ClientResponse:
-        if self._session.closed:
-            raise ServerError("the connection is closed")
         method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        response = await self._session.request(method, self._url + path, data=data, allow_redirects=False)
+
+        async def send(session: aiohttp.ClientSession) -> aiohttp.ClientResponse:
+            if session.closed:
+                raise ServerError("the connection is closed")
+            return await session.request(method, self._url + path, data=data, allow_redirects=False)
+
+        try:
+            response = await send(self._pooled)
+        except aiohttp.ClientConnectorError:
+            raise
+        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError, ConnectionError):
+            # llama-server closes a connection after a stream without saying so, and we may have kept it.
+            response = await send(self._fresh)
         if response.status == 200:
             return response
         async with response:
@@ -123,3 +123,16 @@ class Connection:
 
     def _hide_key(self, said: object) -> str:
         return str(said).replace(self._api_key, "[key]") if self._api_key else str(said)
+
+
+def _session(url: str, api_key: str | None, **pool: Any) -> aiohttp.ClientSession:
+    path = url.removeprefix("unix:")
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, **pool)
+        if path == url
+        else aiohttp.UnixConnector(path, limit=0, **pool),
+        headers={"content-type": "application/json"}
+        | ({"authorization": f"Bearer {api_key}"} if api_key else {}),
+        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )

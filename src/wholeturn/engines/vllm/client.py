@@ -7,7 +7,6 @@ of its own, and some releases die, for everyone, on a grammar in a dialect that 
 import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from importlib.metadata import version
 from itertools import islice
 from typing import Any, Self
 
@@ -51,7 +50,6 @@ class VllmClient:
         self._vocabulary = context.tokenizer.vocabulary
         self._may_take_expanded = isinstance(context.tokenizer, MistralTokenizer)
         self._setup = wire.Setup(
-            version("wholeturn"),
             "mistral" if isinstance(context.tokenizer, MistralTokenizer) else "hf",
             wire.fingerprint(self._vocabulary),
             context.limits.grammar_cache_entries,
@@ -176,7 +174,7 @@ class VllmClient:
 
     def _extra_args(self, job: Job) -> dict[str, Any]:
         theirs = job.engine_fields.get("vllm_xargs", {})
-        extra = {name: value for name, value in theirs.items() if name != wire.KEY}
+        extra = {name: value for name, value in theirs.items() if not name.startswith(wire.KEY_PREFIX)}
         if self.masks and job.rules.needs_masks:
             request = wire.MaskRequest(self._setup, job.rules, len(job.generated))
             extra[wire.KEY] = wire.MASK_REQUEST.dump_json(request).decode()

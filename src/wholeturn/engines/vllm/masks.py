@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from importlib.metadata import version
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -141,7 +140,6 @@ class MaskerFactory:
 
     def __init__(self, source: ModelSource) -> None:
         self._source = source
-        self._release = version("wholeturn")
         self._compilers: dict[str, tuple[Compiler, str]] = {}  # by tokenizer mode, with the fingerprint
         self._loading = threading.Lock()
         self._too_slow: TTLCache[int, bool] = TTLCache(_SLOW_GRAMMARS_KEPT, _SLOW_GRAMMARS_KEPT_S)
@@ -155,7 +153,7 @@ class MaskerFactory:
             request = wire.MASK_REQUEST.validate_json(message)
         except ValueError:
             refused = Future[Masker]()
-            refused.set_exception(self._mismatch(f"wholeturn {self._release} cannot read the request"))
+            refused.set_exception(self._mismatch("its hook cannot read the request"))
             return refused
         grammar, loaded = request.rules.grammar, self._compilers.get(request.setup.tokenizer_mode)
         known = loaded and (grammar is None or loaded[0].is_compiled(grammar))
@@ -185,8 +183,6 @@ class MaskerFactory:
             raise RuntimeError(f"{wire.FAULT} {error}") from error
 
     def _compiler(self, setup: wire.Setup) -> Compiler:
-        if setup.release != self._release:
-            raise self._mismatch(f"it has wholeturn {self._release}, and the front end has {setup.release}")
         with self._loading:
             if setup.tokenizer_mode not in self._compilers:
                 try:

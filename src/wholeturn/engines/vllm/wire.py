@@ -10,7 +10,10 @@ from wholeturn.core.job import MaskRules
 from wholeturn.core.vocabulary import Vocabulary
 
 SCHEDULER_CLASS = "wholeturn.engines.vllm.hook.Scheduler"
-KEY = "wholeturn"
+# The key carries the version of these messages, so a hook of another version sees none, and the front end
+# does without it. Raise it whenever a `MaskRequest` gains a field or changes its meaning.
+KEY_PREFIX = "wholeturn"
+KEY = f"{KEY_PREFIX}_v2"
 
 # vLLM passes on only the text of a refusal, so these words say which kind it is.
 MISMATCH = "[wholeturn mismatch]"
@@ -22,7 +25,6 @@ FAULT = "[wholeturn fault]"
 class Setup:
     """The same for all of a front end's jobs. It goes with each, since vLLM may have many schedulers."""
 
-    release: str
     tokenizer_mode: Literal["hf", "mistral"]
     fingerprint: str
     grammar_cache_entries: int

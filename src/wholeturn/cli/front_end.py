@@ -46,7 +46,9 @@ async def _serve(supervisor: Caller, listener: socket.socket) -> None:
     metrics = Metrics(settings.names[0], os.environ[METRICS_FOLDER])
     service = service_for(settings, model, supervisor, metrics)
     store = None if config.http.store.store == "off" else partial(supervisor.ask, "store")
-    server = HttpServer(server_config(create_app(service, config.http, store), config.listen, settings.limits))
+    server = HttpServer(
+        server_config(create_app(service, config.http, store), config.listen, settings.limits)
+    )
     # On the way out the service stops first, so that open streams are told why they end.
     async with contextlib.AsyncExitStack() as serving, service:
         heap.settle()

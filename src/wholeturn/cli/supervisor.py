@@ -35,7 +35,10 @@ async def run_front_ends(
             model = await in_daemon_thread(lambda: load_model(settings.source))
             engine, _ = await in_daemon_thread(lambda: engine_for(settings, model))
             stack.push_async_callback(engine.stop)
-            functions = engine_functions(engine, await engine.start())
+            functions = {
+                **engine_functions(engine, await engine.start()),
+                **({"store": store} if store else {}),
+            }
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="wholeturn-"))
             front_ends = _FrontEnds(config, model, listener.socket, folder, functions)
             stack.push_async_callback(front_ends.stop)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from functools import partial
 
 import pytest
@@ -47,16 +48,39 @@ def plain_encoder(kind):
     return partial(type(pieces).encode, pieces, bos=False, eos=False)
 
 
+def cache_for(kind, **options):
+    return TokenCache((smollm2() if kind == "smollm2" else mistral(kind)).vocabulary.token_bytes, **options)
+
+
+@pytest.mark.parametrize("kind", ["smollm2", 11])
+@pytest.mark.parametrize("unit", [",", "\n", " ", "<", "[", "-,", "ha ", "a,", "0,", " \n", "\n\n "])
+def test_a_long_repetition_is_tokenised_as_it_is_afresh(kind, unit):
+    encode, cache = plain_encoder(kind), cache_for(kind)
+    for length in (249, 250, 9001):
+        text = "".join(f"row {n}{unit * length}\n" for n in range(20_000 // (length * len(unit)) + 1))
+        assert cache.encode(text, encode) == encode(text)
+
+
+def test_no_cut_is_made_where_merges_could_reach_across_it():
+    """Pairs count from the start of the run, so a window that begins with a comma looks clean."""
+
+    def encode(text):
+        return [len(token) for token in re.findall("a,|,a|.", text)]
+
+    text = "x" + "a," * 20_000
+    assert TokenCache([b"a,", b",a"]).encode(text, encode) == encode(text)
+
+
 @pytest.mark.parametrize("kind", ["smollm2", "spm", 11])
 def test_the_pieces_give_the_tokens_of_the_whole(kind):
-    encode, cache = plain_encoder(kind), TokenCache()
+    encode, cache = plain_encoder(kind), cache_for(kind)
     for text in (any_text(1), any_text(1) + any_text(2), "1" * 40_000, "好" * 20_000):
         assert cache.encode(text, encode) == cache.encode(text, encode) == encode(text)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_what_one_worker_tokenised_another_finds():
-    encode, cache, history = Counting(plain_encoder(11)), TokenCache(), any_text(3, 50_000)
+    encode, cache, history = Counting(plain_encoder(11)), cache_for(11), any_text(3, 50_000)
     if (child := os.fork()) == 0:
         cache.encode(history, encode)
         os._exit(0)
@@ -66,7 +90,7 @@ def test_what_one_worker_tokenised_another_finds():
 
 
 def test_no_piece_is_long_and_an_overwritten_one_is_a_miss():
-    encode, cache = Counting(plain_encoder(11)), TokenCache(ring_bytes=1 << 19)
+    encode, cache = Counting(plain_encoder(11)), cache_for(11, ring_bytes=1 << 19)
     texts = [any_text(seed, 30_000) for seed in (4, 5, 4)]
     assert [cache.encode(text, encode) for text in texts] == [encode.encode(text) for text in texts]
     assert encode.longest < 20_000 and encode.chars > 2.5 * len(texts[0])

@@ -60,13 +60,14 @@ class Escaper:
     def encode(self, prompt: str, tokenizer: HuggingFaceTokenizer) -> list[int]:
         if _BREAK not in prompt:
             return tokenizer.encode(prompt)
-        tokens = []
+        tokens, vocabulary = [], tokenizer.vocabulary
+        as_text = vocabulary.encode if vocabulary.adds_leading_space else vocabulary.encoder
         for part in self._spellings.split(prompt):
             if _BREAK not in part:
                 tokens += tokenizer.encode(part)
                 continue
             for piece in part.replace(_BREAK, "").split(_SEAM):
-                tokens += tokenizer.vocabulary.encode(piece)
+                tokens += as_text(piece)
         return tokens
 
 

@@ -35,8 +35,9 @@ class _PlaceholderEncoder:
 class _Library:
     """mistral-common's tokenizer, loaded again from its file in each process that needs it."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, token_bytes: list[bytes]) -> None:
         self.file = file
+        self.token_bytes = token_bytes  # empty until the file has been read for the first time
 
     @cached_property
     def loaded(self) -> Any:
@@ -47,7 +48,11 @@ class _Library:
         except Exception as error:  # it raises many types for a damaged file
             raise SetupError(f"cannot load {self.file}: {error}") from error
         # It tokenises each message by itself, and offers no other way to hand it tokens that are known.
-        pieces, cache = loaded.instruct_tokenizer.tokenizer, TokenCache()
+        pieces = loaded.instruct_tokenizer.tokenizer
+        self.token_bytes = self.token_bytes or [
+            _piece_bytes(pieces, token) for token in range(pieces.n_words)
+        ]
+        cache = TokenCache(self.token_bytes)
         plain = partial(pieces.encode, bos=False, eos=False)
 
         def encode(text: str, bos: bool, eos: bool) -> list[int]:
@@ -66,23 +71,20 @@ class _Library:
         return list(self.pieces.encode(text, bos=False, eos=False))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Library, (self.file,)
+        return _Library, (self.file, self.token_bytes)
 
 
 class MistralTokenizer:
     """Mistral's own tokenizer file, which also writes prompts."""
 
     def __init__(self, file: Path, width: int) -> None:
-        self._library = _Library(file)
+        self._library = _Library(file, [])
         pieces = self._library.pieces
         self.version = int(pieces.version.value.removeprefix("v"))
         self.end_id: int = pieces.eos_id
         special = frozenset(pieces.special_ids | {pieces.unk_id})
         control = {pieces.id_to_piece(token): token for token in special}
-        token_bytes = [
-            pieces.id_to_piece(token).encode() if token in special else _piece_bytes(pieces, token)
-            for token in range(pieces.n_words)
-        ]
+        token_bytes = self._library.token_bytes
         self.vocabulary = Vocabulary(token_bytes, control, special, max(width, pieces.n_words), self._library)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -125,6 +127,8 @@ class MistralTokenizer:
 
 
 def _piece_bytes(pieces: Any, token: int) -> bytes:
+    if token in pieces.special_ids or token == pieces.unk_id:
+        return str(pieces.id_to_piece(token)).encode()
     if hasattr(pieces, "id_to_byte_piece"):
         return bytes(pieces.id_to_byte_piece(token))
     piece: str = pieces.id_to_piece(token)

@@ -71,7 +71,7 @@ class TemplatePrompts:
         hides_schemas = self.capabilities.shows_tools and not self.capabilities.shows_schemas
         inliner = SchemaInliner(probe.form.prompt_offering) if hides_schemas else None
         self._history = History(spelled, self.capabilities, self._escaper, inliner)
-        self._cache = TokenCache()
+        self._cache = TokenCache(vocabulary.token_bytes)
 
     def render(self, chat: Chat) -> Rendering:
         if taken := [name for name in _OURS if name in chat.template_kwargs]:

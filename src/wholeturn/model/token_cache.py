@@ -21,8 +21,10 @@ Encode = Callable[[str], list[int]]
 
 _PIECE_CHARS = 16384
 _CONTEXT_CHARS = 96  # on each side of a cut; more than any token spans
-_PLACES = (re.compile(r"(?<=[^\W\d_])(?=\W)"), re.compile(r"(?=[<\[,\n])"))  # a word's end; before markup
-_TRIES = 3  # for each kind of place
+# Every pre-tokenizer ends a word here, whatever stands further off. The second kind is before markup,
+# the only place at which a tokenizer that adds a leading space can be cut.
+_PLACES = [re.compile(rf"(?<=[^\W_])(?=[{signs}])") for signs in (r' \n",.:;)}，。、', r"<\[")]
+_TRIES = 8  # for each kind of place
 _MIN_KEPT_CHARS = 256
 
 _RING_BYTES = 128 * MIB  # four bytes a token; untouched pages cost nothing
@@ -35,12 +37,13 @@ _RING_START = _OFFSET.size * (1 + _SLOTS)  # the place of the next entry comes f
 class TokenCache:
     """The tokens of pieces of text, for one tokenizer. A copy sent to another process starts empty."""
 
-    def __init__(self, ring_bytes: int = _RING_BYTES) -> None:
+    def __init__(self, token_bytes: Sequence[bytes], ring_bytes: int = _RING_BYTES) -> None:
+        self._spellings = b"\0".join(token_bytes)
         self._ring_bytes = ring_bytes
         self._memory = mmap.mmap(-1, _RING_START + ring_bytes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TokenCache, (self._ring_bytes,)
+        return TokenCache, ([self._spellings], self._ring_bytes)
 
     def encode(self, text: str, encode: Encode) -> list[int]:
         """The same tokens as `encode(text)`, in time that grows with the new text."""
@@ -50,7 +53,7 @@ class TokenCache:
             for cut in _places(text, beyond):
                 key = _key(text[start : cut + _CONTEXT_CHARS], cut - start)
                 piece = self._get(key)
-                if piece is None and _is_clean(text, cut, encode):
+                if piece is None and self._is_clean(text, cut, encode):
                     piece = self._put(key, encode(text[start:cut]))
                 if piece is not None:
                     tokens += piece
@@ -58,6 +61,17 @@ class TokenCache:
                     break
         tokens += self._whole(text[start:], encode)
         return tokens
+
+    def _is_clean(self, text: str, cut: int, encode: Encode) -> bool:
+        """Whether the two sides of a cut are tokenised apart as they are together.
+
+        In a long repetition, merges depend on where it began. So no token may be able to span the cut,
+        and then only rules that reach a short way are left, on which the tokenizer is asked.
+        """
+        before, after = text[cut - _CONTEXT_CHARS : cut], text[cut : cut + _CONTEXT_CHARS]
+        if before[-1].encode()[-1:] + after[0].encode()[:1] in self._spellings:
+            return False
+        return encode(before) + encode(after) == encode(before + after)
 
     def _whole(self, text: str, encode: Encode) -> Sequence[int]:
         if len(text) < _MIN_KEPT_CHARS:
@@ -92,12 +106,6 @@ def _places(text: str, start: int) -> Iterator[int]:
     end = min(start + _PIECE_CHARS, len(text)) - _CONTEXT_CHARS
     for pattern in _PLACES:
         yield from (found.start() for found in islice(pattern.finditer(text, start, end), _TRIES))
-
-
-def _is_clean(text: str, cut: int, encode: Encode) -> bool:
-    """Whether the tokenizer itself cuts here. Each has its own rules, so it is asked."""
-    before, after = text[cut - _CONTEXT_CHARS : cut], text[cut : cut + _CONTEXT_CHARS]
-    return encode(before) + encode(after) == encode(before + after)
 
 
 def _key(text: str, length: int) -> bytes:

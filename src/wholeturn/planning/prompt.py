@@ -67,7 +67,6 @@ def _render(source: Chat | RawPrompt, model: Model, warnings: list[str]) -> Rend
         encode = model.tokenizer.encode
         bare, framed = encode("a"), encode("a", source.add_special_tokens)
         at = framed.index(bare[0])
-        return Rendering(
-            [*framed[:at], *TokenCache().encode(source.source, encode), *framed[at + len(bare) :]]
-        )
+        tokens = TokenCache(model.vocabulary.token_bytes).encode(source.source, encode)
+        return Rendering([*framed[:at], *tokens, *framed[at + len(bare) :]])
     return Rendering(model.encode(source))

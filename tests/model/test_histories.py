@@ -48,6 +48,13 @@ HARD_PARAMETERS = {
         ["tonnage"],
     ),
     "tags": ({"type": ["object", "null"], "additionalProperties": {"enum": ["fragile"]}}, ["fragile"]),
+    "order": ({"type": "string", "pattern": "^ORD-[0-9]{6}$", "maxLength": 417}, ["^ORD-[0-9]{6}$", "417"]),
+    "day": ({"anyOf": [{"type": "string", "format": "date-time"}, {"type": "null"}]}, ["date-time"]),
+    "doses": (
+        {"type": "array", "maxItems": 613, "items": {"type": "integer", "exclusiveMaximum": 509}},
+        ["613", "509"],
+    ),
+    "stay": ({"type": "object", "properties": {"nights": {"type": "integer", "minimum": 283}}}, ["283"]),
     "anything": (True, ["anything"]),
 }
 

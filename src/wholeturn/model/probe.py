@@ -42,12 +42,13 @@ _HARD_PARAMETERS = {
         "a": {"$ref": "#/$defs/A"},
         "b": {"anyOf": [{"const": "hard_1"}, {"type": "array", "items": {"enum": ["hard_2"]}}]},
         "c": {"type": "integer", "enum": [7310], "default": 7310},
-        "d": {"type": ["string", "null"]},
+        "d": {"type": ["string", "null"], "pattern": "hard_6", "format": "hard_7", "maxLength": 7311},
+        "e": {"type": "array", "items": {"type": "number", "exclusiveMaximum": 7312}, "maxItems": 7313},
     },
     "oneOf": [{"required": ["hard_3"]}],
     "$defs": {"A": {"type": "object", "properties": {"hard_4": {"type": "string", "description": "hard_5"}}}},
 }
-_HARD_WORDS = ("hard_1", "hard_2", "hard_3", "hard_4", "hard_5", "7310")
+_HARD_WORDS = re.findall(r"hard_\d|731\d", json.dumps(_HARD_PARAMETERS))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """A tool's schema, rewritten so that the model sees all that it will be held to.
 
 Most templates print a schema as JSON. Some write it in a notation of their own, which drops what
-is behind `$ref` or `anyOf`, or fails on it. For those, each parameter is tried on the template.
+is behind `$ref` or `anyOf`, or a pattern or a bound. For those, each parameter is tried on the template.
 """
 
 import json
@@ -17,6 +17,11 @@ Schema = dict[str, Any]
 
 _BRANCHES = ("anyOf", "oneOf", "allOf", "prefixItems", "additionalProperties", "not", "if", "then", "else")
 _SCALARS = ("string", "integer", "number", "boolean")
+_LIMITS = (
+    *("pattern", "format", "minLength", "maxLength", "minItems", "maxItems", "uniqueItems"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minProperties", "maxProperties", "dependentRequired"),
+)
 _MAX_INLINED = 64  # references in one tool, which could otherwise double its size at each level
 _TRIALS_KEPT = 4096
 
@@ -35,23 +40,29 @@ class SchemaInliner:
         properties = plain.pop("properties", None)
         unplaced = {
             word: plain.pop(word)
-            for word in (*_BRANCHES, "patternProperties")
-            if isinstance(plain.get(word), dict | list)
+            for word in (*_BRANCHES, "patternProperties", "propertyNames", "dependentSchemas", *_LIMITS)
+            if not isinstance(plain.get(word), bool | None)
         }
         definitions = {word: plain.pop(word) for word in DEFINITIONS if word in plain}
         if '"$ref"' in json.dumps([properties, unplaced]):
             unplaced |= definitions
         plain["properties"] = {
-            name: parameter if self._is_shown(parameter) else _described(parameter)
+            name: self._showable(parameter)
             for name, parameter in (properties.items() if isinstance(properties, dict) else ())
         }
         return plain, f"The arguments also follow this JSON Schema: {_dump(unplaced)}" if unplaced else ""
+
+    def _showable(self, parameter: Any) -> Any:
+        """The form that is nearest to the parameter's own, of those that the template shows whole."""
+        if self._is_shown(parameter):
+            return parameter
+        return noted if self._is_shown(noted := _with_limits_described(parameter)) else _described(parameter)
 
     def _is_shown(self, parameter: Any) -> bool:
         if not isinstance(parameter, dict):
             return False
         if parameter.get("type") in _SCALARS and parameter.keys().isdisjoint(
-            (*HOLDERS, "enum", "const", "$ref")
+            (*HOLDERS, *_LIMITS, "enum", "const", "$ref")
         ):
             return True
         if (key := json.dumps(parameter)) not in self._trials:
@@ -106,7 +117,7 @@ def _unwrapped(node: Schema) -> Schema:
 
 
 def _tagged(parameter: Schema) -> tuple[Schema, list[str]]:
-    """A copy in which every name, listed value, description and branch holds a number of its own."""
+    """A copy in which every name, listed value, limit, description and branch holds a number of its own."""
     tags: list[str] = []
 
     def tag(value: Any) -> Any:
@@ -120,7 +131,7 @@ def _tagged(parameter: Schema) -> tuple[Schema, list[str]]:
             node["properties"] = {tag(name): each for name, each in node["properties"].items()}
         if isinstance(node.get("enum"), list):
             node["enum"] = [value if value is None else tag(value) for value in node["enum"]]
-        node |= {word: tag(node[word]) for word in ("const", "description", "$ref") if word in node}
+        node |= {word: tag(node[word]) for word in ("const", "description", "$ref", *_LIMITS) if word in node}
         for word in _BRANCHES:
             for branch in node[word] if isinstance(node.get(word), list) else [node.get(word)]:
                 if isinstance(branch, dict) and "description" not in branch:
@@ -128,6 +139,19 @@ def _tagged(parameter: Schema) -> tuple[Schema, list[str]]:
         return node
 
     return visit(parameter), tags
+
+
+def _with_limits_described(node: Any) -> Any:
+    node = mapped(node, _with_limits_described)
+    if isinstance(node, dict) and (
+        limits := [f"{word}: {_plain(node.pop(word))}" for word in _LIMITS if word in node]
+    ):
+        node["description"] = f"{node.get('description') or ''} ({', '.join(limits)})".lstrip()
+    return node
+
+
+def _plain(value: Any) -> str:
+    return value if isinstance(value, str) else _dump(value)
 
 
 def _described(parameter: Any) -> Schema:

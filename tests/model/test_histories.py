@@ -1,9 +1,9 @@
-"""Any history that a client can send renders, loses no text, and keeps each result with its call."""
+"""Any history that a client can send renders, whole and in order, and leaves the model to speak."""
 
 import json
 import random
 import re
-from itertools import count
+from itertools import count, dropwhile
 
 import pytest
 
@@ -11,6 +11,7 @@ from tests.model.folders import byte_folder
 from tests.model.test_templates import FAMILY_OF, OWN, model_with
 from tests.support.fuzz import SCALE
 from tests.support.models import mistral, smollm2
+from tests.support.template_folders import template_folder
 from wholeturn.core.request import Chat, Message, Request, Tool, ToolCall
 from wholeturn.core.source import ModelSource
 from wholeturn.model.loading import load_model
@@ -27,6 +28,7 @@ QUOTES = [
     " [/THINK] ",
     " <|channel|>final<|message|> ",
 ]
+UNBUNDLED = ("minimax-m3", "recent/qwen3.8")  # the real templates that `FAMILY_OF` does not list
 ASK = Message("user", "Weather?")
 ADDRESS = {
     "type": "object",
@@ -59,8 +61,12 @@ HARD_PARAMETERS = {
 }
 
 
-@pytest.fixture(params=[*OWN, *FAMILY_OF, "spm", 3, 11, 15], scope="module")
+@pytest.fixture(params=[*OWN, *FAMILY_OF, *UNBUNDLED, "spm", 3, 11, 15], scope="module")
 def model(request, tmp_path_factory):
+    if request.param in UNBUNDLED:
+        file = request.getfixturevalue("shared") / f"formats/templates/{request.param}.jinja"
+        folder = template_folder(tmp_path_factory.mktemp("model"), file.read_text("utf-8"))
+        return load_model(ModelSource(str(folder)))
     if request.param not in OWN | FAMILY_OF:
         return mistral(request.param)
     return model_with(request.param, tmp_path_factory.mktemp("model"), request)
@@ -121,6 +127,55 @@ def test_any_history_renders_with_all_its_text_and_each_result_at_its_call(model
         assert [n if f"seen{n}x" in sent else "" for n in answered] == results, (seed, prompt)
         assert all(prompt.index(f"place{n}x") < prompt.index(f"seen{n}x") for n in results if n), seed
         assert warnings or "No result" not in prompt
+
+
+def order_faults(model, seed):
+    """Results move up to their calls. Everything else must stand where it was said."""
+    chance = random.Random(seed)
+    messages, tools = any_history(chance), chance.choice([(), (LOOK,), (LOOK,)])
+    options = {"template_kwargs": {"enable_thinking": chance.random() < 0.5}}
+
+    def prompt_of(*history):
+        return re.sub(r"\b[0-9a-f]{9}\b", "ID", rendered(model, history, tools, **options)[0]).strip()
+
+    prompt = prompt_of(*messages)
+    if "[INST]" in prompt:  # Mistral's older models were trained with the system prompt in the last question
+        messages = list(dropwhile(lambda message: message.role == "system", messages))
+    texts = [
+        text for m in messages if m.role != "tool" for text in (m.content, *(c.arguments for c in m.calls))
+    ]
+    said = re.findall(r"(?:word|place)\d+x", " ".join(texts))
+    if [word for word in re.findall(r"(?:word|place)\d+x", prompt) if word in said] != said:
+        yield "order", seed, prompt
+
+    called = Message("assistant", calls=(ToolCall("a", "look", "{}"),))
+    after_result = prompt_of(ASK, called, Message("tool", "Zlast", call_id="a")).rpartition("Zlast")[2]
+    # The first tag ends the user's message, and what follows it opens the model's turn.
+    after_question = prompt_of(Message("user", "Zlast")).rpartition("Zlast")[2].removeprefix("/nothink")
+    header = re.sub(r"^\s*(<[^<>]+>|\[e~\[)\s*(?=\S)", "", after_question)
+    if not prompt.endswith((header, after_result)):
+        yield "open turn", seed, prompt
+
+
+def test_any_history_keeps_its_order_and_leaves_the_model_to_speak(model):
+    assert [fault for seed in range(40 * SCALE) for fault in order_faults(model, seed)][:1] == []
+
+
+@pytest.mark.parametrize(
+    ("template", "shown"),
+    [
+        ("recent/qwen3.8", {"high": "to xhigh", "minimal": "to low", "max": "to xhigh", "LOW": "to low"}),
+        ("deepseek-v4.1", {"xhigh": "Effort: 100", "minimal": "Effort: 50", "ultra": "Effort: 62"}),
+        ("glm-5.3", {"minimal": "Effort: Low", "medium": "Effort: High", "none": "Effort: Low"}),
+        ("gpt-oss", {"xhigh": "Reasoning: high", "none": "Reasoning: low", "medium": "Reasoning: medium"}),
+        ("deepseek-v4", {"low": "<|endoftext|><｜User｜>", "max": "Absolute maximum"}),
+    ],
+)
+def test_any_effort_maps_to_the_nearest_that_the_template_takes(shared, tmp_path, template, shown):
+    source = (shared / f"formats/templates/{template}.jinja").read_text("utf-8")
+    model = load_model(ModelSource(str(byte_folder(tmp_path, "hermes", source))))
+    for effort, words in shown.items():
+        assert words in rendered(model, [ASK], (), reasoning_effort=effort)[0], effort
 
 
 def test_an_orderly_history_needs_no_warning(model):

@@ -89,6 +89,17 @@ def test_what_one_worker_tokenised_another_finds():
     assert encode.chars < len(history) / 10
 
 
+def test_a_tenant_finds_only_its_own_pieces(monkeypatch):
+    model, chat = smollm2(), Chat((Message("user", "A secret. " * 100),))
+    monkeypatch.setattr(model.tokenizer, "encode", encode := Counting(model.tokenizer.encode))
+    costs = []
+    for tenant in ("ada", "ada", "bob"):
+        encode.chars = 0
+        render_prompt(Request("", chat, tenant=tenant), model)
+        costs.append(encode.chars)
+    assert costs[0] == costs[2] > costs[1] == 0
+
+
 def test_no_piece_is_long_and_an_overwritten_one_is_a_miss():
     encode, cache = Counting(plain_encoder(11)), cache_for(11, ring_bytes=1 << 19)
     texts = [any_text(seed, 30_000) for seed in (4, 5, 4)]

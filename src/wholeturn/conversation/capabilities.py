@@ -8,7 +8,10 @@ ReasoningForm = Literal["reasoning", "thinking", "part"]
 
 @dataclass(frozen=True, slots=True)
 class TemplateCapabilities:
-    """What a template shows faithfully. For each thing that it does not, a pass mends the conversation."""
+    """What a template shows faithfully: whole, in order, and with the model left to speak.
+
+    For each thing that it does not, a pass mends the conversation.
+    """
 
     shows_tools: bool = True
     needs_tools: bool = False  # as a list, even if it is empty
@@ -25,9 +28,11 @@ class TemplateCapabilities:
     any_role_next: bool = True  # a user message may follow a result
     arguments: Literal["object", "string"] | None = "string"  # None: we write past calls into the content
     writes_other_calls: bool = False  # it does write calls, but not as the format would
+    calls_without_tools: bool = True  # it writes past calls even if no tool is offered
     many_calls: bool = True  # in one message
     text_beside_calls: Literal["kept", "until_answered", "lost"] = "kept"
     reasoning: ReasoningForm = "reasoning"
+    efforts: tuple[str, ...] = ()  # the reasoning efforts that it takes, least first; empty: any will do
     parts_only: bool = False  # content must be a list of parts, even if it is only text
     image: str | None = None  # what it writes for one
 

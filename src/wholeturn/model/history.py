@@ -67,6 +67,8 @@ class History:
         if chat.continue_final_message:
             paired[-1] = replace(paired[-1], content=paired[-1].content + CUT_HERE)
         own = self._capabilities
+        if not (tools or own.calls_without_tools):
+            own = replace(own, arguments=None)
         for capabilities in (own, *own.fallbacks()):
             warnings = list(common)
             if (capabilities.arguments, capabilities.shows_results) != (own.arguments, own.shows_results):

@@ -15,6 +15,7 @@ from typing import Any, get_args
 from jinja2 import TemplateSyntaxError
 
 from wholeturn.conversation.capabilities import ReasoningForm, TemplateCapabilities
+from wholeturn.conversation.effort import EFFORTS, OFF
 from wholeturn.core.request import IMAGE_MARK
 from wholeturn.formats.learning import samples
 from wholeturn.formats.learning.example import Example
@@ -64,19 +65,19 @@ class Form:
     example: Example | None = None  # for a template that writes no calls, which then go in the content
     reminder: str = ""  # instructions that Command R's template puts after the last message
 
-    def render(self, *messages: Json, thinking: bool = True, answering: bool = False) -> str:
+    def render(self, *messages: Json, thinking: bool = True, answering: bool = False, **more: str) -> str:
         tools = [{"name": name, "description": "A tool.", "parameters": self.parameters} for name in NAMES]
         variables = {
             "messages": [with_parts(message, self.parts) for message in messages],
             "tools": [{"type": "function", "function": tool} for tool in tools] if self.parameters else None,
             "add_generation_prompt": answering,
         }
-        return self.template.render(variables | {"enable_thinking": thinking, "thinking": thinking})
+        return self.template.render(variables | more | {"enable_thinking": thinking, "thinking": thinking})
 
-    def prompt(self, *messages: Json, answering: bool = True) -> str:
+    def prompt(self, *messages: Json, answering: bool = True, **more: Any) -> str:
         """Empty if the template refuses these messages."""
         with suppress(Exception):
-            return self.render(*messages, answering=answering)
+            return self.render(*messages, answering=answering, **more)
         return ""
 
     def prompt_offering(self, parameters: Json | None) -> str:
@@ -115,7 +116,7 @@ class Form:
             answer |= fields if self.always_reasoning else {}
             return self.after_question(answer, *[following] * sample.followed, thinking=sample.thinking)
         written = self.after_question(answer | fields)
-        if sample.reasoning in written or not self.template.knows_thinking_parts:
+        if sample.reasoning in written or not self.template.quotes("thinking"):
             return written
         as_parts = self.after_question(with_reasoning(answer, sample.reasoning, "part"))
         return written if "type" in as_parts else as_parts
@@ -180,42 +181,79 @@ def _render_samples(template: Template, errors: list[str]) -> tuple[Form, Render
 
 
 def _capabilities(form: Form, writes_calls: bool) -> TemplateCapabilities:
-    def shows(wanted: str, *messages: Json, times: int = 1) -> bool:
-        return form.prompt(*messages).count(wanted) >= times
+    def said(role: str, text: str) -> Json:
+        return {"role": role, "content": text}
 
-    user = _USER
-    system, answer = {"role": "system", "content": "A rule."}, {"role": "assistant", "content": "An answer."}
+    user, again = _USER, said("user", samples.FOLLOW_UP)
+    system, rule, answer = (
+        said("system", "A rule."),
+        said("system", "A law."),
+        said("assistant", "An answer."),
+    )
     call, result = form.exchange([HARD_ARGUMENTS])
     if not writes_calls:
-        call = {"role": "assistant", "content": VALUES[0]}
+        call = said("assistant", VALUES[0])
+    asking, silent = (form.prompt(user, answering=on).rpartition(QUESTION)[2].strip() for on in (True, False))
+    header = asking.removeprefix(silent).strip() or asking  # some write it whether or not they are asked to
+    after_result = form.prompt(user, call, result).rpartition(samples.RESULT)[2].strip()
+
+    def shows(*messages: Json) -> bool:
+        """Whether each message stands where it was said, and the model is left to speak."""
+        words = [word for each in messages for word in (each["content"], VALUES[0] * ("tool_calls" in each))]
+        prompt = form.prompt(*messages).strip()
+        in_order = re.search("(?s)" + ".*?".join(re.escape(word) for word in words if word), prompt)
+        return bool(in_order) and prompt.endswith(after_result if messages[-1] is result else header)
+
     reasoning_forms = (
         candidate
         for candidate in get_args(ReasoningForm)
-        if candidate != "part" or form.template.knows_thinking_parts
-        if shows("Musing.", user, with_reasoning(call, "Musing.", candidate), result)
+        if candidate != "part" or form.template.quotes("thinking")
+        if "Musing." in form.prompt(user, with_reasoning(call, "Musing.", candidate), result)
     )
-    remark = (user, call, result, call | {"content": "A remark."}, result)
-    remark_lasts = "kept" if shows("A remark.", *remark, answer, user) else "until_answered"
+    # A template that prints any role's name has no markup for results.
+    shows_results = "tool" in form.template.source and shows(user, call, result)
+    called = (call, result) if shows_results else (call, again)
+    remark = (user, *called, call | {"content": "A remark."}, called[1])
+    remark_lasts = "kept" if shows(*remark, answer, again) else "until_answered"
     hard = form.prompt_offering(_HARD_PARAMETERS)
     image = re.search("(?s)Before(.+)After", form.prompt(user | {"content": f"Before{IMAGE_MARK}After"}))
     return TemplateCapabilities(
-        shows_tools=shows("A tool.", user),
+        shows_tools="A tool." in form.prompt(user),
         needs_tools=not form.prompt_offering(None),
         shows_schemas=all(word in hard for word in _HARD_WORDS),
-        # A template that prints any role's name has no markup for results.
-        shows_results="tool" in form.template.source and shows(samples.RESULT, user, call, result),
-        takes_system=shows("A rule.", system, user),
-        many_system=shows("A rule.", system, system, user, times=2),
-        late_system=shows("A rule.", user, answer, system, user)
-        and shows("A rule.", system, user, answer, user, system, times=2),
-        lasting_system=shows("A rule.", system, user, answer),
-        opens_with_answer=shows(VALUES[0], call, *([result] if writes_calls else []), answer, user),
-        answers_again=form.prompt(user, answer) != form.prompt(user, answer, answering=False),
-        empty_answers=shows(QUESTION, user, answer | {"content": ""}, user),
+        shows_results=shows_results,
+        takes_system=shows(system, user),
+        many_system=shows(system, rule, user),
+        late_system=shows(user, answer, system, again)
+        and shows(system, user, answer, again, rule)
+        and shows(user, *called, system),
+        lasting_system=system["content"] in form.prompt(system, user, answer),
+        opens_with_answer=shows(*(called if writes_calls else [call]), answer, user),
+        answers_again=shows(user, answer)
+        and form.prompt(user, answer) != form.prompt(user, answer, answering=False),
+        empty_answers=shows(user, said("assistant", ""), again),
+        any_role_next=shows(user, *called, said("user", "Well?")) or not shows(user, *called, answer, again),
         arguments=("string" if form.arguments_as_text else "object") if writes_calls else None,
-        text_beside_calls=remark_lasts if shows("A remark.", *remark) else "lost",  # type: ignore[arg-type]
+        calls_without_tools=VALUES[0] in replace(form, parameters=None).prompt(user, *called)
+        or not form.prompt_offering(None),
+        text_beside_calls=remark_lasts if shows(*remark) else "lost",  # type: ignore[arg-type]
         reasoning=next(reasoning_forms, "reasoning"),
+        efforts=_efforts(form),
         parts_only=form.parts,
         # One that prints the list of parts as it is knows nothing of images.
         image=image[1] if image and image[1].strip() and "type" not in image[1] else None,
     )
+
+
+def _efforts(form: Form) -> tuple[str, ...]:
+    """Those that the template names and takes. Empty if it has a meaning of its own for any other word."""
+    if "reasoning_effort" not in form.template.source:
+        return ()
+    other = form.prompt(_USER, reasoning_effort="zqeffort")
+    if "zqeffort" in other:  # it prints any word, and gpt-oss knows these three
+        return tuple(
+            word for word in EFFORTS if form.template.quotes(word) or word in ("low", "medium", "high")
+        )
+    prompts = {word: form.prompt(_USER, reasoning_effort=word, thinking=word not in OFF) for word in EFFORTS}
+    named = tuple(word for word in EFFORTS if prompts[word] and form.template.quotes(word))
+    return named if not other or other in map(prompts.get, named) else ()

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from wholeturn.conversation.capabilities import TemplateCapabilities
+from wholeturn.conversation.effort import EFFORTS, nearest_effort
 from wholeturn.core.errors import RequestError
 from wholeturn.core.request import Chat, ImageInput
 from wholeturn.formats.description import Format, TaggedArguments
@@ -77,6 +78,10 @@ class TemplatePrompts:
         if taken := [name for name in _OURS if name in chat.template_kwargs]:
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]!r}", "chat_template_kwargs")
         variables = self._escaper.escape(thinking_switches(chat, self._format, self._default_kwargs))
+        effort, efforts = variables.get("reasoning_effort"), self.capabilities.efforts
+        # A word that is not on our scale may still be one of the template's own.
+        if efforts and isinstance(effort, str) and (effort in EFFORTS or not self.template.quotes(effort)):
+            variables["reasoning_effort"] = nearest_effort(effort, efforts)
         variables["add_generation_prompt"] = chat.add_generation_prompt and not chat.continue_final_message
 
         no_tools: list[Any] | None = [] if self.capabilities.needs_tools else None

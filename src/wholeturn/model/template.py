@@ -48,7 +48,6 @@ class Template:
         self._variables = variables
         # llama.cpp lets a template change a list. Such a template gets its own copy of the conversation.
         self._changes_lists = ".append(" in source
-        self.knows_thinking_parts = "'thinking'" in source.replace('"', "'")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.source, self._variables)
@@ -72,6 +71,9 @@ class Template:
     def render(self, variables: Mapping[str, Any]) -> str:
         variables = copy.deepcopy(variables) if self._changes_lists else variables
         return self.compiled.render({**self._variables, **self._extras(variables.get("tools")), **variables})
+
+    def quotes(self, word: str) -> bool:
+        return f"'{word}'" in self.source or f'"{word}"' in self.source
 
     def _extras(self, tools: Any) -> dict[str, Any]:
         """Variables that a model's own tokenizer or server would add."""

@@ -12,12 +12,16 @@ import struct
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any
 
 from wholeturn.core.limits import MIB
 
 Encode = Callable[[str], list[int]]
+# Whose text is being tokenised. A hit is quick, so a shared entry would let one tenant test guesses at
+# another's prompt. It is no argument, because mistral-common calls the cache from within.
+TENANT: ContextVar[str] = ContextVar("tenant", default="")
 
 _PIECE_CHARS = 16384
 _CONTEXT_CHARS = 96  # on each side of a cut; more than any token spans
@@ -109,7 +113,7 @@ def _places(text: str, start: int) -> Iterator[int]:
 
 
 def _key(text: str, length: int) -> bytes:
-    return hashlib.sha256(b"%d " % length + text.encode(errors="surrogatepass")).digest()
+    return hashlib.sha256(f"{TENANT.get()!r} {length} {text}".encode(errors="surrogatepass")).digest()
 
 
 def _slot(key: bytes) -> int:

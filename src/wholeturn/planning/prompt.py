@@ -8,7 +8,7 @@ from wholeturn.core.request import Chat, ImageInput, RawPrompt, Request
 from wholeturn.formats.layout import Start
 from wholeturn.model.loading import Model
 from wholeturn.model.prompts import Rendering
-from wholeturn.model.token_cache import TokenCache
+from wholeturn.model.token_cache import TENANT, TokenCache
 from wholeturn.planning.tool_admission import each_once
 
 _TAIL_TOKENS = 24
@@ -34,6 +34,7 @@ class Prompt:
 def render_prompt(request: Request, model: Model) -> Prompt:
     """Runs the model's template and tokenizer on the caller's text, so it belongs in a worker."""
     warnings: list[str] = []
+    TENANT.set(request.tenant)
     rendering = _render(request.prompt, model, warnings)
     tokens, vocabulary = rendering.tokens, model.vocabulary
     start: Start = "text"

@@ -25,6 +25,8 @@ _INDENTS = re.compile(rb"[\t\r\n]")
 
 @dataclass(frozen=True)
 class Plan:
+    """A request that has been accepted, with its prompt, its compiled constraint and its budget."""
+
     request: Request
     model: Model
     compiled: CompiledConstraint
@@ -73,7 +75,7 @@ class Plan:
     def needed_tokens(self) -> int:
         """The least budget that holds a valid turn."""
         closes_reasoning = self.prompt.start == "open" and self.compiled.shortest is not None
-        return self.shortest_tokens + len(self.reasoning_close) * closes_reasoning
+        return self.shortest_tokens + (len(self.reasoning_close) if closes_reasoning else 0)
 
     @cached_property
     def reserve_tokens(self) -> int | None:
@@ -96,6 +98,11 @@ class Plan:
         """JSON has these only between its values, where it can do without them."""
         spellings = self.model.vocabulary.token_bytes
         return tuple(token for token, spelling in enumerate(spellings) if _INDENTS.search(spelling))
+
+    @cached_property
+    def blank_tokens(self) -> frozenset[int]:
+        spellings = self.model.vocabulary.token_bytes
+        return frozenset(token for token, spelling in enumerate(spellings) if spelling.isspace())
 
     @cached_property
     def key_hints(self) -> tuple[tuple[str, ...], ...]:

@@ -4,33 +4,31 @@ from dataclasses import replace
 
 from wholeturn.core.errors import NoValidOutput
 from wholeturn.core.events import Cause, Closure, Failed, Finished, FinishReason, WithheldCall, WithheldReason
-from wholeturn.planning.plan import Plan
-from wholeturn.turn.closing import Close, Closer
+from wholeturn.turn.actions import Close, Cut
+from wholeturn.turn.closing import Closer
 from wholeturn.turn.outbox import Outbox
-from wholeturn.turn.steering import Helm, Steer
 from wholeturn.turn.transcript import Transcript
 
 
 class Finisher:
-    def __init__(
-        self, plan: Plan, transcript: Transcript, helm: Helm, outbox: Outbox, closer: Closer
-    ) -> None:
-        self.reasoning_ended = False
+    """Sends what is left of a turn, and makes its terminal event."""
+
+    def __init__(self, transcript: Transcript, outbox: Outbox, closer: Closer) -> None:
         self.close: Close | None = None  # the ending that we wrote
-        self._helm = helm
-        self._plan = plan
-        self._answer = plan.compiled.answer
+        self._plan = transcript.plan
+        self._answer = transcript.plan.compiled.answer
         self._transcript = transcript
         self._outbox = outbox
         self._closer = closer
+        self._cut_in_reasoning = False
 
     @property
-    def closed(self) -> list[Steer]:
-        """What we ended on the way, which the closure must own up to."""
-        return [steer for steer in self._helm.steers if steer.closes]
+    def may_close(self) -> bool:
+        """Whether the value in hand is closed if it is cut."""
+        return self._may_close_call if self._transcript.parser.calls else self._plan.on_limit != "truncate"
 
     @property
-    def may_close_call(self) -> bool:
+    def _may_close_call(self) -> bool:
         """A call that was cut and closed is valid JSON that an agent would run, so only `accept` gets one."""
         return self._plan.on_limit == "accept" and self._owes_call
 
@@ -38,22 +36,23 @@ class Finisher:
         """The model ended the turn, or a stop string did."""
         self._outbox.send_repeats()
         self._flush()
-        if closed := self.closed:
+        if closed := self._transcript.closing_steers:
             cause = "loop" if closed[-1].reason == "loop" else self._plan.limit
             return self._finished(self._unfinished_reason(), Closure(cause))
-        closure = Closure("reasoning") if self.reasoning_ended else None
+        closure = Closure("reasoning") if self._reasoning_ended else None
         stop_string = self._outbox.stops.found if self._outbox.stops else None
         return replace(self._finished(self._whole_reason(), closure), stopped_by=stop_string or stopped_by)
 
-    def cut_short(self, cause: Cause, floor: int, close: Close | None) -> Finished | Failed:
-        """The model will not finish. The first `floor` tokens stand. `close` is an ending, if known."""
-        plan, outbox = self._plan, self._outbox
+    def cut_short(self, cut: Cut) -> Finished | Failed:
+        """The model will not finish."""
+        plan, outbox, cause = self._plan, self._outbox, cut.cause
+        self._cut_in_reasoning = cut.in_reasoning
         self._transcript.finish(ended=False)
         # One repeat may well be meant. A turn that was cut while it kept repeating was a loop.
         withheld = outbox.withhold_repeats() if len(outbox.repeats) > 1 else []
         outbox.send_repeats()
         owes_content = self._answer.content is not None and not outbox.valid_calls
-        ending = self.close = close or self._find_ending(owes_content, floor)
+        ending = self.close = cut.close or self._find_ending(owes_content)
         if unfinished := self._unfinished_call(cause, ending):
             withheld.append(unfinished)
         if ending:
@@ -69,11 +68,15 @@ class Finisher:
         closure = Closure(cause, withheld=tuple(withheld), valid=not owes_content)
         if (withheld or outbox.sent_calls) and not (owes_content or self._owes_call):
             return self._finished(self._unfinished_reason(), closure)
-        # Text that meets its token limit is what any server gives, so there is nothing to own up to.
+        # Text that meets its token limit is what any server gives, so there is nothing to report.
         as_asked = cause == plan.limit and (not owes_content or plan.on_limit == "truncate")
         return self._finished(
-            "length", None if as_asked and not (withheld or self.reasoning_ended) else closure
+            "length", None if as_asked and not (withheld or self._reasoning_ended) else closure
         )
+
+    @property
+    def _reasoning_ended(self) -> bool:
+        return self._cut_in_reasoning or self._transcript.steer_counts["reasoning"] > 0
 
     @property
     def _owes_call(self) -> bool:
@@ -84,11 +87,11 @@ class Finisher:
         calls = self._transcript.parser.calls
         return calls[-1].name if len(calls) > self._outbox.valid_calls else None
 
-    def _find_ending(self, owes_content: bool, floor: int) -> Close | None:
-        if self.may_close_call:
-            return self._closer.close_value(floor) if self._open_call else self._closer.start_afresh()
+    def _find_ending(self, owes_content: bool) -> Close | None:
+        if self._may_close_call:
+            return self._closer.close_value() if self._open_call else self._closer.start_afresh()
         if owes_content and self._plan.on_limit != "truncate":
-            return self._closer.start_afresh() if self._open_call else self._closer.close_value(floor)
+            return self._closer.start_afresh() if self._open_call else self._closer.close_value()
         return None
 
     def _unfinished_call(self, cause: Cause, ending: Close | None) -> WithheldCall | None:
@@ -122,14 +125,14 @@ class Finisher:
     def _finished(
         self, reason: FinishReason, closure: Closure | None, ending: Close | None = None
     ) -> Finished:
-        suffixes = [steer.closes for steer in self._helm.steers if steer.closes]
+        suffixes = [steer.closes for steer in self._transcript.steers if steer.closes]
         suffixes += [ending.suffix] if ending else []
         if closure:
             closure = replace(
                 closure,
                 cut=tuple(dict.fromkeys(pointer for suffix in suffixes for pointer in suffix.cut)),
                 filled=tuple(dict.fromkeys(pointer for suffix in suffixes for pointer in suffix.filled)),
-                reasoning_ended=self.reasoning_ended,
+                reasoning_ended=self._reasoning_ended,
             )
         kept = ending.kept_tokens if ending else len(self._transcript)
         total = ending.total_tokens if ending else kept

@@ -1,7 +1,6 @@
 """What has been sent, and what is about to be. Everything that a client sees passes through here."""
 
 import json
-import math
 
 from wholeturn.constraints import JsonChecker
 from wholeturn.core.events import (
@@ -17,22 +16,24 @@ from wholeturn.core.events import (
     WithheldReason,
 )
 from wholeturn.core.job import TokenScore
+from wholeturn.core.json_text import IndentationCounter
 from wholeturn.core.request import ToolCall
 from wholeturn.formats.ids import new_call_id
-from wholeturn.planning.plan import Plan
+from wholeturn.turn.actions import Checkpoint, Steer
 from wholeturn.turn.stops import StopStrings
 from wholeturn.turn.transcript import Transcript
-from wholeturn.turn.value import Checkpoint
 
-# What is sent cannot be tightened when the budget runs out. So indented JSON is streamed only for as many
-# lines as the budget has tokens to spare, at this rate, beyond the first few hundred.
-_TIGHT_BUDGET_TOKENS, _SPARE_TOKENS_A_LINE = 512, 8
+# Indentation is dropped if the budget runs out, but a stream cannot take back any that it has sent. So it
+# sends none within a tight budget, and beyond that only one line's for each few tokens.
+_TIGHT_BUDGET_TOKENS, _SPARE_TOKENS_PER_LINE = 512, 8
 
 
 class Outbox:
-    def __init__(self, plan: Plan, transcript: Transcript, nonce: str) -> None:
-        self.sent_tokens = 0
-        self.sent: Checkpoint | None = None  # of the value in hand
+    """Turns the transcript into events, and commits what it releases."""
+
+    def __init__(self, transcript: Transcript, nonce: str) -> None:
+        plan = transcript.plan
+        self.released = Checkpoint(0)  # how much of the value a stream has got, whether or not this is one
         self.sent_calls = 0
         self.valid_calls = 0  # sent or held
         self.repeats: list[tuple[str, str]] = []  # calls that were made before, held until the turn moves on
@@ -42,15 +43,14 @@ class Outbox:
         self._transcript = transcript
         self._nonce = nonce
         self._events: list[Event] = []
-        self._reasoning_chars = self._text_chars = 0
+        self._sent_tokens = self._reasoning_chars = self._text_chars = 0
         self._made: dict[tuple[str, str], str] = {}  # each distinct call, and how it was spelled
         self._begun: CallBegun | None = None
         self._arguments_chars = 0
         content = plan.compiled.answer.content
-        may_indent = isinstance(content, JsonChecker) and content.style.separator_blank is None
-        spare_lines = max(plan.budget_tokens - _TIGHT_BUDGET_TOKENS, 0) // _SPARE_TOKENS_A_LINE
-        self._lines_left = spare_lines if may_indent else math.inf
-        self._holding = False
+        self._may_indent = isinstance(content, JsonChecker) and content.style.separator_blank is None
+        self._lines_left = max(plan.budget_tokens - _TIGHT_BUDGET_TOKENS, 0) // _SPARE_TOKENS_PER_LINE
+        self._indentation = IndentationCounter()
         self._past_calls = sum(len(message.calls) for message in plan.chat.messages)
 
     def take(self) -> list[Event]:
@@ -77,27 +77,42 @@ class Outbox:
             self.send_text(self.stops.scan(text, count) if self.stops else text)
         if self._plan.request.sampling.logprobs is not None:
             self._send_scores(count)
-        self.sent_tokens = max(self.sent_tokens, count)
+        if count > self._sent_tokens:
+            self._sent_tokens = count
+            if count > self._transcript.committed.tokens:
+                self._transcript.commit(Checkpoint(count))
 
-    def send_value(self, checkpoint: Checkpoint) -> None:
-        """Send the content, or the arguments in hand, as far as a checkpoint, if anyone is streaming."""
-        transcript = self._transcript
-        if not self._plan.request.streamed or self._holding or checkpoint is self.sent:
+    def release(self, checkpoint: Checkpoint) -> None:
+        """Commit the value in hand as far as a checkpoint, and send that much if anyone is streaming."""
+        transcript, in_call = self._transcript, bool(self._transcript.parser.calls)
+        if in_call and not self._plan.policy.stream_arguments:
             return
-        if transcript.parser.calls:
-            if self._plan.policy.stream_arguments:
-                self._send_arguments(checkpoint)
+        transcript.commit(checkpoint)
+        if not in_call and self._may_indent and not self._affords_indentation(checkpoint):
             return
-        if self._lines_left == 0 and transcript.marks[checkpoint.tokens].text <= 1:
-            return  # a lone bracket: it would share a token with what follows, were that tightened
-        lines = transcript.parser.text.slice(
-            self._text_chars, transcript.marks[checkpoint.tokens].text
-        ).count("\n")
-        self._holding = lines > self._lines_left
-        if not self._holding:
-            self._lines_left -= lines
-            self.sent = checkpoint
+        self.released = checkpoint
+        if self._plan.request.streamed and in_call:
+            self._send_arguments(checkpoint)
+        elif self._plan.request.streamed:
             self.send_through(checkpoint.tokens)
+
+    def follow(self, steer: Steer) -> None:
+        """Find the released text again, after a steer that has restated it."""
+        if steer.commits is None:
+            return
+        self.released = steer.commits
+        if steer.keep < self._sent_tokens:
+            self._sent_tokens = steer.commits.tokens
+            self._text_chars = self._transcript.marks[self._sent_tokens].text
+
+    def _affords_indentation(self, checkpoint: Checkpoint) -> bool:
+        """Charge for the content that is to be released. Once this fails, the rest waits for the end."""
+        marks = self._transcript.marks
+        start, end = marks[self.released.tokens].text, marks[checkpoint.tokens].text
+        if self._lines_left < 0 or (self._lines_left == 0 and end <= 1):
+            return False  # a lone bracket waits too, since without indentation it would share the next token
+        self._lines_left -= self._indentation.count(self._transcript.parser.text.slice(start, end))
+        return self._lines_left >= 0
 
     def _send_arguments(self, checkpoint: Checkpoint) -> None:
         call, length = self._transcript.parser.calls[-1], self._transcript.value_length(checkpoint.tokens)
@@ -108,7 +123,7 @@ class Outbox:
             self.send_through(self._transcript.value_start())
             self.send_repeats()
             self._begin_call(call.name)
-        self.sent, self._arguments_chars = checkpoint, length
+        self._arguments_chars = length
         if text:
             self.put(ArgumentsDelta(self.sent_calls, text))
 
@@ -124,7 +139,6 @@ class Outbox:
         """Send a valid call, unless it repeats an earlier one: an agent would run it again."""
         self.valid_calls += 1
         identity = (name, json.dumps(json.loads(arguments), sort_keys=True))
-        self.sent = None
         if identity in self._made and self._begun is None:
             if not self.repeats:
                 self.repeating_since = len(self._transcript)
@@ -171,7 +185,7 @@ class Outbox:
         transcript, marks = self._transcript, self._transcript.marks
         scored = tuple(
             self._scored(transcript.tokens[n], score)
-            for n in range(self.sent_tokens, count)
+            for n in range(self._sent_tokens, count)
             if (score := transcript.scores[n])
             and (
                 self._plan.chat.include_reasoning

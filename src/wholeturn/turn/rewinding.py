@@ -6,38 +6,47 @@ from itertools import accumulate
 
 from wholeturn.constraints import Violation
 from wholeturn.grammar.guide import Guide, allowed_tokens
-from wholeturn.planning.plan import Plan
 from wholeturn.schema.validate.faults import NumberFault
-from wholeturn.turn.steering import Helm, Steer
+from wholeturn.turn.actions import Cut, Remedies, Steer
+from wholeturn.turn.rewriting import rewrite
 from wholeturn.turn.transcript import Transcript
 
 _FEW_CHOICES = 256
 _MANY_CHOICES = 8192  # more than this, and the model is inside free text
 _IN_NUMBER = b"0123456789.eE+-"
+# Inserting a missing key or masking a number always makes progress, so they get more tries than a rewind.
+_SURE_STEERS_PER_REWIND = 8
 
 
 class Rewinder:
-    def __init__(self, plan: Plan, transcript: Transcript, helm: Helm) -> None:
+    """Takes a value back to where it went wrong, and keeps the model from going that way again."""
+
+    def __init__(self, transcript: Transcript, max_rewinds: int) -> None:
         self._transcript = transcript
-        self._helm = helm
-        self._spellings = plan.model.vocabulary.token_bytes
-        self._end_ids = frozenset(plan.model.end_ids)
+        self._max_rewinds = max_rewinds
+        self._spellings = transcript.plan.model.vocabulary.token_bytes
+        self._end_ids = frozenset(transcript.plan.model.end_ids)
 
-    def mend(self, violation: Violation, floor: int) -> Steer | None:
-        """Where the fault says what may stand in its place, one steer settles it."""
-        if violation.write and (edit := self._helm.rewrite(violation.offset, violation.write, floor)):
-            return Steer("key", violation.reason, *edit)
-        if violation.number:
-            return self._mask_number(violation, violation.number, max(floor, self._transcript.value_start()))
-        return None
+    def remedies(self, violation: Violation) -> Remedies:
+        transcript, counts = self._transcript, self._transcript.steer_counts
+        if counts["key"] + counts["number"] < _SURE_STEERS_PER_REWIND * self._max_rewinds:
+            if violation.write:
+                if edit := rewrite(transcript, violation.offset, violation.write, transcript.floor):
+                    yield Steer("key", violation.reason, *edit)
+                yield Cut(transcript.plan.limit)  # the key does not fit
+            if violation.number and (steer := self._mask_number(violation, violation.number)):
+                yield steer
+        if counts["rewind"] < self._max_rewinds and (steer := self._rewind(violation)):
+            yield steer
+        yield Cut("invalid_output")
 
-    def rewind(self, violation: Violation, floor: int) -> Steer | None:
+    def _rewind(self, violation: Violation) -> Steer | None:
         """Go back to the first free choice that spells the value from the fault on, and ban it.
 
-        Bans add up at a position, and one with no choice left backs up further, down to `floor` tokens.
+        Bans add up at a position, and one with no choice left backs up further, down to the floor.
         """
         written, guide = self._transcript.tokens, self._transcript.guide.fork()
-        floor = max(floor, self._transcript.value_start())
+        floor = self._transcript.floor
         first = self._first_token(violation.offset, floor)
         # The turn's end counts as a choice too: the value may be refused for stopping short.
         while first < len(written) and not self._move(guide, first).is_choice(written[first]):
@@ -64,7 +73,7 @@ class Rewinder:
         """How `rejected` begins, if banning that leaves the model a choice."""
         if rejected and not guide.is_choice(rejected[0]):
             return frozenset()
-        earlier = self._helm.bans_at(len(guide.tokens))
+        earlier = self._transcript.bans_at(len(guide.tokens))
         bans = earlier | (frozenset(rejected[:1]) or self._end_ids)
         left = allowed_tokens(guide.legal())
         if len(left) > _MANY_CHOICES + len(bans):
@@ -81,10 +90,10 @@ class Rewinder:
             bans |= same if same < choices else set()
         return bans if choices else frozenset()
 
-    def _mask_number(self, violation: Violation, fault: NumberFault, floor: int) -> Steer | None:
+    def _mask_number(self, violation: Violation, fault: NumberFault) -> Steer | None:
         """Put in the mask that would have kept the number within its bounds."""
         written, number = self._transcript.tokens, fault.written.encode()
-        first = self._first_token(violation.offset - fault.at, floor)
+        first = self._first_token(violation.offset - fault.at, self._transcript.floor)
         spelled = [self._spellings[token] for token in written[first:]]
         text, starts = b"".join(spelled), [0, *accumulate(map(len, spelled))]
         if (found := re.search(rb"(?<![\w.])" + re.escape(number) + rb"(?![\d.])", text)) is None:
@@ -107,6 +116,6 @@ class Rewinder:
         left = set(allowed_tokens(self._move(self._transcript.guide.fork(), position).legal()).tolist())
         ban = frozenset(filter(is_wrong, left)) if len(left) <= _MANY_CHOICES else frozenset()
         ban |= frozenset(written[position : position + 1])
-        if not ban or not left - ban - self._helm.bans_at(position):
+        if not ban or not left - ban - self._transcript.bans_at(position):
             return None
         return Steer("number", f"{fault.written[:40]} does not meet the schema", position, ban=ban)

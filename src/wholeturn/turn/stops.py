@@ -4,6 +4,8 @@ from wholeturn.core.request import Stopping
 
 
 class StopStrings:
+    """Finds the first stop string, and holds back text that may begin one."""
+
     def __init__(self, stopping: Stopping) -> None:
         self.found: str | None = None
         self._stopping = stopping

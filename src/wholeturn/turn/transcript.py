@@ -1,14 +1,23 @@
-"""The tokens of a turn so far, each checked against the grammar, and what they spell."""
+"""The tokens of a turn so far, each checked against the grammar, and what they spell.
+
+The *value in hand* is the content or, once a call has begun, the arguments of the latest call.
+"""
 
 import codecs
 from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
+from wholeturn.constraints import Checker, JsonChecker
+from wholeturn.core.insight import SteerReason
 from wholeturn.core.job import TokenScore
 from wholeturn.formats.calls import Part
 from wholeturn.grammar.guide import Guide
 from wholeturn.parsing.parser import Parser, Phase
 from wholeturn.planning.plan import Plan
+from wholeturn.turn.actions import Checkpoint, Steer
 
 _REASONING = Phase.REASONING
 
@@ -26,11 +35,20 @@ class Mark(NamedTuple):
 
 
 class Transcript:
+    """A turn's tokens, their parse, and the steers that shaped them."""
+
     def __init__(self, plan: Plan, guide: Guide) -> None:
+        self.plan = plan
         self.guide = guide
         self.tokens = guide.tokens
         self.scores: list[TokenScore | None] = []
-        self._plan = plan
+        self.steers: list[Steer] = []
+        self.steer_counts: Counter[SteerReason] = Counter()
+        # What stands for good. A stream may have sent it, and it is the same whether or not anyone streams.
+        self.committed = Checkpoint(0)
+        self.excluded: tuple[int, ...] = ()
+        self._bans: dict[int, frozenset[int]] = {}
+        self._closed_tokens = 0  # through the last ending that we wrote, which the closure reports
         vocabulary, markers = plan.model.vocabulary, plan.layout.markers
         self._token_bytes = vocabulary.token_bytes
         self._control = vocabulary.control_ids
@@ -49,22 +67,74 @@ class Transcript:
         self._parse(token)
         return True
 
-    def write(self, tokens: list[int] | tuple[int, ...]) -> bool:
-        """Add tokens of our own: all of them, or none."""
-        before = len(self)
-        if all(map(self.push, tokens)):
-            return True
-        self.truncate(before)
-        return False
+    def commit(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.tokens >= self.committed.tokens:
+            self.committed = checkpoint
 
-    def truncate(self, count: int) -> None:
-        self.guide.rollback(len(self) - count)
-        del self.scores[count:]
-        self._parse_again()
+    def apply(self, steer: Steer) -> bool:
+        """Carry out a steer. Nothing changes if the grammar refuses what it writes."""
+        tokens, scores = self.tokens[steer.keep :], self.scores[steer.keep :]
+        self._truncate(steer.keep)
+        if not all(map(self.push, steer.write)):
+            self._truncate(steer.keep)
+            for token, score in zip(tokens, scores, strict=True):
+                self.push(token, score)
+            return False
+        if steer.restates:  # what the model said keeps its scores, for logprobs and confidence
+            sources = said_before(steer.write, tokens, self._token_bytes)
+            self.scores[steer.keep :] = [None if at is None else scores[at] for at in sources]
+        if tokens:
+            self._bans = {at: bans for at, bans in self._bans.items() if at <= steer.keep}
+            self._closed_tokens = min(self._closed_tokens, steer.keep)
+        if steer.ban:
+            self._bans[len(self)] = self.bans_at(len(self)) | steer.ban
+        if steer.closes and not steer.restates:
+            self._closed_tokens = len(self)
+        self.committed = steer.commits or self.committed
+        self.excluded = steer.excludes or self.excluded
+        self.steers.append(steer)
+        self.steer_counts[steer.reason] += 1
+        return True
+
+    @property
+    def closing_steers(self) -> list[Steer]:
+        """Those that ended a value early, which the closure must report."""
+        return [steer for steer in self.steers if steer.closes]
+
+    def bans_at(self, position: int) -> frozenset[int]:
+        return self._bans.get(position, frozenset())
 
     def finish(self, ended: bool = False) -> None:
         self.parser.finish(ended)
         self.marks[-1] = self._mark(self.marks[-1].reasoning_tokens, self.marks[-1].whole_character)
+
+    # The value in hand
+
+    @property
+    def floor(self) -> int:
+        """The tokens that no steer may take back, unless it says them again."""
+        return max(self.committed.tokens, self._closed_tokens, self.value_start())
+
+    @property
+    def checker(self) -> Checker | None:
+        calls, answer = self.parser.calls, self.plan.compiled.answer
+        return answer.tools.get(calls[-1].name) if calls else answer.content
+
+    @property
+    def json_checker(self) -> JsonChecker | None:
+        return checker if isinstance(checker := self.checker, JsonChecker) else None
+
+    @property
+    def in_value(self) -> bool:
+        """Whether the model is now writing something that has a checker."""
+        phase = self.parser.phase
+        in_content = phase is Phase.TEXT and self.plan.compiled.answer.content is not None
+        return in_content or (phase is Phase.ARGUMENTS and self.checker is not None)
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether the model spells the value as it is delivered."""
+        return not self.parser.calls or self.plan.layout.format.arguments.encoding == "json"
 
     def value_start(self) -> int:
         """How many tokens precede the content, or the arguments of the latest call."""
@@ -84,8 +154,16 @@ class Transcript:
     def value(self, count: int | None = None) -> str:
         return self.value_part.slice(0, self.value_length(len(self.tokens) if count is None else count))
 
+    # Parsing
+
+    def _truncate(self, count: int) -> None:
+        if count < len(self):
+            self.guide.rollback(len(self) - count)
+            del self.scores[count:]
+            self._parse_again()
+
     def _parse_again(self) -> None:
-        plan = self._plan
+        plan = self.plan
         self.parser = Parser(plan.layout, plan.compiled.answer, plan.prompt.start)
         # Bytes that form no character are dropped: a replacement character helps no reader.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
@@ -113,6 +191,23 @@ class Transcript:
         parser, calls = self.parser, self.parser.calls
         arguments = calls[-1].arguments.length if calls else 0
         lengths = parser.reasoning.length, parser.text.length, len(calls), arguments
-        return tuple.__new__(
-            Mark, (parser.phase, reasoning_tokens, *lengths, whole_character)
-        )  # twice as quick
+        # This is twice as quick as `Mark(...)`, and runs for every token.
+        return tuple.__new__(Mark, (parser.phase, reasoning_tokens, *lengths, whole_character))
+
+
+def said_before(
+    written: Sequence[int], dropped: Sequence[int], spellings: Sequence[bytes]
+) -> Iterator[int | None]:
+    """For each token of a restatement, its index among those that it replaces, or None if it is new."""
+
+    def placed(tokens: Sequence[int]) -> Iterator[tuple[int, int]]:
+        # By how much follows, whitespace aside: dropping whitespace or a string's end does not change that.
+        sizes = [len(b"".join(spellings[token].split())) for token in tokens]
+        total = sum(sizes)
+        return zip(tokens, (total - reached for reached in accumulate(sizes)), strict=True)
+
+    indexes, last = {place: index for index, place in enumerate(placed(dropped))}, -1
+    for place in placed(written):
+        index = indexes.get(place, -1)
+        yield index if index > last else None
+        last = max(index, last)

@@ -14,7 +14,7 @@ from wholeturn.schema.read.shapes import FREE, KINDS, Arrays, Goal, Numbers, Obj
 from wholeturn.schema.walk import steps_of
 
 # Tokens that a model is likely to want for a value, beyond those of its filler.
-_NUMBER_TOKENS, _FORMATTED_TOKENS, _CHARS_A_TOKEN = 6, 12, 3
+_NUMBER_TOKENS, _FORMATTED_TOKENS, _CHARS_PER_TOKEN = 6, 12, 3
 _MEMBER_BYTES = len(', "": ')
 _ESCAPED_BYTES = 6
 
@@ -59,18 +59,18 @@ class NodeInfo:
         """Of a value that has not begun. None if no filler was found."""
         if (filler := self._index.filler(self.goal)) is None:
             return None
-        return self._wishes(filler.value)._replace(filler_bytes=len(filler.text.encode()))
+        return self._likely_cost(filler.value)._replace(filler_bytes=len(filler.text.encode()))
 
-    def _wishes(self, filler: Any) -> RemainingCost:
-        if isinstance(filler, dict) and filler and isinstance(shape := self.of_kind["object"][0], Objects):
+    def _likely_cost(self, filler: Any) -> RemainingCost:
+        if isinstance(filler, dict) and filler and (shape := self._branch_of(filler)):
             cost = RemainingCost()
             for key, value in filler.items():
-                cost = cost.plus(self._index.place(shape.goal(key))._wishes(value))
+                cost = cost.plus(self._index.place(shape.goal(key))._likely_cost(value))
             return cost
         tokens = [0]
         for each in self._shapes:
             if isinstance(each, Values):
-                tokens.append(max(len(spelling) for spelling, _ in each.spellings) // _CHARS_A_TOKEN)
+                tokens.append(max(len(spelling) for spelling, _ in each.spellings) // _CHARS_PER_TOKEN)
             elif isinstance(each, Numbers):
                 tokens.append(_NUMBER_TOKENS)
             elif isinstance(each, Strings) and each.formats:
@@ -79,8 +79,19 @@ class NodeInfo:
                 return RemainingCost(values=1, open_ended=1)
         return RemainingCost(values=1, short_tokens=max(tokens))
 
+    def _branch_of(self, filler: dict[str, Any]) -> Objects | None:
+        """The branch of a union that this object belongs to."""
+        holds = self._index.algebra.judge.holds
+        for shape in self.of_kind["object"]:
+            assert isinstance(shape, Objects)
+            if all(holds(shape.goal(key), value) for key, value in filler.items()):
+                return shape
+        return None
+
 
 class SchemaIndex:
+    """Keeps a `NodeInfo` for each place in a schema that a value has reached."""
+
     def __init__(self, algebra: Algebra, filler: Callable[[Goal], Ending | None]) -> None:
         self.algebra = algebra
         self.filler = filler

@@ -45,23 +45,25 @@ class _Level:
 
 
 class Tracker(Reader):
+    """A JSON reader that also follows the schema."""
+
     def __init__(
         self,
         index: SchemaIndex,
         goal: Goal,
-        mends: bool = False,
+        steered: bool = False,
         ordered: bool = False,
         insist: bool = False,
         *,
         skim: bool = False,
     ) -> None:
         super().__init__(skim=skim)
-        self.suspect = False  # something may be wrong: ask the inspector
-        self.mend: MissingKey | None = None
+        self._suspect = False
+        self.missing_key: MissingKey | None = None
         self._index = index
         self._holds = index.algebra.judge.holds
         self._top = [index.place(goal)]
-        self._mends, self._ordered, self._insist = mends, ordered, insist
+        self._steered, self._ordered, self._insist = steered, ordered, insist
         self._levels: list[_Level] = []
         self._malformed = False
         self._last_string: tuple[Scalar, RemainingCost] | None = (
@@ -75,10 +77,15 @@ class Tracker(Reader):
         try:
             super().feed(more)
         except Malformed:
-            self.suspect = self._malformed = True
+            self._suspect = self._malformed = True
             for frame, level in zip(self.frames[-1:], self._levels[-1:], strict=True):
                 if level.unlisted_at is not None:
                     self._note_missing(frame, level, level.unlisted_at)
+
+    def take_suspicion(self) -> bool:
+        """Whether anything read since the last call may be wrong. The inspector can then say where."""
+        suspect, self._suspect = self._suspect, False
+        return suspect
 
     def safe_point(self) -> SafePoint | None:
         """None if the value has not begun, or an unlisted key may yet stand for a required one."""
@@ -115,7 +122,7 @@ class Tracker(Reader):
             elif isinstance(shape, Objects):
                 begun = each.key.text if each.key and not busy else None
                 if owed := [key for key in shape.needed if key not in each.keys or key == begun]:
-                    if level.unlisted_at is not None and self._mends:
+                    if level.unlisted_at is not None and self._steered:
                         return None
                     cost = self._index.owed_keys(shape, owed, cost)
                     if not busy and not begun and each.after in ("comma", "part of key"):
@@ -152,7 +159,7 @@ class Tracker(Reader):
         live = [shape for place in places for shape in place.of_kind[frame.kind]]
         sure = len(places) == 1 and bool(live)
         plain = sure and places[0].plain[frame.kind] and (not self._levels or self._levels[-1].plain)
-        self.suspect |= bool(places) and not live
+        self._suspect |= bool(places) and not live
         self._levels.append(_Level(live, plain, places[0].key_orders if sure and self._ordered else {}))
 
     def _name(self, frame: Container, key: Scalar) -> None:
@@ -160,7 +167,7 @@ class Tracker(Reader):
         level, name = self._levels[-1], key.text
         shapes = [shape for shape in level.live if isinstance(shape, Objects)]
         level.places = [self._index.place(shape.goal(name)) for shape in shapes]
-        if not (self._mends and shapes):
+        if not (self._steered and shapes):
             return
         if not any(name in shape.properties or name in shape.required for shape in shapes):
             if level.unlisted_at is None:
@@ -187,7 +194,7 @@ class Tracker(Reader):
                 level.live = [s for s, place in zip(level.live, places, strict=True) if verdicts[place]]
             elif kind not in places[0].any_of_type and not self._holds(places[0].goal, value):
                 level.live = []
-            self.suspect |= not level.live and self.mend is None
+            self._suspect |= not level.live and self.missing_key is None
         super()._take(value, start, end)
 
     def _note_missing(
@@ -196,8 +203,8 @@ class Tracker(Reader):
         """If every live shape lacks a required key, ask for the next: at `at`, or after the last member."""
         shapes = [shape for shape in level.live if isinstance(shape, Objects)]
         if (
-            not (self._mends and shapes)
-            or self.mend
+            not (self._steered and shapes)
+            or self.missing_key
             or any(frame.keys.issuperset(s.required) for s in shapes)
         ):
             return
@@ -205,6 +212,8 @@ class Tracker(Reader):
         shape = max(shapes, key=lambda shape: len(kept.intersection(shape.properties)))
         key = spell(next(key for key in order or shape.needed if key not in kept)) + ":"
         if at is None:
-            self.mend = MissingKey(self._end_of_members(frame), ", " * bool(kept) + key, unlisted=False)
+            self.missing_key = MissingKey(
+                self._end_of_members(frame), ", " * bool(kept) + key, unlisted=False
+            )
         else:
-            self.mend = MissingKey(at, key[1:], unlisted=at == level.unlisted_at)
+            self.missing_key = MissingKey(at, key[1:], unlisted=at == level.unlisted_at)

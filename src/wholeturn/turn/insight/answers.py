@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from wholeturn.constraints import Checker, JsonChecker
-from wholeturn.planning.plan import Plan
 from wholeturn.schema.complete.partial import Malformed, Member, members_of
-from wholeturn.turn.closing import Close
+from wholeturn.turn.actions import Close
 from wholeturn.turn.transcript import Transcript
 
 
@@ -51,9 +50,9 @@ class Spelled:
         return next((self.place + place for place, member in inner if offset < member.end), None)
 
 
-def spelled_values(plan: Plan, transcript: Transcript, close: Close | None, calls: int) -> Iterator[Spelled]:
+def spelled_values(transcript: Transcript, close: Close | None, calls: int) -> Iterator[Spelled]:
     """The first `calls` calls or, if there are none, the content. `close` is the ending that we wrote."""
-    answer, parser = plan.compiled.answer, transcript.parser
+    answer, parser = transcript.plan.compiled.answer, transcript.parser
     if close and close.from_nothing:
         return
     marks = transcript.marks[: close.kept_tokens + 1] if close else transcript.marks

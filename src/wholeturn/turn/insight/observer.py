@@ -7,12 +7,10 @@ from dataclasses import replace
 from wholeturn.core.events import Finished
 from wholeturn.core.insight import FieldConfidence
 from wholeturn.core.job import OVERRULED_CHOSEN, OVERRULED_PREFERRED, TokenScore
-from wholeturn.planning.plan import Plan
-from wholeturn.turn.closing import Close
+from wholeturn.turn.actions import Close, Steer
 from wholeturn.turn.insight.answers import Spelled, spelled_values
 from wholeturn.turn.insight.confidence import confidences, with_containers
 from wholeturn.turn.insight.tracing import Tracer
-from wholeturn.turn.steering import Steer
 from wholeturn.turn.transcript import Transcript
 
 _GAP = re.compile(r"[\s,:]*")
@@ -20,11 +18,13 @@ _MAX_OVERRULED = 256
 
 
 class Observer:
-    def __init__(self, plan: Plan, transcript: Transcript) -> None:
-        self._plan = plan
+    """Collects the overruled values, the confidence and the trace of one turn."""
+
+    def __init__(self, transcript: Transcript) -> None:
+        plan = self._plan = transcript.plan
         self._transcript = transcript
         self._spellings = plan.model.vocabulary.token_bytes
-        self._tracer = Tracer(plan, transcript) if plan.request.extras.trace else None
+        self._tracer = Tracer(transcript) if plan.request.extras.trace else None
         # By position, the token that the model wanted there. None where the validator refused its choice.
         self._wanted: dict[int, int | None] = {}
         # What is known by pointer already, since the tokens that showed it have been written anew.
@@ -83,7 +83,7 @@ class Observer:
         return finished
 
     def _read(self, close: Close | None, calls: int) -> list[Spelled]:
-        values = list(spelled_values(self._plan, self._transcript, close, calls))
+        values = list(spelled_values(self._transcript, close, calls))
         for value in values:
             # Only a finished member has a place, and the one in hand may have been overruled too.
             ending = (

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from wholeturn.core.insight import Origin, OtherToken, Trace, TracedSteer, TracedToken
 from wholeturn.core.job import TokenScore
-from wholeturn.planning.plan import Plan
-from wholeturn.turn.steering import said_before
-from wholeturn.turn.transcript import Transcript
+from wholeturn.turn.transcript import Transcript, said_before
 
 _ALTERNATIVES = 5
 
 
 class Tracer:
-    def __init__(self, plan: Plan, transcript: Transcript) -> None:
-        self._plan = plan
+    """Builds a turn's `Trace` as the turn goes on."""
+
+    def __init__(self, transcript: Transcript) -> None:
+        plan = self._plan = transcript.plan
         self._transcript = transcript
         self._spellings = plan.model.vocabulary.token_bytes
         self._guide = transcript.guide.fork()  # it trails behind, to tell which tokens were a choice

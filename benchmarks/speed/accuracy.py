@@ -14,7 +14,6 @@ from benchmarks.speed.workloads import RECORD_FIELDS, RECORD_FORMAT, extraction
 
 WAYS = {
     "default": {"response_format": RECORD_FORMAT},
-    "fixed": {"response_format": RECORD_FORMAT, "json_layout": "fixed"},
     "unconstrained": {},
 }
 

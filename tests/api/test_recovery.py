@@ -108,7 +108,7 @@ async def test_cached_tokens_and_overruled_values_are_told(path, stream):
 @pytest.mark.parametrize("path", WRITING)
 @pytest.mark.parametrize("stream", [False, True])
 async def test_policy_and_extras_are_fields_of_every_api(path, stream):
-    policy = {"json_layout": "fixed", "show_schema": False, "loop_tokens": 0, "stream_arguments": False}
+    policy = {"json_layout": "any_order", "show_schema": False, "loop_tokens": 0, "stream_arguments": False}
     async with served(calling("write", text="Hi")) as http:
         body = WRITING[path] | policy | {"stream": stream}
         plain, told = (

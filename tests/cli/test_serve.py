@@ -179,6 +179,11 @@ def test_an_upstream_may_be_written_as_clients_write_it(url):
     assert read(f"M --upstream {url} --upstream-api-key k")[0].engine == Upstream("http://localhost:1", "k")
 
 
+def test_a_config_file_with_the_fixed_layout_still_opens(tmp_path):
+    (file := tmp_path / "serve.yaml").write_text("model: M\njson_layout: fixed\n")
+    assert read(f"--config {file}")[0].policy.json_layout == "natural"
+
+
 def test_a_config_file_serves_both_sides_and_the_command_line_outranks_it(tmp_path):
     (file := tmp_path / "serve.yaml").write_text(
         "model: M\napi_key: 12345\nport: 9\ntensor-parallel-size: 4\nenable-prefix-caching: false\n"

@@ -273,7 +273,7 @@ def test_a_tools_arguments_are_always_an_object():
 
 
 def test_fixed_whitespace_is_one_space_or_the_callers_pattern():
-    fixed = byte_matcher(checker_for({"type": "array"}, "fixed").grammar)
+    fixed = byte_matcher(checker_for({"type": "array"}, whitespace_pattern=" ").grammar)
     assert allows(fixed, "[1, 2]") and not allows(fixed, "[1,2]") and not allows(fixed, "[ 1]")
     own = byte_matcher(checker_for({"type": "array"}, whitespace_pattern=r"\s{0,2}").grammar)
     assert allows(own, "[1,2,\n 3]") and not allows(own, "[1,   2]") and not allows(own, "[1,\xa02]")

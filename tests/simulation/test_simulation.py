@@ -47,7 +47,7 @@ def gate_the_grammar_on_reasoning(monkeypatch):
 
 def ignore_a_refused_token(monkeypatch):
     """Llama: the grammar says no, and nothing follows from it."""
-    monkeypatch.setattr(Turn, "_resume_after", lambda turn, fault, ban=None: None)
+    monkeypatch.setattr(Turn, "_after_fault", lambda turn, fault, ban=None: None)
 
 
 def let_a_grammar_raise_in_the_shared_loop(monkeypatch):

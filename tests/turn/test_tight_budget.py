@@ -9,12 +9,14 @@ from pydantic import BaseModel, EmailStr, HttpUrl
 
 from tests.support.meaning import meaning
 from tests.support.models import smollm2
-from tests.support.scripted import Script, tokens_of
+from tests.support.scripted import Script, play, tokens_of
 from tests.support.turns import drive, plan_for, say, tool
 from wholeturn.core.events import Closure, TextDelta
 
 STRING = {"type": "string"}
-STORY = "The court heard " + " ".join(f"suffix {word} and then" for word in "abcdefghijklmnopqrst") + " rose."
+STORY = (
+    "The court heard " + " ".join(f"witness {word} and then" for word in "abcdefghijklmnopqrst") + " rose."
+)
 RULING = tool(
     "t", summary=STRING, verdict={"enum": ["guilty", "not guilty"]}, score={"type": "integer"}
 ).parameters
@@ -82,6 +84,41 @@ def test_an_answer_that_fits_without_its_indentation_is_whole(model, indent, str
     budget = len(tokens_of(model, json.dumps(meant)))
     got, outcome = answer(model, {"type": "object"}, meant, budget, streamed, indent=indent)
     assert (got, outcome.end.reason, outcome.end.closure) == (meant, "stop", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "budgets"),
+    [
+        ('{ "a": [ 1, 2, 3, 4 ], "b": "the glacier moved slowly" }', range(16, 32)),
+        (json.dumps({"rows": [{"id": n} for n in range(110)]}, indent=2), [600, 800, 1024]),
+    ],
+    ids=["spaced", "indented"],
+)
+def test_a_stream_loses_no_more_than_a_whole_response(model, text, budgets):
+    meant = json.loads(text)
+    tight = meaning(model, meant)
+
+    def source(job):
+        return tight(job) if job.generated else play(Script(text), model, job)
+
+    for budget in budgets:
+        plans = (plan_for(model, {"type": "object"}, max_tokens=budget, streamed=s) for s in (True, False))
+        stream, whole = (drive(plan, source) for plan in plans)
+        assert (json.loads(stream.text), stream.end) == (json.loads(whole.text), whole.end), budget
+        if budget > len(tokens_of(model, json.dumps(meant))):
+            assert (json.loads(stream.text), stream.end.closure) == (meant, None), budget
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_union_of_nested_objects_is_costed_by_the_branch_of_its_filler(model, order):
+    branches = [
+        tool("t", file=tool("t", path=STRING).parameters).parameters,
+        tool("t", web=tool("t", url=STRING).parameters).parameters,
+    ]
+    schema = tool("t", note=STRING, link={"anyOf": branches[::order]}).parameters
+    meant = {"note": STORY, "link": {"file": {"path": "a"}}}
+    assert answer(model, schema, meant, 400)[0] == meant
+    assert answer(model, schema, meant, 60)[0]["link"] == meant["link"]
 
 
 def test_indented_json_streams_when_the_budget_is_ample(model):

@@ -98,12 +98,6 @@ class TestKeyOrder:
     def test_any_order_frees_them(self, model, make):
         assert arrives(model, make(why=STRING, answer=INTEGER), self.SWAPPED, policy=Policy("any_order"))
 
-    def test_fixed_has_one_order_and_one_spacing(self, model):
-        schema, fixed = closed([], a=INTEGER, b=INTEGER), Policy("fixed")
-        assert arrives(model, schema, '{"a": 1, "b": 2}', policy=fixed)
-        for text in ('{"b": 2, "a": 1}', '{"a":1}', '{\n"a": 1}'):
-            assert not arrives(model, schema, text, policy=fixed)
-
     def test_a_model_that_makes_up_keys_is_handed_the_required_ones(self, model):
         script = Script(
             '{"full_name": "Ada", "years": 36}', then=Script(' "Ada", "years": 36}', then=Script(" 36}"))

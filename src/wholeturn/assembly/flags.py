@@ -168,6 +168,8 @@ def _over_config(options: Options) -> Options:
     if not isinstance(content, dict) or "config" in (filed := _named(content)):
         raise SetupError(f"--config {file} must map flags to values, and cannot name another file")
     refuse_blank_guards({key: value for key, value in content.items() if _name(str(key)) not in options})
+    if filed.get("json-layout") == "fixed":  # version 1 of the file could name this layout
+        filed["json-layout"] = "natural"
     return {name: value for name, value in filed.items() if name not in options} | options
 
 

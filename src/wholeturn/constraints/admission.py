@@ -40,10 +40,9 @@ def admit_tool(
     param: str,
     limits: Limits,
     whitespace_pattern: str | None = None,
-    layout: JsonLayout = "natural",
 ) -> JsonChecker:
     """The same for a tool's arguments, which are always an object."""
-    style = _style("fixed" if layout == "fixed" else "any_order", whitespace_pattern)
+    style = _style("any_order", whitespace_pattern)
     with _refusing(f"The parameters of the tool {tool.name!r}", param):
         schema = plain_copy(
             _NO_ARGUMENTS if tool.parameters is None else tool.parameters, limits.max_schema_bytes
@@ -114,9 +113,7 @@ def _text(source: Any, limits: Limits) -> str:
 
 def _style(layout: JsonLayout, whitespace_pattern: str | None) -> Style:
     blank = None if whitespace_pattern is None else _blank(whitespace_pattern)
-    if layout == "fixed":
-        return Style("listed", " " if blank is None else blank)
-    return Style("required" if layout == "natural" else "any", blank, tracked=True)
+    return Style(layout == "natural", blank, tracked=True)
 
 
 def _blank(pattern: str) -> str:

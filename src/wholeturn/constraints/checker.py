@@ -23,6 +23,8 @@ class Suffix:
 
 @dataclass(frozen=True, slots=True)
 class Violation:
+    """A place where a text breaks its constraint, whatever follows."""
+
     offset: int  # in characters: where the model should choose again
     reason: str
     number: NumberFault | None = None

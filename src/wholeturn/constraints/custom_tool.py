@@ -8,14 +8,14 @@ from typing import Any
 from wholeturn.constraints.checker import Checker, Violation
 from wholeturn.constraints.json_checker import JsonChecker
 from wholeturn.constraints.lark_outline import Outline, outline
+from wholeturn.core.json_text import STRING_CHARACTER
 from wholeturn.core.request import TEXT_INPUT, Constraint
 from wholeturn.regex import writer
 from wholeturn.regex.parser import parse
 from wholeturn.schema.compile.grammar import Style
 from wholeturn.schema.read.document import SchemaError
 
-_CHARACTER = r'[^"\\]|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....'
-_INPUT = re.compile(rf'[^"]*"[^"]*"[^"]*"(?P<text>(?:{_CHARACTER})*+)(?P<closed>")?')
+_INPUT = re.compile(rf'[^"]*"[^"]*"[^"]*"(?P<text>(?:{STRING_CHARACTER})*+)(?P<closed>")?')
 
 
 class _JudgedInput(JsonChecker):
@@ -33,7 +33,9 @@ class _JudgedInput(JsonChecker):
         if found := _INPUT.match(prefix):
             text = json.loads(f'"{found["text"]}"', strict=False)
             if fault := self._text_checker.violation(text, final=bool(found["closed"])):
-                before = re.compile(f"(?:{_CHARACTER}){{{fault.offset}}}+").match(prefix, found.start("text"))
+                before = re.compile(f"(?:{STRING_CHARACTER}){{{fault.offset}}}+").match(
+                    prefix, found.start("text")
+                )
                 return Violation(before.end() if before else found.end("text"), fault.reason)
         return super().violation(prefix, final=final)
 

@@ -46,6 +46,8 @@ class GrammarError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Translation:
+    """A caller's grammar as Lark, and as a regex too if it is regular."""
+
     lark: str
     phrases: list[Phrase]
     regex: Regex | None

@@ -21,6 +21,8 @@ _LOCK = threading.Lock()  # a matcher cannot be used, or even copied, by two thr
 
 
 class GrammarChecker:
+    """A context-free grammar as a constraint."""
+
     exact = True
 
     def __init__(self, lark: str, phrases: Sequence[Phrase] = ()) -> None:

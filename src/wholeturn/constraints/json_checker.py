@@ -134,12 +134,12 @@ class JsonChecker:
     def track(self, *, steered: bool = False, insist: bool = False) -> Tracker:
         """`steered`: someone acts on its mends. `insist`: required keys come before any unlisted one."""
         steered = steered and self.style.tracked
-        return Tracker(self._index, self._root, steered, steered and self.style.order == "required", insist)
+        return Tracker(self._index, self._root, steered, steered and self.style.ordered, insist)
 
     def tracked(self, prefix: str) -> Tracker:
         """One look at a prefix."""
-        tracker = Tracker(self._index, self._root, skim=True)
-        tracker.feed(prefix)
+        tracker = Tracker(self._index, self._root)
+        tracker.skim(prefix)
         return tracker
 
     def listed_values(self, place: str) -> list[Any]:

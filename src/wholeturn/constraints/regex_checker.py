@@ -143,6 +143,8 @@ def regex_checker(source: str) -> RegexChecker:
 
 
 class ChoiceChecker:
+    """A list of strings as a constraint."""
+
     exact = True
 
     def __init__(self, choices: Sequence[str]) -> None:

@@ -13,6 +13,8 @@ ROOT = "root"
 
 @dataclass(frozen=True, slots=True)
 class Use:
+    """A reference to a rule."""
+
     name: str
     line: int = field(default=0, compare=False)
 

@@ -43,6 +43,8 @@ class Phrase(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Phrasebook:
+    """The texts that a search for a grammar's ending tries, by what they tend to do."""
+
     closers: tuple[bytes, ...]
     openers: tuple[bytes, ...]
     others: tuple[bytes, ...]  # openers among them, last

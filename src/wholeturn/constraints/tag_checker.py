@@ -41,6 +41,8 @@ class _Reading:
 
 
 class TagChecker:
+    """A structural tag as a constraint."""
+
     def __init__(self, edges: Edges) -> None:
         states = {START, *(target for outgoing in edges for label, target in outgoing if label != "")}
         closures = {state: _closure(edges, state) for state in sorted(states)}

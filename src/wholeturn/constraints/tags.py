@@ -23,6 +23,8 @@ _ON_TOKENS = ("token", "exclude_token", "any_tokens", "token_triggered_tags", "t
 
 @dataclass(frozen=True, slots=True)
 class FreeText:
+    """A stretch of any text in a structural tag."""
+
     excludes: tuple[str, ...] = ()
     most: int | None = None
 

@@ -5,16 +5,14 @@ from typing import Literal
 
 from wholeturn.core.fields import described
 
-JsonLayout = Literal["natural", "any_order", "fixed"]
+JsonLayout = Literal["natural", "any_order"]
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
     """How a turn is constrained. Each field is a flag for the server's default, and a request field."""
 
-    json_layout: JsonLayout = described(
-        "natural", "natural (required keys keep their order), any_order, or fixed (one order and spacing)"
-    )
+    json_layout: JsonLayout = described("natural", "natural (required keys keep their order) or any_order")
     show_schema: bool = described(True, "put the JSON Schema of the answer into the prompt")
     loop_tokens: int = described(
         8192, "tokens of exact repetition that count as a loop; 0 turns the check off"

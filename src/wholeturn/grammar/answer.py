@@ -9,6 +9,8 @@ from wholeturn.constraints.checker import Checker
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """The content and the calls that a turn may hold."""
+
     content: Checker | None = None  # None: free text
     tools: Mapping[str, JsonChecker] = field(default_factory=dict)  # the ones that may be called
     must_call: bool = False

@@ -11,9 +11,10 @@ from functools import cached_property
 from typing import Any
 
 from wholeturn.constraints import JsonChecker
+from wholeturn.core.json_text import quote
 from wholeturn.formats.encodings import ElementEncoding, Encoding, JsonEncoding
 from wholeturn.formats.encodings.envelope import envelope_keys
-from wholeturn.formats.encodings.json import PYTHON_WORDS, quote
+from wholeturn.formats.encodings.json import PYTHON_WORDS
 from wholeturn.formats.encodings.literal import BARE_KEY, LiteralEncoding
 from wholeturn.formats.encodings.tagged import KeyMarkup, TaggedEncoding
 from wholeturn.formats.pieces import BLANK, BLANK_PATTERN, SLOT_PATTERNS, Piece, is_token, slot

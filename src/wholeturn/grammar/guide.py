@@ -29,7 +29,7 @@ from wholeturn.core.vocabulary import Vocabulary
 
 Mask = NDArray[np.int32]  # one bit a token, lowest first. Those of a guide are shared, and read-only
 _CONTROL_PREFIX = b"\xff"  # how llguidance tells a control token from text
-_GUIDES_A_COMPILE = 1000
+_GUIDES_PER_COMPILE = 1000
 _MASKS_KEPT, _MASK_KEY_BYTES = 256, 48
 # For each mask llguidance tokenises all the text that is forced, and `a{300000}` forces a lot.
 _FORCED_CHARS = 2048
@@ -139,7 +139,7 @@ class Compiler:
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=PARSER_LIMITS)
         _check(matcher)
         with self._lock:
-            compiled = self._compiled[grammar] = _Compiled(matcher, _GUIDES_A_COMPILE - 1)
+            compiled = self._compiled[grammar] = _Compiled(matcher, _GUIDES_PER_COMPILE - 1)
         return compiled
 
 

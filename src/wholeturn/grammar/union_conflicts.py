@@ -14,6 +14,8 @@ _MOST_ALTERNATIVES = 32  # each is compared with every other
 
 @dataclass(frozen=True, slots=True)
 class Rivalry:
+    """The strings that a key must also admit, until one of some keys has come."""
+
     strings: ValueSchema
     settled_by: list[str]  # keys
 

@@ -31,6 +31,8 @@ class Part:
 
 @dataclass(slots=True)
 class CheckReport:
+    """What `wholeturn check` says of a request."""
+
     servable: bool = False
     error: str | None = None
     tokens: int | None = None

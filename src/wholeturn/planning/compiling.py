@@ -1,6 +1,6 @@
 """What a request's tools and constraint come to: a grammar, judges, and the shortest valid answer.
 
-Drawing one up runs llguidance and validators on the caller's input, so it belongs in a worker
+Compiling them runs llguidance and validators on the caller's input, so it belongs in a worker
 that can be killed. It does not depend on the prompt, so it is made once and cached.
 """
 
@@ -25,6 +25,8 @@ _TRIAL_MASKS = 4  # llguidance builds its lexer lazily, and some grammars fail o
 
 @dataclass(frozen=True, slots=True)
 class Shortest:
+    """The shortest valid answer."""
+
     tool: str | None  # None: the answer is content
     suffix: Suffix
     tokens: tuple[int, ...]  # with its markup
@@ -32,6 +34,8 @@ class Shortest:
 
 @dataclass(frozen=True, slots=True)
 class CompiledConstraint:
+    """A request's tools and constraint, ready for any number of turns."""
+
     answer: Answer
     grammar: TurnGrammar | None = None  # None: free text, which needs no masks
     shortest: Shortest | None = None  # None: nothing is owed, or no valid answer was found
@@ -71,7 +75,7 @@ def compile_constraint(
 
 
 def _compile(layout: Layout, answer: Answer, model: Model, compiler: Compiler) -> tuple[TurnGrammar, Guide]:
-    """llguidance (1.7 to 1.9) has room for 65,535 symbols: hundreds of tools. Later ones give up theirs."""
+    """llguidance (1.7 to 1.9) holds 65,535 symbols. The tools past that are left to the validator."""
     names, kept = list(answer.tools), len(answer.tools)
     while True:
         grammar = build_grammar(layout, answer, loose=frozenset(names[kept:]))

@@ -41,15 +41,14 @@ def admit_offered(tool: Tool, param: str, spec: ConstraintSpec, limits: Limits) 
     """All the costly work for one tool. Its name shows only in a refusal."""
     spacing = spec.constraint.whitespace_pattern if spec.constraint else None
     if tool.grammar:
-        style = Style("listed", " ") if spec.json_layout == "fixed" else Style("any", None, tracked=False)
-        return input_checker(tool.grammar, admit(tool.grammar, limits), limits.max_schema_depth, style)
+        return input_checker(tool.grammar, admit(tool.grammar, limits), limits.max_schema_depth, Style())
     try:
-        return admit_tool(tool, param, limits, spacing, spec.json_layout)
+        return admit_tool(tool, param, limits, spacing)
     except RequestError:
         schema, dangling = without_dangling(tool.parameters)  # as when a client strips `$defs`
         if not dangling:
             raise
-    return admit_tool(replace(tool, parameters=schema), param, limits, spacing, spec.json_layout)
+    return admit_tool(replace(tool, parameters=schema), param, limits, spacing)
 
 
 def admit_tools(

@@ -13,6 +13,8 @@ Ranges = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Chars:
+    """One character out of a set."""
+
     ranges: Ranges  # sorted, disjoint, inclusive, and free of surrogates
 
     def __contains__(self, char: str) -> bool:
@@ -23,16 +25,22 @@ class Chars:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Concat:
+    """Each item in turn."""
+
     items: tuple[Regex, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Either:
+    """Any one of the items."""
+
     items: tuple[Regex, ...]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Repeat:
+    """An item, between `least` and `most` times."""
+
     item: Regex
     least: int
     most: int | None
@@ -40,11 +48,15 @@ class Repeat:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Anchor:
+    """A condition on the position, which matches no text."""
+
     kind: Literal["start", "end", "line start", "line end", "boundary", "no boundary"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Ahead:
+    """A look-ahead: the item must follow, or must not."""
+
     item: Regex
     wanted: bool
 

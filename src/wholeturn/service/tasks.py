@@ -164,7 +164,7 @@ def digest(value: object) -> bytes:
 def tool_key(tool: Tool, spec: ConstraintSpec) -> bytes:
     """All that a tool's checker depends on."""
     spacing = spec.constraint.whitespace_pattern if spec.constraint else None
-    return digest((tool.parameters, tool.grammar, spec.json_layout, spacing))
+    return digest((tool.parameters, tool.grammar, spacing))
 
 
 def time_limit_s(tools: int, limits: Limits) -> float:

@@ -20,6 +20,7 @@ from wholeturn.planning.plan import Plan
 from wholeturn.turn.actions import Checkpoint, Steer
 
 _REASONING = Phase.REASONING
+_REPARSE_TOKENS = 128
 
 
 class Mark(NamedTuple):
@@ -54,7 +55,11 @@ class Transcript:
         self._control = vocabulary.control_ids
         self._symbols = markers.symbols
         self._hidden = vocabulary.special if plan.request.skip_special_tokens else frozenset()
-        self._parse_again()
+        self._texts: list[str] = []  # what each token gave the parser
+        # Bytes that form no character are dropped: a replacement character helps no reader.
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+        self.parser = self._new_parser()
+        self.marks = [self._mark(0, True)]
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -157,19 +162,21 @@ class Transcript:
     # Parsing
 
     def _truncate(self, count: int) -> None:
-        if count < len(self):
-            self.guide.rollback(len(self) - count)
-            del self.scores[count:]
-            self._parse_again()
-
-    def _parse_again(self) -> None:
-        plan = self.plan
-        self.parser = Parser(plan.layout, plan.compiled.answer, plan.prompt.start)
-        # Bytes that form no character are dropped: a replacement character helps no reader.
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
-        self.marks = [self._mark(0, True)]
-        for token in self.tokens:
+        """A parser cannot go back, so a new one reads the kept text, in large pieces."""
+        if count == len(self):
+            return
+        self.guide.rollback(len(self) - count)
+        whole = next(at for at in range(count, -1, -1) if self.marks[at].whole_character)
+        del self.scores[count:], self.marks[whole + 1 :], self._texts[whole:]
+        self._decoder.reset()
+        self.parser = self._new_parser()
+        for at in range(0, whole, _REPARSE_TOKENS):
+            self.parser.feed("".join(self._texts[at : at + _REPARSE_TOKENS]))
+        for token in self.tokens[whole:]:
             self._parse(token)
+
+    def _new_parser(self) -> Parser:
+        return Parser(self.plan.layout, self.plan.compiled.answer, self.plan.prompt.start)
 
     def _parse(self, token: int) -> None:
         parser, last, spelling, whole = self.parser, self.marks[-1], self._token_bytes[token], True
@@ -181,6 +188,7 @@ class Transcript:
         else:
             text = self._decoder.decode(spelling)
             whole = not self._decoder.getstate()[0]
+        self._texts.append(text)
         if text:
             parser.feed(text)
         self.marks.append(

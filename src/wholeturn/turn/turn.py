@@ -79,12 +79,11 @@ class Turn:
 
     def next_job(self) -> Job:
         plan, transcript = self._plan, self._transcript
-        job_id = f"{self._nonce}-{self._jobs}"
         self._jobs += 1
         self.listening = True
         banned = tuple(sorted(transcript.bans_at(len(self))))
         return Job(
-            job_id,
+            f"{self._nonce}-{len(transcript.steers)}",
             plan.prompt.tokens,
             tuple(transcript.tokens),
             # One token past the budget shows whether the model was done: the end token needs no room.
@@ -120,6 +119,10 @@ class Turn:
         """The job failed, and the engine is alive."""
         self._act(self._after_fault(fault))
         return self._outbox.take()
+
+    def moved(self, detail: str) -> None:
+        """The turn goes on after losing its engine. Only the trace shows that."""
+        self._observer.note("engine", detail)
 
     def expire(self, cause: Cause = "deadline") -> list[Event]:
         """The engine will write no more, as when a deadline has passed: end as at any other limit."""

@@ -31,12 +31,13 @@ class ValueTracker:
         self._transcript = transcript
         self._budget_tokens = transcript.plan.budget_tokens
         self._tracker: Tracker | None = None
-        self._calls = self._start = 0
+        self._calls = self._start = self._read_before = 0
         self._insist = False  # the model has made up a key, so required keys come first from now on
         self._next_reading = 0
 
     def forget(self) -> None:
         """Read from the start again, because tokens were taken back."""
+        self._read_before = self._tracker.length if self._tracker else 0
         self._tracker, self._next_reading = None, 0
 
     def violation(self, *, final: bool = False) -> Violation | None:
@@ -93,12 +94,13 @@ class ValueTracker:
     def _catch_up(self) -> Tracker | None:
         transcript = self._transcript
         if len(transcript.parser.calls) != self._calls:
-            self._calls, self._tracker = len(transcript.parser.calls), None
+            self._calls, self._tracker, self._read_before = len(transcript.parser.calls), None, 0
         if self._tracker is None:
             self._start = transcript.value_start()
             if (checker := transcript.json_checker) is None:
                 return None
             self._tracker = checker.track(steered=transcript.is_verbatim, insist=self._insist)
+            self._tracker.skim(transcript.value_part.slice(0, self._read_before))
         self._tracker.feed(transcript.value_part.slice(self._tracker.length))
         return self._tracker
 

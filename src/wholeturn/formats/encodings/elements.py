@@ -5,9 +5,9 @@ Where lists have an element for their items, lists and objects nest as elements 
 
 from functools import partial
 
+from wholeturn.core.json_text import lex
 from wholeturn.formats.cursor import Cursor, Reading, Sink
 from wholeturn.formats.description import ElementArguments
-from wholeturn.formats.encodings.json import lex
 from wholeturn.formats.encodings.members import Members
 from wholeturn.formats.encodings.untyped import UntypedText
 from wholeturn.formats.pieces import BLANK, Markers, Piece, literal, slot

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable
 from contextlib import suppress
 
+from wholeturn.core.json_text import quote
 from wholeturn.formats.cursor import Sink
-from wholeturn.formats.encodings.json import quote
 from wholeturn.formats.pieces import Markers
 from wholeturn.formats.value_schema import ValueSchema
 

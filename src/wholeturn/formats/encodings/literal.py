@@ -6,9 +6,10 @@ Python's own parser would not do: `from` and `max-age` are valid keys here.
 import json
 import re
 
+from wholeturn.core.json_text import JsonToken, escape, lex, quote
 from wholeturn.formats.cursor import END, Cursor, Reading, Sink
 from wholeturn.formats.description import LiteralArguments
-from wholeturn.formats.encodings.json import PYTHON_WORDS, JsonToken, escape, lex, quote
+from wholeturn.formats.encodings.json import PYTHON_WORDS
 from wholeturn.formats.encodings.raw import RawText
 from wholeturn.formats.pieces import BLANK, NEVER, Markers, Piece, literal
 from wholeturn.formats.value_schema import ValueSchema

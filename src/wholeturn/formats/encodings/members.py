@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from wholeturn.core.json_text import quote
 from wholeturn.formats.cursor import Reading, Sink
-from wholeturn.formats.encodings.json import quote
 from wholeturn.formats.encodings.untyped import UntypedText
 from wholeturn.formats.value_schema import ValueSchema
 

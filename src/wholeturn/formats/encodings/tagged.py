@@ -10,10 +10,11 @@ from functools import cache, partial, reduce
 from operator import or_
 from typing import Literal
 
+from wholeturn.core.json_text import lex
 from wholeturn.formats.cursor import Cursor, Reading, Sink
 from wholeturn.formats.description import LiteralArguments, TaggedArguments
 from wholeturn.formats.encodings.envelope import Unwrapper, envelope_keys
-from wholeturn.formats.encodings.json import PYTHON_WORDS, lex
+from wholeturn.formats.encodings.json import PYTHON_WORDS
 from wholeturn.formats.encodings.literal import LiteralEncoding
 from wholeturn.formats.encodings.members import Members
 from wholeturn.formats.encodings.raw import RawText

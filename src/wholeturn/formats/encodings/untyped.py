@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from wholeturn.core.json_text import escape, quote
 from wholeturn.formats.cursor import Reading, Sink
-from wholeturn.formats.encodings.json import PYTHON_WORDS, escape, quote
+from wholeturn.formats.encodings.json import PYTHON_WORDS
 from wholeturn.formats.encodings.literal import LiteralEncoding
 from wholeturn.formats.pieces import Markers, literal
 from wholeturn.formats.value_schema import ValueSchema

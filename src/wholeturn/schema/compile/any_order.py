@@ -17,7 +17,6 @@ class Once:
     rule: str
     required: bool = False
     after: int | None = None  # a member that must have come
-    before_later: bool = False  # it may not follow any member that is listed after it
     early: str = ""  # another rule for it, which holds until one of `early_until` has come
     early_until: Sequence[int] = ()
 
@@ -28,7 +27,6 @@ def any_order(
     comma: str,
     other: str = "",
     *,
-    other_last: bool = False,
     least: int = 0,
     most: int | None = None,
 ) -> list[str]:
@@ -45,7 +43,7 @@ def any_order(
     required = _spans([bit for bit, member in enumerate(members) if member.required])
     enough = [f"is_ones({span})" for span in required] + [f"bit_count_ge(_, {least})"] * (least > 1)
     room = _room(members, most)
-    whens = [_when(bit, member, len(members), room) for bit, member in enumerate(members)]
+    whens = [_when(bit, member, room) for bit, member in enumerate(members)]
     moves = []
     for bit, (member, when) in enumerate(zip(members, whens, strict=True)):
         moves.append(f"{member.rule} {name}_rest::set_bit({bit}) %if {when}")
@@ -54,26 +52,20 @@ def any_order(
             moves.append(f"{member.early} {name}_rest::set_bit({bit}) %if {_joined('and', [when, *clear])}")
     # `other` loops to the left, so that the parser's work does not grow with each one written.
     others = f"{name}_others" if other else ""
-    between, last = ("", others) if other_last else (others, "")
     # No comma unless something can follow it.
-    simple = most is None and not any(member.before_later for member in members)
-    more = f"not(is_ones([0:{len(members)}]))" if simple else _joined("or", whens)
-    starts = [f"{name}_next::0x0"]
-    if other and not other_last:
-        starts.append(f"{name}_other {name}_rest::0x0")
-    elif other and not required:
-        starts.append(f"{name}_other {others}")
-    stop = f"{between} {last}".strip() or '""'
+    more = f"not(is_ones([0:{len(members)}]))" if most is None else _joined("or", whens)
+    starts = [f"{name}_next::0x0", *([f"{name}_other {name}_rest::0x0"] if other else [])]
+    stop = others or '""'
     return [
         *lines,
         f"{name}_next::_: {' | '.join(moves)}",
-        f"{name}_rest::_: {stop} %if {_joined('and', enough)} | {between} {comma} {name}_next::_ %if {more}",
+        f"{name}_rest::_: {stop} %if {_joined('and', enough)} | {others} {comma} {name}_next::_ %if {more}",
         f"{name}: {' | '.join(starts)}",
     ]
 
 
-def _when(bit: int, member: Once, count: int, room: str) -> str:
-    conditions = [f"is_zeros([{bit}:{count}])" if member.before_later else f"bit_clear({bit})"]
+def _when(bit: int, member: Once, room: str) -> str:
+    conditions = [f"bit_clear({bit})"]
     conditions += [f"bit_set({member.after})"] if member.after is not None else []
     return _joined("and", conditions + ([room] if room and not member.required else []))
 

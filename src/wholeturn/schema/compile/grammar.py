@@ -9,7 +9,7 @@ which are the same lexemes in every branch of a union.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from wholeturn.regex import writer
 from wholeturn.schema.compile.any_order import MAX_BITS, Once, any_order
@@ -31,7 +31,7 @@ _ANY_VALUE = {
 class Style:
     """Which spellings a grammar admits. The default is all of them."""
 
-    order: Literal["any", "required", "listed"] = "any"  # which keys keep the schema's order
+    ordered: bool = False  # required keys keep the schema's order
     separator_blank: str | None = None  # a regex for what follows commas and colons, and then nothing else
     # A `Tracker` follows the value, and steers a model that leaves out a required key or writes one early.
     # Where unlisted keys are allowed, a mask cannot: it would only turn the key into an unlisted one.
@@ -40,6 +40,8 @@ class Style:
 
 @dataclass(frozen=True, slots=True)
 class JsonGrammar:
+    """A Lark grammar for one schema."""
+
     lark: str
     loose: bool  # it admits something that the normal form does not
 
@@ -56,7 +58,6 @@ class _Rules:
     def __init__(self, style: Style) -> None:
         self.style = style
         self.loose = False
-        self.every_escape = style.order != "listed"
         self.lines: list[str] = []
         self.names: dict[str, str] = {}
         self.written: dict[int, str] = {}  # small nodes are shared
@@ -97,7 +98,7 @@ class _Rules:
                 items = self.distinct_items(node) if DISTINCT in node else self.items(node)
                 return self.bracketed("[", items, "]", not node.get("minItems"))
             case "string":
-                return self.terminal([string_terminal(node, self.every_escape)])
+                return self.terminal([string_terminal(node, every_escape=True)])
             case "number" | "integer":
                 self.loose |= node != {"type": "number"}
                 return self.terminal([f"/{number_regex(node)}/"])
@@ -112,7 +113,7 @@ class _Rules:
 
         def spellings(value: Any) -> str:
             if isinstance(value, str):
-                return literal_terminal(value, self.every_escape and few)
+                return literal_terminal(value, few)
             if value is None or isinstance(value, bool):
                 return lark_string({None: "null", True: "true", False: "false"}[value])
             return f"/{listed_number_regex(value)}/"
@@ -173,23 +174,21 @@ class _Rules:
         least, most = node.get("minProperties", 0), node.get("maxProperties")
         if not properties:
             return other and self.repeated(other, least, most)
-        in_order = {"any": [], "required": node.get(IN_ORDER, []), "listed": list(required)}[self.style.order]
+        in_order = node.get(IN_ORDER, []) if self.style.ordered else []
         if self.is_steered(node):
             self.loose |= bool(required)
             required, in_order = {}, []
         elif len(properties) > MAX_BITS or (len(in_order) == len(properties) and not other):
             return self.many_members(node, properties, other, in_order)
-        # Under `maxProperties` the required keys must have the lowest bits, so the others lose their places.
-        fixed = self.style.order == "listed" and most is None
-        keys = list(properties) if fixed else [*required, *(key for key in properties if key not in required)]
-        members, previous = [], None
+        # Under `maxProperties` the required keys must have the lowest bits.
+        keys = [*required, *(key for key in properties if key not in required)]
+        members: list[Once] = []
+        previous: int | None = None
         for bit, key in enumerate(keys):
-            ordered = fixed or key in in_order
-            members.append(
-                Once(self.pair([key], properties[key]), key in required, previous if ordered else None, fixed)
-            )
+            after = previous if key in in_order else None
+            members.append(Once(self.pair([key], properties[key]), key in required, after))
             previous = bit if key in in_order else previous
-        return self.machine(members, other, other_last=fixed, least=least, most=most)
+        return self.machine(members, other, least=least, most=most)
 
     def many_members(self, node: Node, properties: Node, other: str, in_order: list[str]) -> str:
         """Keys that have no bit of their own. Those with the same rule for their value are one lexeme,

@@ -18,12 +18,12 @@ from wholeturn.schema.read.shapes import (
     FREE,
     NOTHING,
     Arrays,
-    Extras,
     Goal,
     Numbers,
     Objects,
     Shape,
     Strings,
+    UnlistedKeys,
     Values,
     goal_of,
     plain,
@@ -251,32 +251,32 @@ def _objects(shape: Objects, algebra: Algebra, coarse: bool) -> Iterator[Case]:
     yield case
 
 
-def _with_names(shape: Objects, algebra: Algebra, case: Case) -> tuple[list[str], tuple[Extras, ...]]:
+def _with_names(shape: Objects, algebra: Algebra, case: Case) -> tuple[list[str], tuple[UnlistedKeys, ...]]:
     """`propertyNames` as one more rule for unlisted keys."""
     forbid = NOTHING[0]
     names = [each for each in algebra.shapes(shape.names) if each.kind == "string"]
     if not names:
-        return shape.keys, (Extras((), forbid),)
+        return shape.keys, (UnlistedKeys((), forbid),)
     if FREE["string"] in names:
         return shape.keys, shape.extras
     pattern = None
     if len(names) == 1 and not (names[0].pending or names[0].judged):
         if isinstance(only := names[0], Values):
-            return list(dict.fromkeys([*shape.keys, *only.values])), (Extras((), forbid),)
+            return list(dict.fromkeys([*shape.keys, *only.values])), (UnlistedKeys((), forbid),)
         assert isinstance(only, Strings)
         said = string_case(only)
         lengths = f"^[\\s\\S]{writer.counts(only.least, only.most)}$"
         pattern = said.keywords.get("pattern", lengths)
         if not said.relaxed and ("pattern" not in said.keywords or len(said.keywords) == 2):
-            return shape.keys, (*shape.extras, Extras(((pattern, 0),), forbid))
+            return shape.keys, (*shape.extras, UnlistedKeys(((pattern, 0),), forbid))
     case.relaxed.add("propertyNames")
     if pattern is None or any(rule.patterns for rule in shape.extras):
         return shape.keys, shape.extras
-    return shape.keys, (*shape.extras, Extras(((pattern, 0),), forbid))
+    return shape.keys, (*shape.extras, UnlistedKeys(((pattern, 0),), forbid))
 
 
 def _unlisted(
-    extras: tuple[Extras, ...],
+    extras: tuple[UnlistedKeys, ...],
     properties: Mapping[str, Goal],
     algebra: Algebra,
     case: Case,

@@ -28,6 +28,8 @@ class TooManyCases(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Normal:
+    """A schema in normal form."""
+
     schema: dict[str, Any]
     relaxed: dict[Goal, set[str]]  # where the schema is wider than the original, and for which keywords
 

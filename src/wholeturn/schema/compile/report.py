@@ -31,6 +31,8 @@ _ANNOTATIONS = {
 
 @dataclass(frozen=True, slots=True)
 class Enforcement:
+    """How one keyword of a schema is enforced."""
+
     place: str
     keyword: str
     by: Literal["grammar", "validator", "nothing"]

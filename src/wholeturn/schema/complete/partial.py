@@ -64,6 +64,8 @@ class Scalar:
 
 @dataclass(slots=True)
 class Container:
+    """An object or an array that is still open."""
+
     kind: str
     start: int
     members: list[Member] = field(default_factory=list)
@@ -116,20 +118,20 @@ def skip_blanks(text: str, at: int) -> int:
 
 
 class Reader:
-    """Each character is read once. `root` is the whole value, the open one, or None before it has begun.
+    """Each character is read once. `root` is the whole value, the open one, or None before it has begun."""
 
-    With `skim`, a container that is whole within one piece goes to the C scanner, and is never opened.
-    """
-
-    def __init__(self, *, skim: bool = False, offset: int = 0) -> None:
+    def __init__(self, offset: int = 0) -> None:
         self.root: Member | Open | None = None
         self.frames: list[Container] = []  # the open containers, outermost first
         self.length = offset
-        self._skim = skim
         self._string: Scalar | None = None  # an open key or value
         self._unread = ""  # a number, a word or an escape that may go on
 
-    def feed(self, more: str) -> None:
+    def skim(self, more: str) -> None:
+        """Like `feed`, but a container that is whole in this piece goes to the C scanner unopened."""
+        self.feed(more, skim=True)
+
+    def feed(self, more: str, *, skim: bool = False) -> None:
         """Raises Malformed."""
         text, base = self._unread + more, self.length - len(self._unread)
         self._unread = ""
@@ -150,7 +152,7 @@ class Reader:
                 self._separate(sign, base + at - 1)
             elif sign in "]}":
                 self._close(sign, base + at - 1)
-            elif self._skim and (whole := finished(text, at - 1)):
+            elif skim and (whole := finished(text, at - 1)):
                 self._expect_value(base + at - 1)
                 self._take(whole[0], base + at - 1, base + whole[1])
                 at = whole[1]
@@ -271,15 +273,15 @@ class Reader:
 
 def read(text: str) -> Member | Open | None:
     """The whole value, the value that is still open, or None before it has begun."""
-    reader = Reader(skim=True)
-    reader.feed(text)
+    reader = Reader()
+    reader.skim(text)
     return reader.root
 
 
 def reopen(text: str, whole: Member) -> Container:
     """The members of a finished object or array."""
-    reader = Reader(skim=True, offset=whole.start)
-    reader.feed(text[whole.start : whole.end - 1] + " ")
+    reader = Reader(whole.start)
+    reader.skim(text[whole.start : whole.end - 1] + " ")
     return reader.frames[0]
 
 

@@ -31,6 +31,8 @@ _T = TypeVar("_T")
 
 
 class Ending(NamedTuple):
+    """One way to finish a value."""
+
     value: Any  # the whole value, with what was already written
     text: str  # only what must be added
     filled: tuple[str, ...] = ()  # pointers from this value

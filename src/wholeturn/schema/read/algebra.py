@@ -19,11 +19,11 @@ from wholeturn.schema.read.shapes import (
     KINDS,
     NOTHING,
     Arrays,
-    Extras,
     Goal,
     Objects,
     Shape,
     Strings,
+    UnlistedKeys,
     Values,
     complement,
     contradiction,
@@ -43,6 +43,8 @@ _MAX_PAIRS = 256
 
 
 class Algebra:
+    """Works out the shapes of the values that meet a goal."""
+
     def __init__(self, graph: Graph, judge: Judge) -> None:
         self.graph = graph
         self.judge = judge
@@ -225,7 +227,7 @@ class Algebra:
             judged = doubtful("properties", "patternProperties", *takers)
             keys: dict[str, Goal] = {key: () for part, _ in nodes for key in part.get("properties", ())}
             patterns = {(key, TRUE): None for part, _ in nodes for key in part.get("patternProperties", ())}
-            extras = () if used(*takers) else (Extras(tuple(patterns), rest),)
+            extras = () if used(*takers) else (UnlistedKeys(tuple(patterns), rest),)
             shapes["object"] = Objects(properties=keys, extras=extras, judged=judged)
         if (rest := node.get("unevaluatedItems", TRUE)) != TRUE:
             judged = doubtful("prefixItems", "items", "unevaluatedItems") or used("contains")

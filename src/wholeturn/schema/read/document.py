@@ -37,6 +37,8 @@ class Site:
 
 
 class Document:
+    """A schema as the caller wrote it, with its identifiers and anchors indexed."""
+
     def __init__(self, schema: Any, max_depth: int) -> None:
         self._max_depth = max_depth
         self._sites: dict[int, Site] = {}

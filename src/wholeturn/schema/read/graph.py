@@ -50,6 +50,8 @@ _Scope = dict[str, Site]
 
 @dataclass(slots=True)
 class Graph:
+    """A whole schema, as numbered nodes."""
+
     nodes: list[Node] = field(default_factory=lambda: [{}])
     places: list[str] = field(default_factory=lambda: [""])
     root: int = TRUE

@@ -71,6 +71,8 @@ class Values(_Base):
 
 @dataclass(frozen=True, eq=False)
 class Numbers(_Base):
+    """The numbers within bounds that are multiples of `step`."""
+
     kind: ClassVar[str] = "number"
     low: Fraction | None = None
     high: Fraction | None = None
@@ -98,6 +100,8 @@ class Numbers(_Base):
 
 @dataclass(frozen=True, eq=False)
 class Strings(_Base):
+    """The strings that meet lengths, patterns and formats."""
+
     kind: ClassVar[str] = "string"
     least: int = 0
     most: int | None = None
@@ -118,6 +122,8 @@ class Strings(_Base):
 
 @dataclass(frozen=True, slots=True)
 class Contains:
+    """How many of an array's items must meet a term."""
+
     term: int
     least: int = 1
     most: int | None = None
@@ -125,6 +131,8 @@ class Contains:
 
 @dataclass(frozen=True, eq=False)
 class Arrays(_Base):
+    """The arrays that meet a count and a goal for each item."""
+
     kind: ClassVar[str] = "array"
     least: int = 0
     most: int | None = None
@@ -140,7 +148,7 @@ class Arrays(_Base):
 
 
 @dataclass(frozen=True, slots=True)
-class Extras:
+class UnlistedKeys:
     """One schema's rule for the keys that it does not list."""
 
     patterns: tuple[tuple[str, int], ...]
@@ -161,12 +169,14 @@ class SomeKey:
 
 @dataclass(frozen=True, eq=False)
 class Objects(_Base):
+    """The objects that have the required keys and meet a goal for each key."""
+
     kind: ClassVar[str] = "object"
     least: int = 0
     most: int | None = None
     properties: dict[str, Goal] = field(default_factory=dict)  # with all that applies to each key
     required: tuple[str, ...] = ()
-    extras: tuple[Extras, ...] = ()
+    extras: tuple[UnlistedKeys, ...] = ()
     names: Goal = ()
     some: tuple[SomeKey, ...] = ()  # advice for the finder; such a shape is judged
     unordered: bool = False  # it is a constant, or no one schema lists all the keys
@@ -242,7 +252,7 @@ def _read(kind: str, node: Node) -> Shape:
             key: goal_of(term, *(also for pattern, also in patterns_ if matches(pattern, key)))
             for key, term in get("properties", {}).items()
         }
-        extras = (Extras(patterns_, otherwise),) if patterns_ or otherwise != TRUE else ()
+        extras = (UnlistedKeys(patterns_, otherwise),) if patterns_ or otherwise != TRUE else ()
         counts = get("minProperties", 0), get("maxProperties")
         required, names = tuple(get("required", ())), goal_of(get("propertyNames", TRUE))
         return Objects(*counts, properties, required, extras, names, unordered=CONSTANT in node)

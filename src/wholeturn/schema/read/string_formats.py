@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class StringFormat:
+    """What is known about one value of the `format` keyword."""
+
     sample: str  # what we fill in
     regex: str | None = None  # matches whole values
     exact: bool = False  # if not, the regex is wider than the format and the validator decides

@@ -54,10 +54,8 @@ class Tracker(Reader):
         steered: bool = False,
         ordered: bool = False,
         insist: bool = False,
-        *,
-        skim: bool = False,
     ) -> None:
-        super().__init__(skim=skim)
+        super().__init__()
         self._suspect = False
         self.missing_key: MissingKey | None = None
         self._index = index
@@ -70,12 +68,12 @@ class Tracker(Reader):
             None  # an open one, which owes the same as it grows
         )
 
-    def feed(self, more: str) -> None:
+    def feed(self, more: str, *, skim: bool = False) -> None:
         if self._malformed:
             self.length += len(more)
             return
         try:
-            super().feed(more)
+            super().feed(more, skim=skim)
         except Malformed:
             self._suspect = self._malformed = True
             for frame, level in zip(self.frames[-1:], self._levels[-1:], strict=True):

@@ -38,6 +38,8 @@ class NumberFault:
 
 
 class Fault(NamedTuple):
+    """Where a text left the schema, and why."""
+
     offset: int  # at which to choose again
     reason: str
     number: NumberFault | None = None

@@ -16,7 +16,7 @@ from wholeturn.regex.automaton import Automaton
 from wholeturn.regex.parser import parse
 from wholeturn.schema.read.graph import DOT_ALL
 
-_LEAST_BACKTRACKS, _BACKTRACKS_A_CHAR = 1 << 17, 16
+_LEAST_BACKTRACKS, _BACKTRACKS_PER_CHAR = 1 << 17, 16
 _SIZE_LIMIT_BYTES = 64 << 20
 
 
@@ -62,7 +62,7 @@ def matches(pattern: str, text: str) -> bool:
     """Raises Undecided."""
     if not backtracks(pattern):
         return _validator(readable(pattern), _LEAST_BACKTRACKS).is_valid(text)
-    allowed = max(_LEAST_BACKTRACKS, 1 << (_BACKTRACKS_A_CHAR * len(text)).bit_length())
+    allowed = max(_LEAST_BACKTRACKS, 1 << (_BACKTRACKS_PER_CHAR * len(text)).bit_length())
     validator = _validator(readable(pattern), allowed)
     try:
         validator.validate(text)

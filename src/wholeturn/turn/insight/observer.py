@@ -46,6 +46,12 @@ class Observer:
         if self._tracer:
             self._tracer.catch_up()
 
+    def note(self, reason: str, detail: str) -> None:
+        """Mark the trace here, though the turn keeps its course."""
+        if self._tracer:
+            self._tracer.catch_up()
+            self._tracer.steered(reason, detail, len(self._transcript), ())
+
     def before(self, steer: Steer) -> None:
         self.catch_up()
         if steer.restates:

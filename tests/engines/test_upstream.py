@@ -14,12 +14,11 @@ from wholeturn.core.errors import (
     Overloaded,
     RequestError,
     SetupError,
-    TooSlow,
 )
 from wholeturn.core.job import Job, MaskRules, Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
-from wholeturn.engines import EngineStatus
+from wholeturn.engines import EngineBusy, EngineStatus
 from wholeturn.engines.http import Upstream
 from wholeturn.engines.remote import RemoteEngine
 from wholeturn.engines.vllm import wire
@@ -60,6 +59,8 @@ class Imitation:
         if request.path == "/health_generate":
             self.probes += 1
             return web.Response(status=200 if self.working else 503)
+        if request.path == "/metrics":
+            return web.Response()
         if request.path == "/health":
             if self.hiccups:
                 self.hiccups -= 1
@@ -72,7 +73,7 @@ class Imitation:
         pieces = self.pieces
         if body["request_id"].startswith("handshake"):
             said = smollm2().vocabulary.encode("q")
-            if self.hooked:
+            if self.hooked and "vllm_xargs" in body:
                 said = json.loads(body["vllm_xargs"][wire.KEY])["rules"]["allowed_ids"]
             pieces = [error(400) if "logprobs" in body else tokens(*said), DONE]  # as with --max-logprobs 0
         await (response := web.StreamResponse()).prepare(request)
@@ -184,13 +185,10 @@ async def test_fields_are_passed_on_but_not_a_callers_copy_of_ours(vllm, engine)
     ("ending", "kind"),
     [
         (error(500), GenerationFault),
-        (b"", GenerationFault),
         (b"data: {broken\n\n", GenerationFault),
         (error(400), RequestError),
-        (error(400, f"Invalid: {wire.FAULT} why"), GenerationFault),
-        (error(400, f"Invalid: {wire.TOO_SLOW} why"), TooSlow),
-        (error(503), Overloaded),
-        (error(429), Overloaded),
+        (error(503), EngineBusy),
+        (error(429), EngineBusy),
     ],
 )
 async def test_a_live_servers_error_is_typed_and_follows_the_tokens_before_it(vllm, engine, ending, kind):
@@ -200,6 +198,11 @@ async def test_a_live_servers_error_is_typed_and_follows_the_tokens_before_it(vl
     with pytest.raises(kind) as raised:
         await anext(steps)
     assert raised.type is kind and engine.status().healthy
+
+
+async def test_a_stream_that_is_cut_only_ends_its_job_early(vllm, engine):
+    vllm.pieces = [tokens(7)]
+    assert await run(engine) == [7] and engine.status().healthy
 
 
 async def test_a_kept_connection_that_the_server_has_closed_costs_nothing(vllm, engine):

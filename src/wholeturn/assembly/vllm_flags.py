@@ -71,10 +71,10 @@ NO_EFFECT = _because(
     }
 )
 
-_USE_A_PROXY = "put a proxy in front for that"
+_PROXY_ADVICE = "put a proxy in front for that"
 REFUSED = _because(
     {
-        "middleware h11-max-incomplete-event-size h11-max-header-count disable-fastapi-docs": _USE_A_PROXY,
+        "middleware h11-max-incomplete-event-size h11-max-header-count disable-fastapi-docs": _PROXY_ADVICE,
         "allow-credentials allowed-methods allowed-headers": "use --allowed-origins, or a proxy in front",
         "enable-ssl-refresh": "restart the server to load a new certificate",
         "trust-request-chat-template": "a request cannot bring a template; use --chat-template",

@@ -1,8 +1,9 @@
 """What an engine is asked to do, and what it answers."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from wholeturn.core.request import Sampling
 
@@ -35,7 +36,7 @@ class ImageFile:
     """An upright RGB image, as PNG or JPEG, that a worker has decoded to its end."""
 
     data: bytes = field(repr=False)
-    digest: bytes  # of the data: the only name by which anything may cache it
+    digest: bytes  # of the data and its tenant: the only name by which anything may cache it
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +64,17 @@ class Job:
     images: tuple[PlacedImage, ...] = ()
     stride: int = 1  # a hint: the engine may gather this many tokens into one step
     key_hints: tuple[tuple[str, ...], ...] = ()  # the keys of each object in their likely order, for drafts
+    # When a server that has our hook should apply masks. Until then its tokens are checked as they come.
+    masks: Literal["now", "after_slip", "never"] = "now"
+    tenant: str = ""
+    session: str = ""  # the same for all turns of a conversation, for whatever routes jobs further on
+    rank: int | None = None  # the data-parallel rank to run on
+
+    @property
+    def cache_salt(self) -> str | None:
+        """Jobs share a cached prefix only if this is equal. No salt of a caller's gives another tenant's."""
+        own: str | None = self.engine_fields.get("cache_salt")
+        return hashlib.sha256(ascii((self.tenant, own)).encode()).hexdigest() if self.tenant else own
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,9 +88,10 @@ class TokenScore:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """New tokens, the end token included. A step with none says that the job is alive but waiting."""
+    """New tokens, the end token included."""
 
     tokens: tuple[int, ...] = ()
-    scores: tuple[TokenScore, ...] | None = None  # one for each token, when logprobs were asked for
+    # One for each token, when logprobs were asked for: the model's own, before any mask, or None if unknown.
+    scores: tuple[TokenScore | None, ...] | None = None
     cached_tokens: int = 0  # of the job's prompt; on any one step, if the engine can tell
     overruled: tuple[tuple[int, int], ...] = ()  # (position in the turn, the token that a mask forbade)

@@ -1,9 +1,10 @@
 """Engines produce tokens. Nothing trusts them: `Turn` checks each token again."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from wholeturn.core.errors import EngineUnavailable, Overloaded, SetupError
 from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.request import Request
 
@@ -19,6 +20,7 @@ class EngineInfo:
     adapters: tuple[str, ...] = ()  # LoRA names that `Job.adapter` may hold
     fields: frozenset[str] = frozenset()  # keys of `Job.engine_fields` that it honours
     vet: Callable[[Request], None] | None = None  # raises `RequestError` for what would harm it
+    ranks: int = 1  # data-parallel ranks that `Job.rank` may choose from, each with a cache of its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +33,27 @@ class EngineStatus:
 
 @dataclass(frozen=True, slots=True)
 class Repair(Step):
-    """Tokens that stand in for an illegal one, from an engine without masks."""
+    """Tokens that stand in for an illegal one, which the engine wrote without a mask."""
 
 
 class Preempted(Exception):
     """The engine dropped a job to make room. Nothing is wrong with the job, and its turn goes on."""
+
+
+class EngineBusy(Overloaded):
+    """The engine is alive, but takes no jobs now."""
+
+
+class EngineAway(EngineUnavailable):
+    """The engine is out of reach, shutting down or not yet back, which no job can have caused."""
+
+
+class EngineCrashed(EngineUnavailable):
+    """The engine's server lived to say that its model had died, which is how a request kills it."""
+
+
+class EngineNotUp(SetupError):
+    """Nothing answers yet at an upstream's address."""
 
 
 class Engine(Protocol):
@@ -56,8 +74,8 @@ class Engine(Protocol):
         """Yield steps up to an end token or `job.max_new_tokens`. Closing the generator frees the work.
 
         An engine never starts a job again by itself. One that ends early after some tokens is resumed by
-        the runner, and so is one that raises `Preempted` or `GenerationFault`. `RequestError` says that
-        the job would fail again, and `EngineUnavailable` that the engine died.
+        the runner, and so is one that raises `Preempted`, `EngineBusy`, `GenerationFault`, or
+        `EngineUnavailable` because the engine died. `RequestError` says that the job would fail again.
         """
 
     async def expand(self, image: ImageFile) -> tuple[int, ...]:
@@ -71,3 +89,7 @@ class Engine(Protocol):
 
     async def metrics(self) -> str:
         """The engine's own metrics in Prometheus' text format. May be empty."""
+
+
+# Several engines that serve one model: how to make each of those that exist now, by its name.
+EngineSource = Callable[[], Awaitable[Mapping[str, Callable[[], Engine]]]]

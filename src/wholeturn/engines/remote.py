@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import AsyncGenerator
 from dataclasses import replace
@@ -9,7 +10,6 @@ from dataclasses import replace
 from wholeturn.core.errors import (
     EngineUnavailable,
     GenerationFault,
-    Overloaded,
     RequestError,
     SetupError,
     WholeturnError,
@@ -17,9 +17,9 @@ from wholeturn.core.errors import (
 from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.process import Backoff
-from wholeturn.engines import BAN, EngineStatus
+from wholeturn.engines import BAN, EngineAway, EngineBusy, EngineCrashed, EngineNotUp, EngineStatus
 from wholeturn.engines.http import Launch, SharedUpstream, Upstream
-from wholeturn.engines.http.checking import CheckedJob
+from wholeturn.engines.http.checking import keeping_to_rules
 from wholeturn.engines.http.client import Client, HandshakeContext
 from wholeturn.engines.http.connection import UNREADABLE, Connection, Mismatch, ServerError
 from wholeturn.engines.http.server_process import ServerProcess
@@ -34,7 +34,8 @@ _silent = logging.getLogger(f"{__name__}.shared")  # for a front end, whose supe
 _silent.disabled = True
 
 _CLIENTS = (LlamaClient, VllmClient)  # the first that recognises a server's model card is taken
-_POLL_S = 0.5
+_TICK_S, _TICKS_PER_POLL = 0.5, 4
+_SILENT_POLLS = 4  # in a row, with no token between, before an upstream counts as out of reach
 _HEALTH_TRIES, _HEALTH_RETRY_S = 3, 0.1
 
 
@@ -60,28 +61,42 @@ class _Server(Instance):
         self._client = client
         self._compiler = compiler
         self._process = process
+        self._heard = False  # a token, since the last poll
+        self._silent_polls = 0
 
     async def watch(self) -> None:
-        while await self._is_alive():  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_S)
+        """Tokens show that the server lives, so it is asked only while none come."""
+        for tick in itertools.count(1):
+            await asyncio.sleep(_TICK_S)
+            if self._process and self._process.ended:
+                await self._is_alive()
+            elif tick % _TICKS_PER_POLL == 0 and self._heard:
+                self._heard, self._silent_polls = False, 0
+            elif tick % _TICKS_PER_POLL == 0:
+                await self._is_alive()
+                if self._silent_polls >= _SILENT_POLLS and not (self._process or self._heard):
+                    self.fail("The engine does not answer")
 
     async def close(self) -> str:
         await self._http.close()
-        return await self._process.end() if self._process else self.address.url
+        return await self._process.end() if self._process else self.address.ip or self.address.url
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         client = self._client
         job = _with_bans_as_rules(job) if len(job.sampling.logit_bias) > client.max_listed else job
-        if job.rules.needs_masks and not client.masks:
-            steps = CheckedJob(job, client, self._compiler, self._limits).steps()
-        else:
-            steps = client.complete(job)
+        step = None
         try:
-            async with contextlib.aclosing(steps):
+            async with contextlib.aclosing(
+                keeping_to_rules(job, client, self._compiler, self._limits)
+            ) as steps:
                 async for step in steps:
+                    self._heard = True
                     yield step
         except ServerError as error:
-            raise await self._explain(error) from error
+            explained = await self._explain(error)
+            # A connection that broke after some tokens, with the server alive, only ends the job early.
+            if not (step and error.status is None and isinstance(explained, GenerationFault)):
+                raise explained from error
 
     async def expand(self, image: ImageFile) -> tuple[int, ...]:
         try:
@@ -107,8 +122,9 @@ class _Server(Instance):
                 break
             try:
                 await self._http.fetch("/health", timeout_s=ANSWER_TIMEOUT_S)
+                self._silent_polls = 0
             except TimeoutError:
-                pass  # the service notices if it stays silent
+                self._silent_polls += 1
             except ServerError as error:
                 if error.status not in (404, 429):  # a gateway may hide the route
                     await asyncio.sleep(_HEALTH_RETRY_S)
@@ -118,14 +134,18 @@ class _Server(Instance):
         return False
 
     async def _explain(self, error: ServerError) -> WholeturnError:
-        if isinstance(error, Mismatch) or error.status in (401, 403):
+        if error.status in (401, 403):
             self.fail("The engine was replaced by one that cannot serve us")
         elif error.status in (400, 404, 413, 422):
             return RequestError(f"The engine refused the request: {error}", error.param)
         if not await self._is_alive():
-            return EngineUnavailable(f"{self.failure}: try again shortly")
+            if error.refused or error.status == 503:
+                return EngineAway(f"{self.failure}: try again shortly")
+            return (EngineCrashed if error.status else EngineUnavailable)(
+                f"{self.failure}: try again shortly"
+            )
         if error.status in (429, 503):
-            return Overloaded(f"The engine takes no more requests now: {error}")
+            return EngineBusy(f"The engine takes no more requests now: {error}")
         # vLLM drops a token that the grammar refuses, and says no more than "Internal server error".
         return GenerationFault(f"the engine ended the job early ({error})")
 
@@ -141,7 +161,8 @@ class RemoteEngine(SupervisedEngine):
         limits: Limits,
     ) -> None:
         backoff = Backoff() if isinstance(target, Launch) else Backoff(longest_s=2.0)
-        super().__init__(limits, backoff, _silent if isinstance(target, SharedUpstream) else logger)
+        name = f"The engine at {target.ip or target.url}" if isinstance(target, Upstream) else "The engine"
+        super().__init__(limits, backoff, _silent if isinstance(target, SharedUpstream) else logger, name)
         self._target = target
         self._tokenizer = tokenizer
         self._compiler = compiler
@@ -189,7 +210,7 @@ class RemoteEngine(SupervisedEngine):
         return await self._launch()
 
     async def _attach(self, address: Upstream, name: str, process: ServerProcess | None = None) -> _Server:
-        http, limits = Connection(address.url, address.api_key), self._limits
+        http, limits = Connection(address.url, address.api_key, address.ip), self._limits
         context = HandshakeContext(http, self._tokenizer, limits, address.max_num_seqs)
         try:
             client = await _handshake(context, name, limits.stall_timeout_s + limits.queue_timeout_s)
@@ -197,7 +218,7 @@ class RemoteEngine(SupervisedEngine):
             await http.close()
             raise
         if client.masks:
-            self._log.info("The engine is %s, which applies our masks", client.name)
+            self._log.info("The engine is %s, which applies our masks where they are needed", client.name)
         else:
             level = logging.WARNING if process and client.name.startswith("vLLM") else logging.INFO
             self._log.log(
@@ -211,18 +232,20 @@ async def _handshake(context: HandshakeContext, name: str, timeout_s: float) -> 
     try:
         async with asyncio.timeout(timeout_s):
             with contextlib.suppress(*UNREADABLE):
-                cards = (await context.http.json("/v1/models"))["data"]
+                cards = (await context.http.json("/v1/models", timeout_s=2 * ANSWER_TIMEOUT_S))["data"]
                 for kind in _CLIENTS:
                     if kind.recognises(cards[0]):
                         return await kind.handshake(context, cards)
         raise Mismatch("it does not answer as vLLM or llama-server does")
     except TimeoutError:
-        raise SetupError(f"{name} did not answer in time") from None
+        raise EngineNotUp(f"{name} did not answer in time") from None
     except Mismatch as error:
         raise _WrongServer(f"cannot use {name}: {error}") from None
     except (ServerError, WholeturnError) as error:
         if error.status in (401, 403):
             raise SetupError(f"{name} needs its key: give it with --upstream-api-key") from None
+        if error.status in (None, 429, 502, 503, 504):
+            raise EngineNotUp(f"cannot use {name}: {error}") from None
         raise SetupError(f"cannot use {name}: {error}") from None
 
 

@@ -10,7 +10,7 @@ from wholeturn.core.errors import EngineUnavailable
 from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.process import Backoff, supervise
-from wholeturn.engines import EngineInfo, EngineStatus
+from wholeturn.engines import EngineAway, EngineInfo, EngineStatus
 
 ANSWER_TIMEOUT_S = 5.0  # for questions that need no step of the model
 
@@ -51,7 +51,10 @@ class Instance(ABC):
 class SupervisedEngine(ABC):
     """An `Engine` that passes each call to its current instance, and launches the next when that fails."""
 
-    def __init__(self, limits: Limits, backoff: Backoff, log: logging.Logger) -> None:
+    def __init__(
+        self, limits: Limits, backoff: Backoff, log: logging.Logger, name: str = "The engine"
+    ) -> None:
+        self._name = name
         self._limits = limits
         self._backoff = backoff
         self._log = log
@@ -69,7 +72,7 @@ class SupervisedEngine(ABC):
         first = self._instance = await self._launch()
         timeout_s = max(self._limits.restart_timeout_s, 4 * (now() - began))
         self._supervisor = asyncio.create_task(
-            supervise("The engine", first, self._watch, self._relaunch, self._backoff, timeout_s, self._log)
+            supervise(self._name, first, self._watch, self._relaunch, self._backoff, timeout_s, self._log)
         )
         return first.info
 
@@ -108,9 +111,7 @@ class SupervisedEngine(ABC):
 
     def _live(self) -> Instance:
         if self._instance is None or self._instance.failure:
-            raise EngineUnavailable(
-                "The engine is restarting" if self._supervisor else "The engine is stopped"
-            )
+            raise EngineAway("The engine is restarting" if self._supervisor else "The engine is stopped")
         return self._instance
 
     async def _watch(self, instance: Instance) -> str:

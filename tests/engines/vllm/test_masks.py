@@ -43,6 +43,11 @@ def allowed(masker, words=2000):
     return allowed_tokens(rows[1]).tolist()
 
 
+def refuses(factory, message):
+    """The future must never hold an exception, which would kill vLLM 0.24."""
+    return not factory.submit(message, [5]).result().accept_tokens("r", ids("1"))
+
+
 def test_drafts_leave_no_trace_even_past_the_end(factory):
     masker, end = factory.submit(order(banned=ids("1")), [5]).result(), smollm2().end_ids[0]
     assert masker.validate_tokens(ids("12")) == []
@@ -86,7 +91,7 @@ def test_a_panic_ends_the_request_and_never_reaches_vllms_loop(factory, monkeypa
         masker.validate_tokens(ids("2"))
         assert allowed(masker)
         if method == "mask":
-            assert wire.FAULT in str(factory.submit(order(), [5]).exception())
+            assert refuses(factory, order())
     assert not masker.accept_tokens("r", ids("1"))
 
 
@@ -95,18 +100,17 @@ def test_a_slow_mask_ends_its_request_and_refuses_its_resume(factory):
     masker = factory.submit(slow, [5]).result()
     assert masker.accept_tokens("r", ids("1")) and allowed(masker)
     assert not masker.accept_tokens("r", ids("1"))
-    assert wire.TOO_SLOW in str(factory.submit(slow, [5]).exception())
-    assert factory.submit(order(), [5]).exception() is None
+    assert refuses(factory, slow) and not refuses(factory, order())
 
 
 @pytest.mark.parametrize("changes", [{"fingerprint": "0"}, {"tokenizer_mode": "mistral"}])
 def test_another_tokenizer_is_refused(factory, changes):
-    assert wire.MISMATCH in str(factory.submit(order(**changes), [5]).exception())
+    assert refuses(factory, order(**changes))
 
 
 @pytest.mark.parametrize("message", ["", "{}", 7, ["a"]])
 def test_a_message_that_is_not_ours_is_refused(factory, message):
-    assert wire.MISMATCH in str(factory.submit(message, [5]).exception())
+    assert refuses(factory, message)
 
 
 def test_the_version_is_raised_when_the_messages_change():

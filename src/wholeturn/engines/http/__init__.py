@@ -1,8 +1,9 @@
 """What the engines that are HTTP servers have in common. `engines/remote.py` puts it together.
 
 client.py          what each kind of server must supply, as `vllm/client.py` and `llama/client.py` do
-checking.py        keeps to a grammar on a server that applies no masks
+checking.py        keeps to a grammar with as few masks as possible, or none
 connection.py      HTTP and event streams
+discovery.py       follows the addresses of a host name
 server_process.py  starts a server on a private socket; reaper.py ends it if we are killed
 """
 
@@ -17,6 +18,7 @@ class Upstream:
     url: str  # or unix:PATH
     api_key: str | None = field(default=None, repr=False)
     max_num_seqs: int | None = None
+    ip: str | None = None  # one of the host's addresses, if it has several
 
 
 @runtime_checkable

@@ -1,8 +1,11 @@
-"""Keeps to a job's rules on a server that applies no masks.
+"""Keeps to a job's rules without having the server mask each token.
 
-The server streams freely, and each token is checked. At an illegal one the stream is dropped, the token is
-replaced, and the job ends. The runner starts the next, which the server's prefix cache makes cheap. The
-replacement is what the grammar forces there, or else one token that the model draws among those allowed.
+The server streams freely, and each token is checked. An illegal one is a *slip*: the stream is dropped, and
+the token is replaced. A server with our hook writes the rest of the job under masks. On any other, the
+replacement is what the grammar forces there, or else one token that the model draws among those allowed, and
+the job then ends. The runner starts the next, which the server's prefix cache makes cheap.
+
+Keeping a legal token and drawing again for an illegal one gives the same distribution as a mask does.
 """
 
 from collections.abc import AsyncGenerator, Callable
@@ -25,8 +28,23 @@ _Result = TypeVar("_Result")
 _DRAWS = 4  # where neither the allowed tokens nor the others are few enough to list
 
 
-class CheckedJob:
-    """One job on a server that applies no masks, up to its first repair."""
+def keeping_to_rules(
+    job: Job, client: Client, compiler: Compiler, limits: Limits
+) -> AsyncGenerator[Step, None]:
+    """The job's steps, by the cheapest way that `job.masks` and the server allow."""
+    if not job.rules.needs_masks:
+        return client.complete(job)
+    # Bans and soft rules forbid what the model is likely to write, so a slip is certain enough.
+    wanted = job.masks == "now" or (
+        job.masks == "after_slip" and replace(job.rules, grammar=None).needs_masks
+    )
+    if wanted and client.masks:
+        return client.complete(replace(job, masks="now"))
+    return _CheckedJob(job, client, compiler, limits).steps()
+
+
+class _CheckedJob:
+    """One job that begins without masks."""
 
     def __init__(self, job: Job, client: Client, compiler: Compiler, limits: Limits) -> None:
         self._job = job
@@ -34,6 +52,7 @@ class CheckedJob:
         self._compiler = compiler
         self._limits = limits
         self._last_position = len(job.generated) + job.max_new_tokens
+        self._scored = job.sampling.logprobs is not None  # then the model writes even what is forced
         rules = job.rules
         self._has_soft_rules = replace(rules, grammar=None).needs_masks
         few = rules.allowed_ids is not None and len(rules.allowed_ids) <= client.max_listed
@@ -43,51 +62,69 @@ class CheckedJob:
         )
 
     async def steps(self) -> AsyncGenerator[Step, None]:
-        job = self._job
-        guide = await self._in_thread(lambda: self._compiler.guide(job.rules, job.generated))
-        if job.rules.banned:
+        guide, dictated = await self._in_thread(self._begin)
+        if self._job.rules.banned:
             yield await self._draw(guide, [])
         if not self._tokens_left(guide):
             return
-        async with aclosing(self._client.complete(self._free_job(guide))) as steps:
+        async with aclosing(self._client.complete(self._free_job(guide, dictated))) as steps:
             async for step in steps:
                 if len(taken := self._take(guide, step.tokens)) < len(step.tokens):
                     break  # before anything is yielded, so that the server stops at once
-                yield step
+                yield replace(step, tokens=dictated + taken) if dictated else step
+                dictated = ()
             else:
                 return
-        if taken:
-            yield replace(step, tokens=taken, scores=step.scores and step.scores[: len(taken)])
-        if self._tokens_left(guide):
-            yield await self._repair(guide, step.tokens[len(taken)])
+        if dictated or taken:
+            yield replace(step, tokens=dictated + taken, scores=step.scores and step.scores[: len(taken)])
+        if not self._tokens_left(guide):
+            return
+        overruled: tuple[tuple[int, int], ...] = ((len(guide.tokens), step.tokens[len(taken)]),)
+        if not self._client.masks or self._job.masks == "never":
+            repair = await self._repair(guide, step.tokens[len(taken)])
+            yield Repair(repair.tokens, repair.scores, overruled=overruled)
+            return
+        rest = replace(self._from_here(guide, self._job.rules, self._tokens_left(guide)), masks="now")
+        async with aclosing(self._client.complete(rest)) as steps:
+            async for step in steps:
+                yield Repair(step.tokens, overruled=overruled) if overruled else step
+                overruled = ()
+
+    def _begin(self) -> tuple[Guide, tuple[int, ...]]:
+        """The guide, and the text that the grammar dictates here. One token is always left to the server."""
+        guide = self._compiler.guide(self._job.rules, self._job.generated)
+        forced = [] if self._scored or guide.must_end else guide.forced()
+        return guide, self._take(guide, forced[: self._job.max_new_tokens - 1])
 
     def _tokens_left(self, guide: Guide) -> int:
         return 0 if guide.ended else self._last_position - len(guide.tokens)
 
     def _take(self, guide: Guide, tokens: tuple[int, ...] | list[int]) -> tuple[int, ...]:
         def legal(token: int) -> bool:
-            return (not self._has_soft_rules or guide.allows(token)) and guide.advance(token)
+            return guide.allows(token) and guide.advance(token)
 
-        return tuple(takewhile(legal, tokens[: self._tokens_left(guide)]))
+        wanted = tokens[: self._tokens_left(guide)]
+        return tuple(takewhile(legal if self._has_soft_rules else guide.advance, wanted))
 
     def _from_here(self, guide: Guide, rules: MaskRules, tokens: int) -> Job:
-        return replace(self._job, generated=tuple(guide.tokens), max_new_tokens=tokens, rules=rules, stride=1)
+        generated = tuple(guide.tokens)
+        return replace(self._job, generated=generated, max_new_tokens=tokens, rules=rules, masks="never")
 
-    def _free_job(self, guide: Guide) -> Job:
+    def _free_job(self, guide: Guide, dictated: tuple[int, ...]) -> Job:
         hints, left = self._hints, self._tokens_left(guide)
         if (early := self._job.rules.min_tokens - len(guide.tokens)) > 0:
             hints, left = replace(hints, excluded=hints.end_ids + hints.excluded), min(left, early)
-        return self._from_here(guide, hints, left)
+        job = self._from_here(guide, hints, left)
+        if job.generated == dictated:  # to the server this is still the turn's first job
+            return replace(job, prompt=job.prompt + dictated, generated=())
+        return job
 
-    async def _repair(self, guide: Guide, refused: int) -> Repair:
-        overruled = ((len(guide.tokens), refused),)
-        if self._job.sampling.logprobs is not None:  # only the model's own tokens have scores
-            drawn = await self._draw(guide, [refused])
-            return Repair(drawn.tokens, drawn.scores, overruled=overruled)
+    async def _repair(self, guide: Guide, refused: int) -> Step:
+        if self._scored:
+            return await self._draw(guide, [refused])
         if forced := await self._take_forced(guide):
-            return Repair(forced, overruled=overruled)
-        drawn = await self._draw(guide, [refused])
-        return Repair(drawn.tokens + await self._take_forced(guide), overruled=overruled)
+            return Step(forced)
+        return Step((await self._draw(guide, [refused])).tokens + await self._take_forced(guide))
 
     async def _take_forced(self, guide: Guide) -> tuple[int, ...]:
         return self._take(guide, await self._in_thread(guide.forced))
@@ -112,9 +149,9 @@ class CheckedJob:
             for step in [step async for step in self._client.complete(job) if step.tokens]:
                 if self._take(guide, step.tokens[:1]):
                     scores = () if asked is None else step.scores or ()
-                    cut = tuple(replace(score, alternatives=score.alternatives[:asked]) for score in scores)
+                    cut = tuple(s and replace(s, alternatives=s.alternatives[:asked]) for s in scores)
                     return Step(step.tokens[:1], cut or None)
-                seen = [token for score in step.scores or () for token, _ in score.alternatives]
+                seen = [token for score in step.scores or () if score for token, _ in score.alternatives]
                 for token in (step.tokens[0], *seen):
                     if token < len(is_allowed):
                         (likely if is_allowed[token] else refused).append(token)

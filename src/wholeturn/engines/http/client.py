@@ -29,14 +29,14 @@ class Client(Protocol):
 
     name: str  # as the log says it
     info: EngineInfo
-    masks: bool  # it obeys all of a job's rules
+    masks: bool  # it obeys all the rules of a job whose `masks` is "now"
     max_listed: int  # tokens that one request may list as allowed, or as biased and excluded
     max_alternatives: int  # logprobs beside each token
 
     def complete(self, job: Job) -> AsyncGenerator[Step, None]:
         """Stream one request's tokens, which may end early. Raises `ServerError`, or a typed error.
 
-        Without masks it ignores all rules but `allowed_ids` and as many of `excluded` as it has room for.
+        Without masks it ignores all rules but `allowed_ids` and as many of `excluded` as it can list.
         """
 
     async def expand(self, image: ImageFile) -> tuple[int, ...]:

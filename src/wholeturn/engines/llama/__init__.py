@@ -2,6 +2,7 @@
 
 client.py        one server's interface
 characters.py    the tokens that it keeps back or refuses, because they are only part of a character
+slots.py         keeps tenants' prompts apart
 kv_semaphore.py  keeps requests from overflowing a context that they share
 """
 

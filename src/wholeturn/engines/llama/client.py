@@ -4,6 +4,7 @@ Its own grammars are never used. GBNF has no complement or intersection, with wh
 marker"; it cannot resume inside a grammar; and a caller's grammar could crash the server.
 """
 
+import asyncio
 import contextlib
 import logging
 import math
@@ -24,6 +25,7 @@ from wholeturn.engines.http.client import HandshakeContext, check_vocabulary
 from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
 from wholeturn.engines.llama.characters import Characters
 from wholeturn.engines.llama.kv_semaphore import KvSemaphore
+from wholeturn.engines.llama.slots import Slot, Slots
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,9 @@ class LlamaClient:
 
     def __init__(self, context: HandshakeContext, properties: dict[str, Any]) -> None:
         n_ctx, slots = properties["default_generation_settings"]["n_ctx"], properties["total_slots"]
-        self.info = EngineInfo(int(n_ctx) - 1, int(slots))  # it never fills the last place
+        self.info = EngineInfo(int(n_ctx) - 1, int(slots))  # it never uses the last position
+        self._slots = Slots(int(slots))
+        self._slots_keep_apart: bool | None = None  # found out when the first tenant comes
         self._http = context.http
         self._vocabulary = context.tokenizer.vocabulary
         self._characters = Characters(self._vocabulary)
@@ -81,9 +85,10 @@ class LlamaClient:
         shared = self._kv_tokens.shared
         if shared:
             job = replace(job, max_new_tokens=min(job.max_new_tokens, _SHARED_RUN_TOKENS))
+        run = self._in_own_slot if job.tenant else self._in_any_slot
         try:
             tokens = len(job.prompt) + len(job.generated) + job.max_new_tokens
-            async with self._kv_tokens.holding(tokens), aclosing(self._run(job)) as steps:
+            async with self._kv_tokens.holding(tokens), aclosing(run(job)) as steps:
                 async for step in steps:
                     yield step
         except ServerError as error:
@@ -92,8 +97,41 @@ class LlamaClient:
             self._kv_tokens.shared = True
             raise Preempted from None
 
-    async def _run(self, job: Job) -> AsyncGenerator[Step, None]:
-        body = await self._body(job)
+    async def _in_own_slot(self, job: Job) -> AsyncGenerator[Step, None]:
+        async with self._slots.lend(job.tenant, job.prompt + job.generated) as slot:
+            if self._slots_keep_apart is None:
+                slot.tenant = None
+                self._slots_keep_apart = await self._forgets(slot)
+            if not (reuse := self._slots_keep_apart and slot.tenant == job.tenant):
+                slot.tenant = None
+            body = self._body(job) | {"id_slot": slot.id, "cache_prompt": reuse}
+            async with aclosing(self._run(job, body)) as steps:
+                async for step in steps:
+                    slot.tenant = job.tenant
+                    yield step
+
+    async def _forgets(self, slot: Slot) -> bool:
+        """Newer releases fill even a chosen slot from the prompts of all slots that they keep in RAM."""
+        first, second = (random.choices(self._vocabulary.encode(_SAMPLE), k=16) for _ in range(2))
+        for prompt in (first, second, first):
+            answer = await self._http.json(
+                "/completion", {"prompt": prompt, "n_predict": 1, "id_slot": slot.id}
+            )
+        if remembers := answer.get("timings", {}).get("cache_n", 0) > len(first) // 2:
+            logger.warning("To keep keys apart, no prompt is reused: start llama-server with --cache-ram 0")
+        return not remembers
+
+    async def _in_any_slot(self, job: Job) -> AsyncGenerator[Step, None]:
+        body = self._body(job)
+        if (job.generated or job.rules.needs_masks) and (
+            slot := await self._busy_slot(body["n_discard"])
+        ) is not None:
+            body["id_slot"] = slot
+        async with aclosing(self._run(job, body)) as steps:
+            async for step in steps:
+                yield step
+
+    async def _run(self, job: Job, body: dict[str, Any]) -> AsyncGenerator[Step, None]:
         received = 0
         if not self._characters.unfinished(job.generated):
             try:
@@ -113,7 +151,11 @@ class LlamaClient:
         raise RequestError("images are served on vLLM and the embedded engine, but not on llama-server")
 
     async def check_working(self, timeout_s: float) -> None:
-        await self._http.fetch("/slots", timeout_s=timeout_s)  # answered between two steps of the model
+        """Older releases answer only between two steps. Newer ones always do, and show their progress."""
+        async with asyncio.timeout(timeout_s):
+            before = await self._http.fetch("/slots")
+            while b"n_prompt_tokens_processed" in before and await self._http.fetch("/slots") == before:  # noqa: ASYNC110
+                await asyncio.sleep(min(timeout_s / 4, 1.0))
 
     async def metrics(self) -> str:
         return (await self._http.fetch("/metrics")).decode(errors="replace")
@@ -158,7 +200,7 @@ class LlamaClient:
         asked = {"n_predict": 1, "n_probs": _CANDIDATES, "logit_bias": [[plain, _ONLY_THESE]]}
         answer = await self._http.json("/completion", body | asked)
         scored = _step(answer, replace(job, sampling=Sampling(logprobs=_CANDIDATES))).scores
-        ranked = scored[0].alternatives if scored else ()
+        ranked = scored[0].alternatives if scored and scored[0] else ()
         allowed, excluded = job.rules.allowed_ids, set(job.rules.excluded)
         unfinished = self._characters.unfinished(job.generated)
 
@@ -175,9 +217,10 @@ class LlamaClient:
             weights = [math.exp((each - logprob) / temperature) for _, each in choices]
             ((token, logprob),) = random.Random(body.get("seed")).choices(choices, weights)
         shown = job.sampling.logprobs
-        return Step((token,), None if shown is None else (TokenScore(logprob, ranked[:shown]),))
+        known = shown is not None and (token, logprob) in ranked
+        return Step((token,), (TokenScore(logprob, ranked[:shown]),) if known else None)
 
-    async def _body(self, job: Job) -> dict[str, Any]:
+    def _body(self, job: Job) -> dict[str, Any]:
         sampling, rules = job.sampling, job.rules
         biases: dict[int, float] = {
             token: -_ONLY_THESE if bias <= BAN else bias for token, bias in sampling.logit_bias.items()
@@ -186,13 +229,11 @@ class LlamaClient:
         biases |= {token: biases.get(token, 0) + 4 * _ONLY_THESE for token in rules.allowed_ids or ()}
         # A label for the turn, which /slots shows. The field itself matters only when a context is shifted.
         label = zlib.crc32((job.id.rpartition("-")[0] or job.id).encode()) >> 1
-        is_resumed = bool(job.generated or rules.needs_masks)
         seed = sampling.seed
         body = {
             "prompt": job.prompt + job.generated,
             "n_predict": job.max_new_tokens,
             "n_discard": label,
-            "id_slot": await self._busy_slot(label) if is_resumed else None,
             "cache_prompt": True,
             "return_tokens": True,
             "response_fields": ["tokens", "stop", "completion_probabilities", "timings"],
@@ -233,6 +274,8 @@ def _step(event: dict[str, Any], job: Job) -> Step:
                     for other in own["top_logprobs"][: job.sampling.logprobs]
                 ),
             )
+            if own.get("top_logprobs")  # for a draft that it accepted, it gives only a made-up logprob of 0
+            else None
             for own in event.get("completion_probabilities", ())
         )
         cached_tokens = 0 if job.generated else event.get("timings", {}).get("cache_n", 0)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from wholeturn.core.errors import GenerationFault, RequestError, TooSlow, WholeturnError
@@ -31,6 +32,7 @@ from wholeturn.grammar.guide import Compiler
 
 logger = logging.getLogger(__name__)
 
+_TENANTS_KEPT = 64
 _STEP_COST_TOKENS = 8.0  # a step reads all the weights, which costs about as much as feeding this many tokens
 
 
@@ -77,7 +79,8 @@ class Scheduler:
         self._max_model_len = max_model_len
         self._pool = BlockPool(network.block_count)
         self._shares_prefixes = options.enable_prefix_caching and network.paged
-        self._ngrams = NgramProposer(compiler.vocabulary)
+        # One for each tenant, since the speed of a right guess would show what others have written.
+        self._ngrams = lru_cache(_TENANTS_KEPT)(lambda _tenant: NgramProposer(compiler.vocabulary))
         self._seeds = random.Random(options.seed)
         self._sequences: dict[int, Sequence] = {}
         self._waiting: list[Sequence] = []  # by rank, and holding no blocks
@@ -138,7 +141,7 @@ class Scheduler:
         seed = self._seeds.getrandbits(64) if job.sampling.seed is None else job.sampling.seed
         drafter = None
         if self._options.drafts and self._network.paged:
-            drafter = Drafter(vocabulary, job.prompt + job.generated, job.key_hints, self._ngrams)
+            drafter = Drafter(vocabulary, job.prompt + job.generated, job.key_hints, self._ngrams(job.tenant))
         sampler, lookahead = Sampler(job, token_count, seed), Lookahead(job, self._compiler, drafter)
         return Sequence(key, job, self._max_model_len, token_count, sampler, drafter, lookahead)
 

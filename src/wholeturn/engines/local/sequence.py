@@ -55,7 +55,7 @@ class Sequence:
         self._sampler = sampler
         self._drafter = drafter
         self._scored = job.sampling.logprobs is not None
-        self._digests = [hashlib.sha256(ascii(job.engine_fields.get("cache_salt")).encode()).digest()]
+        self._digests = [hashlib.sha256(ascii(job.cache_salt).encode()).digest()]
         self._reported = len(self.tokens)
         self._scores: list[TokenScore] = []
         self._overruled: list[tuple[int, int]] = []

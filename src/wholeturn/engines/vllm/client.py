@@ -5,19 +5,20 @@ of its own, and some releases die, for everyone, on a grammar in a dialect that 
 """
 
 import re
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Self
 
 import msgspec
 
-from wholeturn.core.errors import GenerationFault, TooSlow
 from wholeturn.core.job import ImageFile, Job, MaskRules, Step, TokenScore
 from wholeturn.core.request import Sampling
 from wholeturn.engines import BAN, EngineInfo
 from wholeturn.engines.http.client import HandshakeContext, check_vocabulary
-from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
+from wholeturn.engines.http.connection import UNREADABLE, ServerError
 from wholeturn.engines.vllm import bounds, images, wire
 from wholeturn.model.mistral import MistralTokenizer
 
@@ -27,6 +28,7 @@ _ECHOED_PROMPT = re.compile(rb'"prompt_token_ids": ?\[')
 _LONG_EVENT_BYTES = 4096
 # The rest of its metrics describe its own process and its private socket.
 _ENGINE_METRIC = re.compile(r"^(?:# \w+ )?vllm:.*\n", re.MULTILINE)
+_RANK = re.compile(r'^vllm:num_requests_running\{.*?engine="(\d+)"', re.MULTILINE)
 
 
 class VllmClient:
@@ -38,7 +40,7 @@ class VllmClient:
         self.name = "vLLM with the hook"
         self.masks = True
         self.max_alternatives = 20
-        # Twice what it runs at once, so that it has the next job at hand and can rank jobs by priority.
+        # Twice what it runs at once, so that it always has the next job at hand.
         self.info = EngineInfo(
             int(cards[0]["max_model_len"]),
             2 * (context.max_num_seqs or _DEFAULT_SEQUENCES),
@@ -47,6 +49,7 @@ class VllmClient:
             bounds.vet,
         )
         self._http = context.http
+        self._takes_biases = False  # with drafts, some releases refuse them
         self._vocabulary = context.tokenizer.vocabulary
         self._may_take_expanded = isinstance(context.tokenizer, MistralTokenizer)
         self._setup = wire.Setup(
@@ -63,39 +66,36 @@ class VllmClient:
     @classmethod
     async def handshake(cls, context: HandshakeContext, cards: list[dict[str, Any]]) -> Self:
         client = cls(context, cards)
-        # Left to itself, a greedy model could not give two different answers to one prompt.
-        if not (await client._says("q") and await client._says("z")):
+        if not await client._has_our_hook():
             client.name, client.masks = "vLLM without the hook", False
             await check_vocabulary(context.tokenizer, client._decode)
-            try:
-                await client._says("q", client.max_alternatives)
-            except ServerError as error:
-                if error.status != 400:
-                    raise
-                client.max_alternatives = 0  # its --max-logprobs is lower
+        if not await client._takes(Sampling(1.0, logprobs=client.max_alternatives)):
+            client.max_alternatives = 0  # its --max-logprobs is lower
+        client._takes_biases = await client._takes(Sampling(1.0, logit_bias={0: -1.0}))
+        with suppress(ServerError):
+            client.info = replace(client.info, ranks=max(len(set(_RANK.findall(await client.metrics()))), 1))
         return client
 
     async def complete(self, job: Job) -> AsyncGenerator[Step, None]:
         """All tokens that have arrived are one step. The last waits for the usage, which follows at once."""
-        reader = _Reader(job)
-        try:
-            route = images.ROUTE if job.images else "/v1/completions"
-            body = await self._image_body(job) if job.images else self._body(job)
-            async with aclosing(self._http.events(route, body)) as arrivals:
-                async for events in arrivals:
-                    reader.read(events)
-                    if reader.error:
-                        break
-                    if reader.tokens and not reader.finished:
-                        yield reader.take()
-            if reader.tokens:
-                yield reader.take()
-            if reader.error:
-                raise self._http.error(reader.error, 500)
-            if not reader.done:
-                raise ServerError("the stream broke off")
-        except ServerError as error:
-            raise _in_our_terms(error) from None
+        if self._masks(job) and job.sampling.logprobs is not None:  # vLLM would take them after the mask
+            job = replace(job, sampling=replace(job.sampling, logprobs=None))
+        reader, headers = _Reader(job), None if job.rank is None else {"X-data-parallel-rank": str(job.rank)}
+        route = images.ROUTE if job.images else "/v1/completions"
+        body = await self._image_body(job) if job.images else self._body(job)
+        async with aclosing(self._http.events(route, body, headers)) as arrivals:
+            async for events in arrivals:
+                reader.read(events)
+                if reader.error:
+                    break
+                if reader.tokens and not reader.finished:
+                    yield reader.take()
+        if reader.tokens:
+            yield reader.take()
+        if reader.error:
+            raise self._http.error(reader.error, 500)
+        if not reader.done:
+            raise ServerError("the stream broke off")
 
     async def expand(self, image: ImageFile) -> tuple[int, ...]:
         return await images.expand(self._http, image)
@@ -107,11 +107,37 @@ class VllmClient:
         page = await self._http.fetch("/metrics")
         return "".join(_ENGINE_METRIC.findall(page.decode(errors="replace")))
 
-    async def _says(self, letter: str, logprobs: int | None = None) -> bool:
-        wanted, prompt = self._vocabulary.encode(letter)[0], tuple(self._vocabulary.encode("a"))
-        rules = MaskRules(end_ids=(), allowed_ids=(wanted,))
-        job = Job(f"handshake-{letter}", prompt, (), 1, rules, Sampling(0.0, logprobs=logprobs))
-        return [step.tokens async for step in self.complete(job)] == [(wanted,)]
+    async def _has_our_hook(self) -> bool:
+        """Left to itself, a greedy model could not give two different answers to one prompt.
+
+        A hook that has another tokenizer ends the request, and is done without.
+        """
+        for letter in "qz":
+            wanted = self._vocabulary.encode(letter)[0]
+            try:
+                if await self._probe(letter, Sampling(0.0), MaskRules((), allowed_ids=(wanted,))) != [wanted]:
+                    return False
+            except ServerError as error:
+                if error.status != 500:
+                    raise
+                return False
+        return True
+
+    async def _takes(self, sampling: Sampling) -> bool:
+        try:
+            await self._probe("fields", sampling, MaskRules(()))
+        except ServerError as error:
+            if error.status != 400:
+                raise
+            return False
+        return True
+
+    async def _probe(self, name: str, sampling: Sampling, rules: MaskRules) -> list[int]:
+        job = Job(f"handshake-{name}", tuple(self._vocabulary.encode("a")), (), 1, rules, sampling)
+        return [token async for step in self.complete(job) for token in step.tokens]
+
+    def _masks(self, job: Job) -> bool:
+        return self.masks and job.masks == "now" and job.rules.needs_masks
 
     async def _decode(self, tokens: Sequence[int]) -> str:
         return str((await self._http.json("/detokenize", {"tokens": tokens}))["prompt"])
@@ -122,6 +148,7 @@ class VllmClient:
             **self._sampling(job),
             "vllm_xargs": self._extra_args(job) or None,
             "model": job.adapter,
+            "cache_salt": job.cache_salt,
             "request_id": job.id,
             "prompt": job.prompt + job.generated,
             "stream": True,
@@ -140,9 +167,13 @@ class VllmClient:
             "sampling_params": sampling | {"watermarking": fields.pop("watermarking", None)},
             **fields,
             "model": job.adapter,
+            "cache_salt": job.cache_salt,
             "request_id": job.id,
             "token_ids": prompt + job.generated,
-            "content_parts": [{"type": "image_url", "url": images.data_url(p.file)} for p in job.images],
+            "content_parts": [
+                {"type": "image_url", "url": images.data_url(p.file), "uuid": p.file.digest.hex()}
+                for p in job.images
+            ],
             "stream": True,
             "stream_options": None if job.generated else {"include_usage": True},
         }
@@ -150,8 +181,14 @@ class VllmClient:
     def _sampling(self, job: Job) -> dict[str, Any]:
         """vLLM's stop rules and word filters ignore the grammar, so the caller's are in our rules instead."""
         sampling, biases = job.sampling, dict(job.sampling.logit_bias)
-        if not self.masks:
+        if not (masked := self._masks(job)):
             biases |= dict.fromkeys(islice(job.rules.excluded, self.max_listed - len(biases)), BAN)
+        for token, penalty in _earlier_penalties(job) if self._takes_biases else ():
+            if token in biases or len(biases) < self.max_listed:
+                biases[token] = biases.get(token, 0.0) - penalty
+        seed = sampling.seed
+        if seed is not None and job.generated:  # or it would draw the turn's first random numbers again
+            seed = hash((seed, len(job.generated)))
         fields = {
             "max_tokens": job.max_new_tokens,
             "ignore_eos": True,  # the end tokens are ours to name
@@ -163,9 +200,9 @@ class VllmClient:
             "repetition_penalty": bounds.positive_float(sampling.repetition_penalty),
             "presence_penalty": sampling.presence_penalty or 0.0,
             "frequency_penalty": sampling.frequency_penalty or 0.0,
-            "seed": bounds.seed(sampling.seed),
+            "seed": bounds.seed(seed),
             "logit_bias": biases or None,
-            "allowed_token_ids": None if self.masks else job.rules.allowed_ids,
+            "allowed_token_ids": None if masked else job.rules.allowed_ids,
             "logprobs": sampling.logprobs,
             "stream_interval": job.stride if job.stride > 1 else None,
         }
@@ -175,7 +212,7 @@ class VllmClient:
     def _extra_args(self, job: Job) -> dict[str, Any]:
         theirs = job.engine_fields.get("vllm_xargs", {})
         extra = {name: value for name, value in theirs.items() if not name.startswith(wire.KEY_PREFIX)}
-        if self.masks and job.rules.needs_masks:
+        if self._masks(job):
             request = wire.MaskRequest(self._setup, job.rules, len(job.generated))
             extra[wire.KEY] = wire.MASK_REQUEST.dump_json(request).decode()
         return extra
@@ -217,7 +254,9 @@ class _Reader:
                 if self._alternatives is not None:
                     self._scores += self._scored(choice["logprobs"])
                 self.tokens += new
-            self.finished = bool(choice.get("finish_reason"))
+            self.finished = bool(reason := choice.get("finish_reason"))
+            if reason == "abort":  # it is shutting down, or has been paused
+                self.error = {"message": "it aborted the job", "code": 503}
         if usage := event.get("usage"):
             self._cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
 
@@ -239,14 +278,8 @@ def _without_prompt(data: bytes) -> bytes:
     return data[: found.end()] + data[data.index(b"]", found.end()) :] if found else data
 
 
-def _in_our_terms(error: ServerError) -> Exception:
-    """vLLM passes on only the text of the hook's refusals."""
-
-    def after(mark: str) -> str:
-        return str(error).partition(mark)[2].strip()
-
-    if reason := after(wire.TOO_SLOW):
-        return TooSlow(f"{reason} (--step-timeout-s): simplify the constraint")
-    if reason := after(wire.FAULT):
-        return GenerationFault(reason)
-    return Mismatch(reason) if (reason := after(wire.MISMATCH)) else error
+def _earlier_penalties(job: Job) -> list[tuple[int, float]]:
+    """vLLM takes a resumed turn's tokens for prompt, which these penalties do not count. Largest first."""
+    presence, frequency = job.sampling.presence_penalty or 0.0, job.sampling.frequency_penalty or 0.0
+    counts = Counter(job.generated).most_common() if presence or frequency else []
+    return [(token, presence + frequency * count) for token, count in counts]

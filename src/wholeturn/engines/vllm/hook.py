@@ -18,10 +18,11 @@ from vllm.v1.structured_output.request import StructuredOutputRequest
 
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.vllm import wire
-from wholeturn.engines.vllm.masks import Masker, MaskerFactory
+from wholeturn.engines.vllm.masks import Masker, MaskerFactory, Refusal
 
 logger = logging.getLogger("vllm.wholeturn")
 StructuredOutputGrammar.register(Masker)
+StructuredOutputGrammar.register(Refusal)
 
 
 def check_interface() -> None:

@@ -1,6 +1,7 @@
 """Images on vLLM. /v1/completions takes none, so a job that has any goes to the route for split serving.
 
-vLLM would fetch any URL and trust any `uuid` as a cache key, so it gets only data URLs and never a uuid.
+vLLM would fetch any URL, so it gets only data URLs. It caches an image by its `uuid`, which is our digest,
+and so tenants share none.
 """
 
 import base64
@@ -20,7 +21,8 @@ def data_url(image: ImageFile) -> str:
 
 async def expand(http: Connection, image: ImageFile) -> tuple[int, ...]:
     """Has vLLM render a message that holds only the image. Its encoder does not run for that."""
-    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url(image)}}]}
+    part = {"type": "image_url", "image_url": {"url": data_url(image)}, "uuid": image.digest.hex()}
+    message = {"role": "user", "content": [part]}
     body = {"messages": [message], "max_tokens": 1, "mm_payload": "none"}  # or the tensors would come too
     try:
         rendered = await http.json("/v1/chat/completions/render", body)

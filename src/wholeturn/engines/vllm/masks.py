@@ -1,4 +1,4 @@
-"""The hook's logic, free of vLLM. Whatever vLLM's loop calls here does not raise."""
+"""The hook's logic, free of vLLM. Nothing here raises into vLLM, neither in its loop nor in a future."""
 
 import logging
 import threading
@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from cachetools import TTLCache
 
-from wholeturn.core.errors import GenerationFault, SetupError
+from wholeturn.core.errors import GenerationFault
 from wholeturn.core.source import ModelSource
 from wholeturn.engines.vllm import wire
 from wholeturn.grammar.guide import Compiler, Guide, Mask
@@ -135,6 +135,29 @@ class Masker:
         self._broken = True
 
 
+class Refusal:
+    """The grammar of a request that cannot be masked. It refuses the first token, which ends that request.
+
+    An exception would end them all: in vLLM 0.24, one in a grammar's future is fatal.
+    """
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        return False
+
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        return []
+
+    def rollback(self, num_tokens: int) -> None: ...
+
+    def fill_bitmask(self, bitmask: Any, batch_index: int) -> None:
+        bitmask.numpy()[batch_index] = -1
+
+    def is_terminated(self) -> bool:
+        return False
+
+    def reset(self) -> None: ...
+
+
 class MaskerFactory:
     """Makes maskers on threads. A grammar that is compiled never waits behind one that is not."""
 
@@ -148,20 +171,18 @@ class MaskerFactory:
         self._quick = ThreadPoolExecutor(_THREADS_PER_LANE, "wholeturn-masks")
         self._slow = ThreadPoolExecutor(_THREADS_PER_LANE, "wholeturn-compile")
 
-    def submit(self, message: Any, prompt: Sequence[int]) -> Future[Masker]:
+    def submit(self, message: Any, prompt: Sequence[int]) -> Future[Masker | Refusal]:
         try:
             request = wire.MASK_REQUEST.validate_json(message)
         except ValueError:
-            refused = Future[Masker]()
-            refused.set_exception(self._mismatch("its hook cannot read the request"))
-            return refused
+            return self._quick.submit(_refuse, "the request cannot be read")
         grammar, loaded = request.rules.grammar, self._compilers.get(request.setup.tokenizer_mode)
         known = loaded and (grammar is None or loaded[0].is_compiled(grammar))
         resumed = prompt[len(prompt) - request.resumed_tokens :]
         return (self._quick if known else self._slow).submit(self._make, request, resumed)
 
     def mark_slow(self, request: wire.MaskRequest) -> None:
-        """vLLM cannot say why a running request ended, so its resume is refused with the reason."""
+        """Refuse this grammar for a while, since its masks hold up every request."""
         with self._lock:
             self._too_slow[hash(request.rules.grammar)] = True
 
@@ -169,40 +190,29 @@ class MaskerFactory:
         for lane in (self._quick, self._slow):
             lane.shutdown(wait=False, cancel_futures=True)
 
-    def _make(self, request: wire.MaskRequest, resumed: Sequence[int]) -> Masker:
-        compiler = self._compiler(request.setup)
-        with self._lock:
-            if hash(request.rules.grammar) in self._too_slow:
-                raise RuntimeError(f"{wire.TOO_SLOW} One mask took over {request.setup.step_timeout_s:g} s")
-            compiling = self._compiling.setdefault(request.rules.grammar, threading.Lock())
+    def _make(self, request: wire.MaskRequest, resumed: Sequence[int]) -> Masker | Refusal:
         try:
+            compiler, fingerprint = self._compiler(request.setup)
+            if fingerprint != request.setup.fingerprint:
+                return _refuse("the front end has another tokenizer")
+            with self._lock:
+                if hash(request.rules.grammar) in self._too_slow:
+                    return _refuse(f"one mask took over {request.setup.step_timeout_s:g} s")
+                compiling = self._compiling.setdefault(request.rules.grammar, threading.Lock())
             with compiling:  # once, however many requests come together
                 guide = compiler.guide(request.rules, resumed)
             return Masker(guide, request, self)
-        except BaseException as error:  # vLLM would let a panic through to its loop
-            raise RuntimeError(f"{wire.FAULT} {error}") from error
+        except BaseException as error:  # a panic in llguidance is not an Exception
+            return _refuse(str(error))
 
-    def _compiler(self, setup: wire.Setup) -> Compiler:
+    def _compiler(self, setup: wire.Setup) -> tuple[Compiler, str]:
         with self._loading:
-            if setup.tokenizer_mode not in self._compilers:
-                try:
-                    words = load_tokenizer(
-                        replace(self._source, tokenizer_mode=setup.tokenizer_mode)
-                    ).vocabulary
-                except SetupError as error:
-                    raise self._mismatch(
-                        f"it cannot load the front end's kind of tokenizer: {error}"
-                    ) from error
-                compiler = Compiler(words, setup.grammar_cache_entries)
-                self._compilers[setup.tokenizer_mode] = compiler, wire.fingerprint(words)
-        compiler, fingerprint = self._compilers[setup.tokenizer_mode]
-        if fingerprint != setup.fingerprint:
-            raise self._mismatch(
-                f"its tokenizer, from {self._source.tokenizer or self._source.model}, is not the "
-                "front end's. Give both the same model, --revision and --tokenizer"
-            )
-        return compiler
+            if (mode := setup.tokenizer_mode) not in self._compilers:
+                words = load_tokenizer(replace(self._source, tokenizer_mode=mode)).vocabulary
+                self._compilers[mode] = Compiler(words, setup.grammar_cache_entries), wire.fingerprint(words)
+        return self._compilers[mode]
 
-    @staticmethod
-    def _mismatch(reason: str) -> RuntimeError:
-        return RuntimeError(f"{wire.MISMATCH} {reason}")
+
+def _refuse(reason: str) -> Refusal:
+    logger.warning("No masks for a request: %s", reason)
+    return Refusal()

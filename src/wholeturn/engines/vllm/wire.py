@@ -15,11 +15,6 @@ SCHEDULER_CLASS = "wholeturn.engines.vllm.hook.Scheduler"
 KEY_PREFIX = "wholeturn"
 KEY = f"{KEY_PREFIX}_v2"
 
-# vLLM passes on only the text of a refusal, so these words say which kind it is.
-MISMATCH = "[wholeturn mismatch]"
-TOO_SLOW = "[wholeturn too slow]"
-FAULT = "[wholeturn fault]"
-
 
 @dataclass(frozen=True, slots=True)
 class Setup:

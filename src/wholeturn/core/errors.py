@@ -3,7 +3,8 @@
 A refusal that would repeat is a 4xx, because SDKs retry 5xx.
 """
 
-from typing import ClassVar, Self
+import json
+from typing import Any, ClassVar, Self
 
 
 class WholeturnError(Exception):
@@ -97,6 +98,24 @@ class NoValidOutput(WholeturnError):
 
     status = 422
     code = "no_valid_output"
+
+
+class ValueConflict(WholeturnError):
+    """The model meant a value that the schema cannot hold, and we did not put another in its place."""
+
+    status = 422
+    code = "value_conflict"
+
+    def __init__(self, pointer: str, meant: Any, rule: str) -> None:
+        shown = json.dumps(meant, ensure_ascii=False)
+        super().__init__(
+            f"The model meant {shown} for {pointer or 'the answer'}, but the schema says that it {rule}. "
+            'Widen the schema, or set on_conflict to "force" to get some valid value instead'
+        )
+        self.args = (pointer, meant, rule)  # from which a copy is made
+        self.pointer = pointer
+        self.meant = meant
+        self.rule = rule
 
 
 class EngineUnavailable(WholeturnError):

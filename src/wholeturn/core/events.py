@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from wholeturn.core.errors import WholeturnError
-from wholeturn.core.insight import FieldConfidence, Trace
+from wholeturn.core.insight import Correction, FieldConfidence, Source, Trace
 from wholeturn.core.request import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-WithheldReason = Literal["unfinished", "invalid", "repeated"]
-Cause = Literal["max_tokens", "context", "deadline", "loop", "invalid_output", "reasoning"]
+WithheldReason = Literal["unfinished", "invalid", "repeated", "conflict"]
+Cause = Literal["max_tokens", "context", "deadline", "loop", "invalid_output", "conflict", "reasoning"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,15 +104,21 @@ class Finished:
     reasoning_tokens: int = 0
     closure: Closure | None = None
     stopped_by: str | int | None = None  # the caller's stop string or stop token
-    # Pointers to the values in which a mask took away what the model strongly preferred.
-    overruled: tuple[str, ...] = ()
+    overruled: tuple[str, ...] = ()  # pointers to the values that are not what the model first meant
     cached_tokens: int = 0  # of the prompt, which the engine did not compute again
-    confidence: tuple[FieldConfidence, ...] | None = None  # these two only on request
+    confidence: tuple[FieldConfidence, ...] | None = None  # these three only on request
     trace: Trace | None = None
+    sources: tuple[Source, ...] | None = None
+    corrections: tuple[Correction, ...] = ()
+    added_prompt_tokens: int = 0  # that told the model why a value did not fit; usage counts them as prompt
 
     def insights(self) -> dict[str, Any]:
         """The fields that go beside `closure`, as JSON values. Those with nothing to say are left out."""
         found: dict[str, Any] = {"overruled": self.overruled} if self.overruled else {}
+        if self.corrections:
+            found["corrections"] = [asdict(correction) for correction in self.corrections]
+        if self.sources is not None:
+            found["sources"] = [asdict(source) for source in self.sources]
         if self.confidence is not None:
             found["confidence"] = [asdict(field) for field in self.confidence]
         if self.trace is not None:

@@ -8,7 +8,40 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Origin = Literal["chosen", "forced", "drafted", "written"]
-SteerReason = Literal["fault", "rewind", "key", "number", "reasoning", "loop", "whitespace", "budget"]
+SteerReason = Literal[
+    "fault",
+    "rewind",
+    "key",
+    "number",
+    "ask",
+    "force",
+    "conflict",
+    "reasoning",
+    "loop",
+    "whitespace",
+    "budget",
+]
+Action = Literal["respelt", "omitted", "rewritten", "forced", "declined"]
+
+
+@dataclass(frozen=True, slots=True)
+class Correction:
+    """A value that did not fit the schema as the model first wrote it, and what became of it."""
+
+    pointer: str
+    meant: Any
+    rule: str  # such as "must be at most 100"
+    action: Action
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Where a value stands in the conversation: a message, and characters of its text. None if nowhere."""
+
+    pointer: str
+    message: int | None = None
+    start: int | None = None
+    end: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,7 @@ class MaskRules:
 
     end_ids: tuple[int, ...]
     grammar: str | None = None  # llguidance's serialised form, for the whole turn
+    grammar_start: int = 0  # for a grammar of one value only: how many of the turn's tokens come before it
     banned: tuple[int, ...] = ()  # for the first new token only
     # Soft rules, which yield wherever they would leave no legal token.
     min_tokens: int = 0  # counted from the start of the turn

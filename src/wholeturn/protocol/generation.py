@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
-from wholeturn.core.policy import Extras, JsonLayout, Policy
+from wholeturn.core.policy import Extras, JsonLayout, OnConflict, Policy
 from wholeturn.core.request import Chat, OnLimit, RawPrompt, Request, Sampling, Stopping
 from wholeturn.protocol.body import Json, Many, WireModel, refusal
 from wholeturn.protocol.constraints import ConstraintFields
@@ -94,6 +94,7 @@ class GenerationFields(ConstraintFields):
     stream_options: StreamOptions = StreamOptions()
     on_limit: OnLimit | None = None
     json_layout: JsonLayout | None = None
+    on_conflict: OnConflict | None = None
     show_schema: bool | None = None
     loop_tokens: int | None = Field(default=None, ge=0, le=_INT32)
     stream_arguments: bool | None = None

@@ -95,7 +95,7 @@ class ScriptedEngine:
 
     def __init__(self, model, script, capacity=8, max_model_len=8192, step_s=0.0):
         self.model, self.script, self.step_s = model, script, step_s
-        self.info = EngineInfo(max_model_len, capacity)
+        self.info = EngineInfo(max_model_len, capacity, fields=frozenset({"prompt_logprobs"}))
         self.jobs, self.open, self.restarts, self.healthy = [], 0, 0, True
         self.expanded = []
 
@@ -122,6 +122,13 @@ class ScriptedEngine:
         return (self.model.image_placeholder,) * IMAGE_TOKENS
 
     async def generate(self, job):
+        if job.prompt_logprobs is not None:
+            best = ((0, -0.1),)[: job.prompt_logprobs]
+            yield Step(
+                (0,),
+                prompt_scores=tuple(TokenScore(-1.0 * n, best, rank=2) for n in range(1, len(job.prompt))),
+            )
+            return
         script = self.script
         if callable(script):
             script = script(self.model.vocabulary.spell(job.prompt).decode(errors="ignore"))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, TypeVar
@@ -58,6 +59,7 @@ def create_app(
         ("DELETE", "/v1/responses/{id}", routes.delete_response, None),
         ("POST", "/v1/messages", routes.messages, messages.MessagesBody),
         ("POST", "/v1/messages/count_tokens", routes.count_tokens, messages.MessagesBody),
+        ("POST", "/invocations", routes.invocations, None),
         ("POST", "/tokenize", routes.tokenize, tokens.TokenizeBody),
         ("POST", "/detokenize", routes.detokenize, tokens.DetokenizeBody),
         ("GET", "/v1/models", routes.models, None),
@@ -130,6 +132,16 @@ class _Routes:
         decode = partial(completions.decode, service=self._service)
         return Delivery(self._service, await self._decoded(await self._read(http), decode))
 
+    async def invocations(self, http: HttpRequest) -> Response:
+        """SageMaker's one route, where the body shows which format it is in."""
+        body = await self._read(http)
+        if "messages" not in body.json and "prompt" not in body.json:
+            raise refusal("", "should have messages, as a chat completion does, or a prompt")
+        decode = (
+            chat.decode if "messages" in body.json else partial(completions.decode, service=self._service)
+        )
+        return Delivery(self._service, await self._decoded(body, decode))
+
     async def responses(self, http: HttpRequest) -> Response:
         return Delivery(self._service, await self._decoded_response(http))
 
@@ -177,7 +189,9 @@ class _Routes:
         return json_response(asdict(await self._service.examine(decoded.requests[0])))
 
     async def models(self, http: HttpRequest) -> Response:
-        return json_response({"object": "list", "data": [self._card(name) for name in self._service.names]})
+        names = self._service.names
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return json_response({"object": "list", "data": list(map(self._card, names)), **page})
 
     async def model(self, http: HttpRequest) -> Response:
         self._require_served(http.path_params["name"])
@@ -209,12 +223,18 @@ class _Routes:
         return {"input_tokens": len(await self._service.tokenize(decoded.requests[0])), **warned}
 
     def _card(self, name: str) -> Json:
+        """One card serves both OpenAI's SDKs and Anthropic's."""
         return {
             "id": name,
             "object": "model",
             "created": self._started_s,
             "owned_by": "wholeturn",
             "max_model_len": self._service.max_model_len,
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._started_s, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": self._service.max_model_len,
         }
 
     def _require_served(self, name: str) -> None:
@@ -229,7 +249,7 @@ class _Routes:
         data = await _read_body(http, self._service.limits.max_body_bytes)
         warnings: list[str] = []
         parsed = await self._work(len(data), lambda: parse_body(data, warnings))
-        return _Body(http.scope[UNIQUE_ID], http.scope[TENANT], parsed, len(data), tuple(warnings))
+        return _Body(_answer_id(http, parsed), http.scope[TENANT], parsed, len(data), tuple(warnings))
 
     async def _decoded(self, body: _Body, decode: Callable[[Json, str], DecodedRequest]) -> DecodedRequest:
         decoded = await self._work(body.size_bytes, lambda: decode(body.json, body.id))
@@ -241,6 +261,14 @@ class _Routes:
             return work()
         async with self._huge_body if size_bytes > _HUGE_BYTES else nullcontext():
             return await asyncio.to_thread(work)
+
+
+def _answer_id(http: HttpRequest, body: Json) -> str:
+    """As on vLLM, the field `request_id` names the answer, unless a header names the request."""
+    given = body.get("request_id")
+    if given and isinstance(given, str) and given.isprintable() and "x-request-id" not in http.headers:
+        return given.removeprefix("resp_") if http.scope["path"].endswith("/responses") else given
+    return str(http.scope[UNIQUE_ID])
 
 
 async def _read_body(http: HttpRequest, limit_bytes: int) -> bytes:

@@ -2,10 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar
 
 from wholeturn.api.choices import ChoicesEncoder
-from wholeturn.api.encoding import DecodedRequest, DeltaRun, EventBatch, ResponseMeta, token_logprobs
+from wholeturn.api.encoding import (
+    DecodedRequest,
+    DeltaRun,
+    EventBatch,
+    ResponseMeta,
+    prompt_logprobs,
+    token_logprobs,
+)
 from wholeturn.core.events import CallBegun, CallMade
 from wholeturn.core.request import ToolCall
 from wholeturn.protocol import chat
@@ -18,13 +26,8 @@ from wholeturn.protocol.tools import (
 
 def decode(body: Json, request_id: str) -> DecodedRequest:
     asked = chat.read(body, request_id)
-    usage, scored = asked.fields.stream_options.include_usage, asked.fields.logprobs
-    return DecodedRequest(
-        (asked.request,),
-        asked.fields.stream,
-        lambda meta: ChatEncoder(meta, usage, scored, asked.registry),
-        asked.warnings,
-    )
+    encoder = partial(ChatEncoder, asked=asked.fields, registry=asked.registry)
+    return DecodedRequest((asked.request,), asked.fields.stream, encoder, asked.warnings, asked.places)
 
 
 @dataclass(slots=True)
@@ -45,21 +48,28 @@ class ChatEncoder(ChoicesEncoder):
     chunk_object = "chat.completion.chunk"
     nothing: ClassVar[Json] = {"delta": {}}
 
-    def __init__(self, meta: ResponseMeta, include_usage: bool, scored: bool, registry: ToolRegistry) -> None:
-        super().__init__(meta, include_usage, meta.choices)
-        self._scored = scored
+    def __init__(self, meta: ResponseMeta, asked: chat.ChatBody, registry: ToolRegistry) -> None:
+        super().__init__(meta, asked)
+        self._scored = asked.logprobs
+        self._about_prompt: Json = {"prompt_token_ids": meta.prompts[0]} if asked.return_token_ids else {}
         self._registry = registry
         self._streaming: dict[int, int] = {}  # by choice, the call whose arguments are going out
         self._collected = [_Collected() for _ in range(0 if meta.stream else meta.choices)]
+
+    def about_prompt(self) -> Json:
+        return self._about_prompt
 
     def opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
     def deltas(self, index: int, batch: EventBatch) -> list[Json]:
+        if batch.prompt_scores and index == 0:
+            self._about_prompt["prompt_logprobs"] = prompt_logprobs(batch.prompt_scores)
         deltas: list[Json] = [{"delta": delta} for part in batch.parts if (delta := self._delta(index, part))]
         if batch.scores:
             deltas = deltas or [{"delta": {}}]
-            deltas[-1]["logprobs"] = {"content": token_logprobs(batch.scores), "refusal": None}
+            scores = token_logprobs(batch.scores, self._asked.return_tokens_as_token_ids)
+            deltas[-1]["logprobs"] = {"content": scores, "refusal": None}
         return deltas
 
     def collect(self, index: int, deltas: Iterable[Json]) -> None:
@@ -116,7 +126,9 @@ class ChatEncoder(ChoicesEncoder):
             called = {"name": call.name, "input": text_of_arguments(call.arguments)}
         else:
             called = {"name": call.name, "arguments": call.arguments}
-        return {"tool_calls": [{"index": number, "id": call.id, "type": kind, kind: called}]}
+        # In a chunk, OpenAI's types admit "function" or no type at all.
+        typed = {} if kind == "custom" and self._meta.stream else {"type": kind}
+        return {"tool_calls": [{"index": number, "id": call.id, **typed, kind: called}]}
 
 
 def _reasoning(text: str | None) -> Json:

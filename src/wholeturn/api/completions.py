@@ -1,5 +1,6 @@
 """OpenAI's `/v1/completions`: text or token ids to continue, with no template."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
@@ -14,12 +15,14 @@ from wholeturn.api.encoding import (
     EventBatch,
     ResponseMeta,
     logprob,
+    prompt_logprobs,
     spelling,
     to_json,
 )
-from wholeturn.core.request import RawPrompt
+from wholeturn.core.events import Finished, ScoredToken
+from wholeturn.core.request import RawPrompt, Stopping
 from wholeturn.protocol.body import Json, checked, refusal
-from wholeturn.protocol.generation import Alternatives, GenerationFields, refuse_unsupported
+from wholeturn.protocol.generation import Alternatives, GenerationFields, TokenId, refuse_unsupported
 
 if TYPE_CHECKING:
     from wholeturn.service import Service
@@ -32,6 +35,7 @@ class CompletionBody(GenerationFields):
     """The body of a text completion."""
 
     prompt: Any
+    max_tokens: TokenId | None = None  # 0, with `echo`, asks only for the prompt
     echo: bool = False
     logprobs: Annotated[Alternatives | None, BeforeValidator(lambda n: None if n is False else n)] = None
     add_special_tokens: bool = True
@@ -56,8 +60,10 @@ def decode(body: Json, request_id: str, service: "Service") -> DecodedRequest:
     fields = checked(CompletionBody, body)
     if body.get("tools"):
         raise refusal("tools", "is not supported here; use /v1/chat/completions")
-    if fields.echo and fields.logprobs is not None:
-        raise refusal("echo", "cannot be combined with logprobs, since only generated tokens are scored")
+    if body.get("documents"):
+        raise refusal("documents", "is not supported here; use /v1/chat/completions")
+    if fields.max_tokens == 0 and not fields.echo:
+        raise refusal("max_tokens", "should be 1 or more, unless echo is true")
     sources, limit = fields.prompts(), service.limits.max_choices
     if len(sources) > 1 and len(sources) * fields.n > limit:
         asked = f"{len(sources)} prompts with n={fields.n}"
@@ -69,19 +75,21 @@ def decode(body: Json, request_id: str, service: "Service") -> DecodedRequest:
     # A null asks for no limit. A constraint has an end of its own, which 16 tokens would seldom reach.
     if "max_tokens" not in body and first.constraint is None:
         first = replace(first, max_tokens=max(DEFAULT_MAX_TOKENS, fields.min_tokens))
+    if fields.max_tokens == 0:  # an engine must write one token, which is not shown
+        first = replace(first, max_tokens=1, constraint=None, stopping=Stopping())
+    if fields.echo and fields.logprobs is not None:
+        alternatives = max(fields.logprobs, fields.prompt_logprobs or 0)
+        first = replace(first, extras=replace(first.extras, prompt_logprobs=alternatives))
     others = (
         replace(first, id=f"{request_id}-{at}", prompt=RawPrompt(source, fields.add_special_tokens))
         for at, source in enumerate(sources[1:], 1)
     )
 
     def encoder(meta: ResponseMeta) -> CompletionEncoder:
-        # Called after admission, which has checked the token ids.
-        shown = sources if fields.echo else [""] * len(sources)
+        # Called after admission, which has checked the token ids and truncated the prompts.
+        shown = (meta.prompts if first.truncation else sources) if fields.echo else [""] * len(sources)
         texts = [source if isinstance(source, str) else service.detokenize(source) for source in shown]
-        echoes = [text for text in texts for _ in range(fields.n)]
-        return CompletionEncoder(
-            meta, fields.stream_options.include_usage, fields.logprobs is not None, echoes, fields.n
-        )
+        return CompletionEncoder(meta, fields, [text for text in texts for _ in range(fields.n)])
 
     return DecodedRequest((first, *others), fields.stream, encoder, fields.warnings())
 
@@ -93,23 +101,41 @@ class CompletionEncoder(ChoicesEncoder):
     whole_object = chunk_object = "text_completion"
     nothing: ClassVar[Json] = {"text": ""}
 
-    def __init__(
-        self, meta: ResponseMeta, include_usage: bool, scored: bool, echoes: Sequence[str], n: int
-    ) -> None:
-        super().__init__(meta, include_usage, n)
-        self._scored = scored
+    def __init__(self, meta: ResponseMeta, asked: CompletionBody, echoes: Sequence[str]) -> None:
+        super().__init__(meta, asked)
+        self._alternatives = asked.logprobs
+        self._echo = asked.echo
         self._texts = [[echo] for echo in echoes]
         self._logprobs: list[Json] = [{name: [] for name in _LOGPROB_FIELDS} for _ in echoes]
         self._offsets = [0] * meta.choices
+        self._about_prompts: list[Json] = [
+            {"prompt_token_ids": meta.prompts[index // asked.n]} if asked.return_token_ids else {}
+            for index in range(meta.choices)
+        ]
 
     def opening(self, index: int) -> Json:
-        return {"text": self._texts[index][0]}
+        return {"text": self._texts[index][0], **self._about_prompts[index]}
+
+    def feed(self, index: int, batch: EventBatch) -> bytes:
+        if self._asked.max_tokens == 0:
+            ending = batch.finished and Finished("length", 0, tokens=batch.finished.tokens and ())
+            batch = EventBatch(prompt_scores=batch.prompt_scores, finished=ending)
+        return super().feed(index, batch)
 
     def deltas(self, index: int, batch: EventBatch) -> list[Json]:
+        scores = batch.scores
+        if batch.prompt_scores and self._asked.prompt_logprobs is not None:
+            self._about_prompts[index]["prompt_logprobs"] = prompt_logprobs(batch.prompt_scores)
+        if self._echo and self._alternatives is not None:
+            # Evaluation harnesses take the last entry for the model's one token, even if that ended the turn.
+            end = batch.finished and batch.finished.end_token
+            scores = [*(batch.prompt_scores or ()), *scores, *([end] if end else ())]
         text = "".join([text for part in batch.parts if isinstance(part, DeltaRun) for text in part.texts])
-        if not (text or batch.scores):
+        if not (text or scores):
             return []
-        return [{"text": text, "logprobs": self._scores(index, batch) if self._scored else None}]
+        return [
+            {"text": text, "logprobs": None if self._alternatives is None else self._scores(index, scores)}
+        ]
 
     def collect(self, index: int, deltas: Iterable[Json]) -> None:
         for delta in deltas:
@@ -118,20 +144,22 @@ class CompletionEncoder(ChoicesEncoder):
                 self._logprobs[index][name] += values
 
     def content(self, index: int) -> Json:
-        return {
-            "text": "".join(self._texts[index]),
-            "logprobs": self._logprobs[index] if self._scored else None,
-        }
+        logprobs = None if self._alternatives is None else self._logprobs[index]
+        return {"text": "".join(self._texts[index]), "logprobs": logprobs, **self._about_prompts[index]}
 
-    def _scores(self, index: int, batch: EventBatch) -> Json:
-        tokens = [spelling(token) for token in batch.scores]
+    def _scores(self, index: int, scores: Sequence[ScoredToken]) -> Json:
+        tokens = [spelling(token, self._asked.return_tokens_as_token_ids) for token in scores]
         offsets = []
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(token)
-        best = [
-            msgspec.Raw(to_json({spelling(each): logprob(each) for each in (*token.alternatives, token)}))
-            for token in batch.scores
-        ]
-        own = [logprob(token) for token in batch.scores]
+        own = [None if math.isnan(token.logprob) else logprob(token) for token in scores]
+        best = [None if math.isnan(token.logprob) else self._best(token) for token in scores]
         return dict(zip(_LOGPROB_FIELDS, (tokens, own, best, offsets), strict=True))
+
+    def _best(self, token: ScoredToken) -> msgspec.Raw:
+        """Parts of characters are all spelled alike, and the likeliest of them counts."""
+        best: dict[str, float] = {}
+        for each in (*token.alternatives[: self._alternatives], token):
+            best.setdefault(spelling(each, self._asked.return_tokens_as_token_ids), logprob(each))
+        return msgspec.Raw(to_json(best))

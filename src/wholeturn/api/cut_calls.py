@@ -47,7 +47,8 @@ class CutCalls:
 
     def _withheld(self, choice: int, finished: Finished) -> Iterator[Event]:
         closure = finished.closure
-        if not closure or closure.cause == "context":  # then the agent must compact, and is told so
+        # With a full context the agent must compact, and is told so. A conflict would only happen again.
+        if not closure or closure.cause in ("context", "conflict"):
             return
         if call := next((each for each in closure.withheld if each.reason != "repeated"), None):
             index = self._last_call.get(choice, -1) + 1

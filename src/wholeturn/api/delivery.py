@@ -77,6 +77,8 @@ class Delivery(Response):
                 service.max_model_len,
                 reply.choices,
                 log_warnings((*decoded.warnings, *reply.warnings)),
+                decoded.places,
+                reply.prompts,
             )
             encoder = decoded.encoder(meta)
             if decoded.stream:
@@ -166,6 +168,9 @@ async def _relay(
         batches, failure = fold(cut_calls.spoil(events))
         data = b""
         for index, batch in batches.items():
+            if batch.prompt_scores:  # a long prompt's take seconds to write out
+                first, batch.prompt_scores = EventBatch(prompt_scores=batch.prompt_scores), None
+                await write(await asyncio.to_thread(encoder.feed, index, first))
             while len(batch.scores) > _SCORES_AT_ONCE:
                 early, batch.scores[:_SCORES_AT_ONCE] = batch.scores[:_SCORES_AT_ONCE], []
                 await write(encoder.feed(index, EventBatch(scores=early)))
@@ -219,6 +224,7 @@ async def _submit(service: "Service", requests: Sequence[Request]) -> Reply:
         sum(part.choices for part in parts),
         tuple(dict.fromkeys(warning for part in parts for warning in part.warnings)),
     )
+    merged.prompts = tuple(prompt for part in parts for prompt in part.prompts)
 
     async def forward(part: Reply, first_index: int) -> None:
         while events := await part.read():

@@ -4,7 +4,7 @@ Each batch of events is folded into an `EventBatch` for each choice, and fed to 
 response is fed the same batches as a stream, so the two cannot differ.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, assert_never
 
@@ -21,6 +21,7 @@ from wholeturn.core.events import (
     Failed,
     Finished,
     Logprobs,
+    PromptLogprobs,
     ReasoningDelta,
     ScoredToken,
     TextDelta,
@@ -48,6 +49,7 @@ class EventBatch:
 
     parts: list[DeltaRun | CallBegun | CallMade] = field(default_factory=list)
     scores: list[ScoredToken] = field(default_factory=list)
+    prompt_scores: PromptLogprobs | None = None
     finished: Finished | None = None
 
     def write(self, kind: RunKind, text: str) -> None:
@@ -74,6 +76,8 @@ def fold(events: Iterable[tuple[int, Event]]) -> tuple[dict[int, EventBatch], Wh
                 batch.parts.append(event)
             case Logprobs():
                 batch.scores.extend(event.tokens)
+            case PromptLogprobs():
+                batch.prompt_scores = event
             case Finished():
                 batch.finished = event
             case Failed():
@@ -95,6 +99,8 @@ class ResponseMeta:
     context_tokens: int
     choices: int
     warnings: tuple[str, ...]
+    places: Sequence[Json] = ()  # as in `DecodedRequest`
+    prompts: Sequence[Sequence[int]] = ()  # the token ids of each prompt
 
     def warned(self) -> Json:
         return {"warnings": self.warnings} if self.warnings else {}
@@ -134,6 +140,7 @@ class DecodedRequest:
     stream: bool
     encoder: Callable[[ResponseMeta], Encoder]
     warnings: tuple[str, ...] = ()
+    places: Sequence[Json] = ()  # for each message of the conversation, where the caller wrote it
 
 
 Headers = Mapping[str, str]  # with names in lower case
@@ -156,12 +163,18 @@ def named_sse(data: Json) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (data["type"].encode(), one_line(data))
 
 
-def own_fields(finished: Finished) -> Json:
+def own_fields(finished: Finished, meta: ResponseMeta) -> Json:
     """What wholeturn tells of a turn beyond the vendor's format. Each appears only if it has something."""
     closure = {"closure": closure_json(finished.closure)} if finished.closure else {}
-    # msgspec writes a trace's dataclasses a hundred times faster than they are copied into dicts.
-    trace = {"trace": finished.trace} if finished.trace else {}
-    return closure | replace(finished, trace=None).insights() | trace
+    # msgspec writes these dataclasses a hundred times faster than they are copied into dicts.
+    large = {
+        name: value for name in ("confidence", "trace") if (value := getattr(finished, name)) is not None
+    }
+    fields = closure | replace(finished, confidence=None, trace=None).insights() | large
+    for source in fields.get("sources", ()):
+        if source["message"] in range(len(meta.places)):
+            source |= meta.places[source["message"]]
+    return fields
 
 
 def closure_json(closure: Closure) -> Json:
@@ -179,21 +192,31 @@ def closure_json(closure: Closure) -> Json:
     }
 
 
-def spelling(token: ScoredToken) -> str:
-    return token.spelling.decode(errors="replace")
+def spelling(token: ScoredToken, as_id: bool = False) -> str:
+    return f"token_id:{token.id}" if as_id else token.spelling.decode(errors="replace")
 
 
 def logprob(token: ScoredToken) -> float:
     return max(_LOWEST_LOGPROB, token.logprob)
 
 
-def token_logprobs(tokens: Iterable[ScoredToken]) -> list[msgspec.Raw]:
+def token_logprobs(tokens: Iterable[ScoredToken], as_ids: bool = False) -> list[msgspec.Raw]:
     """Written as JSON at once, so that a long answer's last step only copies bytes."""
 
     def scored(token: ScoredToken) -> Json:
-        return {"token": spelling(token), "logprob": logprob(token), "bytes": list(token.spelling)}
+        return {"token": spelling(token, as_ids), "logprob": logprob(token), "bytes": list(token.spelling)}
 
     return [
         msgspec.Raw(to_json(scored(token) | {"top_logprobs": list(map(scored, token.alternatives))}))
         for token in tokens
     ]
+
+
+def prompt_logprobs(scores: PromptLogprobs) -> list[msgspec.Raw | None]:
+    """vLLM's form: for each token after the first, its own entry and those of its alternatives, by id."""
+
+    def entry(token: ScoredToken) -> Json:
+        return {"logprob": logprob(token), "rank": token.rank, "decoded_token": spelling(token)}
+
+    entries = ({each.id: entry(each) for each in (token, *token.alternatives)} for token in scores)
+    return [msgspec.Raw(to_json(each)) if at else None for at, each in enumerate(entries)]

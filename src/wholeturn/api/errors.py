@@ -36,6 +36,10 @@ class CallOutgrewContext(ContextExceeded):
 
     closure: Closure
 
+    @property
+    def details(self) -> Json:
+        return {"closure": closure_json(self.closure)}
+
 
 def typed(error: Exception) -> WholeturnError:
     """The error to show a client. An unexpected one is logged, and its text stays in the log."""
@@ -48,10 +52,8 @@ def typed(error: Exception) -> WholeturnError:
 def openai_error(error: WholeturnError) -> Json:
     kinds = {401: "authentication_error", 429: "rate_limit_error"}
     kind = kinds.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    fields: Json = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    if isinstance(error, CallOutgrewContext):
-        fields["closure"] = closure_json(error.closure)
-    return {"error": fields}
+    fields = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields | error.details}
 
 
 def anthropic_error(error: WholeturnError) -> Json:

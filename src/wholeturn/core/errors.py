@@ -21,6 +21,11 @@ class WholeturnError(Exception):
     def __str__(self) -> str:
         return self.message
 
+    @property
+    def details(self) -> dict[str, Any]:
+        """Further fields of the error's JSON."""
+        return {}
+
 
 class RequestError(WholeturnError):
     """The request cannot be served as written."""
@@ -116,6 +121,10 @@ class ValueConflict(WholeturnError):
         self.pointer = pointer
         self.meant = meant
         self.rule = rule
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return {"pointer": self.pointer, "meant": self.meant, "rule": self.rule}
 
 
 class EngineUnavailable(WholeturnError):

@@ -3,11 +3,13 @@
 Reasoning comes first. Text and calls follow in the order written. Nothing is ever retracted.
 """
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self
 
 from wholeturn.core.errors import WholeturnError
-from wholeturn.core.insight import Correction, FieldConfidence, Source, Trace
+from wholeturn.core.insight import Correction, FieldConfidence, Origin, Source, Trace
+from wholeturn.core.job import TokenScore
 from wholeturn.core.request import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -61,6 +63,17 @@ class ScoredToken:
     spelling: bytes
     logprob: float
     alternatives: tuple["ScoredToken", ...] = ()
+    id: int = 0
+    rank: int | None = None
+
+    @classmethod
+    def of(cls, token: int, score: TokenScore, spellings: Sequence[bytes], most: int | None = None) -> Self:
+        """With at most `most` alternatives. An id past the vocabulary is padding, and is left out."""
+        ranked = enumerate(score.alternatives[:most], 1)
+        others = (
+            cls(spellings[t], logprob, (), t, rank) for rank, (t, logprob) in ranked if t < len(spellings)
+        )
+        return cls(spellings[token], score.logprob, tuple(others), token, score.rank)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +81,20 @@ class Logprobs:
     """Scores of the model's own tokens, in order. Tokens that we wrote have none."""
 
     tokens: tuple[ScoredToken, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PromptLogprobs:
+    """Scores of the prompt's tokens, before any other event. They are many, so they are spelled on demand."""
+
+    tokens: tuple[int, ...]
+    scores: tuple[TokenScore, ...]  # from the second token on
+    spellings: Sequence[bytes] = field(repr=False, compare=False)
+
+    def __iter__(self) -> Iterator[ScoredToken]:
+        """The first token follows nothing, so its logprob is NaN."""
+        for token, score in zip(self.tokens, (TokenScore(float("nan")), *self.scores), strict=True):
+            yield ScoredToken.of(token, score, self.spellings)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +138,8 @@ class Finished:
     sources: tuple[Source, ...] | None = None
     corrections: tuple[Correction, ...] = ()
     added_prompt_tokens: int = 0  # that told the model why a value did not fit; usage counts them as prompt
+    tokens: tuple[tuple[int, Origin], ...] | None = None  # on request: the ids that spell the answer
+    end_token: ScoredToken | None = None  # with logprobs, if the model wrote one within the budget
 
     def insights(self) -> dict[str, Any]:
         """The fields that go beside `closure`, as JSON values. Those with nothing to say are left out."""
@@ -134,4 +163,5 @@ class Failed:
     completion_tokens: int = 0
 
 
-Event = ReasoningDelta | TextDelta | CallBegun | ArgumentsDelta | CallMade | Logprobs | Finished | Failed
+Delta = ReasoningDelta | TextDelta | CallBegun | ArgumentsDelta | CallMade | Logprobs | PromptLogprobs
+Event = Delta | Finished | Failed

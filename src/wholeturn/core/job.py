@@ -68,6 +68,7 @@ class Job:
     # When a server that has our hook should apply masks. Until then its tokens are checked as they come.
     masks: Literal["now", "after_slip", "never"] = "now"
     tenant: str = ""
+    prompt_logprobs: int | None = None  # alternatives to report for each token of the prompt
     session: str = ""  # the same for all turns of a conversation, for whatever routes jobs further on
     rank: int | None = None  # the data-parallel rank to run on
 
@@ -85,6 +86,7 @@ class TokenScore:
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()  # (token, logprob), best first
     drafted: bool = field(default=False, compare=False)  # the engine guessed it, and the model agreed
+    rank: int | None = None  # 1 for the likeliest token; known only for a token of the prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,3 +98,4 @@ class Step:
     scores: tuple[TokenScore | None, ...] | None = None
     cached_tokens: int = 0  # of the job's prompt; on any one step, if the engine can tell
     overruled: tuple[tuple[int, int], ...] = ()  # (position in the turn, the token that a mask forbade)
+    prompt_scores: tuple[TokenScore, ...] | None = None  # if asked for: from the prompt's second token on

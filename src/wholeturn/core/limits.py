@@ -19,6 +19,9 @@ class Limits:
     max_stop_strings: int = described(64, "stop strings in a request")
     max_stop_chars: int = described(4096, "characters in one stop string")
     max_bad_words: int = described(1024, "entries of bad_words in a request")
+    max_prompt_logprobs: int = described(
+        1_000_000, "logprobs of a prompt, with alternatives, over all choices"
+    )
     max_image_bytes: int = described(20 * MIB, "size of one image's file")
     max_image_pixels: int = described(64_000_000, "pixels in one image")
     max_queue: int = described(1024, "choices that wait for the engine")

@@ -32,3 +32,5 @@ class Extras:
     confidence: bool = False
     sources: bool = False  # where each value stands in the conversation
     trace: bool = False
+    return_token_ids: bool = False
+    prompt_logprobs: int | None = None  # how many alternatives to report beside each token of the prompt

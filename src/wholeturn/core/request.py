@@ -77,6 +77,7 @@ class Chat:
     include_reasoning: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    documents: tuple[Mapping[str, Any], ...] = ()  # for the model to answer from
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +132,14 @@ class Stopping:
 
 
 @dataclass(frozen=True, slots=True)
+class Truncation:
+    """The most tokens of a prompt to keep, and the side from which the others are dropped."""
+
+    tokens: int | None  # None: as many as leave room for `max_tokens`
+    side: Literal["left", "right"] = "left"
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """What to generate: a prompt, a constraint, and the settings for `n` choices."""
 
@@ -151,3 +160,4 @@ class Request:
     engine_fields: Mapping[str, Any] = field(default_factory=dict)
     # Whose request it is: opaque, and "" on a server without keys. Tenants share no cache, and queue fairly.
     tenant: str = ""
+    truncation: Truncation | None = None

@@ -18,7 +18,7 @@ class EngineInfo:
     max_model_len: int
     capacity: int  # jobs worth handing over at once; the service queues the rest
     adapters: tuple[str, ...] = ()  # LoRA names that `Job.adapter` may hold
-    fields: frozenset[str] = frozenset()  # keys of `Job.engine_fields` that it honours
+    fields: frozenset[str] = frozenset()  # it honours these `Job.engine_fields`, and `prompt_logprobs`
     vet: Callable[[Request], None] | None = None  # raises `RequestError` for what would harm it
     ranks: int = 1  # data-parallel ranks that `Job.rank` may choose from, each with a cache of its own
 

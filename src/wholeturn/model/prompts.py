@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from wholeturn.conversation.capabilities import TemplateCapabilities
+from wholeturn.conversation.documents import with_documents
 from wholeturn.conversation.effort import EFFORTS, nearest_effort
 from wholeturn.core.errors import RequestError
 from wholeturn.core.request import Chat, ImageInput
@@ -77,6 +78,7 @@ class TemplatePrompts:
     def render(self, chat: Chat) -> Rendering:
         if taken := [name for name in _OURS if name in chat.template_kwargs]:
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]!r}", "chat_template_kwargs")
+        chat = with_documents(chat, self.template.source)
         variables = self._escaper.escape(thinking_switches(chat, self._format, self._default_kwargs))
         effort, efforts = variables.get("reasoning_effort"), self.capabilities.efforts
         # A word that is not on our scale may still be one of the template's own.
@@ -117,6 +119,7 @@ class MistralPrompts:
         self._history = History(Layout(format, {}), self.capabilities, Escaper())
 
     def render(self, chat: Chat) -> Rendering:
+        chat = with_documents(chat, "")
         effort = thinking_switches(chat, self._format, self._default_kwargs).get("reasoning_effort")
 
         def write(given: Arrangement) -> list[int]:

@@ -154,6 +154,7 @@ class ChatBody(ConversationFields):
         if self.top_logprobs and not self.logprobs:
             raise refusal("top_logprobs", "needs logprobs: true")
         for at, each in enumerate(self.messages):
+            history.enter(at)
             each.add_to(history, f"messages[{at}]")
         chat = replace(
             self.chat(history.messages(), registry),
@@ -172,6 +173,7 @@ class ChatRequest:
     fields: ChatBody
     registry: ToolRegistry
     warnings: tuple[str, ...]
+    places: list[Json]
 
 
 def read(body: Json, request_id: str) -> ChatRequest:
@@ -184,7 +186,9 @@ def read(body: Json, request_id: str) -> ChatRequest:
             offered.add_to(registry, f"tools[{at}]")
     request = fields.decoded(request_id, registry, history)
     hosted = left_out("tools", (each.type for each in fields.tools if each.hosted))
-    return ChatRequest(request, fields, registry, (*fields.warnings(), *hosted, *history.warnings))
+    return ChatRequest(
+        request, fields, registry, (*fields.warnings(), *hosted, *history.warnings), history.places
+    )
 
 
 def decode(body: Json, request_id: str) -> Request:

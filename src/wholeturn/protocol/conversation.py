@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from wholeturn.core.request import Chat, Message
-from wholeturn.protocol.body import WireModel, refusal
+from wholeturn.protocol.body import Json, Many, WireModel, refusal
 from wholeturn.protocol.generation import GenerationFields
 from wholeturn.protocol.tools import ToolRegistry, ToolSelector
 
@@ -38,6 +38,7 @@ class ConversationFields(GenerationFields):
     ] = ToolSelector(type="auto")
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    documents: Many[Json] = Field(default_factory=list)
     enable_thinking: bool | None = None
     thinking: ThinkingParam | None = None
     reasoning: ReasoningParam = ReasoningParam()
@@ -66,9 +67,14 @@ class ConversationFields(GenerationFields):
             thinking_budget_tokens=None if budget == -1 else budget,
             include_reasoning=self.include_reasoning
             and not (self.thinking and self.thinking.display == "omitted"),
+            documents=tuple(self.documents),
         )
 
     def require_one_choice(self) -> None:
+        """For the formats that have no list of choices, and so no place for vLLM's fields about tokens."""
+        for name in ("return_token_ids", "return_tokens_as_token_ids", "prompt_logprobs"):
+            if (value := getattr(self, name)) is not None and value is not False:
+                raise refusal(name, "is not supported here; use /v1/chat/completions")
         if self.n != 1:
             raise refusal("n", "should be 1, since this route's answer holds one choice")
 

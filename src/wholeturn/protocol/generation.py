@@ -1,12 +1,12 @@
 """The fields that every generating route shares: sampling, stopping, and those that we refuse."""
 
 from dataclasses import fields
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from wholeturn.core.policy import Extras, JsonLayout, OnConflict, Policy
-from wholeturn.core.request import Chat, OnLimit, RawPrompt, Request, Sampling, Stopping
+from wholeturn.core.request import Chat, OnLimit, RawPrompt, Request, Sampling, Stopping, Truncation
 from wholeturn.protocol.body import Json, Many, WireModel, refusal
 from wholeturn.protocol.constraints import ConstraintFields
 
@@ -49,15 +49,10 @@ _UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
     "ebnf": (_USE_STRUCTURED_OUTPUTS, ("",)),
     "extra_body": ("put its fields at the top level, as the SDKs do", ({},)),
     "chat_template": ("start the server with --chat-template", ("",)),
-    "documents": ("put them in a message", ([],)),
-    "truncate_prompt_tokens": ("shorten the prompt", ()),
     "use_beam_search": ("use n to sample several choices", (False,)),
     "suffix": ("write the model's fill-in-the-middle markers in the prompt", ("",)),
     "repetition_detection": ("loops are always ended", ({},)),
-    "prompt_logprobs": ("only generated tokens are scored", ()),
     "logprob_token_ids": ("use top_logprobs", ([],)),
-    "return_token_ids": ("use /tokenize", (False,)),
-    "return_tokens_as_token_ids": ("use /tokenize", (False,)),
     "return_token_offsets": ("use /tokenize", (False,)),
     "return_prompt_text": ("use /tokenize", (False,)),
     "logits_processors": ("remove it", ([],)),
@@ -100,7 +95,14 @@ class GenerationFields(ConstraintFields):
     stream_arguments: bool | None = None
     withheld_text: bool = False
     confidence: bool = False
+    sources: bool = False
     trace: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    prompt_logprobs: Alternatives | None = None
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1, le=_INT32)  # -1: to fit the context
+    truncation_side: Literal["left", "right"] = "left"
+    request_id: Annotated[str, Field(max_length=256)] | None = None
     max_tokens: Count | None = None
     n: Count = 1
     best_of: Count | None = None
@@ -136,6 +138,8 @@ class GenerationFields(ConstraintFields):
             raise refusal("best_of", "is not supported; ask for n choices and pick one")
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise refusal("min_tokens", f"is {self.min_tokens}, more than the {max_tokens} tokens allowed")
+        if self.stream and self.prompt_logprobs is not None:
+            raise refusal("prompt_logprobs", "cannot be combined with stream")
         engine_fields = {
             "priority": self.priority,
             "cache_salt": self.cache_salt,
@@ -155,16 +159,22 @@ class GenerationFields(ConstraintFields):
             n=self.n,
             on_limit=self.on_limit,
             policy={f.name: value for f in fields(Policy) if (value := getattr(self, f.name)) is not None},
-            extras=Extras(self.withheld_text, self.confidence, self.trace),
+            extras=Extras(**{f.name: getattr(self, f.name) for f in fields(Extras)}),
             skip_special_tokens=self.skip_special_tokens,
             streamed=self.stream,
             engine_fields=engine_fields,
+            truncation=self._truncation(),
         )
 
     def warnings(self) -> tuple[str, ...]:
         if self.stream and self.stream_options.continuous_usage_stats:
             return ("stream_options.continuous_usage_stats: usage is sent once, at the end.",)
         return ()
+
+    def _truncation(self) -> Truncation | None:
+        if (tokens := self.truncate_prompt_tokens) == 0:
+            raise refusal("truncate_prompt_tokens", "should be -1, or 1 or more")
+        return None if tokens is None else Truncation(None if tokens == -1 else tokens, self.truncation_side)
 
     def _sampling(self, logprobs: int | None) -> Sampling:
         only_best = self.top_p == 0  # OpenAI admits this; engines want a positive share

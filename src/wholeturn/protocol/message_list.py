@@ -35,8 +35,17 @@ class MessageList:
     def __init__(self) -> None:
         self.warnings: list[str] = []
         self.turn = self.content("assistant")
+        self.places: list[Json] = []  # for each message, where it stands in the request
+        self._place: Json = {}
+        self._turn_place: Json = {}
         self._messages: list[Message] = []
         self._refusals: dict[int, RequestError] = {}  # by message
+
+    def enter(self, place: int | str) -> None:
+        """What is added next comes from the message of this index in the request, or from this field."""
+        self._place = {"message": place}
+        if not self.turn:
+            self._turn_place = self._place
 
     def content(self, role: Role) -> MessageBuilder:
         return MessageBuilder(role, self.warnings, [])
@@ -64,6 +73,7 @@ class MessageList:
                     self.add(
                         replace(result, content="Error: " + result.content) if given.is_error else result
                     )
+                    self.places[-1] = self._place | {"part": at}
                 case kind if not is_hosted(kind):
                     (self.turn if role == "assistant" else said).read_part(part, place)
         return self.turn if role == "assistant" else said
@@ -71,6 +81,7 @@ class MessageList:
     def add(self, message: Message) -> None:
         self._end_turn()
         self._messages.append(message)
+        self.places.append(self._place)
 
     def add_content(self, said: MessageBuilder, call_id: str | None = None, name: str | None = None) -> None:
         if said is self.turn:
@@ -88,6 +99,7 @@ class MessageList:
     def _end_turn(self) -> None:
         if self.turn:
             self._messages.append(self.turn.message())
+            self.places.append(self._turn_place)
             self.turn = self.content("assistant")
 
 

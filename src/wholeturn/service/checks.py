@@ -1,9 +1,10 @@
-"""Refusals that need the model or the engine, but no preparation."""
+"""Refusals that need the model or the engine, and do no work of their own."""
 
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import RawPrompt, Request
 from wholeturn.engines import EngineInfo
+from wholeturn.planning.prompt import Prompt
 
 
 def check_request(request: Request, vocabulary_size: int, engine: EngineInfo, limits: Limits) -> None:
@@ -31,6 +32,18 @@ def check_request(request: Request, vocabulary_size: int, engine: EngineInfo, li
     check_token_ids("allowed_token_ids", stopping.allowed_token_ids or (), vocabulary_size)
     if engine.vet:
         engine.vet(request)
+
+
+def check_prompt_logprobs(request: Request, prompt: Prompt, engine: EngineInfo, limits: Limits) -> None:
+    if (alternatives := request.extras.prompt_logprobs) is None:
+        return
+    what, param = "Scoring the prompt (prompt_logprobs, or echo with logprobs)", "prompt_logprobs"
+    if param not in engine.fields or prompt.images:
+        cause = "for a prompt with images" if prompt.images else "by this server's engine"
+        raise RequestError(f"{what} is not supported {cause}", param)
+    if (count := prompt.length * (alternatives + 1) * request.n) > limits.max_prompt_logprobs:
+        limit = f"{limits.max_prompt_logprobs:,} (--max-prompt-logprobs)"
+        raise RequestError(f"{what} would give {count:,} logprobs, over the limit of {limit}", param)
 
 
 def check_token_ids(param: str, tokens: tuple[int, ...], vocabulary_size: int) -> None:

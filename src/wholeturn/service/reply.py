@@ -20,6 +20,7 @@ class Reply:
         self.prompt_tokens = prompt_tokens
         self.choices = choices
         self.warnings = warnings  # such as a tool that was left out
+        self.prompts: tuple[tuple[int, ...], ...] = ()  # the token ids of each, if they are known
         self._open = set(range(choices))
         self._unread: deque[tuple[int, Event]] = deque()
         self._arrived = asyncio.Event()

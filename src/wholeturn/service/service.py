@@ -23,7 +23,8 @@ from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt
 from wholeturn.planning.schema_prompt import add_schema_to_prompt
 from wholeturn.planning.tool_admission import ConstraintSpec
-from wholeturn.service.checks import check_request, check_token_ids
+from wholeturn.planning.truncation import truncated
+from wholeturn.service.checks import check_prompt_logprobs, check_request, check_token_ids
 from wholeturn.service.constraint_cache import CacheEntry, ConstraintCache
 from wholeturn.service.image_processor import ImageProcessor
 from wholeturn.service.metrics import Metrics
@@ -163,6 +164,8 @@ class Service:
         policy = replace(self._policy, **request.policy)
         async with self._admitted(request.n):
             entry, prompt = await self._prepare(request, policy)
+            prompt = truncated(prompt, request, self.max_model_len)
+            check_prompt_logprobs(request, prompt, self._info, self.limits)
             adapter = request.model if request.model in self._info.adapters else None
             on_limit = request.on_limit or self._on_limit
             plan = Plan(
@@ -186,6 +189,7 @@ class Service:
             f"The tool {name!r} was left out: {reason}" for name, reason in entry.compiled.left_out
         )
         reply = Reply(request.model or self._names[0], prompt.length, request.n, warnings)
+        reply.prompts = (prompt.tokens,)
         for index in range(request.n):
             self._runner.launch(Choice(plan, entry, fingerprints, reply, index, self._new_nonce(), arrived))
         return reply

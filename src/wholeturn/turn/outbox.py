@@ -184,7 +184,7 @@ class Outbox:
     def _send_scores(self, count: int) -> None:
         transcript, marks = self._transcript, self._transcript.marks
         scored = tuple(
-            self._scored(transcript.tokens[n], score)
+            self.scored(transcript.tokens[n], score)
             for n in range(self._sent_tokens, count)
             if (score := transcript.scores[n])
             and (
@@ -195,11 +195,6 @@ class Outbox:
         if scored:
             self.put(Logprobs(scored))
 
-    def _scored(self, token: int, score: TokenScore) -> ScoredToken:
+    def scored(self, token: int, score: TokenScore) -> ScoredToken:
         spellings, asked = self._plan.model.vocabulary.token_bytes, self._plan.request.sampling.logprobs
-        others = (
-            ScoredToken(spellings[t], logprob)
-            for t, logprob in score.alternatives[:asked]
-            if t < len(spellings)
-        )
-        return ScoredToken(spellings[token], score.logprob, tuple(others))
+        return ScoredToken.of(token, score, spellings, asked)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from wholeturn.constraints import Violation
 from wholeturn.core.errors import GenerationFault
-from wholeturn.core.events import Cause, Event, Failed, Finished
+from wholeturn.core.events import Cause, Event, Failed, Finished, PromptLogprobs, ScoredToken
 from wholeturn.core.insight import SteerReason
 from wholeturn.core.job import Job, Step, TokenScore
 from wholeturn.core.limits import Limits
@@ -26,6 +26,7 @@ from wholeturn.turn.loops import LoopGuard
 from wholeturn.turn.outbox import Outbox
 from wholeturn.turn.reasoning import can_still_answer, check_reasoning, end_reasoning
 from wholeturn.turn.rewinding import Rewinder
+from wholeturn.turn.scoring import scoring_job
 from wholeturn.turn.transcript import Transcript
 from wholeturn.turn.value import ValueTracker
 
@@ -63,6 +64,8 @@ class Turn:
         self._observer = Observer(transcript)
         self._watches_stops = bool(self._outbox.stops and self._outbox.stops.watching)
         self._jobs = self._cached_tokens = 0
+        self._owes_prompt_scores = plan.request.extras.prompt_logprobs is not None
+        self._end_token: ScoredToken | None = None
         self._next_check = 1  # so that a stream begins with the first token
 
     def __len__(self) -> int:
@@ -79,8 +82,11 @@ class Turn:
 
     def next_job(self) -> Job:
         plan, transcript = self._plan, self._transcript
-        self._jobs += 1
         self.listening = True
+        if self._owes_prompt_scores:
+            return scoring_job(plan, self._nonce)
+        self._jobs += 1
+        self._end_token = None
         banned = tuple(sorted(transcript.bans_at(len(self))))
         return Job(
             f"{self._nonce}-{len(transcript.steers)}",
@@ -97,6 +103,8 @@ class Turn:
         )
 
     def feed(self, step: Step) -> list[Event]:
+        if self._owes_prompt_scores:
+            return self._take_prompt_scores(step)
         if step.cached_tokens and self._jobs == 1:
             self._cached_tokens = min(step.cached_tokens, self._plan.prompt.length)
         overruled = dict(step.overruled)
@@ -169,17 +177,26 @@ class Turn:
             case Abort():
                 event = Failed(ending.error, len(self))
         if isinstance(event, Finished):
-            event = replace(event, cached_tokens=self._cached_tokens)
+            event = replace(event, cached_tokens=self._cached_tokens, end_token=self._end_token)
             event = self._observer.report(event, self._finisher.close, self._outbox.sent_calls)
         self._outbox.put(event)
 
     # The checks
+
+    def _take_prompt_scores(self, step: Step) -> list[Event]:
+        tokens, spellings = self._plan.prompt.tokens, self._plan.model.vocabulary.token_bytes
+        if step.prompt_scores is None or len(step.prompt_scores) != len(tokens) - 1:
+            return self.recover(GenerationFault("the engine did not score the prompt"))
+        self._owes_prompt_scores = self.listening = False
+        return [PromptLogprobs(tokens, step.prompt_scores, spellings)]
 
     def _take(self, token: int, score: TokenScore | None) -> Remedies | None:
         plan, transcript = self._plan, self._transcript
         if score:
             self._observer.scored(token, score)
         if token in plan.model.end_ids and transcript.guide.may_end:
+            if score and plan.request.sampling.logprobs is not None and len(self) < plan.budget_tokens:
+                self._end_token = self._outbox.scored(token, score)
             return self._check_end()
         if token in plan.request.stopping.token_ids and self._may_stop():
             return self._check_end(stop_token=token)

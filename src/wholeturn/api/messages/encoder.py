@@ -16,6 +16,7 @@ from wholeturn.protocol.content import seal
 _CUT_BY: dict[Cause, str] = {
     "context": "model_context_window_exceeded",
     "invalid_output": "schema_enforcement_failed",
+    "conflict": "schema_enforcement_failed",
 }
 
 
@@ -146,13 +147,14 @@ class MessagesEncoder:
         return named_sse({"type": "message_delta", "delta": self._stop(finished), **self._totals(finished)})
 
     def _totals(self, finished: Finished) -> Json:
+        read = self._meta.prompt_tokens + finished.added_prompt_tokens
         usage = {
-            "input_tokens": self._meta.prompt_tokens - finished.cached_tokens,  # the two add up here
+            "input_tokens": read - finished.cached_tokens,  # the two add up here
             "cache_read_input_tokens": finished.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": finished.completion_tokens if self._display.answer else 0,
         }
-        return {"usage": usage, **(own_fields(finished) if self._display.answer else {})}
+        return {"usage": usage, **(own_fields(finished, self._meta) if self._display.answer else {})}
 
     def _stop(self, finished: Finished) -> Json:
         sequence = None

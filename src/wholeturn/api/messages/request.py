@@ -83,8 +83,10 @@ class MessagesBody(ConversationFields):
         system = history.content("system").read(self.system, "system")
         system.texts = [text for text in system.texts if text and not text.startswith(_BILLING_HEADER)]
         if system:
+            history.enter("system")
             history.add(system.message())
         for at, turn in enumerate(self.messages):
+            history.enter(at)
             turn.add_to(history, f"messages[{at}]")
         messages = history.messages()
         if messages and messages[-1] == Message("assistant"):
@@ -134,4 +136,6 @@ def decode(body: Json, request_id: str, headers: Headers = {}) -> DecodedRequest
     )
     omitted = fields.thinking is not None and fields.thinking.display == "omitted"
     encoder = partial(MessagesEncoder, display=DisplayOptions(not only_warms, not omitted, held))
-    return DecodedRequest((request,), fields.stream, encoder, (*fields.warnings(), *history.warnings))
+    return DecodedRequest(
+        (request,), fields.stream, encoder, (*fields.warnings(), *history.warnings), history.places
+    )

@@ -6,7 +6,7 @@ from itertools import count
 
 from wholeturn.api.encoding import EventBatch, ResponseMeta, named_sse, own_fields, to_json
 from wholeturn.api.responses.output import OutputItems
-from wholeturn.core.errors import ContextExceeded, WholeturnError
+from wholeturn.core.errors import ContextExceeded, ValueConflict, WholeturnError
 from wholeturn.core.events import Cause, Finished
 from wholeturn.protocol.body import Json
 
@@ -71,12 +71,13 @@ class ResponsesEncoder:
         self._output.abandon()
         code = "rate_limit_exceeded" if error.status == 429 else "server_error"
         failure = {
-            "code": error.code if isinstance(error, ContextExceeded) else code,
+            "code": error.code if isinstance(error, ContextExceeded | ValueConflict) else code,
             "message": error.message,
+            **error.details,
         }
         event = {"type": "error", "code": error.code, "message": error.message, "param": error.param}
         response = self._response("failed") | {"error": failure, "store": False}
-        return self._sse(event) + self._lifecycle("failed", response)
+        return self._sse(event | error.details) + self._lifecycle("failed", response)
 
     def _lifecycle(self, stage: str, response: Json) -> bytes:
         return self._sse({"type": f"response.{stage}", "response": response})
@@ -87,7 +88,9 @@ class ResponsesEncoder:
 
     def _response(self, status: str) -> Json:
         ending = (
-            {"usage": self._usage(self._finished), **own_fields(self._finished)} if self._finished else {}
+            {"usage": self._usage(self._finished), **own_fields(self._finished, self._meta)}
+            if self._finished
+            else {}
         )
         return {
             "id": f"resp_{self._meta.id}",
@@ -106,7 +109,7 @@ class ResponsesEncoder:
         }
 
     def _usage(self, finished: Finished) -> Json:
-        read = self._meta.prompt_tokens
+        read = self._meta.prompt_tokens + finished.added_prompt_tokens
         return {
             "input_tokens": read,
             "input_tokens_details": {"cached_tokens": finished.cached_tokens, "cache_write_tokens": 0},

@@ -112,9 +112,11 @@ class InputItems:
         ]
         self.registry = self._gather_tools(declared)
 
-    def messages(self, history: MessageList) -> list[Message]:
+    def messages(self, history: MessageList, stored: int) -> list[Message]:
+        """The first `stored` items come from earlier responses."""
         hosted_items = []
-        for param, item in self._items:
+        for at, (param, item) in enumerate(self._items, -stored):
+            history.enter("previous_response_id" if at < 0 else at)
             if isinstance(item, InputItem):
                 self._read(item, param, history)
             elif item["type"] == "reasoning":

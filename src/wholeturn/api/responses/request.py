@@ -81,8 +81,9 @@ def decode(
         fields.tools,
     )
     if fields.instructions:
+        history.enter("instructions")
         history.add(Message("system", fields.instructions))
-    if not (messages := items.messages(history)):
+    if not (messages := items.messages(history, len(earlier))):
         raise refusal("input", "holds no message")
     chat = fields.chat(messages, items.registry)
     scored = fields.top_logprobs or "message.output_text.logprobs" in fields.include
@@ -101,7 +102,9 @@ def decode(
         keep=keep,
         completes_cut_calls=quirks.stops_at_incomplete(headers),
     )
-    return DecodedRequest((request,), fields.stream, encoder, (*fields.warnings(), *history.warnings))
+    return DecodedRequest(
+        (request,), fields.stream, encoder, (*fields.warnings(), *history.warnings), history.places
+    )
 
 
 def _settings(body: Json, fields: ResponsesBody, chat: Chat) -> Json:

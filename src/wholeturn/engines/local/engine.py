@@ -114,7 +114,7 @@ class LocalEngine(SupervisedEngine):
         # A restart must serve the context that callers were promised, whatever memory is free by then.
         options = replace(self._config.options, max_model_len=max_model_len)
         self._config = replace(self._config, options=options)
-        fields = frozenset({"cache_salt", "priority"})
+        fields = frozenset({"cache_salt", "priority", "prompt_logprobs"})
         return _Process(child, link, EngineInfo(max_model_len, options.max_num_seqs, fields=fields))
 
     async def _abandon_loading(self) -> None:

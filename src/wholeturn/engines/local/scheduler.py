@@ -207,7 +207,7 @@ class Scheduler:
         size = self._network.block_tokens
         index = sequence.computed // size
         shareable = self._shares_prefixes and (index + 1) * size < len(sequence.tokens)
-        return sequence.digest(index, size) if shareable else None
+        return sequence.digest(index, size) if shareable and not sequence.unscored else None
 
     # The batch
 

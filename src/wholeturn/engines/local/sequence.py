@@ -13,6 +13,8 @@ from wholeturn.engines.local.lookahead import Lookahead, Position
 from wholeturn.engines.local.network import Features, ImageSpan, Logits, Readout, Span, TokenIds
 from wholeturn.engines.local.sampling import Sampler, overruled, score
 
+_SCORED_AT_ONCE = 128  # tokens of a prompt; each takes a row of logits as wide as the vocabulary
+
 
 @dataclass(frozen=True, slots=True)
 class PendingChain:
@@ -58,11 +60,18 @@ class Sequence:
         self._digests = [hashlib.sha256(ascii(job.cache_salt).encode()).digest()]
         self._reported = len(self.tokens)
         self._scores: list[TokenScore] = []
+        self._prompt_scores: list[TokenScore] = []
         self._overruled: list[tuple[int, int]] = []
 
     @property
     def finished(self) -> bool:
         return self.tokens_left <= 0
+
+    @property
+    def unscored(self) -> range:
+        """The positions that must be read to score the rest of the prompt, even if they are cached."""
+        end = 0 if self.job.prompt_logprobs is None else len(self.job.prompt) - 1
+        return range(len(self._prompt_scores), end)
 
     @property
     def unencoded(self) -> PlacedImage | None:
@@ -76,6 +85,8 @@ class Sequence:
         """Tokens worth feeding now. The last real one waits for a chain, which says what to read there."""
         if self.job.images and self.unencoded:
             return 0
+        if len(self.unscored) > _SCORED_AT_ONCE:
+            return _SCORED_AT_ONCE
         positions = len(self.chain)
         while positions and not self._needs_logits(self.chain[positions - 1]):
             positions -= 1
@@ -92,7 +103,8 @@ class Sequence:
     def span(self, count: int) -> Span:
         tokens = self.tokens[self.computed : self.computed + count]
         positions = self._positions_reached(count)
-        readouts = [
+        readouts = [Readout(at - self.computed) for at in self._unscored_reached(count)]
+        readouts += [
             Readout(len(tokens) - 1 + index, self._ids_to_read(position))
             for index, position in enumerate(positions)
             if self._needs_logits(position)
@@ -110,6 +122,12 @@ class Sequence:
         """Follow the chain as far as the model agrees with it. Returns how many guesses were right."""
         positions, rows, right = self._positions_reached(count), iter(readouts), 0
         self.chain = self.chain[len(positions) :]
+        for at in self._unscored_reached(count):
+            logits, token = next(rows)[: self._token_count], self.tokens[at + 1]
+            rank = int((logits > logits[token]).sum()) + 1
+            self._prompt_scores.append(
+                replace(score(logits, token, self.job.prompt_logprobs or 0), rank=rank)
+            )
         for position in positions:
             token = self._resolve(position, next(rows) if self._needs_logits(position) else None)
             if position.forced is None and self._drafter:
@@ -140,7 +158,14 @@ class Sequence:
         scores = tuple(self._scores) if self._scored else None
         step = Step(tuple(self.tokens[self._reported :]), scores, self.cached_tokens, tuple(self._overruled))
         self._reported, self._scores, self._overruled = len(self.tokens), [], []
-        return step
+        return (
+            step
+            if self.job.prompt_logprobs is None
+            else replace(step, prompt_scores=tuple(self._prompt_scores))
+        )
+
+    def _unscored_reached(self, count: int) -> range:
+        return range(self.unscored.start, min(self.unscored.stop, self.computed + count))
 
     def _positions_reached(self, count: int) -> list[Position]:
         return self.chain[: max(self.computed + count - len(self.tokens) + 1, 0)]

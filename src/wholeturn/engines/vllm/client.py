@@ -19,10 +19,10 @@ from wholeturn.core.request import Sampling
 from wholeturn.engines import BAN, EngineInfo
 from wholeturn.engines.http.client import HandshakeContext, check_vocabulary
 from wholeturn.engines.http.connection import UNREADABLE, ServerError
-from wholeturn.engines.vllm import bounds, images, wire
+from wholeturn.engines.vllm import bounds, images, scoring, wire
 from wholeturn.model.mistral import MistralTokenizer
 
-_FIELDS = frozenset({"priority", "cache_salt", "vllm_xargs", "watermarking"})
+_FIELDS = frozenset({"priority", "cache_salt", "vllm_xargs", "watermarking", "prompt_logprobs"})
 _DEFAULT_SEQUENCES = 1024  # the largest of vLLM's defaults, which depend on the GPU
 _ECHOED_PROMPT = re.compile(rb'"prompt_token_ids": ?\[')
 _LONG_EVENT_BYTES = 4096
@@ -80,6 +80,9 @@ class VllmClient:
         """All tokens that have arrived are one step. The last waits for the usage, which follows at once."""
         if self._masks(job) and job.sampling.logprobs is not None:  # vLLM would take them after the mask
             job = replace(job, sampling=replace(job.sampling, logprobs=None))
+        if job.prompt_logprobs is not None:
+            yield await scoring.score_prompt(self._http, self._body(job), job)
+            return
         reader, headers = _Reader(job), None if job.rank is None else {"X-data-parallel-rank": str(job.rank)}
         route = images.ROUTE if job.images else "/v1/completions"
         body = await self._image_body(job) if job.images else self._body(job)

@@ -24,7 +24,8 @@ class Observer:
         plan = self._plan = transcript.plan
         self._transcript = transcript
         self._spellings = plan.model.vocabulary.token_bytes
-        self._tracer = Tracer(transcript) if plan.request.extras.trace else None
+        extras = plan.request.extras
+        self._tracer = Tracer(transcript) if extras.trace or extras.return_token_ids else None
         # By position, the token that the model wanted there. None where the validator refused its choice.
         self._wanted: dict[int, int | None] = {}
         # What is known by pointer already, since the tokens that showed it have been written anew.
@@ -85,7 +86,10 @@ class Observer:
             if close and finished.closure:
                 ending = self._plan.encode(close.suffix.text)
                 self._tracer.steered(finished.closure.cause, "the ending", close.kept_tokens, ending)
-            finished = replace(finished, trace=self._tracer.trace(self._pointers(values)))
+            if extras.trace:
+                finished = replace(finished, trace=self._tracer.trace(self._pointers(values)))
+            if extras.return_token_ids:
+                finished = replace(finished, tokens=self._tracer.standing())
         return finished
 
     def _read(self, close: Close | None, calls: int) -> list[Spelled]:

@@ -69,6 +69,9 @@ class Tracer:
         self._steers.append(TracedSteer(len(self._tokens), reason, detail))
         self._stand(ours)
 
+    def standing(self) -> tuple[tuple[int, Origin], ...]:
+        return tuple((self._tokens[index].id, self._tokens[index].origin) for index in self._standing)
+
     def trace(self, pointers: Sequence[str | None]) -> Trace:
         """`pointers` has one for each of the first tokens that stand."""
         for index, pointer in zip(self._standing, pointers, strict=False):

@@ -7,7 +7,7 @@ import signal
 import threading
 from dataclasses import dataclass
 from datetime import date
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 import pytest
@@ -15,6 +15,9 @@ import pytest
 import wholeturn
 from tests.support.models import SMOLLM2
 from tests.support.scripted import Script, scripted_service
+from wholeturn.core.events import Closure, Finished, TextDelta
+from wholeturn.library.question import Question
+from wholeturn.library.result import collect
 
 
 class Plant(pydantic.BaseModel):
@@ -69,11 +72,41 @@ def test_the_value_has_the_type_that_was_asked_for(llm, output, said, value):
     assert (result.value, result.finish_reason, result.closure) == (value, "stop", None)
 
 
-def test_a_cut_answer_is_typed_and_has_its_closure(llm):
-    result = llm.ask(f"||{list(range(50))}||", output=list[int], max_tokens=10)
-    assert (result.value[:2], result.finish_reason, result.closure.cause) == ([0, 1], "length", "max_tokens")
-    with pytest.raises(wholeturn.WholeturnError, match="no value"):
+def test_a_cut_or_filled_answer_is_no_value_unless_it_is_accepted(llm):
+    numbers = f"||{list(range(50))}||"
+    result = llm.ask(numbers, output=list[int], max_tokens=10)
+    assert (result.text[:5], result.finish_reason, result.closure.cause) == ("[0, 1", "length", "max_tokens")
+    with pytest.raises(wholeturn.UnfinishedAnswer, match="Raise max_tokens"):
+        _ = result.value
+    assert llm.ask(numbers, output=list[int], max_tokens=10, on_limit="accept").value[:2] == [0, 1]
+    with pytest.raises(wholeturn.UnfinishedAnswer, match="no value"):
         _ = llm.ask(f"||{LEEK}||", output=Plant, max_tokens=5, on_limit="truncate").value
+    assert llm.ask(numbers, max_tokens=2).value == "[0"
+
+    ending = Finished("length", 9, closure=Closure("max_tokens", filled=("/sown",)))
+    filled = collect(Question(Plant, {}), [TextDelta(LEEK), ending], 1, ())
+    assert (filled.error.code, filled.dump()["value"]) == ("answer_filled", None)
+    assert "/sown had to be made up" in filled.error.message
+
+
+def test_a_parameter_keeps_its_bounds_and_its_default():
+    def pay(
+        to: Annotated[wholeturn.Quote, pydantic.Field(max_length=9)],
+        amount: float = pydantic.Field(le=100, description="In euros"),
+        days: int = pydantic.Field(3, ge=1, alias="other"),
+        tags: list[str] = pydantic.Field(default_factory=list),  # noqa: B008
+        note: wholeturn.Quote | None = None,
+    ):
+        return to, amount, days, tags, note
+
+    offered = Question(None, {"tools": [pay]}).functions["pay"]
+    schema = offered.described["parameters"]
+    assert schema["required"] == ["to", "amount"]
+    assert {"maximum": 100, "description": "In euros"}.items() <= schema["properties"]["amount"].items()
+    assert {"maxLength": 9, "x-quote": True}.items() <= schema["properties"]["to"].items()
+    assert schema["properties"]["note"]["anyOf"][0] == {"type": "string", "x-quote": True}
+    assert schema["properties"]["days"]["minimum"] == 1
+    assert pay(**offered.read_arguments('{"to": "Bob", "amount": 5}')) == ("Bob", 5.0, 3, [], None)
 
 
 def test_functions_are_tools_and_the_turn_goes_back_into_the_prompt(llm):
@@ -216,7 +249,14 @@ def test_results_can_be_pickled_and_dumped(llm):
 
     errors = pickle.loads(pickle.dumps(results[2]))
     assert errors.dump() == results[2].dump()
-    plain = llm.ask(f"||{list(range(50))}||", output=list[int], max_tokens=10, confidence=True, trace=True)
+    plain = llm.ask(
+        f"||{list(range(50))}||",
+        output=list[int],
+        max_tokens=10,
+        on_limit="accept",
+        confidence=True,
+        trace=True,
+    )
     copy = pickle.loads(pickle.dumps(plain))
     assert (copy, copy.value) == (plain, plain.value)
 

@@ -7,20 +7,23 @@ module is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from wholeturn.core.errors import RequestError, SetupError, WholeturnError
+from wholeturn.core.errors import RequestError, SetupError, UnfinishedAnswer, ValueConflict, WholeturnError
 from wholeturn.core.events import Closure
 
 if TYPE_CHECKING:
-    from wholeturn.library import LLM, Call, Result, Stream, load
+    from wholeturn.library import LLM, Call, Quote, Result, Stream, load
 
 __all__ = [
     "LLM",
     "Call",
     "Closure",
+    "Quote",
     "RequestError",
     "Result",
     "SetupError",
     "Stream",
+    "UnfinishedAnswer",
+    "ValueConflict",
     "WholeturnError",
     "load",
 ]

@@ -48,6 +48,12 @@ class FakeService:
         self.open = 0
         self.submitted, self.idle = asyncio.Event(), asyncio.Event()
 
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        pass
+
     async def submit(self, request):
         if self.refusal:
             raise self.refusal

@@ -1,23 +1,40 @@
 import csv
+import io
 import json
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
+from openpyxl import load_workbook
+from openpyxl.utils.escape import unescape
 
+from tests.api.fake import FakeService
+from tests.extract.files import pdf, scanned_pdf
 from tests.support.commands import running
 from tests.support.echo import SCHEMA, echo_service
 from tests.support.server import serving
 from wholeturn.api import HttpOptions
 from wholeturn.cli import main
-from wholeturn.library import asking
+from wholeturn.core.errors import ValueConflict
+from wholeturn.core.events import Failed
+from wholeturn.extract import running as extracting
+from wholeturn.extract.rows import Outcome, SheetRows, TooLongForCell
+from wholeturn.library import Result, asking
 
+OUTPUTS = ["out.jsonl", "out.csv", "out.xlsx"]
 TEXTS = ["plain", "=1+1", 'a "quote", and Zoë', "-5"]
 
 
 @pytest.fixture(scope="module")
-def url():
-    with serving(echo_service(), HttpOptions(api_keys=("secret",))) as url:
+def service():
+    return echo_service()
+
+
+@pytest.fixture(scope="module")
+def url(service):
+    with serving(service, HttpOptions(api_keys=("secret",))) as url:
         yield url
 
 
@@ -41,7 +58,7 @@ def words(url, *more, output="out.jsonl"):
 
 
 def rows(folder):
-    return [json.loads(line) for line in (folder / "out.jsonl").read_text("utf-8").splitlines()]
+    return table_of(folder / "out.jsonl")
 
 
 def test_each_input_gets_a_row_with_a_value_or_an_error_of_its_own(url, folder, capsys):
@@ -53,7 +70,9 @@ def test_each_input_gets_a_row_with_a_value_or_an_error_of_its_own(url, folder, 
         "value": {"said": "one", "id": 3},
         "closure": None,
         "overruled": [],
+        "corrections": [],
         "confidence": one["confidence"],
+        "sources": {"/said": {"in": "text", "start": 0, "end": 3, "context": "[one]"}, "/id": None},
         "error": None,
     }
     assert 0 < one["confidence"]["/said"] < 1 and four["value"]["said"] == "four"
@@ -61,10 +80,125 @@ def test_each_input_gets_a_row_with_a_value_or_an_error_of_its_own(url, folder, 
     assert main(words(url)) == 1 and capsys.readouterr().err.count("4 rows, 2 of them with an error") == 2
 
 
-def test_a_cut_answer_says_so(url, folder):
-    write_inputs(folder, ["word " * 100])
-    assert main(words(url, "--max-tokens", "24")) == 0
-    assert rows(folder)[0]["closure"]["cut"] == ["/said"]
+def table_of(file):
+    """The rows of any output, as mappings."""
+    if file.suffix == ".jsonl":
+        return [json.loads(line) for line in file.read_text("utf-8").splitlines()]
+    if file.suffix == ".csv":
+        return list(csv.DictReader(io.StringIO(file.read_bytes().decode("utf-8-sig"), newline="")))
+    header, *below = load_workbook(file).active.values
+    return [dict(zip(header, row, strict=True)) for row in below]
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_cut_row_is_an_error_and_only_such_rows_are_done_again(url, service, folder, capsys, name):
+    write_inputs(folder, ["one", "word " * 40, "three"])
+    assert main(words(url, "--max-tokens", "24", output=name)) == 1
+    assert "3 rows, 1 of them with an error: 1 cut. Raise --max-tokens" in capsys.readouterr().err
+    one, cut, three = table_of(folder / name)
+    assert "answer_cut" in str(cut["error"]) and "/said" in str(cut["closure"])
+    assert not (cut["value"] or cut.get("said") or cut["confidence"])
+
+    service.engine.jobs.clear()
+    assert main(words(url, output=name)) == 0 and len(service.engine.jobs) == 1
+    assert table_of(folder / name)[::2] == [one, three] and "word word" in str(
+        table_of(folder / name)[1]["value"]
+    )
+    assert sorted(file.name for file in folder.glob("*out*")) == [name, f"{name}.job"]
+
+
+def test_a_declined_row_is_an_error_that_names_the_value(folder, capsys):
+    conflict = ValueConflict("/id", 250, "must be at most 100")
+    service = FakeService([Failed(conflict)])
+    with serving(service) as url:
+        assert main(words(url)) == 1 and "4 declined" in capsys.readouterr().err
+    assert rows(folder)[0]["error"] == {
+        "code": "value_conflict",
+        "message": str(conflict),
+        **conflict.details,
+    }
+    assert service.requests[0].policy["on_conflict"] == "error"
+
+
+def test_following_an_error_s_advice_redoes_only_the_rows_that_failed(url, service, folder):
+    table = "id,text\n1,Zoë\n".encode() + "2,Köln\n3,a,b\n".encode("cp1252")
+    (folder / "in.csv").write_bytes(table)
+    command = ["extract", "in.csv", *words(url)[2:]]
+    assert main(command) == 1
+    service.engine.jobs.clear()
+    assert main([*command, "--encoding", "cp1252"]) == 1
+    (folder / "in.csv").write_bytes(table.replace(b"a,b", b'"a,b"\n4,new'))
+    assert main([*command, "--encoding", "cp1252"]) == 0 and len(service.engine.jobs) == 3
+    assert [row["value"]["said"] for row in rows(folder)] == ["Zoë", "Köln", "a,b", "new"]
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_redo_that_is_stopped_loses_no_row(url, folder, monkeypatch, name):
+    write_inputs(folder, ["word " * 40, "two", "more " * 40, "four"])
+    main(words(url, "--max-tokens", "24", output=name))
+    outcome = extracting._outcome
+
+    def interrupted(item, result):
+        if "more" in item.text:
+            raise KeyboardInterrupt
+        return outcome(item, result)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(extracting, "_outcome", interrupted)
+        assert main(words(url, output=name)) == 130
+    assert [row["id"][-1] for row in table_of(folder / name) if not row["error"]] == ["0", "1", "3"]
+    assert main(words(url, output=name)) == 0 and len(table_of(folder / name)) == 4
+
+
+def test_a_workbook_holds_text_as_text_and_is_not_replaced_once_edited(url, folder, capsys):
+    texts = ["=1+1", "007", "#N/A", "<r>a</r>", "a\x01_x0041_", "1-2"]
+    write_inputs(folder, texts)
+    assert main(words(url, output="out.xlsx")) == 0
+    workbook = load_workbook(folder / "out.xlsx")
+    cells = workbook.active["B"][1:]
+    assert [(unescape(cell.value), cell.data_type) for cell in cells] == [(text, "s") for text in texts]
+    first = table_of(folder / "out.xlsx")[1]
+    assert (first["value.id"], first["unsupported"], first["sources"]) == (3, "/id", "/said (text): [007]")
+
+    cells[0].value = "checked"
+    workbook.save(folder / "out.xlsx")
+    assert main(words(url, output="out.xlsx")) == 2 and "has been changed" in capsys.readouterr().err
+    assert table_of(folder / "out.xlsx")[0]["said"] == "checked"
+
+
+def test_a_workbook_never_rounds_a_long_number_or_cuts_a_long_text():
+    def cells(value):
+        return json.loads(SheetRows(["a"]).spell(Outcome(1, Result(_value=({"a": value},)))))
+
+    assert cells(1234567890123456789)[1] == "1234567890123456789"
+    with pytest.raises(TooLongForCell):
+        cells("x" * 40_000)
+
+
+def test_a_scan_is_refused_by_name_and_costs_only_its_row(url, folder):
+    (folder / "in").mkdir()
+    (folder / "in/a.pdf").write_bytes(scanned_pdf())
+    (folder / "in/b.pdf").write_bytes(pdf("Dear Sir", "Yours, Ann"))
+    assert main(["extract", "in", *words(url, output="in/out.jsonl")[2:]]) == 1
+    scan, letter = rows(folder / "in")
+    assert "a.pdf is a scan (page 1" in scan["error"]["message"]
+    assert letter["sources"]["/said"] == {"in": "page 2", "start": 0, "end": 10, "context": "[Yours, Ann]"}
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_an_output_of_version_1_goes_on_and_its_failed_rows_are_redone(url, service, folder, name):
+    """That release wrote four of the five rows: a good one, an unreadable one, a cut one and a good one."""
+    shutil.copytree(Path(__file__).with_name("version_1"), folder, dirs_exist_ok=True)
+    command = ["extract", "mails.csv", *words(url, "--encoding", "cp1252", output=name)[2:]]
+    before, table = table_of(folder / name), (folder / "mails.csv").read_bytes()
+    (folder / "mails.csv").write_bytes(table.replace(b"five", b"other"))
+    assert main(command) == 2 and table_of(folder / name) == before
+
+    (folder / "mails.csv").write_bytes(table)
+    service.engine.jobs.clear()
+    assert main(command) == main(command) == 0 and len(service.engine.jobs) == 3
+    after = table_of(folder / name)
+    assert (after[0], after[3], len(after)) == (before[0], before[3], 5) and "Köln" in str(after[1]["value"])
 
 
 def test_cells_stay_text(url, folder):

@@ -1,15 +1,16 @@
+import json
+
+import pyarrow
+import pyarrow.parquet
 import pytest
 
+from tests.extract.files import Read, read
 from wholeturn.core.errors import SetupError
-from wholeturn.extract.inputs import Inputs, Item
+from wholeturn.extract.inputs import Inputs
+from wholeturn.extract.layout import TableOptions
 
 CLEAN = 'id,text\n1,Zoë; 5 km\n2,"two\nlines, ""quoted"""\n'
-ITEMS = [Item("1", "Zoë; 5 km"), Item("2", 'two\nlines, "quoted"')]
-
-
-def read(tmp_path, content, name="in.csv", **options):
-    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(Inputs(tmp_path / name, **options))
+ITEMS = [Read("1", "Zoë; 5 km"), Read("2", 'two\nlines, "quoted"')]
 
 
 @pytest.mark.parametrize(
@@ -27,7 +28,7 @@ def read(tmp_path, content, name="in.csv", **options):
         '\n,\nid,text\n\n1,Zoë; 5 km\n,\n  \n2,"two\nlines, ""quoted"""\n,\n\n',
         "Orders, May\n\n" + CLEAN,
         ' ID , "Text",,\n 1 , "Zoë; 5 km",,\n2, "two\nlines, ""quoted""",,\n',
-        'text,note,id\nZoë; 5 km,x,1\n"two\nlines, ""quoted""",,2\n',
+        'text,id\nZoë; 5 km,1\n"two\nlines, ""quoted""",2\n',
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
@@ -44,27 +45,122 @@ def test_another_encoding_is_named_as_the_cause_and_can_be_given(tmp_path):
 @pytest.mark.parametrize("after", ["3,three\n4,four\n", '3,"three"\n4,"four"\n'])
 def test_a_broken_row_costs_only_itself(tmp_path, broken, after):
     one, two, *rest = read(tmp_path, f"id,text\n1,one\n{broken}\n{after}")
-    assert [one, *rest] == [Item("1", "one"), Item("3", "three"), Item("4", "four")]
+    assert [one, *rest] == [Read("1", "one"), Read("3", "three"), Read("4", "four")]
     assert two.id == "2" and two.error.startswith("Line 3 ")
 
 
 def test_one_column_keeps_its_commas_and_rows_are_counted_without_empty_ones(tmp_path):
     assert read(tmp_path, 'review\ngood, cheap\n\n"bad; late"\n') == [
-        Item(1, "good, cheap"),
-        Item(2, "bad; late"),
+        Read(1, "good, cheap"),
+        Read(2, "bad; late"),
     ]
 
 
 def test_a_first_line_that_may_be_no_header_is_pointed_out(tmp_path):
-    (tmp_path / "in.txt").write_text("Ann is here\nBob is not\n")
-    inputs = Inputs(tmp_path / "in.txt")
-    assert list(inputs) == [Item(1, "Bob is not")] and "['Ann is here']" in inputs.notes.pop()
+    table = TableOptions()
+    assert read(tmp_path, "Ann is here\nBob is not\n", table=table) == [Read(1, "Bob is not")]
+    assert "['Ann is here']" in next(iter(table.notes))
 
 
-def test_several_columns_go_with_their_names(tmp_path):
+@pytest.mark.parametrize("text", ["Dear Sir,\n\nThank you, again.\nAnn", "Dear Sir\nHello", "a; b\nc; d"])
+def test_a_text_file_is_a_document_unless_it_is_plainly_a_table(tmp_path, text):
+    assert read(tmp_path, text, "letter.txt") == [Read("letter.txt", text)]
+    assert read(tmp_path, "sku\tprice\nA\t9\n", "in.txt") == [Read(1, "sku: A\nprice: 9")]
+    assert read(tmp_path, "review\ngood\n", "in.txt", columns=["review"]) == [Read(1, "good")]
+
+
+def test_every_column_but_the_id_goes_with_its_name(tmp_path):
+    assert read(tmp_path, "id,from,subject,text\n7,Ann,Hi,Lunch?\n") == [
+        Read("7", "from: Ann\nsubject: Hi\ntext: Lunch?")
+    ]
     table = "sku,title,body,price\nA,Kettle,,9\n"
-    assert read(tmp_path, table, id_column="SKU") == [Item("A", "title: Kettle\nprice: 9")]
-    assert read(tmp_path, table, columns=["price", "title"]) == [Item(1, "price: 9\ntitle: Kettle")]
+    assert read(tmp_path, table, id_column="SKU") == [Read("A", "title: Kettle\nprice: 9")]
+    assert read(tmp_path, table, columns=["price", "title"]) == [Read(1, "price: 9\ntitle: Kettle")]
+
+
+ORDERS = "a1,Kettle,10.50\na2,Lamp,20.00\na3,Desk,1000.00\n"
+
+
+@pytest.mark.parametrize(
+    ("above", "below", "price"),
+    [
+        ("", "Total,,1030.50\n", "price"),
+        ("", ",Grand total:,1030.50\n", "price"),
+        ("", '\nSumme (3),,"1,030.50"\n', "price"),
+        ("", ",,1030.5\n", "price"),
+        ("", "Subtotal,,1030.50\nTotal,,1030.50\n\nSource: the shop,,\n", "price"),
+        ("", "id,item,price\n", "price"),
+        (",,EUR\n", "", "price (EUR)"),
+        ("-,-,[kg]\n", "", "price (kg)"),
+    ],
+)
+def test_totals_units_and_notes_are_no_records(tmp_path, above, below, price):
+    table = TableOptions()
+    items = read(tmp_path, f"id,item,price\n{above}{ORDERS}{below}", table=table)
+    assert [item.id for item in items] == ["a1", "a2", "a3"] and table.notes
+    assert items[0].text == f"item: Kettle\n{price}: 10.50"
+
+
+def test_two_header_rows_are_joined(tmp_path):
+    items = read(tmp_path, "id,price,\n,net,gross\n1,10,12\n2,20,24\n")
+    assert items[0] == Read("1", "price net: 10\nprice gross: 12") and len(items) == 2
+
+
+@pytest.mark.parametrize(
+    ("table", "line"),
+    [
+        (f"id,item,price\n{ORDERS}Total,,99\n", 5),
+        (f"id,item,price\n{ORDERS}Total,3 items,\n", 5),
+        (f"id,item,price\nNummer,Artikel,Preis\n{ORDERS}", 2),
+    ],
+)
+def test_a_row_that_may_be_no_record_stops_the_run_until_the_user_says(tmp_path, table, line):
+    with pytest.raises(SetupError, match=f"line {line} may be.*--skip-line {line}"):
+        read(tmp_path, table)
+    assert len(read(tmp_path, table, table=TableOptions(skip_lines=[line]))) == 3
+    assert len(read(tmp_path, table, table=TableOptions(keep_lines=[line]))) == 4
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id,text\n1,Paid\n2,Unpaid\n3,Total is 12.50\n",
+        "no,text\n1,Paid\n2,Unpaid\n3,Total\n",
+        "film,stars\nAlien,1\nTotal Recall,5\nJaws,2\n",
+        "firm,country,staff\nShell,UK,10\nTotal,France,20\nEni,Italy,5\n",
+        "id,name,fee\na1,Ann,waived\na2,Bob,5\na3,Cy,7\n",
+        "a,b,c\n1,1,1\n2,2,2\n3,3,3\n",
+    ],
+)
+def test_a_record_that_only_looks_like_a_total_or_a_header_is_read(tmp_path, table):
+    assert len(read(tmp_path, table)) == 3
+
+
+RECORDS = [{"id": "007", "name": "Zoë", "km": 5}, {"id": "008", "name": "Bo", "km": 7}]
+NAMED = [Read("007", "name: Zoë\nkm: 5"), Read("008", "name: Bo\nkm: 7")]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        RECORDS,
+        {"count": 2, "results": RECORDS},
+        {"data": {"rows": RECORDS}},
+        [list(RECORDS[0]), *(list(each.values()) for each in RECORDS)],
+        {"columns": list(RECORDS[0]), "index": [0, 1], "data": [list(each.values()) for each in RECORDS]},
+        {key: [each[key] for each in RECORDS] for key in RECORDS[0]},
+        {key: {str(n): each[key] for n, each in enumerate(RECORDS)} for key in RECORDS[0]},
+        {each["id"]: {"name": each["name"], "km": each["km"]} for each in RECORDS},
+    ],
+)
+def test_json_reads_the_same_in_the_shapes_that_programs_give_it(tmp_path, document):
+    assert read(tmp_path, json.dumps(document, indent=2).encode("utf-16"), "in.json") == NAMED
+
+
+def test_json_lines_by_another_name_and_parquet(tmp_path):
+    assert read(tmp_path, "\n".join(map(json.dumps, RECORDS)), "in.json") == NAMED
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "made.parquet")
+    assert read(tmp_path, (tmp_path / "made.parquet").read_bytes(), "in.parquet") == NAMED
 
 
 def test_json_lines(tmp_path):
@@ -77,28 +173,8 @@ def test_json_lines(tmp_path):
         '{"n": [1]}',
     ]
     good, torn, bare, listed, other = read(tmp_path, "\r\n".join(lines), "in.jsonl")
-    assert [good, bare, other] == [Item(123456789012345678, "a\u2028b"), Item(3, "bare"), Item(5, "[1]")]
+    assert [good, bare, other] == [Read(123456789012345678, "a\u2028b"), Read(3, "bare"), Read(5, "[1]")]
     assert torn.error.startswith("Line 3 is not valid JSON") and listed.error.startswith("Line 5 is neither")
-
-
-def test_a_folder(tmp_path):
-    (tmp_path / "sub").mkdir()
-    files = {
-        "b.txt": b"two\r\n",
-        "sub/a.PNG": b"...",
-        "a.md": "één".encode("utf-16"),
-        "c.pdf": b"%PDF\xe2\xe3",
-    }
-    for name, data in (files | {".DS_Store": b"x", "Thumbs.db": b"x", "out.jsonl": b"x"}).items():
-        (tmp_path / name).write_bytes(data)
-    (tmp_path / "sub/loop").symlink_to(tmp_path)
-    items = list(Inputs(tmp_path, ignored={tmp_path / "out.jsonl"}))
-    assert [item for item in items if not item.error] == [
-        Item("a.md", "één"),
-        Item("b.txt", "two"),
-        Item("sub/a.PNG", tmp_path / "sub/a.PNG"),
-    ]
-    assert [item.id for item in items if item.error] == ["c.pdf", "sub/loop"]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +182,8 @@ def test_a_folder(tmp_path):
     [
         ("a,b\n1,2\n", {"columns": ["body"]}, "no column 'body'"),
         ("text,text\n1,2\n", {}, "two columns named 'text'"),
-        ("PK", {"name": "in.xlsx"}, "Save a spreadsheet as CSV"),
+        ("PK", {"name": "in.xlsx"}, "not a zip file"),
+        ('{"a": [{"x": 1}], "b": [{"x": 2}]}', {"name": "in.json"}, "any of"),
         ("Größe,text\n".encode("cp1252"), {}, "--encoding"),
         (CLEAN, {"encoding": "no-such"}, "unknown encoding"),
     ],
@@ -122,32 +199,24 @@ def test_a_file_that_cannot_be_used_is_refused_with_the_cause(tmp_path, content,
 @pytest.mark.parametrize("separator", ",;")
 def test_the_header_is_found_whatever_its_names_and_the_values_below_it(tmp_path, title, separator):
     table = title + "sku,kind,state\nA,photo,OR\nB,text,UT\nC,photo,ID\n"
-    (tmp_path / "in.csv").write_text(table.replace(",", separator))
-    inputs = Inputs(tmp_path / "in.csv")
-    items = list(inputs)
-    assert len(items) == 3 and items[1] == Item(2, "sku: B\nkind: text\nstate: UT")
-    assert any("above it is skipped" in note for note in inputs.notes) == bool(title)
+    options = TableOptions()
+    items = read(tmp_path, table.replace(",", separator), table=options)
+    assert len(items) == 3 and items[1] == Read(2, "sku: B\nkind: text\nstate: UT")
+    assert any("above it is skipped" in note for note in options.notes) == bool(title)
 
 
 @pytest.mark.parametrize("texts", [["good, cheap", "bad, late"], ["1,200 sold", "3,400 left"]])
 def test_the_header_of_one_column_is_no_title(tmp_path, texts):
-    assert [item.content for item in read(tmp_path, "\n\n".join(["review", *texts]))] == texts
-
-
-def test_scans_are_images_and_a_pdf_is_not_text_in_another_encoding(tmp_path):
-    (tmp_path / "a.TIF").write_bytes(b"II*\0")
-    (tmp_path / "b.pdf").write_bytes(b"%PDF\xe2\xe3")
-    scan, pdf = Inputs(tmp_path, encoding="cp1252")
-    assert scan == Item("a.TIF", tmp_path / "a.TIF") and "neither plain text nor" in pdf.error
+    assert [item.text for item in read(tmp_path, "\n\n".join(["review", *texts]))] == texts
 
 
 def test_a_short_row_is_read_and_pointed_out(tmp_path):
     (tmp_path / "in.csv").write_text("id,text,note\n1,one,x\n2,two\n3,three\n")
     inputs = Inputs(tmp_path / "in.csv")
-    assert [item.content for item in inputs] == ["one", "two", "three"]
-    assert [note[:33] for note in inputs.notes] == ["Line 3 is the first with fewer ce"]
+    assert [item.text for item in inputs] == ["text: one\nnote: x", "text: two", "text: three"]
+    assert [note[:33] for note in inputs.table.notes] == ["Line 3 is the first with fewer ce"]
 
 
 def test_nan_is_an_empty_cell(tmp_path):
     lines = '{"id": NaN, "text": "one"}\n\ufeff{"id": 2, "text": NaN}\n'
-    assert read(tmp_path, lines, "in.jsonl") == [Item(None, "one"), Item(2, error="Line 2 has no text")]
+    assert read(tmp_path, lines, "in.jsonl") == [Read(None, "one"), Read(2, error="Line 2 has no text")]

@@ -105,6 +105,18 @@ class NoValidOutput(WholeturnError):
     code = "no_valid_output"
 
 
+class UnfinishedAnswer(NoValidOutput):
+    """The answer was cut, so it lacks some of what the model had to say. Only the library raises this."""
+
+    code = "answer_cut"
+
+
+class FilledAnswer(UnfinishedAnswer):
+    """The answer was cut, and holds values that we made up so that it would be valid."""
+
+    code = "answer_filled"
+
+
 class ValueConflict(WholeturnError):
     """The model meant a value that the schema cannot hold, and we did not put another in its place."""
 

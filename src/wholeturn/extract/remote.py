@@ -7,7 +7,7 @@ import aiohttp
 from pydantic import TypeAdapter
 
 from wholeturn.core import errors
-from wholeturn.core.errors import EngineUnavailable, SetupError, WholeturnError
+from wholeturn.core.errors import EngineUnavailable, SetupError, ValueConflict, WholeturnError
 from wholeturn.core.events import Finished, TextDelta
 from wholeturn.service.reply import Reply
 
@@ -80,6 +80,8 @@ class RemoteBackend:
             if status == 200:
                 return answer
             code, message, param = (answer["error"][name] for name in ("code", "message", "param"))
+            if code == ValueConflict.code:
+                raise ValueConflict(*(answer["error"][name] for name in ("pointer", "meant", "rule")))
         except (ValueError, LookupError, TypeError):
             raise _PROXY_ERRORS.get(status, EngineUnavailable)(
                 f"The answer to {path}, with status {status}, is not wholeturn's"

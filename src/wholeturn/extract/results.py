@@ -1,101 +1,133 @@
-"""The output file. Its rows are in the order of the inputs, so their count says where to go on.
-
-A small file beside it says which job they came from.
-"""
+"""The results of one job: its output and its journal, and the rules by which a later run may go on."""
 
 import fcntl
-import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
 
 from wholeturn.core.errors import SetupError
-from wholeturn.extract.inputs import Id, Item
-from wholeturn.extract.rows import RowFormat
+from wholeturn.extract import version_1
+from wholeturn.extract.inputs import Inputs
+from wholeturn.extract.journal import Journal, job_file
+from wholeturn.extract.outputs import MAX_SHEET_ROWS, Output, TextOutput, WorkbookOutput
+from wholeturn.extract.rows import (
+    COLUMNS,
+    CsvRows,
+    JsonRows,
+    Outcome,
+    RowFormat,
+    SheetRows,
+    TooLongForCell,
+)
 from wholeturn.library import Result
 
-_VERSION = 1
+SUFFIXES = (".jsonl", ".ndjson", ".csv", ".xlsx")
 _ADVICE = "Give another --output, or delete that file"
 
 
-def job_file(output: Path) -> Path:
-    return output.with_name(f"{output.name}.job")
+class Results:
+    """An open output. `done` says for each input whether an earlier run has its row."""
 
-
-class ResultsFile:
-    """An open output, with the count of its rows."""
-
-    def __init__(self, file: BinaryIO, rows: RowFormat) -> None:
-        self._file = file
+    def __init__(self, output: Output, rows: RowFormat, journal: Journal, digests: Sequence[int]) -> None:
+        self._output = output
         self._rows = rows
-        self.count = self.failed = 0
+        self._journal = journal
+        self._digests = digests
+        self.done = bytes(journal.row(each) is not None for each in digests)
+        self.errors: Counter[str] = Counter()  # by code
 
-    def add(self, own_id: Id, result: Result[Any]) -> None:
-        self._file.write(self._rows.spell(own_id, result))
-        self._file.flush()
-        self.count += 1
-        self.failed += result.error is not None
+    def fill(self, outcomes: Iterable[Outcome]) -> None:
+        """Write every row. `outcomes` has one for each input that is not done, in order."""
+        pending, is_news = iter(outcomes), False
+        inputs = zip(self._digests, self.done, strict=True)
+        self._output.write(self._rows.header)
+        try:
+            for digest, done in inputs:
+                saved = self._journal.row(digest) if done else None
+                self._output.write(saved or self._new_row(digest, next(pending, None)))
+                is_news = is_news or not done
+        except BaseException:
+            if is_news and self._output.replaces:  # show what this run has done, with all that was there
+                for row in filter(None, (self._journal.row(digest) for digest, _ in inputs)):
+                    self._output.write(row)
+                self._output.publish()
+            raise
+        self._output.publish()
 
-    def resume(self, items: Iterator[Item]) -> None:
-        """Take from `items` those that have a row, and drop what follows the last whole row."""
-        self._file.seek(0)
-        size = len(header := self._rows.header)
-        if (start := self._file.read(size)) != header[: len(start)]:
-            raise self._changed("its header")
-        for row in self._rows.whole(self._file):
-            if (item := next(items, None)) is None or not self._rows.is_for(row, item.id):
-                raise self._changed(f"row {self.count + 1}")
-            size += len(row)
-            self.count += 1
-            self.failed += self._rows.failed(row)
-        self._file.truncate(size if start == header else 0)
-        self._file.write(b"" if start == header else header)
-        self._file.flush()
+    def _new_row(self, digest: int, outcome: Outcome | None) -> bytes:
+        if outcome is None:
+            raise SetupError("the input has changed while it was being read")
+        try:
+            row = self._rows.spell(outcome)
+        except TooLongForCell as error:
+            row = self._rows.spell(outcome := Outcome(outcome.id, Result(error=error)))
+        if outcome.result.error:
+            self.errors[outcome.result.error.code] += 1
+        else:
+            self._journal.save(digest, row)
+        return row
 
-    def _changed(self, where: str) -> SetupError:
-        return SetupError(f"{self._file.name} has been changed since it was written: see {where}. {_ADVICE}")
+
+def own_files(output: Path) -> set[Path]:
+    """Those that an extraction makes, which are no inputs if they lie in the input's folder."""
+    job = job_file(output)
+    return {each.resolve() for each in (output, job, job.with_name(f"{job.name}-wal"))}
 
 
 @contextmanager
 def results_in(
-    output: Path, rows: RowFormat, job: Mapping[str, str], items: Iterator[Item]
-) -> Iterator[ResultsFile]:
-    """Open `output` to go on where it stops. `job` holds whatever must not differ from the last time."""
-    with output.open("a+b") as file:
+    path: Path, keys: Sequence[str], settings: Mapping[str, str], inputs: Inputs, digests: Sequence[int]
+) -> Iterator[Results]:
+    """Open an output to go on with it. `settings` holds whatever must not differ from the last time."""
+    suffix = path.suffix.lower()
+    if suffix == ".xlsx" and len(digests) > MAX_SHEET_ROWS:
+        raise SetupError(f"a workbook holds {MAX_SHEET_ROWS:,} rows at most: write a .jsonl or .csv file")
+    with ExitStack() as stack:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise SetupError(f"another extraction is writing to {output}") from None
-        file.seek(0)
-        earlier = _earlier_job(output)
-        # A try that ended before its first row, as for a wrong option, leaves nothing to keep.
-        if not file.read(1) or (earlier and _holds_only_a_header(file, rows)):
-            file.truncate(0)
-            job_file(output).write_text(json.dumps({"version": _VERSION, **job}, indent=2) + "\n", "utf-8")
-        elif earlier is None:
-            raise SetupError(
-                f"{output} exists, and has no {job_file(output).name} to say what it holds. {_ADVICE}"
-            )
-        elif changed := [name for name in job if earlier.get(name) != job[name]]:
-            raise SetupError(f"{output} holds the results of another {' and '.join(changed)}. {_ADVICE}")
-        results = ResultsFile(file, rows)
-        results.resume(items)
-        yield results
+            raise SetupError(f"another extraction is writing to {path}") from None
+        journal = stack.enter_context(closing(_journal_of(path, inputs, digests)))
+        # A try that ended before its first good row, as for a wrong option, leaves nothing to keep.
+        if journal.is_empty:
+            journal.begin({**settings, "columns": COLUMNS})
+        changed = [name for name in settings if journal.settings.get(name) != settings[name]]
+        if changed := changed + ["input"] * journal.has_rows_outside(digests):
+            raise SetupError(f"{path} holds the results of another {' and '.join(changed)}. {_ADVICE}")
+
+        columns = journal.settings["columns"]
+        rows: RowFormat
+        output: Output
+        if suffix == ".xlsx":
+            rows, output = SheetRows(keys, columns), WorkbookOutput(path.resolve(), journal)
+        else:
+            rows = lines = CsvRows(keys, columns) if suffix == ".csv" else JsonRows()
+            output = TextOutput(path.resolve(), lines, journal)
+        stack.enter_context(closing(output))
+        for number, piece in enumerate(output.pieces()):
+            if not journal.wrote(number, piece):
+                where = "" if suffix == ".xlsx" else f": see row {number + 1}"
+                raise SetupError(f"{path} has been changed since it was written{where}. {_ADVICE}")
+        if suffix == ".xlsx" and not path.stat().st_size:  # an empty file would make the next run start again
+            with closing(WorkbookOutput(path.resolve(), journal)) as empty:
+                empty.write(rows.header)
+                empty.publish()
+            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
+        yield Results(output, rows, journal, digests)
 
 
-def _holds_only_a_header(file: BinaryIO, rows: RowFormat) -> bool:
-    file.seek(0)
-    return bool(rows.header) and next(rows.whole(file), None) is not None and not file.read(1)
-
-
-def _earlier_job(output: Path) -> dict[str, Any] | None:
+def _journal_of(path: Path, inputs: Inputs, digests: Sequence[int]) -> Journal:
+    job = job_file(path)
+    if not path.stat().st_size:
+        job.unlink(missing_ok=True)
+    elif not job.exists():
+        raise SetupError(f"{path} exists, and has no {job.name} to say what it holds. {_ADVICE}")
+    elif (earlier := version_1.job_in(job)) and not version_1.upgrade(path, earlier, inputs, digests):
+        raise SetupError(f"{path} holds the results of another input, or its rows were changed. {_ADVICE}")
+    job.touch(path.stat().st_mode)  # it holds the same rows, so it is no less private
     try:
-        job = json.loads(job_file(output).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
-    if not isinstance(job, dict) or job.get("version") != _VERSION:
-        raise SetupError(
-            f"{job_file(output)} is not a job file of version {_VERSION}, which this release reads"
-        )
-    return job
+        return Journal(job)
+    except sqlite3.Error as error:
+        raise SetupError(f"{job} cannot be used: {error}. {_ADVICE}") from error

@@ -1,15 +1,11 @@
-"""From items to rows, one for each and in their order."""
+"""From items to their outcomes, one for each and in their order."""
 
-import hashlib
-import json
-import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import tee
-from pathlib import Path
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
-
-from tqdm import tqdm
 
 from wholeturn.core.errors import (
     EngineUnavailable,
@@ -18,14 +14,13 @@ from wholeturn.core.errors import (
     Unauthorized,
     WholeturnError,
 )
-from wholeturn.extract.inputs import Item
-from wholeturn.extract.results import ResultsFile
-from wholeturn.library import LLM, Result
+from wholeturn.extract.inputs import Inputs, Item
+from wholeturn.extract.places import places
+from wholeturn.extract.rows import Outcome
+from wholeturn.library import Result
 from wholeturn.library.prompts import Prompt
-from wholeturn.library.question import Options
 
-_MOST_WARNINGS = 10
-_LOGGED_EVERY_S = 10.0
+Ask = Callable[[Iterable[Prompt]], Iterator[Result[Any]]]
 
 
 class BadInput(RequestError):
@@ -34,62 +29,75 @@ class BadInput(RequestError):
     code = "bad_input"
 
 
-@dataclass(frozen=True, slots=True)
-class InputSummary:
+class NeedsVision(RequestError):
+    """An input is an image or a scan, and the model cannot see."""
+
+    code = "needs_vision"
+
+
+@dataclass(slots=True)
+class Survey:
     """What a first pass over the inputs found."""
 
-    count: int
-    broken: int
-    first_error: str | None
-    digest: str  # of what was read, so that the same rows in another spelling are the same input
+    digests: "array[int]" = field(default_factory=lambda: array("q"))
+    broken: int = 0
+    first_error: str | None = None
 
 
-def summarise(items: Iterable[Item]) -> InputSummary:
-    count, broken, first_error, digest = 0, 0, None, hashlib.sha256()
-    for item in items:
-        count, broken, first_error = count + 1, broken + bool(item.error), first_error or item.error
-        content = item.content
-        if isinstance(content, Path):
-            content = hashlib.sha256(content.read_bytes()).hexdigest()
-        digest.update(json.dumps([item.id, content]).encode())
-    return InputSummary(count, broken, first_error, digest.hexdigest())
+def survey(inputs: Inputs) -> Survey:
+    found = Survey()
+    for item in inputs:
+        found.digests.append(inputs.digest(item))
+        if item.error:
+            found.broken, found.first_error = found.broken + 1, found.first_error or item.error
+    return found
 
 
-def extract(
-    llm: LLM,
-    items: Iterator[Item],
-    total: int,
-    instruction: str,
-    output: object,
-    options: Options,
-    results: ResultsFile,
-) -> None:
-    """Raises `WholeturnError` for a failure that is no fault of its input. That input then has no row yet."""
-    items, ahead = tee(items)
-    answers = llm.map(
-        (_prompt(instruction, item) for item in ahead if not item.error), output=output, **options
-    )
-    warned: set[str] = set()
-    pause_s = 0.1 if sys.stderr.isatty() else _LOGGED_EVERY_S
-    with tqdm(initial=results.count, total=total, unit="row", mininterval=pause_s) as bar:
+def outcomes(items: Iterable[Item], instruction: str, ask: Ask) -> Iterator[Outcome]:
+    """`ask` is called only if some item can be read, so that no model is loaded for nothing.
+
+    Raises `WholeturnError` for a failure that is no fault of its input. That input then has no outcome.
+    """
+    waiting: deque[Item] = deque()
+
+    def readable() -> Iterator[Prompt]:
         for item in items:
-            result: Result[Any] = Result(error=BadInput(item.error)) if item.error else next(answers)
-            if result.error and _would_fail_any_input(result.error):
-                raise result.error
-            results.add(item.id, result)
-            for warning in result.warnings:
-                if warning not in warned and len(warned) < _MOST_WARNINGS:
-                    warned.add(warning)
-                    bar.write(f"Warning, first for {item.id!r}: {warning}", file=sys.stderr)
-            bar.set_postfix(errors=results.failed, refresh=False)
-            bar.update()
+            waiting.append(item)
+            if not item.error:
+                yield _prompt(instruction, item)
+
+    def unreadable() -> Iterator[Outcome]:
+        while waiting and (error := waiting[0].error):
+            yield Outcome(waiting.popleft().id, Result(error=BadInput(error)))
+
+    prompts = readable()
+    if (first := next(prompts, None)) is not None:
+        for result in ask(chain([first], prompts)):
+            yield from unreadable()
+            yield _outcome(waiting.popleft(), result)
+    yield from unreadable()
+
+
+def _outcome(item: Item, result: Result[Any]) -> Outcome:
+    result = replace(
+        result, warnings=(*filter(None, (each.warning for each in item.sections)), *result.warnings)
+    )
+    if result.error is None:
+        return Outcome(item.id, result, places(result.text, item.sections))
+    if _would_fail_any_input(result.error):
+        raise result.error
+    scan = next((each for each in item.sections if isinstance(each.content, bytes)), None)
+    if scan and "reads text only" in result.error.message:
+        what = f"{item.id} is a scan ({scan.name} is an image)" if scan.name else f"{item.id} is an image"
+        advice = "Give such files to a model that sees, with another --output"
+        result = Result(error=NeedsVision(f"{what}, and this model reads text only. {advice}"))
+    return Outcome(item.id, result)
 
 
 def _prompt(instruction: str, item: Item) -> Prompt:
-    if isinstance(item.content, str):
-        return f"{instruction}\n\n{item.content}".lstrip()
-    parts: list[str | Path] = [item.content, instruction]
-    return parts if instruction else item.content
+    text = "\n\n".join(filter(None, (instruction, item.text)))
+    images: list[str | bytes] = [each.content for each in item.sections if isinstance(each.content, bytes)]
+    return [*images, *filter(None, [text])] if images else text
 
 
 def _would_fail_any_input(error: WholeturnError) -> bool:

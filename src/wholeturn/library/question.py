@@ -6,16 +6,29 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict
 
-from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, create_model
+from pydantic import ConfigDict, Field, GetJsonSchemaHandler, PydanticUserError, TypeAdapter, create_model
+from pydantic.fields import FieldInfo
+from pydantic_core import CoreSchema
 
-from wholeturn.core.policy import JsonLayout
+from wholeturn.core.policy import JsonLayout, OnConflict
 from wholeturn.core.request import OnLimit
 from wholeturn.library.prompts import Prompt, messages_of
 from wholeturn.schema.walk import closed
 
 Function = Callable[..., Any]
+
+
+class _Quoted:
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        return handler(schema) | {"x-quote": True}
+
+
+# A string that must be a passage of the conversation, apart from case and spacing.
+Quote = Annotated[str, _Quoted()]
 
 
 class Options(TypedDict, total=False):
@@ -26,6 +39,7 @@ class Options(TypedDict, total=False):
     retries: int  # how often to ask again when a Pydantic validator rejects the answer
     max_tokens: int | None
     on_limit: OnLimit
+    on_conflict: OnConflict
     temperature: float
     top_p: float
     top_k: int
@@ -45,6 +59,7 @@ class Options(TypedDict, total=False):
     loop_tokens: int
     withheld_text: bool
     confidence: bool
+    sources: bool
     trace: bool
 
 
@@ -116,10 +131,7 @@ def _offer(function: Function) -> OfferedFunction:
                 f"{name} takes {parameter.name!r} by position only, and a model passes arguments by name"
             )
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-            default = ... if parameter.default is parameter.empty else parameter.default
-            # Aliases, because a parameter may be named `json` or `_hidden`, which a field may not.
-            fields[f"field{number}"] = (annotation, Field(default, alias=parameter.name))
+            fields[f"field{number}"] = _as_field(parameter)
     try:
         model = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
         schema = closed(model.model_json_schema())
@@ -128,11 +140,24 @@ def _offer(function: Function) -> OfferedFunction:
 
     def read_arguments(text: str) -> dict[str, Any]:
         given = model.model_validate_json(text)
+        # Left to its default, a parameter such as `litres: float = Field(1.0)` would get the `Field` itself.
         return {
-            str(f.alias): getattr(given, key)
-            for key, f in model.model_fields.items()
-            if key in given.model_fields_set
+            name: getattr(given, key)
+            for key, name in ((key, str(each.alias)) for key, each in model.model_fields.items())
+            if key in given.model_fields_set or isinstance(parameters[name].default, FieldInfo)
         }
 
     described = {"name": name, "description": inspect.getdoc(function), "parameters": schema}
     return OfferedFunction(function, described, read_arguments)
+
+
+def _as_field(parameter: inspect.Parameter) -> tuple[Any, Any]:
+    """A type and a default for `create_model`. It has an alias, since no field may be named `json`."""
+    annotation, default = (
+        Any if parameter.annotation is parameter.empty else parameter.annotation,
+        parameter.default,
+    )
+    named = Field(alias=parameter.name)
+    if isinstance(default, FieldInfo):
+        return Annotated[annotation, default], named
+    return Annotated[annotation, named], ... if default is parameter.empty else default

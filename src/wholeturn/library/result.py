@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-from wholeturn.core.errors import NoValidOutput, WholeturnError
+from wholeturn.core.errors import FilledAnswer, NoValidOutput, UnfinishedAnswer, WholeturnError
 from wholeturn.core.events import (
     CallMade,
     Closure,
@@ -18,7 +18,7 @@ from wholeturn.core.events import (
     ReasoningDelta,
     TextDelta,
 )
-from wholeturn.core.insight import FieldConfidence, Trace
+from wholeturn.core.insight import Correction, FieldConfidence, Source, Trace
 from wholeturn.core.request import ToolCall
 from wholeturn.library.question import Function, Question
 
@@ -51,17 +51,24 @@ class Result(Generic[Value_co]):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     warnings: tuple[str, ...] = ()
-    error: WholeturnError | None = None  # only in a batch: elsewhere it is raised
+    error: WholeturnError | None = (
+        None  # why there is no value: an unfinished answer, or a failure in a batch
+    )
     overruled: tuple[str, ...] = ()
     confidence: Mapping[str, FieldConfidence] | None = field(default=None, hash=False)  # by JSON Pointer
     trace: Trace | None = field(default=None, repr=False)
     attempts: int = 1  # more if a validator had us ask again; the token counts cover them all
+    corrections: tuple[Correction, ...] = field(default=(), hash=False)
+    sources: Mapping[str, Source] | None = field(default=None, hash=False)  # by JSON Pointer
     _value: tuple[Value_co] | None = field(default=None, repr=False, compare=False)  # a value may be None
     _calls: tuple[ToolCall, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def value(self) -> Value_co:
-        """The answer, as the type that was asked for. Raises `WholeturnError` if the turn holds none."""
+        """The answer, as the type that was asked for. Raises `WholeturnError` if the turn holds none.
+
+        An answer that was cut or filled in counts as none, unless `on_limit` was "accept".
+        """
         if self._value is None:
             raise self.error or NoValidOutput(
                 "This turn holds no value: see its `calls`, `text` and `closure`"
@@ -79,7 +86,7 @@ class Result(Generic[Value_co]):
 
     def dump(self) -> dict[str, Any]:
         """Every field as plain JSON values. `value` is None if the turn holds none."""
-        error = self.error and {"code": self.error.code, "message": self.error.message}
+        error = self.error and {"code": self.error.code, "message": self.error.message, **self.error.details}
         plain = {each.name: getattr(self, each.name) for each in fields(self) if each.name[0] != "_"} | {
             "calls": [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in self.calls],
             "error": error,
@@ -133,21 +140,36 @@ def collect(
         calls.append(
             Call(call.id, call.name, typed(offered.read_arguments, call.arguments), offered.function)
         )
-    # Under "truncate" a cut answer is a fragment, and has no closure to say so.
-    fragment = not ending.closure.valid if ending.closure else ending.reason == "length"
-    has_value = question.constraint is None or not (made or fragment or question.must_call)
+    owes_value = question.constraint is not None and not (made or question.must_call)
+    error = _unfinished(ending) if owes_value else None
+    has_value = question.constraint is None or (owes_value and not error)
     return Result(
         text,
         "".join(delta.text for delta in deltas if isinstance(delta, ReasoningDelta)),
         tuple(calls),
         ending.reason,
         ending.closure,
-        prompt_tokens,
+        prompt_tokens + ending.added_prompt_tokens,
         ending.completion_tokens,
         warnings,
+        error,
         overruled=ending.overruled,
         confidence=None if ending.confidence is None else {each.pointer: each for each in ending.confidence},
         trace=ending.trace,
+        corrections=ending.corrections,
+        sources=None if ending.sources is None else {each.pointer: each for each in ending.sources},
         _value=(typed(question.read_value, text),) if has_value else None,
         _calls=made,
     )
+
+
+def _unfinished(ending: Finished) -> UnfinishedAnswer | None:
+    """Under "accept", an answer that we closed ends as any other does, and so is not caught here."""
+    closure = ending.closure or Closure("max_tokens", valid=ending.reason != "length")  # "truncate" has none
+    if closure.valid and ending.reason != "length":
+        return None
+    places = ", ".join(pointer or "the whole value" for pointer in closure.filled[:5])
+    what = f"was cut, and {places} had to be made up" if places else "was cut"
+    advice = {"max_tokens": ". Raise max_tokens", "context": ". Shorten the prompt"}.get(closure.cause, "")
+    kind = FilledAnswer if closure.filled else UnfinishedAnswer
+    return kind(f"This turn holds no value: the answer {what} ({closure.cause}){advice}")

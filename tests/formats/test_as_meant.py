@@ -250,10 +250,8 @@ def test_a_string_whose_closer_is_forgotten_ends_at_the_next_key(family):
 
     trip = {"place": "Oslo", "days": 3}
     assert heard(model, forgetting(trip), chance=random.Random(0))[2] == [("look", trip)]
-    # A key that the tool lacks is data, and so is any key once the string has held a tag.
-    for arguments in ({"place": "Oslo", "weeks": 3}, {"place": "<b>Oslo", "days": 3}):
-        ((_, read),) = heard(model, forgetting(arguments))[2]
-        assert list(read) == ["place"] and read["place"].endswith("3")
+    tagged = {"place": "<b>Oslo</b>", "days": 3}
+    assert heard(model, forgetting(tagged))[2] == [("look", tagged)]
     # The mask asks for a required key again.
     twice = forgetting({"place": "Oslo", "days": 3, "again": 3}).replace("again", "days")
     assert heard(model, twice, tools=(tool("look", place=STRING, days=INTEGER),))[2] == [("look", trip)]

@@ -25,6 +25,8 @@ class MaskRules:
     bad_words: tuple[tuple[int, ...], ...] = ()
     excluded: tuple[int, ...] = ()  # like bad words of one token, but cheap however many
     marker_ids: tuple[int, ...] = ()  # may be quoted as text, even if the tokenizer calls them special
+    # The turn may end after one of these texts, whatever the grammar says: the model missed a string's end.
+    call_endings: tuple[str, ...] = ()
 
     @property
     def needs_masks(self) -> bool:

@@ -19,6 +19,7 @@ class Cursor:
     def __init__(self) -> None:
         self.unread = ""
         self.recorded: list[str] | None = None  # what has been read since this was made a list
+        self.in_doubt = False  # a reader holds back text, which `END` would settle
 
     def skip(self, count: int) -> str:
         taken, self.unread = self.unread[:count], self.unread[count:]

@@ -84,7 +84,6 @@ class TaggedArguments(_Section):
     key: KeySpelling
     json_key: KeySpelling | None = None  # where markup tells JSON from strings; `key[0]` then means a string
     value_end: Spelling
-    may_run_on: bool = False  # the model may forget `value_end` before the next key
     envelopes: Names = ()  # keys under which the model may put all the arguments, as one JSON object
     python_words: bool = False  # True, False and None are not strings, even where one is allowed
     quoted: bool = False  # strings are JSON too
@@ -188,7 +187,12 @@ def read_format(file: Path) -> Format:
 
 
 def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
-    """The first release kept some heads in `indented_head`, and gave `only_at_start` as a spelling."""
+    """The first release kept some heads in `indented_head`, and gave `only_at_start` as a spelling.
+
+    Earlier releases also had `may_run_on`, for what now holds in every format.
+    """
+    if isinstance(arguments := fields.get("arguments"), dict):
+        arguments.pop("may_run_on", None)
     if isinstance(calls := fields.get("calls"), dict):
         if more := calls.pop("indented_head", None):
             calls["head"] = [*_one_or_more(calls.get("head", ())), *_one_or_more(more)]

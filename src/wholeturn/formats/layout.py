@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from wholeturn.core.request import ToolCall
@@ -29,6 +30,7 @@ from wholeturn.formats.quoting import opening_quote
 Start = Literal["open", "closed", "undecided", "text"]
 _NAME = Slot("name")
 _TAG_START = re.compile(r"[<\[]\W*\w")
+_TAG = re.compile(r"<[^<>\n]+>")
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +94,7 @@ class Layout:
         self.calls_are_messages = calls.separator[0] in (format.text_close or ()) and calls.open == NOTHING
         self.calls_close = piece(*calls.close)
         self.tail = piece(*calls.tail)
-        self.encoding = make_encoding(format.arguments, self.markers, self.tail)
+        self.encoding = make_encoding(format.arguments, self.markers, self.head, self.tail)
         if not isinstance(self.encoding, JsonEncoding):
             self.tail = self.encoding.tail
 
@@ -148,3 +150,48 @@ class Layout:
             for index, call in enumerate(calls)
         )
         return self.calls_open.spell() + self.separator.spell().join(spelled) + self.calls_close.spell()
+
+    # For reading slips
+
+    @cached_property
+    def opening_tags(self) -> frozenset[str]:
+        """The markers and tags that come before a call's arguments, or that begin one of those."""
+        keys = self.encoding.key_open if isinstance(self.encoding, TaggedEncoding) else NEVER
+        return _tags(self.first_head | keys)
+
+    @cached_property
+    def closing_tags(self) -> frozenset[str]:
+        values = self.encoding.closer if isinstance(self.encoding, TaggedEncoding) else NEVER
+        return _tags(self.tail | self.calls_close | values)
+
+    @cached_property
+    def call_endings(self) -> tuple[str, ...]:
+        """The tags that a call may end with."""
+        return tuple(sorted(_tags(self.tail | self.calls_close)))
+
+    @cached_property
+    def after_name(self) -> Piece:
+        """What stands between a tool's name and its arguments."""
+        return self.head.each(lambda atoms: atoms[atoms.index(_NAME) + 1 :]) | BLANK
+
+    @cached_property
+    def half_reasoning_open(self) -> Piece:
+        """An opener such as `<|channel>thought` without its marker."""
+        rests = self.reasoning_open.marked.each(lambda atoms: atoms[1:])
+        return BLANK + rests.where(lambda atoms: Piece((atoms,)).spell().strip() and not self.message_open)
+
+    @cached_property
+    def fragments(self) -> Piece:
+        """The markup of reasoning and messages, from each of its markers on."""
+        closing = self.text_closing.piece if self.text_closing else NEVER
+        whole = self.reasoning_open | self.reasoning_close | self.message_open | closing
+        rests = (atoms[n:] for atoms in whole.alternatives for n, atom in enumerate(atoms) if is_token(atom))
+        return Piece(tuple(dict.fromkeys(rests)))
+
+
+def _tags(piece: Piece) -> frozenset[str]:
+    spelled = (Piece((atoms,)).as_text.spell() for atoms in piece.alternatives)
+    tokens = (atom for atoms in piece.alternatives for atom in atoms if isinstance(atom, Marker))
+    return frozenset(
+        [*_TAG.findall("\n".join(spelled)), *(m.spelling for m in tokens if m.token is not None)]
+    )

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import dropwhile
+from itertools import dropwhile, product
 
 import regex
 
@@ -23,6 +23,8 @@ SLOT_PATTERNS = {
     "index": "[0-9]{1,6}",
     "word": "[a-zA-Z0-9_.:-]{1,48}",
     "key": r"[^<>/\n][^<>\n]*",  # as the name of an element
+    "bare_key": r"[\w-]{1,64}",  # for readers only, as is the next
+    "tag": r"<[^<>\n\ud800-\udbff]{1,48}>?",
     "initial": "[a-zA-Z_]",  # of a name; for cues only
 }
 _SLOT_EXAMPLES = {"id": "000000000", "index": "0", "word": "0"}
@@ -102,6 +104,11 @@ class Piece:
     def as_text(self) -> "Piece":
         """With every marker spelled out."""
         return self.each(lambda atoms: (a.spelling if isinstance(a, Marker) else a for a in atoms))
+
+    @cached_property
+    def in_any_spelling(self) -> "Piece":
+        """With each marker as its token or spelled out, which are the same to a grammar inside a string."""
+        return Piece(tuple(way for atoms in self.alternatives for way in product(*map(_spellings, atoms))))
 
     @cached_property
     def usually_spaced(self) -> "Piece":
@@ -211,6 +218,10 @@ class Markers:
         if not self._atoms.fullmatch(part):
             return part
         return Blank(part[1:]) if part[0] == "~" else Slot(part[1:])
+
+
+def _spellings(atom: Atom) -> tuple[Atom, ...]:
+    return (atom, atom.spelling) if isinstance(atom, Marker) and is_token(atom) else (atom,)
 
 
 def _spell(atoms: tuple[Atom, ...], slots: Mapping[str, str]) -> str:

@@ -1,9 +1,11 @@
 """Where a marker is only quoted, judged by the text before it.
 
-The grammar and the parser must agree, so each rule is one regex that both llguidance and Python read.
+Where the grammar and the parser must agree, a rule is one regex that both llguidance and Python read.
 """
 
 import re
+from collections.abc import Iterable
+from difflib import get_close_matches
 
 
 def _fence(sign: str) -> str:
@@ -26,6 +28,28 @@ def _outside_code() -> str:
 # unless it begins with a tag: a call that it quotes may take several lines.
 OUTSIDE_CODE = re.compile(_outside_code())
 QUOTE_CHARS = 128  # how far back `opening_quote` can reach
+_AFTER_QUOTE = re.compile(r"""(?:^|[\s(=\[])["'“‘(*]+\Z""")
+_IN_SENTENCE = re.compile(r"[\w,] \Z")
+_AFTER_SIGN = re.compile(r"\S \Z")
+_SIMILARITY = 0.75  # `</param>` resembles `</parameter>`, and `</think>` does not resemble `</invoke>`
+
+
+def is_quoted(before: str) -> bool:
+    """Whether the markup that follows this text stands in code, or behind an opening quote."""
+    return bool(_AFTER_QUOTE.search(before[-QUOTE_CHARS:])) or not OUTSIDE_CODE.fullmatch(before)
+
+
+def is_mention(before: str, after: str) -> bool:
+    """Whether markup between these texts is quoted, or stands where a word of a sentence would."""
+    end = before[-2:]
+    begins_sentence = not end[-1:].strip() and re.match(" [a-z]", after)
+    stands_alone = _AFTER_SIGN.match(end) and not after[:1].isalnum()
+    return bool(_IN_SENTENCE.match(end) or begins_sentence or stands_alone) or is_quoted(before)
+
+
+def resembles(tag: str, tags: Iterable[str]) -> bool:
+    """Whether `tag` is one of `tags`, or a misspelling of one."""
+    return bool(get_close_matches(tag, list(tags), 1, _SIMILARITY))
 
 
 def opening_quote(block_open: str, block_close: str) -> re.Pattern[str]:

@@ -76,6 +76,10 @@ class ValueSchema:
     def listed_keys(self) -> frozenset[str]:
         return frozenset(key for node in self.objects for key in node.get("properties", ()))
 
+    @cached_property
+    def required_keys(self) -> frozenset[str]:
+        return frozenset(key for node in self.objects for key in node.get("required", ()))
+
     def member(self, key: str) -> "ValueSchema":
         """What the value under `key` may be, in any alternative."""
         return self.child({"anyOf": [_member(node, key) for node in self.objects]})

@@ -34,7 +34,7 @@ _BRACKETS = {"array": "[", "object": "{"}
 _HEX = "[0-9a-fA-F]"
 # Python keeps an unknown escape as it stands, as in a regex. Masks would be slow if any letter could be one.
 _ESCAPE = rf"\\(?:[\n!-@\[-`{{-~bdfnrstwDSW]|x{_HEX}{{2}}|u{_HEX}{{4}}|U00(?:0{_HEX}|10){_HEX}{{4}})"
-_BARE_STRING = r"/[a-zA-Z][^,()\[\]{}<\n]*/"
+_BARE_STRING = r"/[\w\/.#@][^,()\[\]{}<\n]*/"
 
 
 def arguments_rule(lark: Lark, encoding: Encoding, tool: JsonChecker, loose: bool = False) -> str:
@@ -243,7 +243,8 @@ class _LiteralValues:
     def _sign(self, sign: str) -> str:
         # The parser looks no further than a `Blank` past a raw string.
         before = "" if sign in "[{" else ANY_BLANK if self._encoding.python else BLANK_PATTERN
-        return self._lark.terminal(pattern(before + re.escape(sign) + ("" if sign in "]}" else ANY_BLANK)))
+        either_sign = "[:=]" if sign in ":=" else re.escape(sign)
+        return self._lark.terminal(pattern(before + either_sign + ("" if sign in "]}" else ANY_BLANK)))
 
     def arguments(self, schema: ValueSchema) -> str:
         objects = self._lark.rule(

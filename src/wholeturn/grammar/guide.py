@@ -164,6 +164,8 @@ class Guide:
         self._legal: Mask | None = None  # at this position, once it has been asked for
         self._last_mask_position = 0
         self._ban_position = ban_position
+        self._call_endings = tuple(text.encode() for text in rules.call_endings)
+        self._last_bytes = tuple(text[-1:] for text in self._call_endings)
         self._allowed = None if rules.allowed_ids is None else _pack(rules.allowed_ids, vocabulary.size)
         self._has_wishes = replace(rules, grammar=None, banned=()).needs_masks
         self._not_excluded = ~_pack(rules.excluded, vocabulary.size) if rules.excluded else None
@@ -174,7 +176,9 @@ class Guide:
 
     @property
     def may_end(self) -> bool:
-        return self._matcher is None or (self._matcher.is_accepting() and not self._matcher.is_error())
+        if self._matcher is None:
+            return True
+        return (self._matcher.is_accepting() or self._follows_a_call()) and not self._matcher.is_error()
 
     @property
     def must_end(self) -> bool:
@@ -237,7 +241,7 @@ class Guide:
         if self._matcher.is_error():
             self._compiled.guides_left = 0  # others may have filled its lexer, so a resume gets a new one
             _check(self._matcher)
-        return self._matcher_tokens.mask_of(bits, self._matcher.is_accepting(), self._rules)
+        return self._matcher_tokens.mask_of(bits, self.may_end, self._rules)
 
     def mask(self) -> Mask:
         mask = self.legal()
@@ -307,6 +311,13 @@ class Guide:
             if dictated and dictated.startswith(self._vocabulary.token_bytes[token]):
                 return False
         return len(allowed_tokens(self.legal())) > 1
+
+    def _follows_a_call(self) -> bool:
+        """Whether the turn ends with a call's closing markup, even if the grammar took that for data."""
+        words, endings = self._vocabulary, self._call_endings
+        if not (endings and self.tokens and words.token_bytes[self.tokens[-1]].endswith(self._last_bytes)):
+            return False
+        return words.spell(self.tokens[-max(map(len, endings)) :]).endswith(endings)
 
     def _displace_last_mask(self) -> None:
         """llguidance (1.7 to 1.9) keeps its last mask across a rollback, and gives it again at a like place

@@ -65,13 +65,19 @@ class _RawRules:
         self._markup = lark.as_text(raw.following.as_text)
         # Any text may come before a closer, so one with no text of its own stands for all.
         self._closer_of_any = raw.closer.where(lambda atoms: len(atoms) == 1) or raw.closer
+        # A quoted call, up to its tail.
+        heads, self._tail = (
+            lark.as_text(raw.quoted_call.as_text),
+            either(lark.as_text(raw.tail.trimmed.as_text)),
+        )
+        self._call = heads and f"{either(heads)} ({ANYTHING} & ~({ANYTHING} {self._tail} {ANYTHING}))"
 
     def closed(self, body: str) -> str:
         return self._lark.piece(slot("value") + self._raw.closer, value=body)
 
     def any_string(self) -> str:
         if not self.spelled:
-            return self._lark.rule(f"{self._stretch(ANYTHING)} {self.going_on()}")
+            return self._lark.rule(f"{either(map(self._stretch, self._bodies()))} {self.going_on()}")
         # A string that has held no tag so far is over if a tag comes where markup usually does. If it were
         # not, a model that leaves out a required key would be led to spell its next tag into the string.
         firsts = {marker[0] for marker in self.spelled}
@@ -79,7 +85,7 @@ class _RawRules:
         tag = [text(self._raw.usual_gap + first) for first in firsts]
         after_plain = self._lark.rule(f"{self._stretches(tag)} {self.going_on()}", '""')
         tagged = [f"({without(ANYTHING, self.spelled)} & ~{plain})", avoiding(self.spelled, "+")]
-        tagged += before_tag_ends(self.spelled)
+        tagged += before_tag_ends(self.spelled) + self._quoting_calls()
         return self._lark.rule(
             f"{self._stretch(plain)} {after_plain}",
             f"{either(map(self._stretch, tagged))} {self.going_on()}",
@@ -90,13 +96,27 @@ class _RawRules:
 
     def _stretches(self, not_first: Sequence[str] = ()) -> str:
         """More of the string, after a closer."""
-        bodies = [without(ANYTHING, self.spelled), avoiding(self.spelled)] if self.spelled else [ANYTHING]
-        bodies = [not_starting(body, [*self._markup, *not_first]) for body in bodies]
+        bodies = [not_starting(body, [*self._markup, *not_first]) for body in self._bodies()]
         # These admit nothing more, but make masks cheap while the next markup is being written.
         markup = [Piece((atoms,)).spell() for atoms in self._raw.following.as_text.trimmed.alternatives]
         if in_tag := before_tag_ends([*markup, *self.spellings]):
             bodies += ["/[^<]*/", *(() if not_first else in_tag)]
         return self._lark.rule(*map(self._stretch, bodies))
+
+    def _bodies(self) -> list[str]:
+        """Text up to a closer. The last of these only makes masks cheap."""
+        if self.spelled:
+            return [without(ANYTHING, self.spelled), *self._quoting_calls(), avoiding(self.spelled)]
+        if not self._call:
+            return [ANYTHING]
+        # While a quoted call is open the lexeme cannot end, so the closer's token is taken for text.
+        openers = [Piece((atoms[:1],)).as_text.spell() for atoms in self._raw.quoted_call.alternatives]
+        return [f"{ANYTHING} & ~({ANYTHING} {self._call})", avoiding(list(dict.fromkeys(openers)))]
+
+    def _quoting_calls(self) -> list[str]:
+        """Text with whole calls in it. The lexer is greedy, so it follows this past the closers in those."""
+        plain = without(ANYTHING, self.spelled)
+        return [f"({plain} {self._call} {self._tail})+ {plain}"] if self._call else []
 
     def _stretch(self, body: str) -> str:
         return self._lark.piece(slot("value") + self._closer_of_any, value=f"({body})")

@@ -5,6 +5,7 @@ the parser only looks for where parts begin and end. What it has written into a 
 """
 
 import re
+from collections.abc import Callable
 from enum import Enum, auto
 
 from wholeturn.constraints import JsonChecker
@@ -14,6 +15,7 @@ from wholeturn.formats.layout import Closing, Layout, Start
 from wholeturn.formats.pieces import NEVER, Markers, Piece
 from wholeturn.formats.quoting import OUTSIDE_CODE, QUOTE_CHARS
 from wholeturn.grammar.answer import Answer
+from wholeturn.parsing.content import ContentFilter, Slip
 from wholeturn.parsing.held_calls import HeldCalls
 
 __all__ = ["ParsedCall", "Parser", "Part", "Phase"]
@@ -27,6 +29,7 @@ class Phase(Enum):
     REASONING = auto()
     MARKUP = auto()
     TEXT = auto()
+    HELD = auto()  # text that may turn out to be a call in another form
     ARGUMENTS = auto()
 
 
@@ -79,7 +82,14 @@ class _Writer:
 class Parser:
     """Splits one turn's text into reasoning, text and calls as it arrives."""
 
-    def __init__(self, layout: Layout, answer: Answer, start: Start) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        answer: Answer,
+        start: Start,
+        is_text: Callable[[str], bool] = lambda marker: False,
+    ) -> None:
+        """`is_text` tells whether the caller wants a marker of that spelling left in the content."""
         self._layout = layout
         self._answer = answer
         self._call_reader = CallReader(layout, {name: tool.normal for name, tool in answer.tools.items()})
@@ -90,6 +100,8 @@ class Parser:
         self._text = _Writer(layout.markers, trims_start, trims_end=markup_may_follow or bool(layout.trailer))
         if layout.trailer and answer.free_text:
             self._text.drop_at_end(layout.trailer)
+        self._filter = ContentFilter(layout, answer, self, is_text) if answer.free_text else None
+        self._write_text = self._filter.feed if self._filter else self._text.write
         self._held: HeldCalls | None = None
         self._in_head = False
         self._cursor = Cursor()
@@ -106,11 +118,35 @@ class Parser:
     def in_call(self) -> bool:
         """Whether a call has begun and its arguments have not ended."""
         begun = self._in_head or (not self.calls and self.phase is Phase.MARKUP)
-        return begun or self.phase is Phase.ARGUMENTS
+        return begun or self.phase is Phase.ARGUMENTS or bool(self._filter and self._filter.in_call)
+
+    @property
+    def slip(self) -> Slip | None:
+        """A call that began in free text and cannot be read. Nothing after it is parsed."""
+        return self._filter.slip if self._filter else None
 
     def feed(self, text: str) -> None:
         self._cursor.unread += text
+        if self.phase is Phase.HELD:
+            self.phase = Phase.TEXT
         next(self._reader)
+        if self.phase is Phase.TEXT and self._filter and self._filter.holding:
+            self.phase = Phase.HELD
+
+    def add_text(self, text: str) -> None:
+        self._text.write(text)
+
+    def add_reasoning(self, text: str) -> None:
+        self._reasoning.break_off("\n")
+        self._reasoning.write(text)
+
+    def add_call(self, name: str, arguments: str) -> None:
+        self._text.break_off()
+        self._text.trims_start = True
+        if self._answer.parallel or not self.calls:
+            self.calls.append(ParsedCall(name))
+            self.calls[-1].arguments.add(arguments)
+            self.whole_calls = len(self.calls)
 
     def finish(self, ended: bool = False) -> None:
         """No more comes. `ended` says that the model chose to stop, which can make held calls real.
@@ -119,6 +155,8 @@ class Parser:
         """
         if ended and self._adopt_held_calls():
             return
+        if ended and self._cursor.in_doubt:
+            self.feed(END)  # a string that the model never closed ends at the markup in it
         if self.phase is Phase.ARGUMENTS or (self.phase is Phase.REASONING and ended):
             return
         if not ended and self.phase is Phase.UNDECIDED and self._names_a_tool(self._cursor.unread):
@@ -128,6 +166,9 @@ class Parser:
         if not (in_header or in_markup):
             self.feed(END)  # what might have begun a marker is text after all
         self._release_held_calls()
+        if self._filter and (ended or not self._filter.in_call):
+            self._filter.settle()
+            self._text.write(END)
         self._text.end()
 
     def _adopt_held_calls(self) -> bool:
@@ -137,7 +178,9 @@ class Parser:
             c.name in tools and tools[c.name].accepts(c.arguments.slice()) for c in calls
         ):
             return False
-        self.calls += calls if self._answer.parallel else calls[:1]
+        if self._filter:
+            self._filter.settle(call_follows=True)
+        self.calls += calls if self._answer.parallel else calls[: 1 - len(self.calls)]
         self.whole_calls, self.phase, self._held = len(self.calls), Phase.MARKUP, None
         self._text.break_off()
         return True
@@ -211,13 +254,14 @@ class Parser:
             yield from self._read_prose()
         else:
             self._release_held_calls()
-            yield from self._cursor.until(NEVER, self._text.write)
+            yield from self._cursor.until(NEVER, self._write_text)
 
     def _sink_for(self, writer: _Writer) -> Sink:
         self._release_held_calls()
+        sink = self._write_text if writer is self._text else writer.write
         if not (self._answer.tools and self._layout.call_trigger):
-            return writer.write
-        self._held = HeldCalls(self._call_reader, writer.write)
+            return sink
+        self._held = HeldCalls(self._call_reader, sink)
         return self._held.feed
 
     def _read_block(self, writer: _Writer, closing: Closing) -> Reading[None]:
@@ -235,6 +279,8 @@ class Parser:
                 break
             receive(cursor.skip(1))
         self.phase = Phase.UNDECIDED
+        if writer is self._text and self._filter:
+            self._filter.settle()
         writer.break_off("\n")
         if not (yield from cursor.take(closing.piece)):
             yield from cursor.take(closing.piece.triggers)
@@ -268,6 +314,10 @@ class Parser:
         """Returns when text may follow them."""
         cursor, layout = self._cursor, self._layout
         self._release_held_calls()
+        if self._filter:
+            self._filter.settle(call_follows=True)
+        while self.slip:
+            yield
         self._text.break_off()
         self._text.trims_start = True
         self.phase = Phase.MARKUP

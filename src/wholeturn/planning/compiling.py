@@ -58,7 +58,8 @@ def compile_constraint(
     content = admit(spec.constraint, limits, spec.json_layout) if spec.constraint else None
     parallel = spec.parallel_calls and not isinstance(spec.tool_choice, NamedTool)
     answer = Answer(None if must_call else content, tools, must_call, parallel, padded)
-    if not spec.tools and not content:
+    # Where a turn is a series of messages, even free text is held to their headers.
+    if not (spec.tools or content or layout.text_closing):
         return CompiledConstraint(answer)
     shortest = _shortest(answer, layout, model)
     try:

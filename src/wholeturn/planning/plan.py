@@ -125,6 +125,7 @@ class Plan:
             allowed_ids=stopping.allowed_token_ids,
             bad_words=self.prompt.bad_words,
             marker_ids=tuple(self.layout.markers.symbols),
+            call_endings=self.layout.call_endings if self.compiled.answer.tools else (),
         )
 
     def encode(self, text: str) -> list[int]:

@@ -30,14 +30,14 @@ __all__ = [
 Encoding = JsonEncoding | TaggedEncoding | ElementEncoding | LiteralEncoding
 
 
-def make_encoding(arguments: Arguments, markers: Markers, tail: Piece) -> Encoding:
-    """`tail` is the markup that follows the arguments."""
+def make_encoding(arguments: Arguments, markers: Markers, head: Piece, tail: Piece) -> Encoding:
+    """`head` and `tail` are the markup on both sides of the arguments."""
     match arguments:
         case JsonArguments():
             return JsonEncoding()
         case TaggedArguments():
-            return TaggedEncoding(arguments, markers, tail)
+            return TaggedEncoding(arguments, markers, head, tail)
         case ElementArguments():
             return ElementEncoding(arguments, markers, tail)
         case LiteralArguments():
-            return LiteralEncoding(arguments, markers, tail)
+            return LiteralEncoding(arguments, markers, head, tail)

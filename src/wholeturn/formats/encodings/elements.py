@@ -3,14 +3,15 @@
 Where lists have an element for their items, lists and objects nest as elements too. Otherwise they are JSON.
 """
 
-from functools import partial
+from functools import lru_cache, partial
 
 from wholeturn.core.json_text import lex
 from wholeturn.formats.cursor import Cursor, Reading, Sink
 from wholeturn.formats.description import ElementArguments
 from wholeturn.formats.encodings.members import Members
+from wholeturn.formats.encodings.raw import Keys, RawText
 from wholeturn.formats.encodings.untyped import UntypedText
-from wholeturn.formats.pieces import BLANK, Markers, Piece, literal, slot
+from wholeturn.formats.pieces import BLANK, EMPTY, Markers, Piece, literal, slot
 from wholeturn.formats.value_schema import ValueSchema
 
 
@@ -28,15 +29,18 @@ class ElementEncoding:
         self._next_open = BLANK + self.open
         self._any_close = BLANK + self.close
         self._untyped = UntypedText(markers)
+        self._markers = markers
 
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
         members = Members(schema, self._untyped, emit)
+        unwritten = set(schema.listed_keys)
         while opener := (yield from cursor.take(self._next_open)):
             key, value = opener["key"], members.schema.member(opener["key"])
+            unwritten.discard(key)
             if (yield from self._nests(cursor, value)):
                 yield from members.read_json(key, partial(self._read_nested, cursor, value))
             else:
-                yield from members.read_text(key, partial(self._read_text, cursor, key))
+                yield from members.read_text(key, partial(self._read_text, cursor, Keys(key, unwritten)))
         members.close()
 
     def _read_list(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
@@ -47,7 +51,8 @@ class ElementEncoding:
             if (yield from self._nests(cursor, value := schema.item(count))):
                 yield from self._read_nested(cursor, value, emit)
             else:
-                yield from self._untyped.read(partial(self._read_text, cursor, opener["key"]), value, emit)
+                read_text = partial(self._read_text, cursor, Keys(opener["key"]))
+                yield from self._untyped.read(read_text, value, emit)
             count += 1
         emit("]")
 
@@ -61,10 +66,9 @@ class ElementEncoding:
         yield from (self._read_list if is_list else self.read)(cursor, value, emit)
         yield from cursor.take(self._any_close)
 
-    def _read_text(self, cursor: Cursor, key: str, sink: Sink) -> Reading[None]:
-        close = self.close.fill("key", key)
-        yield from cursor.until(close, sink)
-        yield from cursor.take(close)
+    def _read_text(self, cursor: Cursor, keys: Keys, sink: Sink) -> Reading[None]:
+        raw = _raw_text(self._markers, self.close.fill("key", keys.own), self.open, self.tail)
+        yield from raw.read(cursor, sink, keys)
 
     def write(self, prefix: str) -> str:
         parts: list[str] = []
@@ -85,3 +89,8 @@ class ElementEncoding:
                 parts.append(self.open.spell(key=open_keys[-1]) + content)
                 key = None
         return "".join(parts)
+
+
+@lru_cache(maxsize=256)
+def _raw_text(markers: Markers, closer: Piece, next_key: Piece, tail: Piece) -> RawText:
+    return RawText(markers, closer, EMPTY, next_key, tail)

@@ -10,6 +10,8 @@ _STRUCTURE = re.compile(r'[{}"\\]')
 
 
 class JsonEncoding:
+    """Reads and writes arguments as they are."""
+
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
         """The arguments end where the object does: a closing tag inside a string is data."""
         if (yield from cursor.skip_blanks()) != "{":

@@ -5,33 +5,59 @@ Python's own parser would not do: `from` and `max-age` are valid keys here.
 
 import json
 import re
+from dataclasses import dataclass, field
 
 from wholeturn.core.json_text import JsonToken, escape, lex, quote
 from wholeturn.formats.cursor import END, Cursor, Reading, Sink
 from wholeturn.formats.description import LiteralArguments
 from wholeturn.formats.encodings.json import PYTHON_WORDS
-from wholeturn.formats.encodings.raw import RawText
-from wholeturn.formats.pieces import BLANK, NEVER, Markers, Piece, literal
+from wholeturn.formats.encodings.raw import Keys, RawText
+from wholeturn.formats.pieces import BLANK, NEVER, Markers, Piece, literal, slot
 from wholeturn.formats.value_schema import ValueSchema
 
-BARE_KEY = r"[\w$@#*+./-]+(?: [\w$@#*+./-]+)*"  # any other key is quoted
+# Any other key is quoted.
+BARE_KEY = r"""[^\s:=,<'"{})\]](?:[^\n:=,<{}]*[^\s:=,<{}])?"""
 _JSON_WORDS = {word: python for python, word in PYTHON_WORDS.items()}
-_SCALAR = re.compile(r"true|false|null|-?\d.*")
+_NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?")
 _AFTER_KEY = literal(*"=:")
 _AFTER_VALUE = literal(*",)]}", END)
 _QUOTES = literal('"""', "'''", '"', "'")
 _STRING_STOPS = {atoms[0]: literal(str(atoms[0]), "\\") for atoms in _QUOTES.alternatives}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _PYTHON_ESCAPES = {"'": "'", "a": "\a", "v": "\v", "0": "\0", "\n": ""}
+_ANYTHING = ValueSchema(True, {})
+
+
+@dataclass(slots=True)
+class _Container:
+    """A list or an object that is being read."""
+
+    bracket: str
+    schema: ValueSchema
+    keys: list[str] = field(default_factory=list)
+    commas: int = 0
+
+    @property
+    def next_value(self) -> ValueSchema:
+        return self.schema.member(self.keys[-1]) if self.keys else self.schema.item(self.commas)
 
 
 class LiteralEncoding:
     """Reads and writes arguments as Python's or Gemma's literals."""
 
-    def __init__(self, arguments: LiteralArguments, markers: Markers, tail: Piece) -> None:
+    def __init__(self, arguments: LiteralArguments, markers: Markers, head: Piece, tail: Piece) -> None:
         self.python = arguments.encoding == "pythonic"
         self.raw_quote = NEVER if self.python else markers.piece(arguments.quote)
-        self.raw = RawText(self.raw_quote, BLANK + literal(*",:)]}"))
+        key = BLANK + slot("bare_key") + _AFTER_KEY
+        self.raw = RawText(
+            markers,
+            self.raw_quote,
+            following=BLANK + literal(*",:=)]}"),
+            next_key=(literal(",") | self.raw_quote) + key,
+            tail=tail,
+            quoted_call=head.marked,
+            closer_opens=True,
+        )
         self.comma = ", " if self.python else ","
         self.tail = BLANK + tail
 
@@ -43,17 +69,17 @@ class LiteralEncoding:
 
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
         emit("{")
-        yield from self._read_inside(cursor, emit, ["{"], _AFTER_VALUE)
+        yield from self._read_inside(cursor, emit, _Container("{", schema))
         emit("}")
 
     def read_value(self, cursor: Cursor, emit: Sink, stop: Piece) -> Reading[None]:
         """One value, which `stop` follows."""
         if (yield from cursor.skip_blanks()) in "[{":
             emit(opener := cursor.skip(1))
-            yield from self._read_inside(cursor, emit, [opener], _AFTER_VALUE)
+            yield from self._read_inside(cursor, emit, _Container(opener, _ANYTHING))
             emit(cursor.skip(1))
         else:
-            yield from self._read_scalar(cursor, emit, stop, is_key=False)
+            yield from self._read_scalar(cursor, emit, stop, _Container("[", _ANYTHING))
 
     def to_json(self, text: str) -> str:
         """Empty unless `text` is one whole list or object."""
@@ -62,11 +88,11 @@ class LiteralEncoding:
         returned = next(self.read_value(cursor, parts.append, _AFTER_VALUE), True)
         return "".join(parts) if returned and cursor.unread == END else ""
 
-    def _read_inside(self, cursor: Cursor, emit: Sink, containers: list[str], stop: Piece) -> Reading[None]:
-        """Read up to the bracket that closes the outermost of `containers`."""
-        is_key, comma = containers[-1] == "{", ""
+    def _read_inside(self, cursor: Cursor, emit: Sink, outermost: _Container) -> Reading[None]:
+        """Read up to the bracket that closes `outermost`."""
+        containers, is_key, comma = [outermost], outermost.bracket == "{", ""
         while True:
-            char = yield from cursor.skip_blanks()
+            char, inner = (yield from cursor.skip_blanks()), containers[-1]
             if char in ")]}":
                 containers.pop()
                 if not containers:
@@ -75,7 +101,8 @@ class LiteralEncoding:
                 is_key, comma = False, ""  # a comma before a closing bracket is dropped
             elif char == ",":
                 cursor.skip(1)
-                is_key, comma = containers[-1] == "{", ", "
+                inner.commas += 1
+                is_key, comma = inner.bracket == "{", ", "
             elif char in ":=":
                 cursor.skip(1)
                 emit(": ")
@@ -83,26 +110,47 @@ class LiteralEncoding:
             else:
                 emit(comma)
                 comma = ""
-                if char in "[{":
-                    containers.append(char)
+                if is_key:
+                    parts: list[str] = []
+                    yield from self._read_scalar(cursor, parts.append, _AFTER_KEY, None)
+                    inner.keys.append("".join(parts)[1:-1])
+                    emit("".join(parts))
+                elif char in "[{":
+                    containers.append(_Container(char, _ANYTHING if self.python else inner.next_value))
                     emit(cursor.skip(1))
                     is_key = char == "{"
-                else:
-                    yield from self._read_scalar(cursor, emit, stop, is_key)
+                elif (yield from self._read_scalar(cursor, emit, _AFTER_VALUE, inner)):
+                    is_key, comma = True, ", "
 
-    def _read_scalar(self, cursor: Cursor, emit: Sink, stop: Piece, is_key: bool) -> Reading[None]:
+    def _read_scalar(
+        self, cursor: Cursor, emit: Sink, stop: Piece, inner: _Container | None
+    ) -> Reading[bool]:
+        """A value in `inner`, or else a key. True if it is a string that ran on into the next markup."""
+        ran_on = False
         if delimiter := (yield from cursor.take(_QUOTES)):
             yield from _read_quoted(cursor, delimiter[0], emit)
         elif (yield from cursor.take(self.raw_quote)):
+            unwritten = inner.schema.listed_keys.difference(inner.keys) if inner else ()
+            keys = Keys("", unwritten, inner.schema.required_keys if inner else ())
             emit('"')
-            yield from self.raw.read(cursor, lambda text: emit(escape(text)))
+            ran_on = yield from self.raw.read(cursor, lambda text: emit(escape(text)), keys)
             emit('"')
         else:
             parts: list[str] = []
-            yield from cursor.until(_AFTER_KEY if is_key else stop, parts.append)
+            yield from cursor.until(stop, parts.append)
             word = "".join(parts).strip() or cursor.skip(1)
-            scalar = PYTHON_WORDS.get(word, word)
-            emit(scalar if not is_key and _SCALAR.fullmatch(scalar) else quote(word))
+            emit(self._bare_value(word, inner) if inner else quote(word))
+        return ran_on
+
+    def _bare_value(self, word: str, inner: _Container) -> str:
+        """Gemma may leave out a string's quotes, so only the schema tells `90210` from a number."""
+        if word in PYTHON_WORDS or word in _JSON_WORDS:
+            return PYTHON_WORDS.get(word, word)
+        if _NUMBER.fullmatch(word) and (
+            self.python or inner.next_value.kinds & {"string", "number"} != {"string"}
+        ):
+            return word
+        return quote(word)
 
     def write(self, prefix: str) -> str:
         return "".join(self._spell(token) for token in lex(prefix) if token.depth)

@@ -1,25 +1,142 @@
-"""Strings with no escapes, which the tagged and Gemma encodings have."""
+"""Strings with no escapes, which the tagged, Gemma and element encodings have.
 
+Markup inside such a string has two readings: it is data, or the model missed the string's closer. The text is
+held back from there on, and what the model writes next decides. Data is balanced, and more of the string
+follows it. After a missed closer, the next argument's closer or the end of the turn comes instead.
+"""
+
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from wholeturn.formats.cursor import Cursor, Reading, Sink
-from wholeturn.formats.pieces import Piece
+import regex
+
+from wholeturn.formats.cursor import END, Cursor, Reading, Sink
+from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Markers, Piece, literal, slot
+from wholeturn.formats.quoting import is_mention, resembles
+
+_LAST_TAG = re.compile(r"(<[^<>\n]{1,48}>?)\s*\Z")
+
+
+@dataclass(frozen=True, slots=True)
+class Keys:
+    """The argument whose string is being read, and the others that the call may still have."""
+
+    own: str = ""
+    unwritten: Collection[str] = ()
+    required: Collection[str] = ()
 
 
 @dataclass(frozen=True)
 class RawText:
     """Text that ends at a `closer` which markup follows. Any other closer is part of it."""
 
+    markers: Markers
     closer: Piece
     following: Piece
-    usual_gap: str = ""  # between the two
+    next_key: Piece  # the markup that opens another argument
+    tail: Piece  # the markup that ends the call
+    usual_gap: str = ""  # after the closer
+    quoted_call: Piece = NEVER  # begins a call inside the string, where no closer counts up to its tail
+    unclosed_end: Piece = NEVER  # ends a string that has held no tag, and its call, with no closer
+    closer_opens: bool = False  # the closer is a quote, which also begins a string
 
     @cached_property
     def _ending(self) -> Piece:
         return self.closer + self.following
 
-    def read(self, cursor: Cursor, sink: Sink) -> Reading[None]:
-        """Reads the closer too, but not what follows it."""
-        yield from cursor.until(self._ending, sink)
+    @cached_property
+    def _markup(self) -> Piece:
+        return self.next_key | self.tail.trimmed
+
+    @cached_property
+    def _doubt(self) -> Piece:
+        """Markup, and whatever may have been meant as the closer before it."""
+        return literal("\n\n", "\n", "") + (slot("tag") + BLANK | EMPTY) + self._markup
+
+    @cached_property
+    def _stops(self) -> tuple[Piece, Piece, Piece]:
+        """Where reading pauses: before any doubt, after one, and inside a quoted call."""
+        call, end = self.quoted_call.in_any_spelling, literal(END)
+        tail = self.tail.trimmed.in_any_spelling
+        return self._ending | self._doubt | call, self._ending | call | end, tail | end
+
+    def read(self, cursor: Cursor, sink: Sink, keys: Keys = Keys()) -> Reading[bool]:
+        """Reads the closer too, but not what follows it. True if the string ran on into its next markup."""
+        sent: list[str] = []
+
+        def send(text: str) -> None:
+            sent.append(text)
+            sink(text)
+
+        while True:
+            yield from cursor.until(self._stops[0], send)
+            if self._ending.pattern.match(cursor.unread):
+                yield from cursor.take(self.closer)
+                return False
+            if _key_of(self._doubt.pattern.match(cursor.unread)) in (None, *keys.unwritten):
+                break
+            send(cursor.skip(1))
+        before = self.markers.spell_out("".join(sent))
+        if "<" not in before and (yield from cursor.peek(self.unclosed_end)):
+            return False
+        held = yield from self._read_to_end(cursor)
+        turn_ended = cursor.unread == END
+        found = self._missed_ending(before, held, keys, turn_ended)
+        if found is None:
+            sink(held)
+        elif self._ending.pattern.match(held, found.start()):
+            sink(held[: found.start()])
+        else:
+            sink(self._without_closer(before, held[: found.start()], keys.own))
+        # The grammar took a required key that ran on for more of the string, and will ask for it again.
+        if found is None or (_key_of(found) in keys.required and not turn_ended):
+            yield from cursor.take(self.closer)
+            return False
+        cursor.unread = held[found.start() :] + cursor.unread
         yield from cursor.take(self.closer)
+        return True
+
+    def _read_to_end(self, cursor: Cursor) -> Reading[str]:
+        """Up to the closer at which the grammar ends the string, or else to the end of the turn."""
+        held: list[str] = []
+        cursor.in_doubt = True
+        yield from cursor.until(self._stops[1], held.append)
+        while cursor.unread != END and not self._ending.pattern.match(cursor.unread):
+            yield from cursor.until(self._stops[2], held.append)
+            yield from cursor.until(self._stops[1], held.append)
+        cursor.in_doubt = False
+        return "".join(held)
+
+    def _missed_ending(self, before: str, held: str, keys: Keys, turn_ended: bool) -> regex.Match[str] | None:
+        """The markup in `held` that was meant as markup."""
+        call = self.quoted_call.in_any_spelling.pattern.search(held)
+        for found in self._markup.pattern.finditer(held, endpos=call.start() if call else len(held)):
+            key, rest = _key_of(found), held[found.end() :]
+            lacks_closer = len(self.closer.pattern.findall(rest)) == self.closer_opens
+            if (
+                key in (None, *keys.unwritten) if turn_ended else key in keys.unwritten and lacks_closer
+            ) and (not is_mention(self.markers.spell_out(before + held[: found.start()]), rest)):
+                return found
+        if not turn_ended:
+            return None
+        # A quoted call that had no tail of its own took in the real one.
+        endings = [*self._ending.pattern.finditer(held)] or [*self.tail.trimmed.pattern.finditer(held)]
+        return endings[-1] if endings else None
+
+    def _without_closer(self, before: str, text: str, key: str) -> str:
+        """Take off a tag that was meant as the closer, and the line breaks that go with one."""
+        closer = self.closer.as_text.spell()
+        breaks = (closer + self.usual_gap).count("\n")
+        if last := _LAST_TAG.search(text):
+            tag = self.markers.spell_out(last[1])
+            is_named_after_key = tag == f"</{key}>" and f"<{key}" not in before + text
+            if is_named_after_key or resembles(tag, [closer.strip()]):
+                text, breaks = text[: last.start()], closer.count("\n")
+        return re.sub(rf"\n{{0,{breaks}}}\Z", "", text, count=1)
+
+
+def _key_of(found: regex.Match[str] | None) -> str | None:
+    groups = found.groupdict() if found else {}
+    return groups.get("key") or groups.get("bare_key")

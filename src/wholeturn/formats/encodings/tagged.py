@@ -4,8 +4,7 @@ Strings are raw and other values are JSON. Unless the markup says which, the sch
 Raw text has no escapes, so its closing marker ends it only where the next markup follows.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 from operator import or_
 from typing import Literal
@@ -17,7 +16,7 @@ from wholeturn.formats.encodings.envelope import Unwrapper, envelope_keys
 from wholeturn.formats.encodings.json import PYTHON_WORDS
 from wholeturn.formats.encodings.literal import LiteralEncoding
 from wholeturn.formats.encodings.members import Members
-from wholeturn.formats.encodings.raw import RawText
+from wholeturn.formats.encodings.raw import Keys, RawText
 from wholeturn.formats.encodings.untyped import WORDS, UntypedText
 from wholeturn.formats.pieces import (
     BLANK,
@@ -45,7 +44,7 @@ class KeyMarkup:
 class TaggedEncoding:
     """Reads and writes arguments as key and value tags."""
 
-    def __init__(self, arguments: TaggedArguments, markers: Markers, tail: Piece) -> None:
+    def __init__(self, arguments: TaggedArguments, markers: Markers, head: Piece, tail: Piece) -> None:
         def key_markup(spelling: str, holds: Literal["string", "json", "either"]) -> KeyMarkup:
             before, after = spelling.split("$key", 1)
             return KeyMarkup(markers.piece(before), markers.piece(after), holds)
@@ -60,10 +59,12 @@ class TaggedEncoding:
         self.keys += [key_markup(spelling, "either") for spelling in slips]
         self.python_words = arguments.python_words or arguments.python_values
         python = LiteralArguments(encoding="pythonic")
-        self.python_values = LiteralEncoding(python, markers, NEVER) if arguments.python_values else None
+        self.python_values = (
+            LiteralEncoding(python, markers, NEVER, NEVER) if arguments.python_values else None
+        )
         self._markers = markers
 
-        key_open = Piece(tuple(dict.fromkeys(atoms for key in self.keys for atoms in key.open.alternatives)))
+        key_open = self.key_open = _union(tuple(key.open for key in self.keys))
         self.value_end = markers.piece(*arguments.value_end)
         self.closer = self.value_end.triggers
         # What is left of the usual `value_end` after its marker: whitespace, in all but odd formats.
@@ -71,7 +72,20 @@ class TaggedEncoding:
         rest = Piece((usual_end[first_marker(usual_end) + 1 :],))
         self.after_closer = rest if rest.spell().strip() else EMPTY
         following = self.after_closer or BLANK + (key_open | tail).trimmed
-        self.raw = RawText(self.closer, following, usual_gap=rest.spell())
+        # A last string may run on into the call's tail. That is certain if a token then ends the call.
+        last_token = tail.where(lambda atoms: len(atoms) == 1 and is_token(atoms[0]))
+        usual_tail = Piece(tail.alternatives[:1])
+        self.unclosed_end = usual_tail + BLANK if last_token and last_token != usual_tail else NEVER
+        self.raw = RawText(
+            markers,
+            self.closer,
+            following,
+            next_key=_union(tuple(key.open + slot("key") + key.close for key in self.keys)),
+            tail=tail,
+            usual_gap=rest.spell(),
+            quoted_call=head.marked + BLANK + key_open,
+            unclosed_end=literal("\n\n", "\n", "") + self.unclosed_end + last_token,
+        )
         # Whitespace before text must be in that text's lexeme. Before a token it can stay with the value.
         by_token = all(atoms and is_token(atoms[0]) for atoms in (key_open | tail).alternatives)
         self.before_markup, self.after_value = (EMPTY, BLANK) if by_token else (BLANK, EMPTY)
@@ -81,26 +95,17 @@ class TaggedEncoding:
         self._untyped = UntypedText(markers, self.python_words, self.python_values)
         self._wrapper_open = markers.piece(*arguments.wrapper.open) if arguments.wrapper else NEVER
         wrapper_close = markers.piece(*arguments.wrapper.close) if arguments.wrapper else NEVER
-        self._wrapped = RawText(wrapper_close + self.closer | self.closer, following)
+        self._wrapped = replace(self.raw, closer=wrapper_close + self.closer | self.closer)
         self._next_key = BLANK + key_open
         self._json_stop = BLANK + self.closer
-        self._first_tag = literal("\n<", "<") | self.closer
-        usual_keys = self.keys[: len(self.keys) - len(slips)] if arguments.may_run_on else []
-        self._key_line = literal("\n") + _union(
-            (NEVER, *(k.open + slot("key") + k.close for k in usual_keys))
-        )
-        # A last string may run on into the call's tail. That is certain only if a token then ends the call.
-        last_token = tail.where(lambda atoms: len(atoms) == 1 and is_token(atoms[0]))
-        usual_tail = Piece(tail.alternatives[:1])
-        self.unclosed_end = usual_tail + BLANK if arguments.may_run_on and last_token else NEVER
-        self._unclosed_call = literal("\n", "") + self.unclosed_end + last_token
 
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
-        run_on = False
+        ran_on = False
 
         def read_text(sink: Sink) -> Reading[None]:
-            nonlocal run_on
-            run_on = yield from self._read_text(cursor, unwritten, sink)
+            nonlocal ran_on
+            raw = self._wrapped if (yield from cursor.take(self._wrapper_open)) else self.raw
+            ran_on = yield from raw.read(cursor, sink, Keys(key, unwritten, members.schema.required_keys))
 
         def read_unjudged(value: ValueSchema, sink: Sink) -> Reading[None]:
             parts: list[str] = []
@@ -113,12 +118,7 @@ class TaggedEncoding:
         while opener := (yield from cursor.take(self._next_key)):
             key, markup = yield from self._read_key(cursor, opener[0])
             value = members.schema.member(key)
-            # The grammar took a key that ran on for more of the last string. So it has not judged this
-            # value, and will have the model write it again if it is required.
-            unjudged, run_on = run_on, False
-            if unjudged and any(key in node.get("required", ()) for node in members.schema.objects):
-                yield from self.raw.read(cursor, lambda text: None)
-                continue
+            unjudged, ran_on = ran_on, False  # the grammar took it for more of the last string
             unwritten.discard(key)
             if unjudged:
                 yield from members.read_json(key, partial(read_unjudged, value))
@@ -156,18 +156,6 @@ class TaggedEncoding:
             cursor.skip(1)
             in_string ^= char == '"' and not escaped
             escaped = char == "\\" and not escaped
-
-    def _read_text(self, cursor: Cursor, unwritten: Collection[str], sink: Sink) -> Reading[bool]:
-        """True if it *runs on*: it has held no tag, and a line with an `unwritten` key comes, unclosed."""
-        wrapped = yield from cursor.take(self._wrapper_open)
-        if self._key_line and not wrapped:
-            yield from cursor.until(self._first_tag, sink)
-            if (yield from cursor.peek(self._unclosed_call)):
-                return False
-            if (line := (yield from cursor.peek(self._key_line))) and line["key"] in unwritten:
-                return True
-        yield from (self._wrapped if wrapped else self.raw).read(cursor, sink)
-        return False
 
     def write(self, prefix: str) -> str:
         parts: list[str] = []

@@ -1,0 +1,249 @@
+"""Keeps markup out of free text. The grammar allows anything there, so this is where a model's slips end up.
+
+- A marker token is dropped, with the markup that it is part of, unless the model is quoting it.
+- A thought that opens late or with a garbled opener is reasoning, if its closer comes.
+- What begins as a call of an offered tool is read as one, or else reported, for the turn to take back.
+- Tags that are left over around a call are dropped.
+
+Text that has two readings is held back until the next text decides. What is passed on is never taken back.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from wholeturn.formats.cursor import END, Cursor, Reading
+from wholeturn.formats.layout import Layout
+from wholeturn.formats.pieces import Piece, literal
+from wholeturn.formats.quoting import OUTSIDE_CODE, is_mention, is_quoted, resembles
+from wholeturn.grammar.answer import Answer
+from wholeturn.parsing.stray_calls import TAG, Head, StrayCalls
+
+_END = literal(END)
+_BEFORE_A_CALL = "\n.!?"  # a call may begin after one of these, and in some formats with no space
+_TAG = re.compile(TAG)
+_LEFTOVER = re.compile(rf"\s*(?:{TAG}|[}}\]),;]+(?=\s*(?:{TAG}|[{{\n{END}]|[\w.-]+\()))")
+_LEFTOVER_CHARS = 64
+_MAY_BE_LEFTOVER = re.compile(r"\s*(?:[}\]),;]+\s*[\w.-]*)?(?:<[^<>\n]*|\[/?[A-Z_]*)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Slip:
+    """A call that has begun in free text, and that has no one reading."""
+
+    tool: str | None
+    text: str  # from where it begins
+
+
+class Parts(Protocol):
+    """Where the filter puts what it has sorted."""
+
+    def add_text(self, text: str) -> None: ...
+    def add_reasoning(self, text: str) -> None: ...
+    def add_call(self, name: str, arguments: str) -> None: ...
+
+
+class ContentFilter:
+    """Sorts one turn's free text into content, reasoning, calls and markup."""
+
+    def __init__(self, layout: Layout, answer: Answer, parts: Parts, is_text: Callable[[str], bool]) -> None:
+        """`is_text` tells whether the caller wants a marker of that spelling left in the content."""
+        self.holding = False  # text is held that the turn may have to take back
+        self.in_call = False
+        self.slip: Slip | None = None
+        self._layout = layout
+        self._answer = answer
+        self._parts = parts
+        self._is_text = is_text
+        self._stray = StrayCalls(layout, answer.tools) if answer.tools else None
+        stops = [*layout.markers.symbols.values(), END, *(_BEFORE_A_CALL if answer.tools else "")]
+        self._stop = re.compile("|".join(map(re.escape, stops)))
+        self._sent: list[str] = []  # since the last place that is known to be outside code
+        self._has_text = self._line_mentions = self._call_follows = self._is_idle = False
+        self._start(self._read_thought(layout.half_reasoning_open))
+
+    def feed(self, text: str) -> None:
+        if self._is_idle and not self._stop.search(text):  # nearly all tokens
+            self._send(text)
+        elif not self.slip:
+            self._cursor.unread += text.removesuffix(END)
+            next(self._reading)
+
+    def settle(self, call_follows: bool = False) -> None:
+        """No more text comes, at least for now."""
+        if not self.slip:
+            self._call_follows = call_follows
+            self._cursor.unread += END
+            next(self._reading, None)
+            self._start(self._skip_leftovers() if call_follows else None)
+
+    def _start(self, first: Reading[object] | None) -> None:
+        self._cursor, self._is_idle = Cursor(), False
+        self._reading = self._read(first)
+
+    def _read(self, first: Reading[object] | None) -> Reading[None]:
+        cursor, may_call = self._cursor, True
+        if first:
+            yield from first
+        while True:
+            while may_call and (yield from self._read_call()):
+                yield from self._skip_leftovers()
+            while (stop := self._stop.search(cursor.unread)) is None:
+                self._send(cursor.skip(len(cursor.unread)))
+                self._is_idle = True
+                yield
+                self._is_idle = False
+            self._send(cursor.skip(stop.start()))
+            if stop[0] == END:
+                return
+            if stop[0] in _BEFORE_A_CALL:
+                self._send(cursor.skip(1))
+                may_call = True
+            else:
+                may_call = yield from self._read_marker()
+
+    def _send(self, text: str) -> None:
+        if text:
+            self._sent.append(text)
+            self._has_text = self._has_text or not text.isspace()
+            self._line_mentions = self._line_mentions and "\n" not in text
+            self._parts.add_text(text)
+
+    def _before(self) -> str:
+        """The text so far, or as much of it as tells whether what comes is quoted."""
+        text = self._layout.markers.spell_out("".join(self._sent))
+        line = text.rfind("\n", 0, -1) + 1
+        self._sent = [text[line:] if OUTSIDE_CODE.fullmatch(text, 0, line) else text]
+        return self._sent[0]
+
+    def _hold_until(self, stop: Piece) -> Reading[str]:
+        held: list[str] = []
+        yield from self._cursor.until(stop, held.append)
+        return "".join(held)
+
+    # Markers
+
+    def _read_marker(self) -> Reading[bool]:
+        """True if it was markup."""
+        cursor, layout = self._cursor, self._layout
+        if (yield from self._read_call()):
+            yield from self._skip_leftovers()
+            return True
+        while len(cursor.unread) < 3 and not cursor.unread.endswith(END):
+            yield
+        marker, before = cursor.unread[0], self._before()
+        if self._line_mentions or is_mention(before, cursor.unread[1:3]):
+            self._line_mentions = True
+        elif (yield from self._read_thought(layout.reasoning_open | layout.reasoning_open.triggers)):
+            return True
+        elif (yield from self._read_announced_call(before)):
+            yield from self._skip_leftovers()
+            return True
+        elif not self._is_text(layout.markers.spell_out(marker)):
+            if not (yield from cursor.take(layout.fragments)):
+                cursor.skip(1)
+            return True
+        self._send(cursor.skip(1))
+        return False
+
+    def _read_thought(self, opener: Piece) -> Reading[bool]:
+        """Only its closer shows that it was one."""
+        cursor, closer = self._cursor, self._layout.reasoning_close
+        if not (opened := (yield from cursor.take(opener))):
+            return False
+        held = yield from self._hold_until(closer.triggers | _END)
+        if cursor.unread == END:
+            cursor.unread = opened[0] + held + END
+            return False
+        self._parts.add_reasoning(held)
+        yield from cursor.take(closer | closer.triggers)
+        return True
+
+    # Calls
+
+    def _read_call(self) -> Reading[bool]:
+        """Read what has the shape of a call, if that comes next. True if it was a call."""
+        cursor, stray = self._cursor, self._stray
+        if stray is None:
+            return False
+        yield from cursor.peek_char()
+        self.holding = True
+        start, head = yield from stray.peek(cursor)
+        self.holding = False
+        if not start:
+            return False
+        before = self._before()
+        tags = [self._layout.markers.spell_out(tag) for tag in _TAG.findall(start)]
+        own = [resembles(tag, self._layout.opening_tags) for tag in tags]
+        if is_quoted(before):
+            return False
+        if head is None:
+            if self._call_follows and all(own):
+                cursor.skip(len(start) - len(END))
+            return False
+        if head.is_python and not any(own) and before.rpartition("\n")[2].strip():
+            return False
+        return (yield from self._finish_call(lambda text: head, is_announced=any(own)))
+
+    def _read_announced_call(self, before: str) -> Reading[bool]:
+        """A marker of a call's head or of a key comes, with no sentence or quote around it."""
+        stray, marker = self._stray, self._cursor.unread[0]
+        if stray is None or self._layout.markers.spell_out(marker) not in self._layout.opening_tags:
+            return False
+        sent = next((Head(name, 0) for name in self._answer.tools if before.endswith(name)), None)
+        return (yield from self._finish_call(lambda text: sent or stray.head_after_marker(text), True))
+
+    def _finish_call(self, find_head: Callable[[str], Head | None], is_announced: bool) -> Reading[bool]:
+        """Hold all the text that is left, and then decide. Unless it is a call, the text is put back."""
+        assert self._stray
+        self.holding = self.in_call = True
+        text = yield from self._hold_until(_END)
+        self.holding = self.in_call = False
+        head, self._cursor.unread = find_head(text), text + END
+        if head is None:
+            if re.match(r"(?s).\s*[{<\[]", text) and not self._call_follows:
+                yield from self._report(Slip(None, text))
+            return False
+        readings = list(self._stray.read(head, text))
+        valid = next((each for each in readings if self._answer.tools[head.name].accepts(each.json)), None)
+        reading = valid or next(iter(readings), None)
+        if not (is_announced or self._is_meant(text[reading.end :] if reading else None)):
+            return False
+        if valid is None or (self._call_follows and not self._answer.parallel):
+            yield from self._report(Slip(head.name, text))
+        assert valid
+        self._parts.add_call(head.name, valid.json)
+        self._cursor.skip(valid.end)
+        return True
+
+    def _is_meant(self, rest: str | None) -> bool:
+        """A call with no marker may be an example. It is meant if it ends the text, or is its first line."""
+        if rest is None:
+            return not self._has_text
+        while found := _LEFTOVER.match(rest + END):
+            rest = rest[found.end() :]
+        assert self._stray
+        ends_text = not rest.strip() or self._stray.begins(rest.lstrip())
+        return ends_text or not (self._has_text or rest.partition("\n")[0].strip())
+
+    def _report(self, slip: Slip) -> Reading[None]:
+        self.slip, self.holding, self.in_call = slip, True, True
+        while True:
+            yield
+
+    def _skip_leftovers(self) -> Reading[None]:
+        """After a call: its closing markup once more, end tags of nothing, and stray brackets."""
+        cursor, layout = self._cursor, self._layout
+        while True:
+            while len(cursor.unread) < _LEFTOVER_CHARS and _MAY_BE_LEFTOVER.fullmatch(cursor.unread):
+                yield
+            if (found := _LEFTOVER.match(cursor.unread)) is None:
+                break
+            markup = layout.markers.spell_out(found[0].strip())
+            closes_nothing = markup.startswith("</") and f"<{markup[2:-1]}" not in self._before()
+            is_closer = resembles(markup, layout.closing_tags) and markup not in layout.opening_tags
+            if _TAG.match(markup) and not (closes_nothing or is_closer):
+                break
+            cursor.skip(found.end())
+        self._send(cursor.skip(len(cursor.unread) - len(cursor.unread.lstrip())))

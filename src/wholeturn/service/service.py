@@ -161,20 +161,24 @@ class Service:
             raise EngineUnavailable(
                 "The server is shutting down" if self._draining else "The engine is restarting"
             )
-        policy = replace(self._policy, **request.policy)
         async with self._admitted(request.n):
-            entry, prompt = await self._prepare(request, policy)
-            prompt = truncated(prompt, request, self.max_model_len)
-            check_prompt_logprobs(request, prompt, self._info, self.limits)
-            adapter = request.model if request.model in self._info.adapters else None
-            on_limit = request.on_limit or self._on_limit
-            plan = Plan(
-                request, self.model, entry.compiled, prompt, self.max_model_len, on_limit, adapter, policy
-            )
-            plan.check_budget()
+            plan, entry = await self._plan(request)
             fingerprints = fingerprints_of(plan, entry.param, entry.key)
             await self._refuse_suspects(fingerprints)
             return self._launch(plan, entry, fingerprints, arrived)
+
+    async def _plan(self, request: Request) -> tuple[Plan, CacheEntry]:
+        policy = replace(self._policy, **request.policy)
+        entry, prompt = await self._prepare(request, policy)
+        prompt = truncated(prompt, request, self.max_model_len)
+        check_prompt_logprobs(request, prompt, self._info, self.limits)
+        adapter = request.model if request.model in self._info.adapters else None
+        on_limit = request.on_limit or self._on_limit
+        plan = Plan(
+            request, self.model, entry.compiled, prompt, self.max_model_len, on_limit, adapter, policy
+        )
+        plan.check_budget()
+        return plan, entry
 
     def _launch(
         self, plan: Plan, entry: CacheEntry, fingerprints: tuple[Fingerprint, ...], arrived: float
@@ -200,14 +204,15 @@ class Service:
             return (await self._prepare(request, replace(self._policy, **request.policy)))[1].tokens
 
     async def examine(self, request: Request) -> CheckReport:
-        """What `wholeturn check` says of a chat request, with this model and these limits."""
+        """What `wholeturn check` says of a chat request. It refuses whatever `submit` would."""
         assert isinstance(request.prompt, Chat)
         self._check(request)
         async with self._admitted(1):
+            await self._plan(request)
             try:
                 return await self._workers.do(CheckTask(request, len(request.prompt.tools)))
             except WorkerLost as lost:
-                return CheckReport(error=f"It is too complex: {lost}")
+                return CheckReport(error=f"It is too complex to describe: {lost}")
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         vocabulary = self.model.vocabulary

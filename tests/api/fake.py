@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from unittest.mock import AsyncMock
 
 import httpx
 import uvicorn
@@ -40,6 +41,7 @@ class FakeService:
     names = ("org/tiny", "adapter")
     max_model_len = 2048
     healthy = True
+    control = AsyncMock()
 
     def __init__(self, script=PLAIN, *, refusal=None, warnings=(), **limits):
         self.script, self.refusal, self.warnings = script, refusal, warnings

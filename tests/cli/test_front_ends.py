@@ -25,7 +25,7 @@ ROOM = 3
 )
 def server(request):
     words = (SMOLLM2, "--engine", "local") if request.param == "local" else (llama.smollm2_gguf(), "-t", 1)
-    limits = "--max-crashes", 2, "--drain-timeout-s", 1
+    limits = "--drain-timeout-s", 1
     with serve(*words, *SHARED, *limits, environment={"PATH": llama.PATH}) as command:
         assert command.url
         yield command
@@ -104,33 +104,52 @@ async def test_the_queue_is_one_and_a_lost_front_end_takes_only_its_own_requests
         assert {status_of(f"{server.url}/health") for _ in range(20)} == {200}
         assert "abort" not in "".join([await anext(lines) for _ in range(20)])
     assert await metric(watcher, "wholeturn:endings_total") >= 3, "a lost front end's counts must stay"
-    server.wait_for(lambda: len(front_ends(server)) == 2)
+    server.wait_for(lambda: "The front end is back" in server.log)
     assert survivor in front_ends(server)
 
 
-async def test_crashes_add_up_against_a_request(server, clients):
+async def test_turns_on_both_outlive_the_engine_and_are_the_same_to_the_token(server, clients):
     pairs, connect = clients
-    for crash, (process, http) in enumerate(pairs, 1):
-        watcher = await connect(pairs[crash % 2][0])
-        await until_open(watcher, 0)
-        async with http.stream("POST", "/v1/completions", json=ENDLESS | {"seed": 13}) as stream:
-            lines = stream.aiter_lines()
-            for _ in range(6):
-                await anext(lines)
-            for engine in server.family():
-                if "llama-server" in engine.name() or "wholeturn.engines.local" in engine.cmdline():
-                    engine.kill()
-            assert "engine_unavailable" in "".join([line async for line in lines])
-        async with asyncio.timeout(240):
-            while {await metric(each, "wholeturn:engine_restarts_total") for _, each in pairs} != {crash} or {  # noqa: ASYNC110
-                (await each.get("/health")).status_code for _, each in pairs
-            } != {200}:
-                await asyncio.sleep(0.1)
-        assert process.is_running()
-    for _, http in pairs:
-        refusal = await http.post("/v1/completions", json=ENDLESS | {"seed": 13})
-        assert refusal.status_code == 400 and "--max-crashes" in refusal.text
-        assert (await chat(http, max_tokens=1)).status == 200
+    watcher = await connect(pairs[0][0])
+    await until_open(watcher, 0)
+    body = {"prompt": "Count: 1, 2, 3,", "max_tokens": 60, "min_tokens": 60, "temperature": 0}
+
+    async def complete():
+        answers = await asyncio.gather(*(http.post("/v1/completions", json=body) for _, http in pairs))
+        return [
+            (answer.json()["choices"][0]["text"], answer.json()["usage"]["total_tokens"])
+            for answer in answers
+        ]
+
+    undisturbed, tokens = await complete(), await metric(watcher, "vllm:generation_tokens_total")
+    disturbed = asyncio.create_task(complete())
+    while await metric(watcher, "vllm:generation_tokens_total") < tokens + 6:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    for engine in server.family():
+        if "llama-server" in engine.name() or "wholeturn.engines.local" in engine.cmdline():
+            engine.kill()
+    assert await disturbed == undisturbed and await metric(watcher, "wholeturn:moves_total") > 0
+
+
+async def test_nothing_hangs_while_the_supervisor_is_paused(server, clients):
+    ((_, http), _), _ = clients
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        assert (await chat(http, max_tokens=1)).status == (await http.get("/health")).status_code == 503
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    while (await http.get("/health")).status_code != 200:  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+    await asyncio.sleep(1.5)  # for the other front end
+    assert (await chat(http, max_tokens=1)).status == 200
+
+
+def test_a_paused_front_end_is_replaced(server):
+    paused, _ = front_ends(server)
+    backs = server.log.count("The front end is back")
+    paused.suspend()
+    server.wait_for(lambda: server.log.count("The front end is back") > backs)
+    assert paused not in front_ends(server) and len(front_ends(server)) == 2
 
 
 async def test_sigterm_drains_them_all_and_leaves_no_process(server, clients):

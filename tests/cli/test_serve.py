@@ -155,7 +155,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(line, message):
 @pytest.mark.parametrize("limit", [field.name for field in fields(Limits)])
 def test_every_limit_is_a_flag_and_positive(limit):
     assert getattr(read(f"M --{limit} 7")[0].limits, limit) == 7
-    for value in ("0", "-1", "nan", "inf", "many"):
+    for value in ("-0.5" if limit == "unready_s" else "0", "-1", "nan", "inf", "many"):
         with pytest.raises(SetupError, match=limit.replace("_", "-")):
             read(f"M --{limit} {value}")
 
@@ -176,7 +176,24 @@ def test_vllm_is_the_default_where_it_can_run(monkeypatch):
 
 @pytest.mark.parametrize("url", ["localhost:1", "http://localhost:1/", "http://localhost:1/v1/"])
 def test_an_upstream_may_be_written_as_clients_write_it(url):
-    assert read(f"M --upstream {url} --upstream-api-key k")[0].engine == Upstream("http://localhost:1", "k")
+    assert read(f"M --upstream {url} --upstream-api-key k")[0].engine == (
+        Upstream("http://localhost:1", "k"),
+    )
+
+
+def test_upstreams_add_up():
+    upstreams = read("--upstream a:1 --upstream=b:1,c:1 --upstream a:1 M")[0].engine
+    assert [each.url for each in upstreams] == ["http://a:1", "http://b:1", "http://c:1"]
+
+
+def test_llama_servers_sampling_flags_become_defaults_or_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "llama-server").touch(0o700)
+    settings = read("m.gguf --temp 0 --top-k 1 -n 50 --repeat-penalty 1.1")[0]
+    wanted = {"temperature": 0, "top_k": 1, "max_new_tokens": 50, "repetition_penalty": 1.1}
+    assert (settings.source.generation_overrides, settings.engine.arguments) == (wanted, ())
+    with pytest.raises(SetupError, match="--mirostat is not supported"):
+        read("m.gguf --mirostat 2")
 
 
 def test_a_config_file_with_the_fixed_layout_still_opens(tmp_path):
@@ -307,7 +324,7 @@ def test_it_answers_503_while_it_loads_and_a_signal_stops_it_then(tmp_path):
             with silent.accept()[0]:
                 response = client.post("http://localhost/v1/completions", json={})
                 assert response.status_code == 503 and "loading" in response.json()["error"]["message"]
-                assert server.family()
+                assert server.family() and client.get("http://localhost/live").status_code == 200
                 server.process.send_signal(signal.SIGTERM)
                 assert server.process.wait(30) == 0 and not path.exists()
                 wait_for(lambda: not server.family(), 10)
@@ -321,6 +338,7 @@ def test_it_serves_https_with_a_key_and_no_client_can_hold_it_past_the_drain_tim
     )
     tls = ssl.create_default_context(cafile=certificate)
     flags = "--api-key k --served-model-name small --max-model-len 4K --drain-timeout-s 1 --engine local"
+    flags += " --unready-s 3 --log-format json"
     with serve(SMOLLM2, *flags.split(), "--ssl-keyfile", key, "--ssl-certfile", certificate) as server:
         url = httpx.URL(server.url)
         assert status_of(f"{url}/v1/models", verify=tls) == 401
@@ -339,7 +357,16 @@ def test_it_serves_https_with_a_key_and_no_client_can_hold_it_past_the_drain_tim
             next(lines), next(lines)
             assert len(server.family()) >= 3
             server.process.send_signal(signal.SIGTERM)
+            wait_for(lambda: client.get(f"{url}/health").status_code == 503)
+            assert client.get(f"{url}/live").status_code == 200
+            late = client.post(f"{url}/v1/completions", json={"prompt": "A secret", "max_tokens": 1})
+            assert late.status_code == 200
             *_, error, done = lines
             assert (json.loads(error[6:])["error"]["code"], done) == ("engine_unavailable", "data: [DONE]")
             assert server.process.wait(25) == 0  # left alone, either client would hold it for a minute
+        logged = [json.loads(line) for line in server.log.splitlines() if line.startswith("{")]
+        (ended,) = (
+            line for line in logged if line["request_id"] == late.headers["x-request-id"] and "ending" in line
+        )
+        assert (ended["ending"], ended["completion_tokens"]) == ("length", 1) and "secret" not in server.log
         wait_for(lambda: not server.family(), 10)

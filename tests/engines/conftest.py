@@ -32,7 +32,9 @@ def glm_launch(glm_folder, tmp_path_factory):
         pytest.skip(vllm.needs_vllm.kwargs["reason"])
     python = tmp_path_factory.mktemp("rig") / "python"
     words = ["env", *(f"{name}={value}" for name, value in vllm.SCRIPTED.items()), vllm.PYTHON]
-    python.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+    # The vLLM that has the hook also has the routes for operators.
+    routes = 'case "$*" in *launcher*) export VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 VLLM_SERVER_DEV_MODE=1; esac'
+    python.write_text(f'#!/bin/sh\n{routes}\nexec {shlex.join(words)} "$@"\n')
     python.chmod(0o700)
     lora = "--enable-lora", "--lora-modules", f"pirate={glm_folder}"
     flags = *vllm.SCRIPTED_FLAGS, *lora, "--scheduling-policy", "priority"

@@ -82,6 +82,21 @@ async def test_the_context_can_be_filled_to_its_end(http):
     assert usage["total_tokens"] == 511
 
 
+async def test_a_key_reuses_its_own_prompts_and_no_others():
+    words = llama.smollm2_gguf(), "--threads", 1, "--max-model-len", 511, "--temp", 0, "--api-key", "a", "b"
+    with serve(*words, environment={"PATH": llama.PATH}) as server:
+
+        def complete(key):
+            body, headers = {"prompt": list(range(500, 564)), "max_tokens": 4}, {"x-api-key": key}
+            answer = httpx.post(
+                f"{server.url}/v1/completions", json=body, headers=headers, timeout=240
+            ).json()
+            return answer["choices"][0]["text"], answer["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+        texts, reused = zip(*map(complete, "abab"), strict=True)
+    assert (len(set(texts)), reused) == (1, (False, False, True, True))
+
+
 def test_the_library_takes_a_gguf_file(monkeypatch):
     monkeypatch.setenv("PATH", llama.PATH)
     with wholeturn.load(str(llama.smollm2_gguf()), threads=1, max_model_len=511) as llm:
@@ -109,12 +124,12 @@ async def test_an_upstream_is_recognised_and_serving_goes_on_after_its_restart(t
         with serve(SMOLLM2, *attach) as server, serve(glm_folder, *attach) as other_model:
             assert other_model.process.wait(120) == 2 and "is not the front end's" in other_model.log
             async with httpx.AsyncClient(base_url=server.url, timeout=240) as http:
-                endless = asyncio.create_task(chat(http, stream=True, min_tokens=3000, max_tokens=3000))
+                long = asyncio.create_task(chat(http, stream=True, min_tokens=80, max_tokens=80))
                 await asyncio.to_thread(wait_for, lambda: upstream.log.count("processing task") >= 2)
                 upstream.process.kill()
-                assert ((await endless).finish, (await endless).error) == ("abort", "engine_unavailable")
+                await asyncio.to_thread(wait_for, lambda: status_of(f"{server.url}/health") == 503)
                 path.unlink()
                 with running(*words):
-                    server.wait_for(lambda: status_of(f"{server.url}/health") == 200)
+                    assert ((await long).finish, (await long).tokens) == ("length", 80)
                     assert "city" in json.loads((await chat(http, **CITY)).content)
-            assert "The engine is llama-server" in server.log and "s3cret" not in server.log + other_model.log
+            assert "is llama-server" in server.log and "s3cret" not in server.log + other_model.log

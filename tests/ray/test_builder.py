@@ -18,6 +18,8 @@ def vllm_is_installed(monkeypatch):
 
 def asked(**args):
     deployment = wholeturn_ray.build_app(args)._bound_deployment
+    if deployment.name != "wholeturn":
+        deployment = deployment.init_args[4]._bound_deployment
     return deployment.num_replicas, deployment.ray_actor_options["num_gpus"]
 
 

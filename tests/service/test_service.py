@@ -2,20 +2,17 @@
 
 import asyncio
 import json
-import re
 from dataclasses import replace
 
 import pytest
 
+from tests.support.asking import NOTE, answer, ask, collect, metric, numbered_tools
 from tests.support.models import smollm2
 from tests.support.scripted import Script, ScriptedEngine, scripted_service
-from tests.support.turns import Outcome, tool
 from wholeturn.core import errors
 from wholeturn.core.events import CallMade
 from wholeturn.core.request import (
-    Chat,
     Constraint,
-    Message,
     NamedTool,
     RawPrompt,
     Request,
@@ -25,31 +22,11 @@ from wholeturn.core.request import (
 )
 from wholeturn.planning.tool_admission import ConstraintSpec
 
-NOTE = Constraint("json", tool("note", text={"type": "string"}).parameters)
 COUNTING = '{"text": "' + " ".join(map(str, range(2000)))
-
-
-def ask(text="Hi", tools=(), tool_choice="auto", **options):
-    return Request("test", Chat((Message("user", text),), tools, tool_choice), **options)
 
 
 def by_prompt(**scripts):
     return lambda prompt: next((script for word, script in scripts.items() if word in prompt), Script())
-
-
-async def collect(reply):
-    events = []
-    while batch := await reply.read():
-        events += (event for _, event in batch)
-    return Outcome(events, None)
-
-
-async def answer(service, request):
-    return await collect(await service.submit(request))
-
-
-async def metric(service, pattern):
-    return sum(float(value) for value in re.findall(rf"(?m)^{pattern}.* (\S+)$", await service.metrics()))
 
 
 @pytest.mark.parametrize(
@@ -115,62 +92,6 @@ async def test_a_deadline_closes_the_answer():
     assert (outcome.end.reason, outcome.end.closure.cause, engine.open) == ("length", "deadline", 0)
 
 
-async def test_a_stalled_engine_ends_its_requests_and_is_restarted():
-    async with scripted_service(Script(fault="stall"), stall_timeout_s=0.2) as service:
-        outcome = await answer(service, ask())
-        assert isinstance(outcome.end.error, errors.EngineStalled)
-        assert (service.engine.restarts, service.engine.open) == (1, 0)
-        assert await metric(service, "wholeturn:engine_restarts_total") == 1
-
-
-async def crashes(service, request):
-    return isinstance(getattr((await answer(service, request)).end, "error", None), errors.EngineUnavailable)
-
-
-@pytest.mark.parametrize(
-    ("fields", "param"),
-    [
-        ({"constraint": NOTE}, "response_format"),
-        ({"sampling": Sampling(logit_bias={7: 1.0})}, "logit_bias"),
-        ({"sampling": Sampling(temperature=0.0)}, "temperature"),
-        ({"stopping": Stopping(min_tokens=1)}, "min_tokens"),
-    ],
-)
-async def test_a_field_in_flight_at_repeated_crashes_is_refused_whatever_the_prompt(fields, param):
-    async with scripted_service(by_prompt(poison=Script(fault="die"))) as service:
-        assert not await crashes(service, ask(max_tokens=20))
-        for number in range(3):
-            assert await crashes(service, ask(f"poison {number}", max_tokens=20, **fields))
-        with pytest.raises(errors.RequestError, match="crashed") as refusal:
-            await service.submit(ask(**fields))
-        assert refusal.value.param == param
-        assert (await answer(service, ask(max_tokens=20))).text == "Hello"
-
-
-async def test_a_request_that_crashes_the_engine_is_refused_though_each_of_its_parts_has_been_served():
-    async with scripted_service() as service:
-        await answer(service, request := ask(max_tokens=20))
-        service.engine.script = Script(fault="die")
-        assert [await crashes(service, request) for _ in range(3)] == [True] * 3
-        service.engine.script = Script()
-        with pytest.raises(errors.RequestError, match="This request is refused"):
-            await service.submit(request)
-        assert (await answer(service, ask(max_tokens=21))).text == "Hello"
-
-
-async def test_a_success_clears_a_constraint_and_so_does_time():
-    async with scripted_service(by_prompt(poison=Script(fault="die"))) as service:
-        for number, text in enumerate(["poison", "poison", "fine", "poison", "poison", "fine"]):
-            request = ask(f"{text} {number}", constraint=NOTE, max_tokens=20)
-            assert await crashes(service, request) == (text == "poison")
-    async with scripted_service(Script(fault="die"), crash_life_s=1e-9) as service:
-        assert [await crashes(service, ask()) for _ in range(5)] == [True] * 5
-
-
-def numbered_tools(count, start=0):
-    return tuple(tool(f"t{n}", **{f"key{n}": {"type": "string"}}) for n in range(start, start + count))
-
-
 async def test_a_changed_tool_is_prepared_alone_and_a_changed_description_not_at_all():
     async with scripted_service() as service:
         tools, counts = numbered_tools(40), []
@@ -191,9 +112,9 @@ async def test_preparation_is_counted_while_anyone_waits_for_it_and_stops_when_n
     async with scripted_service() as service:
         do, batches = service._workers.do, asyncio.Semaphore(2)
 
-        async def rationed(task):
+        async def rationed(task, tenant):
             await batches.acquire()
-            return await do(task)
+            return await do(task, tenant)
 
         service._workers.do = rationed
         first, second = (

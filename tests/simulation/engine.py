@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import Counter
 from dataclasses import replace
 
 from tests.engines.local.fakes import AtOnce
@@ -9,12 +10,12 @@ from tests.simulation.model import HostileRunner
 from tests.support.models import compiler_for
 from wholeturn.core.errors import EngineUnavailable
 from wholeturn.core.job import Step
-from wholeturn.engines import EngineInfo, EngineStatus
+from wholeturn.engines import EngineAway, EngineInfo, EngineStatus
 from wholeturn.engines.local import LocalOptions
 from wholeturn.engines.local.scheduler import Scheduler, Threads, Update
 
 CONTEXT_TOKENS = 320
-STEP_S, RESTART_S = 0.01, 2.0
+STEP_S, RESTART_S, NOTICED_S = 0.01, 2.0, 1.0
 # Faults of one request, which it asks for in `engine_fields`.
 ILLEGAL_ONCE, ILLEGAL_ALWAYS, UNMASKED_DRAFTS, LOST, BROKEN_GRAMMAR = FAULTS = (
     "one illegal token",
@@ -27,7 +28,8 @@ ILLEGAL_ONCE, ILLEGAL_ALWAYS, UNMASKED_DRAFTS, LOST, BROKEN_GRAMMAR = FAULTS = (
 
 class SimulatedEngine:
     def __init__(self, model, limits, capacity, block_count, fired):
-        self.outages = []  # [from, until] on the virtual clock, for each one that the simulation caused
+        self.kills = Counter()  # by the killer's name
+        self._killers = {}  # by key: the name, and the tokens until it kills
         self._model, self._limits, self._capacity, self._block_count = model, limits, capacity, block_count
         self._fired = fired
         self._now = asyncio.get_running_loop().time
@@ -35,19 +37,20 @@ class SimulatedEngine:
         self._mailboxes = {}
         self._scheduler = self._task = None
         self._has_work = asyncio.Event()
-        self._stalled = False
+        self._stalled = self._stopped = False
         self._restarts = 0
 
     async def start(self):
         self._boot()
-        return EngineInfo(CONTEXT_TOKENS, self._capacity, fields=frozenset(["fault"]))
+        return EngineInfo(CONTEXT_TOKENS, self._capacity, fields=frozenset(["fault", "killer"]))
 
     async def stop(self):
-        self._go_down()
+        self._stopped = True
+        self._go_down(EngineAway("the engine is shutting down"))
 
-    def restart(self):
+    def restart(self, error=None):
         if self._scheduler:
-            self._go_down()
+            self._go_down(error or EngineUnavailable("the engine died"))
             asyncio.get_running_loop().call_later(RESTART_S, self._come_back)
 
     @property
@@ -55,6 +58,10 @@ class SimulatedEngine:
         jobs = max(len(self._mailboxes), self._scheduler.jobs if self._scheduler else 0)
         usage = self._scheduler.kv_usage if self._scheduler else 0.0
         return jobs, usage
+
+    @property
+    def sound(self):
+        return self._stopped or (self._scheduler and not self._stalled)
 
     def status(self):
         return EngineStatus(self._scheduler is not None, self._restarts)
@@ -68,14 +75,15 @@ class SimulatedEngine:
     def suffer(self, fault):
         if self._scheduler and not self._stalled:
             self._fired[fault] += 1
-            self.outages.append([self._now(), float("inf")])
             self._stalled = True
             if fault == "engine deaths":
                 self.restart()
+            elif fault == "partitions":
+                asyncio.get_running_loop().call_later(NOTICED_S, self.restart, EngineAway("out of reach"))
 
     async def generate(self, job):
         if not (scheduler := self._scheduler):
-            raise EngineUnavailable("the engine is restarting")
+            raise EngineAway("the engine is restarting")
         fault, first_job = job.engine_fields.get("fault"), job.id.endswith("-0")
         if fault == BROKEN_GRAMMAR:
             self._fired[fault] += 1
@@ -86,11 +94,19 @@ class SimulatedEngine:
         scheduler.add(key, job)
         self._mailboxes[key] = mailbox
         self._has_work.set()
+        if killer := job.engine_fields.get("killer"):
+            self._killers[key] = [killer[0], killer[1] - len(job.generated)]
+        unsent, stride = [], 1
         try:
             while True:
                 update = await mailbox.get()
-                if update.step:
-                    yield self._tamper(update.step, fault, first_job)
+                unsent += [update.step] if update.step else []
+                if isinstance(update.error, EngineUnavailable):
+                    raise update.error  # as on vLLM, the tokens that were being gathered are lost
+                if update.done or sum(len(step.tokens) for step in unsent) >= stride:
+                    for step in unsent:
+                        yield self._tamper(step, fault, first_job)
+                    unsent, stride = [], job.stride
                 if fault == LOST:
                     await asyncio.Event().wait()
                 if update.error:
@@ -99,6 +115,7 @@ class SimulatedEngine:
                     return
         finally:
             self._mailboxes.pop(key, None)
+            self._killers.pop(key, None)
             scheduler.abort(key)
 
     def _tamper(self, step, fault, first_job):
@@ -123,7 +140,7 @@ class SimulatedEngine:
         self._stalled = False
         self._task = asyncio.create_task(self._turn(self._scheduler))
 
-    def _go_down(self):
+    def _go_down(self, error):
         if self._scheduler:
             counters = self._scheduler.counters
             self._fired["pre-emptions"] += counters.num_preemptions
@@ -131,15 +148,15 @@ class SimulatedEngine:
                 counters.spec_decode_num_draft_tokens - counters.spec_decode_num_accepted_tokens
             )
         self._scheduler = None
-        self._task.cancel()
+        if self._task:
+            self._task.cancel()
         for key, mailbox in self._mailboxes.items():
-            mailbox.put_nowait(Update(key, None, done=True, error=EngineUnavailable("the engine died")))
+            mailbox.put_nowait(Update(key, None, done=True, error=error))
 
     def _come_back(self):
         self._restarts += 1
-        for outage in self.outages:
-            outage[1] = min(outage[1], self._now())
-        self._boot()
+        if not self._stopped:
+            self._boot()
 
     async def _turn(self, scheduler):
         for steps in itertools.count():
@@ -152,6 +169,13 @@ class SimulatedEngine:
             except Exception:  # as in the real process: it dies, and nobody planned that outage
                 self.restart()
                 return
+            for update in updates:
+                if update.step and (killer := self._killers.get(update.key)):
+                    if killer[1] <= 0:
+                        self.kills[killer[0]] += 1
+                        self.restart()
+                        return
+                    killer[1] -= len(update.step.tokens)
             if steps % 100 == 99:
                 updates += [Update(key, Step()) for key in self._mailboxes]
             for update in updates:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import jsonschema
 
@@ -25,6 +26,7 @@ PATTERNS = [
     (Constraint("choice", ["a", "ab", 'é"']), 'a|ab|é"'),
     (Constraint("grammar", 'start: "[" /[a-z]+/ ("," /[0-9]/)* "]"'), r"\[[a-z]+(,[0-9])*\]"),
 ]
+MODEST = "modest"  # a tenant that never has its share of the queue
 BROKEN = Constraint("grammar", "start: missing")
 KILLS_ITS_WORKER = Constraint("regex", "poison")
 CONSTRAINTS = [None] * 3 + [Constraint("json", schema) for schema in SCHEMAS] + [each for each, _ in PATTERNS]
@@ -66,6 +68,24 @@ def draw_request(chance, number, stormy):
         max_tokens=None if unbounded else chance.randint(4, 36 if tools else 16),
         n=2 if chance.random() < 0.03 else 1,
         on_limit=chance.choice(["report", "accept", "truncate"]),
+        engine_fields=fields,
+        streamed=chance.random() < 0.5,
+        tenant=pick(**{"greedy": 85, "busy": 13, MODEST: 2}),
+    )
+
+
+def draw_killer(chance, number):
+    """It kills any engine that is asked for its token at one position."""
+    request = draw_request(chance, number, stormy=False)
+    fields = {"killer": (number, chance.choice([0, 1, 5, 17]))}
+    chat = Chat(request.prompt.messages)
+    return replace(
+        request,
+        prompt=chat,
+        constraint=None,
+        stopping=Stopping(min_tokens=30),
+        max_tokens=30,
+        n=1,
         engine_fields=fields,
     )
 

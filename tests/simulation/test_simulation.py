@@ -7,6 +7,7 @@ import pytest
 from tests.simulation import engine, workers, world
 from tests.simulation.world import FAMILIES, SimulationFailure, simulate
 from wholeturn.engines.local.scheduler import Scheduler
+from wholeturn.service.quarantine import Quarantine
 from wholeturn.turn.outbox import Outbox
 from wholeturn.turn.turn import Turn
 
@@ -14,16 +15,16 @@ from wholeturn.turn.turn import Turn
 @pytest.fixture(autouse=True)
 def give_up_sooner(monkeypatch):
     """A request that spins costs real time until it is called a hang."""
-    monkeypatch.setattr(world, "ENDS_WITHIN_S", 30)
+    monkeypatch.setattr(world, "ENDS_WITHIN_S", 60)
 
 
 def test_the_promise_holds_through_every_kind_of_fault():
     counts = sum((simulate(seed).counts for seed in range(len(FAMILIES))), Counter())
-    faults = {*engine.FAULTS, "NaN rows", "wrong drafts", "pre-emptions", "stalls", "engine deaths"}
+    faults = {*engine.FAULTS, "NaN rows", "wrong drafts", "pre-emptions", "moves", *world.OUTAGES}
     faults |= {*workers.FAULTS, "abandoned preparations", "workers stopped in mid-task"}
     closures = {f"closed for {cause}" for cause in ("max_tokens", "loop", "reasoning")}
     endings = {
-        f"ended as {code}" for code in ("cancelled", "too_complex", "generation_fault", "engine_stalled")
+        f"ended as {code}" for code in ("cancelled", "too_complex", "generation_fault", "crashes_engine")
     }
     assert faults | closures | endings <= set(counts)
 
@@ -55,6 +56,13 @@ def let_a_grammar_raise_in_the_shared_loop(monkeypatch):
     monkeypatch.setattr(Scheduler, "_isolating", lambda scheduler, sequence: nullcontext())
 
 
+def resume_all_suspects_at_once(monkeypatch):
+    async def no_lock(quarantine, engine):
+        yield
+
+    monkeypatch.setattr(Quarantine, "trial", no_lock)
+
+
 def stream_without_holding_back(monkeypatch):
     send_through = Outbox.send_through
     monkeypatch.setattr(
@@ -67,7 +75,8 @@ def stream_without_holding_back(monkeypatch):
     [
         (gate_the_grammar_on_reasoning, "no fault of its own: GenerationFault"),
         (ignore_a_refused_token, "never ended"),
-        (let_a_grammar_raise_in_the_shared_loop, "no fault of its own: EngineUnavailable"),
+        (let_a_grammar_raise_in_the_shared_loop, "no fault of its own: (CrashesEngine|EngineUnavailable)"),
+        (resume_all_suspects_at_once, "no fault of its own: CrashesEngine"),
         (stream_without_holding_back, r"got \[.*TextDelta"),
     ],
 )

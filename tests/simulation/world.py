@@ -1,4 +1,4 @@
-"""One seeded run of the real service, turns and scheduler: a storm of faults, then calm.
+"""One seeded run of the real service, turns and schedulers: a storm of faults, then calm.
 
     python -m benchmarks.simulate --seed N
 
@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from tests.simulation import engine, model
 from tests.simulation.clock import VirtualLoop
-from tests.simulation.requests import BROKEN, KILLS_ITS_WORKER, draw_request, judge
+from tests.simulation.requests import BROKEN, KILLS_ITS_WORKER, MODEST, draw_killer, draw_request, judge
 from tests.simulation.workers import SimulatedForkServer
 from tests.support.models import compiler_for
 from tests.support.turns import Outcome
@@ -27,10 +27,13 @@ from wholeturn.grammar.guide import Compiler
 from wholeturn.service import Service
 from wholeturn.service.tasks import PreparationFailed, WorkerLost
 from wholeturn.service.workers import WorkerPool
+from wholeturn.turn.turn import Turn
 
 FAMILIES = ["glm47", "mistral_v13", "llama3_json", "hermes", "qwen3_xml", "gemma4", "harmony", "pythonic"]
-STORMY_REQUESTS, CALM_REQUESTS, REPLAYED_REQUESTS = 480, 10, 10
+STORMY_REQUESTS, CALM_REQUESTS, REPLAYED_REQUESTS = 480, 10, 16
 LIMITS = Limits(stall_timeout_s=3, queue_timeout_s=20, request_timeout_s=600, max_queue=40)
+LETHAL = ("engine deaths", "stalls", "killers")
+OUTAGES = (*LETHAL, "partitions", "engines replaced")
 ENDS_WITHIN_S = 120  # well inside the deadline, which would otherwise hide a hang
 
 
@@ -52,17 +55,21 @@ class _World:
     def __init__(self, seed):
         self.chance, self.counts, self.history = random.Random(seed), Counter(), []
         self.untouched = []  # requests that no fault came near, with their answers
+        self.moved = set()  # the ids of those that lost an engine
         self.overloaded = False
         self.now = asyncio.get_running_loop().time
         tiny = model.tiny_model(FAMILIES[seed % len(FAMILIES)])
         # The fewest blocks hold exactly one full context.
         capacity, blocks = self.chance.choice([4, 32, 32]), self.chance.choice([40, 40, 400])
-        self.engine = engine.SimulatedEngine(tiny, LIMITS, capacity, blocks, self.counts)
+        self.new_engine = lambda: engine.SimulatedEngine(tiny, LIMITS, capacity, blocks, self.counts)
+        self.engines = [self.new_engine() for _ in range(self.chance.choice([1, 2, 3]))]
+        self.listed = dict(enumerate(self.engines))  # what a look-up of the pool's name gives
+        self.killer = None  # the client of the latest
         nonces = itertools.count()
         self.fork_server = SimulatedForkServer(tiny, self.chance, self.counts)
         self.service = Service(
             tiny,
-            self.engine,
+            self._look_up if len(self.engines) > 1 else self.engines[0],
             ["tiny"],
             LIMITS,
             policy=Policy(loop_tokens=256, show_schema=False),
@@ -72,27 +79,34 @@ class _World:
             new_nonce=lambda: f"n{next(nonces)}",
         )
 
+    async def _look_up(self):
+        return {str(number): lambda each=each: each for number, each in self.listed.items()}
+
     async def run(self):
         async with self.service:
             await self._storm()
             self.fork_server.stormy = False
             # A stalled engine is only noticed when it has work, so give it some until it is back.
             storm_ended = self.now()
-            while any(until > self.now() for _, until in self.engine.outages):
+            while not all(each.sound for each in self.listed.values()):
                 assert self.now() - storm_ended < ENDS_WITHIN_S, "the engine never came back"
-                await self._client(draw_request(self.chance, 0, stormy=False))
+                await self._client(draw_request(self.chance, self.chance.randrange(10**6), stormy=False))
                 await asyncio.sleep(1)
             for number in range(CALM_REQUESTS):
                 await self._client(draw_request(self.chance, number, stormy=False), calm=True)
-            for request, answers in self.chance.sample(
-                self.untouched, min(REPLAYED_REQUESTS, len(self.untouched))
-            ):
-                alone = await self._client(request, calm=True)
+            self.chance.shuffle(self.untouched)
+            self.untouched.sort(key=lambda each: each[0].id not in self.moved)
+            for request, answers in self.untouched[:REPLAYED_REQUESTS]:
+                alone = await self._client(replace(request, streamed=not request.streamed), calm=True)
                 assert alone == answers, (
-                    f"request {request.id} answered otherwise among neighbours than alone: {answers}, {alone}"
+                    f"request {request.id} answered otherwise in the storm than alone, "
+                    f"with streaming the other way: {answers}, {alone}"
                 )
             await asyncio.sleep(1)
-            assert (*self.engine.holdings, self.service.open_choices) == (0, 0, 0), "work was leaked"
+            held = [amount for each in self.engines for amount in each.holdings]
+            assert not (any(held) or self.service.open_choices), "work was leaked"
+            admission = self.service._state.admission
+            assert not (admission._open or admission._holders or admission._places.held), "a place was leaked"
             assert not any(worker.busy for worker in self.fork_server.living), "abandoned preparation went on"
         await asyncio.sleep(1)
         assert len(asyncio.all_tasks()) == 1, "a task was leaked"
@@ -101,20 +115,49 @@ class _World:
 
     async def _storm(self):
         chance, gap_s = self.chance, self.chance.choice([0.007, 0.015, 0.04])
-        outages = {chance.randrange(STORMY_REQUESTS): chance.choice(["engine deaths", "stalls"])}
+        faults = []
         async with asyncio.TaskGroup() as clients:
             for number in range(STORMY_REQUESTS):
-                if number in outages:
-                    self.engine.suffer(outages[number])
+                faults += [chance.choice(OUTAGES)] if number % 80 == 40 else []
+                if faults and self._strike(faults[0], number, clients):
+                    del faults[0]
                 patience_s = chance.random() * 0.1 if chance.random() < 0.05 else None
                 clients.create_task(self._client(draw_request(chance, number, stormy=True), patience_s))
                 # Callers back off after a 429 or a 503, so that most requests reach a live engine.
                 refused, self.overloaded = self.overloaded or not self.service.healthy, False
                 await asyncio.sleep(0.3 if refused else chance.expovariate(1 / gap_s))
 
+    def _strike(self, fault, number, clients):
+        """Deaths come one at a time, since an unrelated one during a trial would convict its suspect."""
+        settled = all(each.sound for each in self.engines) and not (self.killer and not self.killer.done())
+        runner = self.service._runner
+        if fault in LETHAL and (not settled or runner._failover._suspects):
+            return False
+        name = self.chance.choice(list(self.listed))
+        if fault == "killers":
+            self.killer = clients.create_task(
+                self._killer(draw_killer(self.chance, STORMY_REQUESTS + number))
+            )
+        elif fault != "engines replaced":
+            self.listed[name].suffer(fault)
+        elif len(self.listed) > 1:
+            self.counts[fault] += 1
+            del self.listed[name]
+            self.engines.append(self.new_engine())
+            self.listed[len(self.engines)] = self.engines[-1]
+        return True
+
+    async def _killer(self, request):
+        """It is sent again, as by a client that retries."""
+        for _ in range(2):
+            assert await self._client(request) is None, "a killer was answered"
+        kills = sum(each.kills[int(request.id)] for each in self.engines)
+        assert kills <= 2, f"request {request.id} killed {kills} engines"
+        self.counts["killers"] += kills > 0
+
     async def _client(self, request, patience_s=None, calm=False):
         self.counts["requests"] += 1
-        began, choices = self.now(), defaultdict(list)
+        choices = defaultdict(list)
         try:
             async with asyncio.timeout(ENDS_WITHIN_S):
                 try:
@@ -131,7 +174,7 @@ class _World:
         except TimeoutError:
             raise AssertionError(f"request {request.id} never ended") from None
         except errors.WholeturnError as error:
-            self._explain(request, error, began, False, calm)
+            self._explain(request, error, False, calm)
             return None
 
         assert sorted(choices) == list(range(request.n)), "a choice is missing"
@@ -139,7 +182,7 @@ class _World:
         for answer in answers:
             self.history.append((request.id, answer.text, repr(answer.end), self.now()))
             if isinstance(answer.end, Failed):  # reading `end` checks that there is exactly one, and last
-                self._explain(request, answer.end.error, began, patience_s is not None, calm)
+                self._explain(request, answer.end.error, patience_s is not None, calm)
                 continue
             try:
                 judge(request, answer.events)
@@ -155,24 +198,21 @@ class _World:
             self.untouched.append((request, whole))
         return whole
 
-    def _explain(self, request, error, began, left, calm):
-        """Every error must be the doing of this request, or of a fault that the simulation caused."""
+    def _explain(self, request, error, left, calm):
+        """Every error must be this request's own doing. An engine is always back in time."""
         fault, habit = request.engine_fields.get("fault"), request.prompt.messages[0].content[0]
-        in_outage = any(start <= self.now() and began <= until for start, until in self.engine.outages)
         own_fault = fault in (engine.ILLEGAL_ALWAYS, engine.BROKEN_GRAMMAR) or habit == model.NAN_ALWAYS
         explained = {
             errors.RequestError: request.constraint is BROKEN or error.param == "max_tokens",
             WorkerLost: request.constraint is KILLS_ITS_WORKER,
             errors.GenerationFault: own_fault,
             errors.Cancelled: left,
-            errors.EngineUnavailable: in_outage and not calm,
-            errors.EngineStalled: (in_outage and not calm) or fault == engine.LOST,
-            errors.Overloaded: not calm,
+            errors.CrashesEngine: "killer" in request.engine_fields or fault == engine.LOST,
+            errors.EngineStalled: fault == engine.LOST,
+            errors.Overloaded: not calm and request.tenant != MODEST,
         }
         if isinstance(error, PreparationFailed):  # never for one loss, and never remembered
             explained[PreparationFailed] = not calm and self.fork_server.lost_for(request) >= 3
-        if fault == engine.LOST and isinstance(error, errors.EngineStalled) and not self.service.healthy:
-            self.engine.outages.append([self.now(), self.now() + engine.RESTART_S])  # it was the only job
         assert explained.get(type(error)), f"{request} failed through no fault of its own: {error!r}"
         self.overloaded |= isinstance(error, errors.Overloaded)
         self.counts[f"ended as {error.code}"] += 1
@@ -180,7 +220,14 @@ class _World:
 
 def simulate(seed):
     async def run():
-        return await _World(seed).run()
+        world = _World(seed)
+
+        def moved(turn, detail):
+            world.moved.add(turn._plan.request.id)
+            world.counts["moves"] += 1
+
+        with patch.object(Turn, "moved", moved):
+            return await world.run()
 
     logging.disable(logging.CRITICAL)
     try:

@@ -52,7 +52,9 @@ class Command:
     @property
     def url(self):
         """Waits until `wholeturn serve` is ready."""
-        return self.wait_for(lambda: re.search(r"Serving .* at (\S+?)(/v1)?$", self.log, re.MULTILINE))[1]
+        return self.wait_for(lambda: re.search(r'Serving .* at (\S+?)(/v1)?("})?$', self.log, re.MULTILINE))[
+            1
+        ]
 
     def family(self):
         """Every living process that this command started, orphans included."""
@@ -92,4 +94,6 @@ def running(*words, environment=None):
 
 
 def serve(*words, python=sys.executable, environment=None, port=0):
-    return running(python, "-m", "wholeturn", "serve", "--port", port, *words, environment=environment)
+    return running(
+        python, "-m", "wholeturn", "serve", "--port", port, "--unready-s", 0, *words, environment=environment
+    )

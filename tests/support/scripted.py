@@ -159,7 +159,7 @@ class InlineWorkers:
     async def stop(self):
         pass
 
-    async def do(self, task):
+    async def do(self, task, tenant=""):
         return task.run(self._handler)
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.chats import function, json_format
 from tests.support.models import mistral_folder, stand_in_folder
-from tests.support.scripted import tokens_of
+from tests.support.scripted import Script, tokens_of
 
 ROOT = Path(__file__).parents[2]
 PYTHON = os.environ.get("WHOLETURN_VLLM_PYTHON", str(ROOT / ".venv-vllm/bin/python"))
@@ -63,6 +64,25 @@ def _as_llama(folder, vocab_size, context_tokens=CONTEXT_TOKENS):
     }
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def open_turns(model, count=24, **more):
+    """The fields of so many chats for the GLM stand-in: records, calls and text, streamed and whole."""
+    for number in range(count):
+        text, string = " ".join(map(str, range(1000 + number, 1030 + number))), {"type": "string"}
+        said, fields = [
+            (json.dumps({"text": text}), {"response_format": json_format(text=string)}),
+            (
+                f"<tool_call>say<arg_key>text</arg_key><arg_value>{text}</arg_value></tool_call>",
+                {"tools": [function("say", text=string)]},
+            ),
+            (text, {}),
+        ][number % 3]
+        yield fields | {
+            "messages": [{"role": "user", "content": f"Turn {number}"}],
+            "stream": number % 2 == 0,
+            "vllm_xargs": xargs(model, Script(f"Let me see.</think>{said}"), **more),
+        }
 
 
 def xargs(model, script, **more):

@@ -18,7 +18,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from wholeturn.api import chat, completions, messages, page, responses, tokens
+from wholeturn.api import chat, completions, control, messages, page, responses, tokens
 from wholeturn.api.delivery import Delivery, json_response, log_warnings
 from wholeturn.api.encoding import DecodedRequest
 from wholeturn.api.errors import BodyStalled, MethodNotAllowed, NotFound
@@ -29,11 +29,13 @@ from wholeturn.core.errors import BodyTooLarge, EngineUnavailable, UnknownModel
 from wholeturn.core.http import HttpOptions
 from wholeturn.protocol.body import Json, WireModel, checked, parse_body, refusal, shown
 from wholeturn.protocol.chat import ChatBody
+from wholeturn.service.control import LOAD_ADAPTER, UNLOAD_ADAPTER
 
 if TYPE_CHECKING:
     from wholeturn.service import Service
 
-_OPEN_PATHS = HEALTH_PATHS | {"/version", "/metrics"}
+_OPEN_PATHS = HEALTH_PATHS | {"/version", "/metrics", "/load"}
+_TRACE_HEADERS = ("traceparent", "tracestate")
 _BODY_SILENCE_S = 60.0
 _LEAST_BYTES_PER_S = 1024  # a body that trickles in more slowly counts as stalled
 # A larger body is decoded in a thread. Such threads compete with the event loop for the GIL, so
@@ -70,6 +72,12 @@ def create_app(
         ("POST", "/ping", routes.health, None),
         ("GET", "/version", routes.version, None),
         ("GET", "/metrics", routes.metrics, None),
+        ("GET", "/load", routes.load, None),
+        ("POST", LOAD_ADAPTER, routes.load_adapter, None),
+        ("POST", UNLOAD_ADAPTER, routes.unload_adapter, None),
+        ("POST", "/sleep", routes.sleep, None),
+        ("POST", "/wake_up", routes.wake_up, None),
+        ("GET", "/is_sleeping", routes.is_sleeping, None),
     ]
     app = FastAPI(
         title="wholeturn",
@@ -115,6 +123,7 @@ class _Body:
     json: Json
     size_bytes: int
     warnings: tuple[str, ...]
+    trace: dict[str, str]
 
 
 class _Routes:
@@ -189,6 +198,7 @@ class _Routes:
         return json_response(asdict(await self._service.examine(decoded.requests[0])))
 
     async def models(self, http: HttpRequest) -> Response:
+        await self._service.control.list_adapters()
         names = self._service.names
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return json_response({"object": "list", "data": list(map(self._card, names)), **page})
@@ -210,6 +220,24 @@ class _Routes:
 
     async def metrics(self, http: HttpRequest) -> Response:
         return Response(await self._service.metrics(), media_type="text/plain; version=0.0.4")
+
+    async def load(self, http: HttpRequest) -> Response:
+        return json_response({"server_load": await self._service.total_choices()})
+
+    async def load_adapter(self, http: HttpRequest) -> Response:
+        return await control.change_adapters(self._service, LOAD_ADAPTER, (await self._read(http)).json)
+
+    async def unload_adapter(self, http: HttpRequest) -> Response:
+        return await control.change_adapters(self._service, UNLOAD_ADAPTER, (await self._read(http)).json)
+
+    async def sleep(self, http: HttpRequest) -> Response:
+        return await control.sleep_or_wake(self._service, "/sleep", http.url.query)
+
+    async def wake_up(self, http: HttpRequest) -> Response:
+        return await control.sleep_or_wake(self._service, "/wake_up", http.url.query)
+
+    async def is_sleeping(self, http: HttpRequest) -> Response:
+        return await control.is_sleeping(self._service)
 
     async def _decoded_response(self, http: HttpRequest) -> DecodedRequest:
         body, store = await self._read(http), self._scoped_store(http)
@@ -249,11 +277,16 @@ class _Routes:
         data = await _read_body(http, self._service.limits.max_body_bytes)
         warnings: list[str] = []
         parsed = await self._work(len(data), lambda: parse_body(data, warnings))
-        return _Body(_answer_id(http, parsed), http.scope[TENANT], parsed, len(data), tuple(warnings))
+        given = {name: http.headers.get(name, "") for name in _TRACE_HEADERS}
+        trace = {name: value for name, value in given.items() if value and value.isascii()}
+        return _Body(_answer_id(http, parsed), http.scope[TENANT], parsed, len(data), tuple(warnings), trace)
 
     async def _decoded(self, body: _Body, decode: Callable[[Json, str], DecodedRequest]) -> DecodedRequest:
         decoded = await self._work(body.size_bytes, lambda: decode(body.json, body.id))
-        requests = tuple(replace(request, tenant=body.tenant) for request in decoded.requests)
+        batch = body.id if len(decoded.requests) > 1 else ""
+        requests = tuple(
+            replace(each, tenant=body.tenant, batch=batch, trace=body.trace) for each in decoded.requests
+        )
         return replace(decoded, requests=requests, warnings=body.warnings + decoded.warnings)
 
     async def _work(self, size_bytes: int, work: Callable[[], _T]) -> _T:

@@ -1,20 +1,23 @@
 """From a model's name and options to a service. The command, the library and Ray's replicas share it.
 
 flags.py       a command line, a config file or keywords -> one mapping of options
-vllm_flags.py  what becomes of each of `vllm serve`'s flags
+vllm_flags.py  what becomes of each of `vllm serve`'s flags; llama_flags.py has llama-server's
 groups.py      our own flags; values.py takes them out of that mapping
 settings.py    that mapping -> checked values
 choosing.py    the engine that they ask for, and its own flags
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from wholeturn.assembly.flags import from_keywords
 from wholeturn.assembly.settings import Settings, read_settings
 from wholeturn.core.link import Caller
-from wholeturn.engines import Engine
+from wholeturn.engines import Engine, EngineSource
 from wholeturn.engines.http import SharedUpstream
+from wholeturn.engines.http.discovery import Discovery
 from wholeturn.engines.llama import LlamaLaunch
 from wholeturn.engines.local import LocalEngine, LocalOptions
 from wholeturn.engines.threads import Offload
@@ -23,7 +26,6 @@ from wholeturn.grammar.guide import Compiler
 from wholeturn.model.gguf import gguf_file
 from wholeturn.model.loading import Model, load_model
 from wholeturn.service import Service
-from wholeturn.service.metrics import Metrics
 from wholeturn.service.shared_state import SharedState
 from wholeturn.service.sharing import SharedEngine
 
@@ -52,22 +54,22 @@ async def assemble_early(settings: Settings, offload: Offload) -> Service:
     await engine.preload()
     try:
         model: Model = await offload(lambda: load_model(settings.source))
-        return _service(settings, model, engine)
+        return service_for(settings, model, engine)
     except BaseException:
         await engine.stop()
         raise
 
 
 def service_for(
-    settings: Settings, model: Model, supervisor: Caller | None = None, metrics: Metrics | None = None
+    settings: Settings,
+    model: Model,
+    engine: Engine | EngineSource | None = None,
+    state: SharedState | None = None,
+    compiler: Compiler | None = None,
 ) -> Service:
-    """The service for a loaded model. With a `supervisor`, it is one of several that share its engine."""
-    engine, compiler = engine_for(settings, model, supervisor)
-    state = supervisor.proxy(SharedState) if supervisor else None
-    return _service(settings, model, engine, state=state, metrics=metrics, compiler=compiler)
-
-
-def _service(settings: Settings, model: Model, engine: Engine, **parts: Any) -> Service:
+    """The service for a loaded model. By default it has the engine that the settings ask for."""
+    if engine is None:
+        engine, compiler = engine_for(settings, model)
     return Service(
         model,
         engine,
@@ -76,27 +78,40 @@ def _service(settings: Settings, model: Model, engine: Engine, **parts: Any) -> 
         settings.on_limit,
         policy=settings.policy,
         media=settings.media,
-        **parts,
+        state=state,
+        compiler=compiler,
+        traces_endpoint=settings.traces_endpoint,
     )
 
 
 def engine_for(
     settings: Settings, model: Model, supervisor: Caller | None = None
-) -> tuple[Engine, Compiler | None]:
-    """The engine, and its compiler if it checks tokens in this process: a grammar is then compiled once."""
+) -> tuple[Engine | EngineSource, Compiler | None]:
+    """The engine, and its compiler if it checks tokens in this process: a grammar is then compiled once.
+
+    With a `supervisor`, an engine that we start is the supervisor's.
+    """
     target, source, limits = settings.engine, settings.source, settings.limits
+    if supervisor and isinstance(target, LocalOptions | LlamaLaunch):
+        return SharedEngine(supervisor), None
     if isinstance(target, LocalOptions):
-        if supervisor:
-            return SharedEngine(supervisor), None
         return LocalEngine(source, model.vocabulary, target, limits), None
     from wholeturn.engines.remote import RemoteEngine  # only these engines need aiohttp
 
     compiler = Compiler(model.vocabulary, limits.grammar_cache_entries)
+    remote = partial(RemoteEngine, tokenizer=model.tokenizer, compiler=compiler, limits=limits)
+    if isinstance(target, tuple):
+        discovery = Discovery(target)
+
+        async def upstreams() -> dict[str, Callable[[], Engine]]:
+            found = await discovery.servers()
+            return {name: partial(remote, each, name=f"The engine at {name}") for name, each in found.items()}
+
+        return upstreams, compiler
     if supervisor:
-        shared = supervisor.proxy(SharedUpstream)  # type: ignore[type-abstract]
-        return RemoteEngine(shared, model.tokenizer, compiler, limits), compiler
+        return remote(supervisor.proxy(SharedUpstream)), compiler  # type: ignore[type-abstract]
     if isinstance(target, VllmLaunch) and model.image_placeholder is None:
         target = replace(target, images=False)
     if isinstance(target, LlamaLaunch):
         target = replace(target, file=str(gguf_file(source.model, source.revision, source.download_dir)))
-    return RemoteEngine(target, model.tokenizer, compiler, limits), compiler
+    return remote(target), compiler

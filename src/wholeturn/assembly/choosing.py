@@ -21,24 +21,25 @@ from wholeturn.engines.local import LocalOptions
 from wholeturn.engines.vllm import VllmLaunch
 from wholeturn.model.gguf import is_gguf
 
-EngineChoice = LocalOptions | VllmLaunch | LlamaLaunch | Upstream
+EngineChoice = LocalOptions | VllmLaunch | LlamaLaunch | tuple[Upstream, ...]
 
 
 def runs_on_llama(flags: ModelFlags, chosen: EngineFlags) -> bool:
-    return chosen.upstream is None and (
+    return not chosen.upstream and (
         chosen.engine == "llama" or (chosen.engine == "auto" and is_gguf(flags.model))
     )
 
 
 def choose_engine(
-    flags: ModelFlags, chosen: EngineFlags, media: MediaOptions, options: Options
+    flags: ModelFlags, chosen: EngineFlags, media: MediaOptions, options: Options, keyed: bool
 ) -> EngineChoice:
-    if chosen.upstream is not None:
-        return _upstream(chosen, options)
+    if chosen.upstream:
+        urls = [url.strip() for given in chosen.upstream for url in given.split(",")]
+        return tuple(dict.fromkeys(_upstream(url, chosen, options) for url in urls))
     if chosen.upstream_api_key:
         raise SetupError("--upstream-api-key needs --upstream")
     if runs_on_llama(flags, chosen):
-        return _llama(flags, options)
+        return _llama(flags, options, keyed)
     if chosen.engine == "vllm" or (chosen.engine == "auto" and _vllm_can_run()):
         return _vllm(flags, media, options)
     if is_gguf(flags.model):
@@ -46,7 +47,7 @@ def choose_engine(
     return _embedded(options)
 
 
-def _llama(flags: ModelFlags, options: Options) -> LlamaLaunch:
+def _llama(flags: ModelFlags, options: Options, keyed: bool) -> LlamaLaunch:
     if not is_gguf(flags.model):
         raise SetupError("llama-server needs a GGUF file: give its path, or OWNER/REPO:QUANT on the hub")
     if (program := shutil.which(PROGRAM)) is None:
@@ -61,7 +62,7 @@ def _llama(flags: ModelFlags, options: Options) -> LlamaLaunch:
     theirs |= {
         name: value for name, value in options.items() if name not in ("max-model-len", "max-num-seqs")
     }
-    return LlamaLaunch(program, tuple(to_command_line(theirs)))
+    return LlamaLaunch(program, tuple(to_command_line(theirs)), keyed=keyed)
 
 
 def _embedded(options: Options) -> LocalOptions:
@@ -104,8 +105,7 @@ def _vllm(flags: ModelFlags, media: MediaOptions, options: Options) -> VllmLaunc
     )
 
 
-def _upstream(chosen: EngineFlags, options: Options) -> Upstream:
-    url = chosen.upstream or ""
+def _upstream(url: str, chosen: EngineFlags, options: Options) -> Upstream:
     if chosen.engine == "local":
         raise SetupError(
             "--upstream attaches to a server that already runs, so it cannot go with --engine local"

@@ -49,6 +49,10 @@ def from_command_line(words: Sequence[str]) -> Options:
             value = taken[0]
         if name.endswith("+") and name in options:  # vLLM's way to add to a list inside JSON
             value = f"{options[name]},{value}"
+        elif name == "upstream" and value is not True:
+            value = [*options.get(name, ()), value]
+        elif name == "upstream":
+            raise SetupError(f"{flag} needs a value")
         _put(options, name, value)
 
     if len(models) + ("model" in options) > 1:

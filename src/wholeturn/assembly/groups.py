@@ -13,7 +13,7 @@ _Level = Literal["critical", "error", "warning", "info", "debug"]
 
 @dataclass(frozen=True, slots=True)
 class ModelFlags:
-    """Flags that name the model and override its files. Those marked `for_vllm` are passed on to vLLM too."""
+    """Flags about the model and its files. Those marked `for_vllm` are passed on to vLLM too."""
 
     model: str = described("", "a hub name, a folder or a GGUF file")
     served_model_name: tuple[str, ...] = described((), "the names that requests may use", for_vllm=True)
@@ -35,6 +35,7 @@ class ModelFlags:
     default_chat_template_kwargs: dict[str, Any] | None = described(None, "the template's variables, as JSON")
     tool_call_parser: str | None = described(None, "a family, vLLM's name for it, or a .toml file")
     reasoning_parser: str | None = described(None, "vLLM's name for how the model marks its reasoning")
+    otlp_traces_endpoint: str | None = described(None, "where to send OpenTelemetry spans", for_vllm=True)
     on_limit: OnLimit = described("report", "when the model does not finish: report, accept or truncate")
 
 
@@ -45,8 +46,8 @@ class EngineFlags:
     engine: Literal["auto", "local", "vllm", "llama"] = described(
         "auto", "local, vllm or llama; by default llama for GGUF, and else vLLM if it can run"
     )
-    upstream: str | None = described(
-        None, "the URL, or unix:PATH, of a vLLM or llama-server that already runs"
+    upstream: tuple[str, ...] = described(
+        (), "the URL, or unix:PATH, of an engine that already runs; repeat it for several"
     )
     upstream_api_key: str | None = described(None, "its key; by default $WHOLETURN_UPSTREAM_API_KEY")
 
@@ -63,6 +64,7 @@ class AppFlags:
     root_path: str = described("", "the prefix under which a proxy serves us")
     page: bool = described(True, "serve the page for trying requests in a browser")
     log_level: _Level = described("info", "critical, error, warning, info or debug")
+    log_format: Literal["text", "json"] = described("text", "text, or json for one object on each line")
 
 
 @dataclass(frozen=True, slots=True)

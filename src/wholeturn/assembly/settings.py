@@ -16,6 +16,7 @@ from wholeturn.assembly import vllm_flags
 from wholeturn.assembly.choosing import EngineChoice, choose_engine, runs_on_llama
 from wholeturn.assembly.flags import Options, spelled
 from wholeturn.assembly.groups import AppFlags, EngineFlags, ListenFlags, ModelFlags
+from wholeturn.assembly.llama_flags import take_sampling_defaults
 from wholeturn.assembly.values import convert, flag_name, opposite, pop, take
 from wholeturn.core.errors import SetupError
 from wholeturn.core.http import HttpOptions, StoreOptions
@@ -42,6 +43,7 @@ class Settings:
     engine: EngineChoice
     policy: Policy
     media: MediaOptions
+    traces_endpoint: str | None = None
 
 
 def _flag_names(*groups: Any) -> set[str]:
@@ -81,8 +83,11 @@ def take_http_options(options: Options, app: AppFlags) -> HttpOptions:
     return HttpOptions(app.api_key, app.allowed_origins, app.root_path, store, app.page, app.allowed_hosts)
 
 
-def read_settings(options: Options) -> Settings:
-    """Check and group the options. A caller that serves HTTP takes its own flags out first."""
+def read_settings(options: Options, keyed: bool = False) -> Settings:
+    """Check and group the options. A caller that serves HTTP takes its own flags out first.
+
+    `keyed` says that requests will bring API keys.
+    """
     options = dict(options)
     _settle_vllms_front_end(options)
     flags, limits, chosen = take(options, ModelFlags), _take_limits(options), take(options, EngineFlags)
@@ -92,6 +97,7 @@ def read_settings(options: Options) -> Settings:
     _refuse_other_spellings(options, abbreviations=not runs_on_llama(flags, chosen))
     if not flags.model:
         raise SetupError("give a model: a hub name, a folder or a GGUF file")
+    sampling = take_sampling_defaults(options) if runs_on_llama(flags, chosen) else {}
     source = ModelSource(
         flags.model,
         flags.revision,
@@ -103,13 +109,20 @@ def read_settings(options: Options) -> Settings:
         flags.chat_template,
         flags.default_chat_template_kwargs or {},
         flags.generation_config,
-        flags.override_generation_config or {},
+        sampling | (flags.override_generation_config or {}),
         flags.tool_call_parser,
         flags.reasoning_parser,
     )
-    engine = choose_engine(flags, chosen, media, options)
+    engine = choose_engine(flags, chosen, media, options, keyed)
     return Settings(
-        source, flags.served_model_name or (flags.model,), flags.on_limit, limits, engine, policy, media
+        source,
+        flags.served_model_name or (flags.model,),
+        flags.on_limit,
+        limits,
+        engine,
+        policy,
+        media,
+        flags.otlp_traces_endpoint,
     )
 
 
@@ -171,6 +184,8 @@ def _take_limits(options: Options) -> Limits:
 
 def _positive(group: _Group) -> _Group:
     for option in dataclasses.fields(group):  # type: ignore[arg-type]
-        if option.type in (int, float) and not 0 < (value := getattr(group, option.name)) < math.inf:
+        value = getattr(group, option.name)
+        may_be_zero = value == 0 and option.name == "unready_s"
+        if option.type in (int, float) and not (0 < value < math.inf or may_be_zero):
             raise SetupError(f"--{flag_name(option)} must be a positive number, not {value}")
     return group

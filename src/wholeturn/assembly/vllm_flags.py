@@ -45,7 +45,9 @@ LISTS = _names("""
 """)
 
 # These ask for what we always do.
-ALWAYS_ON = _names("enable-auto-tool-choice enable-prompt-tokens-details enable-request-id-headers")
+ALWAYS_ON = _names("""
+    enable-auto-tool-choice enable-prompt-tokens-details enable-request-id-headers enable-server-load-tracking
+""")
 
 
 def _because(reasons: dict[str, str]) -> dict[str, str]:
@@ -64,7 +66,6 @@ NO_EFFECT = _because(
         "enable-force-include-usage": "a stream carries usage when the request asks for it",
         "fingerprint-mode fingerprint-value": "responses carry no fingerprint",
         "enable-log-outputs enable-log-deltas": "output is never logged",
-        "enable-server-load-tracking": "see /metrics for the load",
         "enable-tokenizer-info-endpoint enable-scale-out enable-offline-docs cohere-format "
         "cohere-is-reasoning-model enable-flash-late-interaction": "its routes are not served",
         "trust-request-mm-kwargs mm-tensor-refs-config": "a request brings images as files, with no settings",

@@ -1,11 +1,10 @@
 """One of the several front ends that --api-server-count asks for. `supervisor.py` starts it.
 
-It takes connections only while it can serve them. SIGTERM drains it. Without its supervisor, it stops.
+It takes connections only while it can serve them. A signal drains it. Without its supervisor, it stops.
 """
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
 import sys
@@ -15,17 +14,16 @@ from functools import partial
 import uvloop
 
 from wholeturn.api import HttpOptions, create_app
-from wholeturn.assembly import service_for
+from wholeturn.assembly import engine_for, service_for
 from wholeturn.assembly.groups import ListenFlags
 from wholeturn.assembly.settings import Settings
 from wholeturn.cli.lifetime import HttpServer
 from wholeturn.cli.listening import server_config
 from wholeturn.core import heap, logs
-from wholeturn.core.errors import EngineUnavailable, SetupError
+from wholeturn.core.errors import SetupError
 from wholeturn.core.link import Caller, Link
-from wholeturn.service.metrics import Metrics
-
-METRICS_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it when it is imported
+from wholeturn.engines import EngineAway
+from wholeturn.service.shared_state import SharedState
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +37,14 @@ class FrontEndConfig:
 
 
 async def _serve(supervisor: Caller, listener: socket.socket) -> None:
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (asked := asyncio.Event()).set)
+    asked = asyncio.Queue[int]()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, asked.put_nowait, number)
     config, model = await supervisor.ask("config")
     logs.configure(config.log_level)
     settings = config.settings
-    metrics = Metrics(settings.names[0], os.environ[METRICS_FOLDER])
-    service = service_for(settings, model, supervisor, metrics)
+    engine, compiler = engine_for(settings, model, supervisor)
+    service = service_for(settings, model, engine, SharedState.behind(supervisor), compiler)
     store = None if config.http.store.store == "off" else partial(supervisor.ask, "store")
     server = HttpServer(
         server_config(create_app(service, config.http, store), config.listen, settings.limits)
@@ -53,14 +53,15 @@ async def _serve(supervisor: Caller, listener: socket.socket) -> None:
     async with contextlib.AsyncExitStack() as serving, service:
         heap.settle()
         await supervisor.ask("ready")
+        serving.callback(asyncio.create_task(supervisor.keep_in_touch()).cancel)
         await serving.enter_async_context(server.serving(listener))
-        await asked.wait()
-        await server.close(service)
+        await server.close(service, settings.limits.unready_s if await asked.get() == signal.SIGTERM else 0)
 
 
 async def _main(link: int, listener: int) -> None:
     supervisor = Caller(
-        await Link.over(socket.socket(fileno=link)), lambda: EngineUnavailable("The server is shutting down")
+        await Link.over(socket.socket(fileno=link)),
+        lambda: EngineAway("The server's supervisor does not answer"),
     )
     serving = asyncio.create_task(_serve(supervisor, socket.socket(fileno=listener)))
     listening = asyncio.create_task(supervisor.listen())

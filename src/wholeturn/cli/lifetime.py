@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import uvicorn
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from wholeturn.api.gate import error_response
@@ -24,14 +25,20 @@ _PROGRESS_EVERY_S = 15.0
 
 
 class LoadingApp:
-    """The app that uvicorn holds. It answers 503 until it is given the real one."""
+    """The app that uvicorn holds. Until it is given the real one it answers 503, except on /live."""
 
     def __init__(self) -> None:
         self.app: ASGIApp | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self.app or error_response(scope, EngineUnavailable("The model is still loading."))
-        await app(scope, receive, send)
+        if self.app:
+            await self.app(scope, receive, send)
+        elif scope["path"].endswith("/live"):
+            await Response()(scope, receive, send)
+        else:
+            await error_response(scope, EngineUnavailable("The model is still loading."))(
+                scope, receive, send
+            )
 
 
 class HttpServer(uvicorn.Server):
@@ -46,8 +53,11 @@ class HttpServer(uvicorn.Server):
             self.should_exit = self.force_exit = True
             await self._serving
 
-    async def close(self, service: Service | None = None) -> None:
-        """Take no more connections, and give the open requests time to finish."""
+    async def close(self, service: Service | None = None, unready_s: float = 0) -> None:
+        """Let load balancers notice, take no more connections, and give the open requests time to finish."""
+        if service:
+            service.turn_unready()
+            await asyncio.sleep(unready_s)
         self.should_exit = True
         if service:
             await service.drain()
@@ -63,24 +73,26 @@ class Signals:
 
     def __init__(self) -> None:
         self._asked = asyncio.Event()
-        self._ready = False
+        self._ready = self._terminated = False
 
     async def run(self, life: Coroutine[Any, Any, None]) -> None:
-        def on_signal() -> None:
+        def on_signal(number: int) -> None:
+            self._terminated = number == signal.SIGTERM
             if self._asked.is_set() or not self._ready:
                 living.cancel()
             self._asked.set()
 
         living = asyncio.create_task(life)
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, on_signal)
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
         with contextlib.suppress(asyncio.CancelledError):
             await living
 
-    async def wait(self) -> None:
-        """Call it once loading is over."""
+    async def wait(self) -> bool:
+        """Call it once loading is over. Says whether the signal was SIGTERM, and so not a person's Ctrl-C."""
         self._ready = True
         await self._asked.wait()
+        return self._terminated
 
 
 async def in_daemon_thread(work: Callable[[], _Result]) -> _Result:

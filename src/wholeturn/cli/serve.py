@@ -1,6 +1,7 @@
 """`wholeturn serve`: load a model and answer HTTP until told to stop.
 
-The port opens first, so that a taken one is reported at once. It answers 503 until the model is ready.
+The port opens first, so that a taken one is reported at once. Until the model is ready it answers 503,
+except on /live.
 """
 
 import argparse
@@ -69,8 +70,9 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
 
 def run(args: argparse.Namespace) -> int:
     app, listen = take_app_flags(args.options), take(args.options, ListenFlags)
-    logs.configure(app.log_level)
-    http, settings = take_http_options(args.options, app), read_settings(args.options)
+    logs.configure(app.log_level, app.log_format)
+    http = take_http_options(args.options, app)
+    settings = read_settings(args.options, keyed=bool(http.api_keys))
     if isinstance(listen.hf_token, str):
         os.environ["HF_TOKEN"] = listen.hf_token  # for our own downloads and the engine's alike
     loading = LoadingApp()
@@ -103,8 +105,8 @@ async def _serve(
         app.app = create_app(service, http, store)
         heap.settle()
         logger.info("Serving %s at %s", service.names[0], listener.url)
-        await signals.wait()
+        terminated = await signals.wait()
         logger.info(
             "Stopping: %d open, with up to %g s", service.open_choices, settings.limits.drain_timeout_s
         )
-        await server.close(service)
+        await server.close(service, settings.limits.unready_s if terminated else 0)

@@ -78,6 +78,18 @@ class TooSlow(RequestError):
     code = "too_complex"
 
 
+class CrashesEngine(RequestError):
+    """The request has been shown to kill engines."""
+
+    code = "crashes_engine"
+
+    @classmethod
+    def of(cls, subject: str) -> Self:
+        return cls(
+            f"{subject} has crashed the engine again at the same token, and is refused (--max-crashes)"
+        )
+
+
 class Cancelled(WholeturnError):
     """The caller left before the end."""
 

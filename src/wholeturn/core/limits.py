@@ -26,13 +26,14 @@ class Limits:
     max_image_pixels: int = described(64_000_000, "pixels in one image")
     max_queue: int = described(1024, "choices that wait for the engine")
 
-    queue_timeout_s: float = described(300.0, "wait for a place in the engine")
+    queue_timeout_s: float = described(300.0, "wait for a place in an engine, or for an engine to be back")
     stall_timeout_s: float = described(330.0, "silence from the engine; vLLM allows one step 300 s")
     request_timeout_s: float = described(1800.0, "a whole request; `on_limit` then decides how it ends")
     image_fetch_timeout_s: float = described(10.0, "fetching one image, with its redirects")
-    drain_timeout_s: float = described(30.0, "time that open requests get after SIGTERM")
+    unready_s: float = described(5.0, "after SIGTERM, time in which /health is 503 and requests are served")
+    drain_timeout_s: float = described(30.0, "time that open requests get after that")
     restart_timeout_s: float = described(
-        600.0, "a restart of the engine, or four times its first start if longer"
+        600.0, "the wait for a first upstream, and a restart, or four times the first start if longer"
     )
     idle_connection_s: float = described(75.0, "an idle client's connection; keep it above a load balancer's")
     unread_timeout_s: float = described(60.0, "time in which a client must read some of its answer")
@@ -46,8 +47,9 @@ class Limits:
     max_faults: int = described(3, "resumes after an illegal token or an engine fault, per choice")
     max_rewinds: int = described(32, "new tries at values that failed validation, per choice")
     max_repairs: int = described(128, "illegal tokens replaced on an engine without masks, per choice")
-    max_crashes: int = described(3, "engine crashes in a row with a request in flight, before it is refused")
-    crash_life_s: float = described(600.0, "time for which a crash counts against a request")
+    max_crashes: int = described(2, "engine deaths at one token of a request, before it is refused")
+    max_moves: int = described(8, "engines that one choice may lose")
+    crash_life_s: float = described(600.0, "time for which such a request is refused")
 
     plan_cache_bytes: int = described(128 * MIB, "prepared constraints kept, by their estimated memory")
     tool_cache_bytes: int = described(256 * MIB, "prepared tools kept, by their estimated memory")

@@ -14,9 +14,10 @@ import struct
 from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, BinaryIO, Literal, Self, TypeVar, cast
+from typing import Any, BinaryIO, Literal, NoReturn, Self, TypeVar, cast
 
 _SIZE = struct.Struct("!Q")
+PING_S, _SILENT_PINGS = 1.0, 4
 _Remote = TypeVar("_Remote")
 CallAnswer = tuple[int, Literal["item", "end", "error"], Any]
 Functions = Mapping[str, Callable[..., Any]]
@@ -69,10 +70,12 @@ class Caller:
     """Calls functions in the other process. `lost` makes the error for a call that it will never answer."""
 
     def __init__(self, link: Link, lost: Callable[[], Exception]) -> None:
+        self.silent = False  # it lives, but has not answered `keep_in_touch` lately
         self._link = link
         self._lost = lost
         self._numbers = itertools.count(1)
         self._open: dict[int, asyncio.Queue[CallAnswer]] = {}
+        self._unanswered: set[int] = set()
 
     async def listen(self) -> None:
         """Deliver answers until the other process has gone."""
@@ -87,6 +90,24 @@ class Caller:
             for number, answers in self._open.items():
                 answers.put_nowait((number, "error", self._lost()))
 
+    async def keep_in_touch(self) -> NoReturn:
+        """Call "ping" each second. While that goes unanswered, calls fail and do not wait.
+
+        Rounds are counted, and not seconds, since it may be this process that was paused.
+        """
+        while True:
+            answering = asyncio.ensure_future(self.ask("ping"))
+            for rounds in itertools.count(1):
+                await asyncio.sleep(PING_S)
+                if answering.done():
+                    break
+                if rounds == _SILENT_PINGS:
+                    self.silent = True
+                    for number in self._unanswered:
+                        self._open[number].put_nowait((number, "error", self._lost()))
+            self.silent = False
+            answering.exception()
+
     def tell(self, name: str, *arguments: object) -> None:
         self._link.send((0, name, arguments))
 
@@ -96,21 +117,25 @@ class Caller:
 
     async def stream(self, name: str, *arguments: object) -> AsyncGenerator[Any, None]:
         """The items of a generator there. Closing this one closes that one."""
-        if self._link.closed:
+        if self._link.closed or self.silent:
             raise self._lost()
         number, kind = next(self._numbers), "item"
         answers = self._open[number] = asyncio.Queue()
+        if name != "ping":
+            self._unanswered.add(number)
         self._link.send((number, name, arguments))
         try:
             while kind == "item":
                 _, kind, value = await answers.get()
+                self._unanswered.discard(number)
                 if kind == "error":
                     raise value
                 if kind == "item":
                     yield value
         finally:
             del self._open[number]
-            if kind == "item":
+            self._unanswered.discard(number)
+            if kind != "end":
                 self._link.send((number, None, ()))
 
     def proxy(self, kind: type[_Remote]) -> _Remote:

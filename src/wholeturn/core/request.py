@@ -160,4 +160,6 @@ class Request:
     engine_fields: Mapping[str, Any] = field(default_factory=dict)
     # Whose request it is: opaque, and "" on a server without keys. Tenants share no cache, and queue fairly.
     tenant: str = ""
+    batch: str = ""  # the same for requests that came as one, which then share the queue as one
+    trace: Mapping[str, str] = field(default_factory=dict)  # the caller's headers of W3C Trace Context
     truncation: Truncation | None = None

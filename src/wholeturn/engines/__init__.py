@@ -2,9 +2,9 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, Self, runtime_checkable
 
-from wholeturn.core.errors import EngineUnavailable, Overloaded, SetupError
+from wholeturn.core.errors import EngineUnavailable, Overloaded, RequestError, SetupError
 from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.request import Request
 
@@ -21,6 +21,7 @@ class EngineInfo:
     fields: frozenset[str] = frozenset()  # it honours these `Job.engine_fields`, and `prompt_logprobs`
     vet: Callable[[Request], None] | None = None  # raises `RequestError` for what would harm it
     ranks: int = 1  # data-parallel ranks that `Job.rank` may choose from, each with a cache of its own
+    fair: bool = False  # it shares its own queue fairly, so it is handed every job at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,18 @@ class EngineNotUp(SetupError):
     """Nothing answers yet at an upstream's address."""
 
 
+class NoSuchRoute(RequestError):
+    """The engine has no such control route, or its operator has not turned it on."""
+
+    status = 404
+    code = "not_found"
+
+    @classmethod
+    def of(cls, route: str) -> Self:
+        switch = "VLLM_ALLOW_RUNTIME_LORA_UPDATING" if "lora" in route else "VLLM_SERVER_DEV_MODE"
+        return cls(f"There is no route {route.partition('?')[0]}: it needs a vLLM that runs with {switch}=1")
+
+
 class Engine(Protocol):
     """A supervised source of tokens. After a crash it restarts itself, with back-off."""
 
@@ -89,6 +102,14 @@ class Engine(Protocol):
 
     async def metrics(self) -> str:
         """The engine's own metrics in Prometheus' text format. May be empty."""
+
+
+@runtime_checkable
+class Controllable(Protocol):
+    """An engine that is a server, and may have routes that change it."""
+
+    async def control(self, route: str, body: Any) -> bytes:
+        """POST the body, or GET if it is None. Raises `NoSuchRoute`, or another typed error."""
 
 
 # Several engines that serve one model: how to make each of those that exist now, by its name.

@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections.abc import AsyncGenerator
 from dataclasses import replace
+from typing import Any
 
 from wholeturn.core.errors import (
     EngineUnavailable,
@@ -17,14 +18,22 @@ from wholeturn.core.errors import (
 from wholeturn.core.job import ImageFile, Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.process import Backoff
-from wholeturn.engines import BAN, EngineAway, EngineBusy, EngineCrashed, EngineNotUp, EngineStatus
+from wholeturn.engines import (
+    BAN,
+    EngineAway,
+    EngineBusy,
+    EngineCrashed,
+    EngineNotUp,
+    EngineStatus,
+    NoSuchRoute,
+)
 from wholeturn.engines.http import Launch, SharedUpstream, Upstream
 from wholeturn.engines.http.checking import keeping_to_rules
 from wholeturn.engines.http.client import Client, HandshakeContext
 from wholeturn.engines.http.connection import UNREADABLE, Connection, Mismatch, ServerError
 from wholeturn.engines.http.server_process import ServerProcess
 from wholeturn.engines.llama.client import LlamaClient
-from wholeturn.engines.supervised import ANSWER_TIMEOUT_S, Instance, SupervisedEngine
+from wholeturn.engines.supervised import ANSWER_TIMEOUT_S, SHUTTING_DOWN, Instance, SupervisedEngine
 from wholeturn.engines.vllm.client import VllmClient
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.tokenizer import Tokenizer
@@ -34,8 +43,9 @@ _silent = logging.getLogger(f"{__name__}.shared")  # for a front end, whose supe
 _silent.disabled = True
 
 _CLIENTS = (LlamaClient, VllmClient)  # the first that recognises a server's model card is taken
-_TICK_S, _TICKS_PER_POLL = 0.5, 4
-_SILENT_POLLS = 4  # in a row, with no token between, before an upstream counts as out of reach
+_TICK_S, _TICKS_PER_POLL, _IDLE_TICKS_PER_POLL = 0.5, 4, 20
+_SILENT_POLLS = 3  # in a row, with no token between, before an upstream counts as out of reach
+_SILENT = "The engine does not answer"
 _HEALTH_TRIES, _HEALTH_RETRY_S = 3, 0.1
 
 
@@ -62,20 +72,20 @@ class _Server(Instance):
         self._compiler = compiler
         self._process = process
         self._heard = False  # a token, since the last poll
-        self._silent_polls = 0
+        self._jobs = self._silent_polls = 0
 
     async def watch(self) -> None:
-        """Tokens show that the server lives, so it is asked only while none come."""
+        """Tokens show that the server lives, so it is asked only while none come, and seldom while idle."""
         for tick in itertools.count(1):
             await asyncio.sleep(_TICK_S)
             if self._process and self._process.ended:
                 await self._is_alive()
             elif tick % _TICKS_PER_POLL == 0 and self._heard:
                 self._heard, self._silent_polls = False, 0
-            elif tick % _TICKS_PER_POLL == 0:
+            elif tick % (_TICKS_PER_POLL if self._jobs or self._silent_polls else _IDLE_TICKS_PER_POLL) == 0:
                 await self._is_alive()
                 if self._silent_polls >= _SILENT_POLLS and not (self._process or self._heard):
-                    self.fail("The engine does not answer")
+                    self.fail(_SILENT)
 
     async def close(self) -> str:
         await self._http.close()
@@ -85,6 +95,7 @@ class _Server(Instance):
         client = self._client
         job = _with_bans_as_rules(job) if len(job.sampling.logit_bias) > client.max_listed else job
         step = None
+        self._jobs += 1
         try:
             async with contextlib.aclosing(
                 keeping_to_rules(job, client, self._compiler, self._limits)
@@ -97,11 +108,21 @@ class _Server(Instance):
             # A connection that broke after some tokens, with the server alive, only ends the job early.
             if not (step and error.status is None and isinstance(explained, GenerationFault)):
                 raise explained from error
+        finally:
+            self._jobs -= 1
 
     async def expand(self, image: ImageFile) -> tuple[int, ...]:
         try:
             return await self._client.expand(image)
         except ServerError as error:
+            raise await self._explain(error) from error
+
+    async def control(self, route: str, body: Any) -> bytes:
+        try:
+            return await self._http.fetch(route, body)
+        except ServerError as error:
+            if error.status == 404 and str(error).lower().endswith(('"not found"}', "file not found")):
+                raise NoSuchRoute.of(route) from None
             raise await self._explain(error) from error
 
     async def is_working(self, timeout_s: float) -> bool:
@@ -130,7 +151,7 @@ class _Server(Instance):
                     await asyncio.sleep(_HEALTH_RETRY_S)
                     continue
             return not self.failure
-        self.fail("The engine died" if self._process else "The engine is out of reach")
+        self.fail("The engine died")
         return False
 
     async def _explain(self, error: ServerError) -> WholeturnError:
@@ -139,11 +160,9 @@ class _Server(Instance):
         elif error.status in (400, 404, 413, 422):
             return RequestError(f"The engine refused the request: {error}", error.param)
         if not await self._is_alive():
-            if error.refused or error.status == 503:
-                return EngineAway(f"{self.failure}: try again shortly")
-            return (EngineCrashed if error.status else EngineUnavailable)(
-                f"{self.failure}: try again shortly"
-            )
+            if error.refused or error.status == 503 or self.failure in (_SILENT, SHUTTING_DOWN):
+                return EngineAway(self.failure or "")
+            return (EngineCrashed if error.status else EngineUnavailable)(self.failure or "")
         if error.status in (429, 503):
             return EngineBusy(f"The engine takes no more requests now: {error}")
         # vLLM drops a token that the grammar refuses, and says no more than "Internal server error".
@@ -159,9 +178,9 @@ class RemoteEngine(SupervisedEngine):
         tokenizer: Tokenizer,
         compiler: Compiler,
         limits: Limits,
+        name: str = "The engine",
     ) -> None:
         backoff = Backoff() if isinstance(target, Launch) else Backoff(longest_s=2.0)
-        name = f"The engine at {target.ip or target.url}" if isinstance(target, Upstream) else "The engine"
         super().__init__(limits, backoff, _silent if isinstance(target, SharedUpstream) else logger, name)
         self._target = target
         self._tokenizer = tokenizer
@@ -172,6 +191,11 @@ class RemoteEngine(SupervisedEngine):
     def address(self) -> Upstream:
         assert isinstance(self._instance, _Server), "the engine has not started"
         return self._instance.address
+
+    async def control(self, route: str, body: Any) -> bytes:
+        server = self._live()
+        assert isinstance(server, _Server)
+        return await server.control(route, body)
 
     def restart(self) -> None:
         if isinstance(self._target, SharedUpstream):
@@ -189,7 +213,10 @@ class RemoteEngine(SupervisedEngine):
         if isinstance(target, Upstream):
             return await self._attach(target, f"the server at {target.url}")
         if isinstance(target, SharedUpstream):
-            address, self._shared_restarts = await target.locate()
+            try:
+                address, self._shared_restarts = await target.locate()
+            except EngineUnavailable as error:
+                raise SetupError(error.message) from None
             return await self._attach(address, "the engine")
         logger.info("Starting %s", target.name)
         async with contextlib.AsyncExitStack() as unless_ready:
@@ -218,11 +245,11 @@ class RemoteEngine(SupervisedEngine):
             await http.close()
             raise
         if client.masks:
-            self._log.info("The engine is %s, which applies our masks where they are needed", client.name)
+            self._log.info("%s is %s, which applies our masks where they are needed", self._name, client.name)
         else:
             level = logging.WARNING if process and client.name.startswith("vLLM") else logging.INFO
             self._log.log(
-                level, "The engine is %s: tokens are checked, and illegal ones repaired", client.name
+                level, "%s is %s: tokens are checked, and illegal ones repaired", self._name, client.name
             )
         return _Server(address, context, client, self._compiler, process)
 

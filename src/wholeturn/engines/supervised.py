@@ -13,6 +13,7 @@ from wholeturn.core.process import Backoff, supervise
 from wholeturn.engines import EngineAway, EngineInfo, EngineStatus
 
 ANSWER_TIMEOUT_S = 5.0  # for questions that need no step of the model
+SHUTTING_DOWN = "The engine is shutting down"
 
 
 class Instance(ABC):
@@ -78,7 +79,7 @@ class SupervisedEngine(ABC):
 
     async def stop(self) -> None:
         if self._instance:
-            self._instance.fail("The engine is shutting down")
+            self._instance.fail(SHUTTING_DOWN)
         if supervisor := self._supervisor:
             self._supervisor = None
             supervisor.cancel()

@@ -6,7 +6,7 @@ about where the reasoning ended, wherever that falls in a window of drafts.
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from wholeturn.constraints import JsonChecker
 from wholeturn.formats.layout import Closing, Cue, Layout, Start
@@ -34,6 +34,10 @@ class TurnGrammar:
             turn = json.dumps({"name": "turn", "lark_grammar": f"start: from_{start}\n{self.rules}"})
             self._serialised[start] = f'{{"grammars": [{", ".join([turn, *self.subgrammars])}]}}'
         return self._serialised[start]
+
+    def salted(self, salt: str) -> "TurnGrammar":
+        """The same grammar with a comment, which sets it apart in every cache."""
+        return replace(self, rules=f"{self.rules}\n// {salt}\n", _serialised={})
 
 
 def build_grammar(layout: Layout, answer: Answer, loose: Collection[str] = ()) -> TurnGrammar:

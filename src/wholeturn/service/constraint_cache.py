@@ -1,4 +1,7 @@
-"""Constraints and tools that have been prepared, or refused, so that each is worked on only once."""
+"""Constraints and tools that have been prepared, or refused, so that each is worked on only once.
+
+A hit is quick, and so would show what others have sent. Each tenant therefore has entries of its own.
+"""
 
 import asyncio
 import pickle
@@ -43,6 +46,7 @@ class CacheEntry:
     compiled: CompiledConstraint
     size_bytes: int
     heavy: bool = False  # it was slow to compile, so its turns may be slow too
+    slip_rate: float | None = None  # the share of its unmasked turns that wrote an illegal token lately
     overrun_s: float = 0.0  # CPU time that its turns took lately, beyond their allowance
     compiling: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -86,7 +90,7 @@ class ConstraintCache:
         self._ready: LRUCache[bytes, CacheEntry] = LRUCache(
             limits.plan_cache_bytes, lambda kept: kept.size_bytes
         )
-        self._tools: LRUCache[bytes, _KeptTool] = LRUCache(
+        self._tools: LRUCache[tuple[str, bytes], _KeptTool] = LRUCache(
             limits.tool_cache_bytes, lambda kept: kept.size_bytes
         )
         self._refused: TTLCache[bytes, tuple[type[RequestError], str, str | None]] = TTLCache(
@@ -94,15 +98,15 @@ class ConstraintCache:
         )
         self._pending: dict[bytes, _Pending] = {}
 
-    async def get(self, spec: ConstraintSpec) -> CacheEntry:
+    async def get(self, spec: ConstraintSpec, tenant: str = "") -> CacheEntry:
         """Callers with the same constraint share the work, which stops when the last of them leaves."""
-        key = digest(spec)
+        key = digest((tenant, spec))
         if entry := self._ready.get(key):
             return entry
         if refusal := self._refused.get(key):
             raise refusal[0](*refusal[1:])
         if (pending := self._pending.get(key)) is None:
-            pending = self._pending[key] = _Pending(asyncio.create_task(self._prepare(key, spec)))
+            pending = self._pending[key] = _Pending(asyncio.create_task(self._prepare(key, spec, tenant)))
             pending.task.add_done_callback(lambda done: done.cancelled() or done.exception())
         pending.waiters += 1
         try:
@@ -112,12 +116,12 @@ class ConstraintCache:
             if not pending.waiters:
                 self._pending.pop(key).task.cancel()
 
-    async def _prepare(self, key: bytes, spec: ConstraintSpec) -> CacheEntry:
+    async def _prepare(self, key: bytes, spec: ConstraintSpec, tenant: str) -> CacheEntry:
         param = spec.constraint.param if spec.constraint else "tools"
         try:
-            tools, missing = await self._gather_tools(spec)
+            tools, missing = await self._gather_tools(spec, tenant)
             known = {key: kept.packed for key, kept in tools.items()}
-            result = await self._workers.do(CompileTask(spec, known, missing))
+            result = await self._workers.do(CompileTask(spec, known, missing), tenant)
         except RequestError as error:
             if isinstance(error, WorkerLost):
                 self._metrics.preparation_kills.inc()
@@ -125,8 +129,10 @@ class ConstraintCache:
             self._refused[key] = type(error), error.message, error.param
             raise error from None
         cpu_s = result.cpu_s + sum(packed.cpu_s for packed in known.values())
-        tools |= self._keep(result.admitted)
+        tools |= self._keep(result.admitted, tenant)
         compiled = result.compiled
+        if tenant and (grammar := compiled.grammar):  # so that no compiler, here or in an engine, shares it
+            compiled = replace(compiled, grammar=grammar.salted(key.hex()))
         checkers = {name: tools[key].checker for name, key in result.tool_keys.items()}
         size_bytes = len(pickle.dumps(compiled)) * _BYTES_PER_PICKLED_BYTE + _BYTES_PER_ENTRY
         entry = CacheEntry(
@@ -140,21 +146,21 @@ class ConstraintCache:
             self._ready[key] = entry
         return entry
 
-    async def _gather_tools(self, spec: ConstraintSpec) -> tuple[dict[bytes, _KeptTool], int]:
+    async def _gather_tools(self, spec: ConstraintSpec, tenant: str) -> tuple[dict[bytes, _KeptTool], int]:
         """The tools that have been admitted, and how many are left for the `CompileTask`."""
         missing = {tool_key(tool, spec): tool for tool in self._callable(spec)}
         tools: dict[bytes, _KeptTool] = {}
         limit_s = left_s = time_limit_s(len(spec.tools), self._limits)
         while True:  # looked up each time, since another request may be admitting the same tools
-            tools |= {key: kept for key in missing if (kept := self._tools.get(key))}
+            tools |= {key: kept for key in missing if (kept := self._tools.get((tenant, key)))}
             missing = {key: tool for key, tool in missing.items() if key not in tools}
             if len(missing) <= _TOOLS_PER_BATCH:
                 return tools, len(missing)
             batch = tuple(missing.pop(key) for key in list(missing)[:_TOOLS_PER_BATCH])
             admitted = await self._workers.do(
-                ToolBatch(replace(spec, tools=batch, tool_choice="auto"), len(spec.tools), len(batch))
+                ToolBatch(replace(spec, tools=batch, tool_choice="auto"), len(spec.tools), len(batch)), tenant
             )
-            tools |= self._keep(admitted)
+            tools |= self._keep(admitted, tenant)
             if (left_s := left_s - sum(packed.cpu_s for packed in admitted.values())) < 0:
                 raise WorkerLost(f"it was not ready within {limit_s:g} s (--prepare-timeout-s)")
 
@@ -164,10 +170,10 @@ class ConstraintCache:
             return []
         return [tool for tool in spec.tools if not isinstance(choice, NamedTool) or tool.name == choice.name]
 
-    def _keep(self, admitted: Mapping[bytes, PackedTool]) -> dict[bytes, _KeptTool]:
+    def _keep(self, admitted: Mapping[bytes, PackedTool], tenant: str) -> dict[bytes, _KeptTool]:
         tools = {key: _KeptTool(packed) for key, packed in admitted.items()}
         self._tools.update(
-            {key: kept for key, kept in tools.items() if kept.size_bytes <= self._tools.maxsize}
+            {(tenant, key): kept for key, kept in tools.items() if kept.size_bytes <= self._tools.maxsize}
         )
         self._metrics.tools_prepared.inc(len(tools))
         return tools

@@ -21,7 +21,7 @@ _ANSWER_TIMEOUT_S = 10.0
 _NUMBER_BYTES = 32  # a command and its answer are each one number, in decimal
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Worker:
     """A forked process that does one task at a time."""
 

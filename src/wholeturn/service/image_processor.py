@@ -5,7 +5,7 @@ becomes. A client sends its images again at each turn, so the result is kept, by
 """
 
 import asyncio
-import hashlib
+import hmac
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,9 +18,9 @@ from wholeturn.core.job import ImageFile, PlacedImage
 from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.request import Chat, ImageInput
-from wholeturn.engines import Engine
 from wholeturn.images.fetching import fetch
 from wholeturn.planning.prompt import Prompt
+from wholeturn.service.pool import Pool
 from wholeturn.service.tasks import DecodeTask, Workers
 
 _AT_ONCE = 4  # of one request's images, so that those of others get their turn
@@ -74,8 +74,8 @@ class PreparedImages:
 class ImageProcessor:
     """Fetches, decodes and expands a chat's images, with a cache."""
 
-    def __init__(self, engine: Engine, workers: Workers, media: MediaOptions, limits: Limits) -> None:
-        self._engine = engine
+    def __init__(self, pool: Pool, workers: Workers, media: MediaOptions, limits: Limits) -> None:
+        self._pool = pool
         self._workers = workers
         self._media = media
         self._limits = limits
@@ -83,7 +83,7 @@ class ImageProcessor:
             limits.image_cache_bytes, lambda kept: min(kept.size_bytes, limits.image_cache_bytes)
         )
 
-    async def prepare(self, chat: Chat) -> PreparedImages:
+    async def prepare(self, chat: Chat, tenant: str) -> PreparedImages:
         """Past a limit it is the oldest images that give way, so that a long session can go on."""
         new, most = just_attached(chat), self._media.max_images
         too_many = f"the request is over the limit of {most} images (--limit-mm-per-prompt)"
@@ -93,7 +93,7 @@ class ImageProcessor:
             raise _naming(new[most], RequestError(too_many))
         every = [image for message in chat.messages for image in message.images]
         wanted = list({id(image): image for image in (*new, *reversed(every))}.values())[:most]
-        outcomes = await self._prepare_all(wanted, len(new))
+        outcomes = await self._prepare_all(wanted, len(new), tenant)
         ready: dict[str | bytes, _Expanded] = {}
 
         def prepared(image: ImageInput) -> ImageInput:
@@ -107,7 +107,7 @@ class ImageProcessor:
         return PreparedImages(with_images(chat, prepared, warnings), ready, tuple(warnings))
 
     async def _prepare_all(
-        self, images: list[ImageInput], needed: int
+        self, images: list[ImageInput], needed: int, tenant: str
     ) -> dict[int, _Expanded | RequestError]:
         """By each image's identity. The first `needed` must not fail."""
         outcomes: dict[int, _Expanded | RequestError] = {}
@@ -119,7 +119,7 @@ class ImageProcessor:
             nonlocal left_bytes
             for rank, image in queue:
                 try:
-                    expanded = await self._prepare(image) if left_bytes >= 0 else None
+                    expanded = await self._prepare(image, tenant) if left_bytes >= 0 else None
                     left_bytes -= expanded.size_bytes if expanded else 0
                     outcome = outcomes[id(image)] = expanded if expanded and left_bytes >= 0 else too_large
                 except RequestError as error:
@@ -135,24 +135,25 @@ class ImageProcessor:
             raise errors.exceptions[0] from None
         return outcomes
 
-    async def _prepare(self, image: ImageInput) -> _Expanded:
+    async def _prepare(self, image: ImageInput, tenant: str) -> _Expanded:
         source = image.source
         if isinstance(source, str) and not _DATA_URL.match(source):
             source = await fetch(source.strip(), self._media, self._limits)
         # An attached engine may come back with other settings for its processor.
-        key = self._engine.status().restarts, await asyncio.to_thread(_hash, source)
+        key = self._pool.restarts, await asyncio.to_thread(_hash, source, tenant)
         if (expanded := self._kept.get(key)) is None:
-            file = await self._workers.do(DecodeTask(source))
+            file = await self._workers.do(DecodeTask(source), tenant)
+            file = replace(file, digest=_hash(file.digest, tenant))
             try:
-                async with asyncio.timeout(self._limits.stall_timeout_s):
-                    expanded = self._kept[key] = _Expanded(file, await self._engine.expand(file))
+                expanded = self._kept[key] = _Expanded(file, await self._pool.expand(file))
             except TimeoutError:
                 raise EngineStalled("The engine did not read an image in time (--stall-timeout-s)") from None
         return expanded
 
 
-def _hash(source: str | bytes) -> bytes:
-    return hashlib.sha256(source.encode() if isinstance(source, str) else source).digest()
+def _hash(source: str | bytes, tenant: str) -> bytes:
+    """Keyed, so that no cache shows one tenant which images another has sent."""
+    return hmac.digest(tenant.encode(), source.encode() if isinstance(source, str) else source, "sha256")
 
 
 def _naming(image: ImageInput, error: RequestError) -> RequestError:

@@ -1,37 +1,29 @@
 """Prometheus metrics: vLLM's main names, so that its dashboards work, and ours beside them."""
 
-import re
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.multiprocess import MultiProcessCollector
 
 from wholeturn.core.events import Failed, Finished
-from wholeturn.engines import EngineStatus
-from wholeturn.service.shared_state import Load
+from wholeturn.service.exposition import Load, Page, Report
+from wholeturn.service.pool import Member
 from wholeturn.turn.turn import Turn
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
 _TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
-_SAMPLE_NAME = re.compile(r"(?:# \w+ )?([\w:]+?)(?:_total|_created|_bucket|_count|_sum)?[ {]")
 
 
 class Metrics:
     """One front end's counters and histograms."""
 
-    def __init__(self, model_name: str, shared_folder: str | None = None) -> None:
-        """Several front ends add up their counts in `shared_folder`, which is $PROMETHEUS_MULTIPROC_DIR."""
+    def __init__(self, model_name: str) -> None:
         self._registry = CollectorRegistry()
+        self._process = ProcessCollector(registry=CollectorRegistry())
         self._labels = {"model_name": model_name, "engine": "0"}
-        self._shown = self._registry
-        if shared_folder:
-            self._shown = CollectorRegistry()
-            MultiProcessCollector(self._shown, shared_folder)  # type: ignore[no-untyped-call]
-        else:
-            ProcessCollector(registry=self._registry)
 
         self.prompt_tokens = self._add(Counter, "vllm:prompt_tokens", "Prompt tokens.")
         self.generation_tokens = self._add(
@@ -47,7 +39,7 @@ class Metrics:
             "vllm:request_queue_time_seconds", "Waiting for a place in the engine."
         )
         self.token_time = self._seconds(
-            "vllm:request_time_per_output_token_seconds", "A choice's mean a token."
+            "vllm:request_time_per_output_token_seconds", "A choice's mean time for a token."
         )
         self.latency = self._seconds(
             "vllm:e2e_request_latency_seconds", "From arrival to the terminal event."
@@ -60,8 +52,9 @@ class Metrics:
             Counter, "wholeturn:tools_prepared", "Tools that were not found ready."
         )
         self.repairs = self._add(
-            Counter, "wholeturn:repairs", "Illegal tokens replaced, on an engine without masks."
+            Counter, "wholeturn:repairs", "Illegal tokens that came unmasked, and were replaced."
         )
+        self.moves = self._add(Counter, "wholeturn:moves", "Turns that went on after losing an engine.")
         self._overruled_answers = self._add(
             Counter, "wholeturn:overruled_answers", "Choices with a value that a mask changed."
         )
@@ -107,14 +100,23 @@ class Metrics:
             for reason, count in list(turn.resumes.items()):
                 self._count(self._resumes, reason, count)
 
-    def render(self, load: Load, engine: EngineStatus, engine_metrics: str) -> str:
-        """Ours, then those of the engine's that we do not measure ourselves: it sees jobs, not requests."""
-        present = _Present(self._labels, load, engine)
-        ours = (generate_latest(present) + generate_latest(self._shown)).decode()
-        taken = {_family(line) for line in ours.splitlines()}
-        return ours + "".join(
-            f"{line}\n" for line in engine_metrics.splitlines() if _family(line) not in taken
-        )
+    def counts(self) -> str:
+        return generate_latest(self._registry).decode()
+
+    def render(self, report: Report, members: Sequence[Member], of_engines: Mapping[str, str]) -> str:
+        """Ours, then those of the engines' that we do not measure ourselves: they see jobs, not requests."""
+        labels = {name: f"upstream={json.dumps(name, ensure_ascii=False)}" for name in of_engines if name}
+        theirs = Page()
+        for name, text in of_engines.items():
+            theirs.add(text, labels.get(name, ""))
+        load = report.load
+        # Of the choices that have no token yet, only the engine knows which are having their prompt read.
+        if (waiting := theirs.total("vllm:num_requests_waiting")) is not None:
+            prefilling = max(load.starting - int(waiting), 0)
+            load = load._replace(starting=load.starting - prefilling, running=load.running + prefilling)
+        present = generate_latest(_Present(self._labels, load, members)) + generate_latest(self._process)
+        ours = Page().add(present.decode()).add(report.counts)
+        return str(ours.add(str(theirs), but=ours.names))
 
     def _add(self, kind: Any, name: str, meaning: str, **options: Any) -> Any:
         return kind(name, meaning, list(self._labels), registry=self._registry, **options).labels(
@@ -137,22 +139,26 @@ class _Present:
 
     labels: dict[str, str]
     load: Load
-    engine: EngineStatus
+    members: Sequence[Member]
 
     def collect(self) -> Iterator[Metric]:
-        load, engine = self.load, self.engine
+        load = self.load
         for name, value, meaning in (
-            ("vllm:num_requests_running", load.running, "Choices in the engine."),
-            ("vllm:num_requests_waiting", load.preparing + load.queued, "Choices being prepared or queued."),
+            ("vllm:num_requests_running", load.running, "Choices that an engine works on."),
+            (
+                "vllm:num_requests_waiting",
+                sum(load) - load.running,
+                "Choices that wait, here or in an engine.",
+            ),
             ("wholeturn:requests_preparing", load.preparing, "Choices that wait for a worker, or have one."),
-            ("wholeturn:engine_healthy", engine.healthy, "1 while the engine can generate."),
-            ("wholeturn:engine_restarts_total", engine.restarts, "Restarts of the engine."),
         ):
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(name, meaning, labels=list(self.labels))
-            family.add_metric(list(self.labels.values()), value)
+            family = GaugeMetricFamily(name, meaning)
+            family.add_sample(name, self.labels, value)
             yield family
-
-
-def _family(line: str) -> str | None:
-    return found[1] if (found := _SAMPLE_NAME.match(line)) else None
+        healthy = GaugeMetricFamily("wholeturn:engine_healthy", "1 while the engine can generate.")
+        restarts = CounterMetricFamily("wholeturn:engine_restarts", "Restarts of the engine.")
+        for member in self.members:
+            labels = self.labels | ({"upstream": member.name} if member.name else {})
+            healthy.add_sample(healthy.name, labels, member.healthy)
+            restarts.add_sample(f"{restarts.name}_total", labels, member.engine.status().restarts)
+        yield from (healthy, restarts)

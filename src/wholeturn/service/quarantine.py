@@ -1,13 +1,14 @@
-"""Which requests may be what crashes the engine.
+"""Requests that have been shown to kill engines. Several front ends share one record of them.
 
-Nothing tells us the cause of a crash, so each request in flight is a suspect: as a whole, and field by
-field, since a client may send one bad field with many prompts. A turn that ends well clears its own traits.
+`failover.py` finds them. A request is refused afterwards, and so are its settings with any prompt once
+several killers have had them, unless they have ever been served. No tenant is refused for another's request.
 """
 
-import time
-from collections.abc import Callable, Iterable
-from dataclasses import fields, replace
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache, TTLCache
 
@@ -15,68 +16,54 @@ from wholeturn.core.limits import Limits
 from wholeturn.planning.plan import Plan
 from wholeturn.service.tasks import digest
 
-_FINGERPRINTS_KEPT = 1 << 16
+_KEPT = 4096
+_KILLERS_PER_SETTINGS = 3
 
 
 class Fingerprint(NamedTuple):
-    """The digest of one field of a request."""
+    """Digests of all that an engine is told of a request."""
 
-    param: str | None  # None: the request as a whole
-    digest: bytes
-    # A value that has been served is taken for harmless. A grammar is not: its cost depends on the output.
-    provable: bool = True
+    settings: bytes  # with the tenant, and without the seed
+    prompt: bytes
 
-
-def fingerprints_of(plan: Plan, constraint_param: str, constraint_key: bytes) -> tuple[Fingerprint, ...]:
-    """All that the engine is told of a request."""
-    request, prompt = plan.request, plan.prompt
-    values = {
-        field.name: value
-        for group in (request.sampling, request.stopping)
-        for field in fields(group)
-        if field.name not in ("strings", "token_ids") and (value := getattr(group, field.name)) is not None
-        if value or field.default is None
-    }
-    values |= {**request.engine_fields, **({"model": plan.adapter} if plan.adapter else {})}
-    values |= {"max_tokens": request.max_tokens} if request.max_tokens else {}
-    # Integers hash alike in every process, and a long prompt would be slow to pickle.
-    told = (
-        hash(prompt.tokens),
-        [each.file.digest for each in prompt.images],
-        replace(prompt, tokens=(), images=()),
-    )
-    values["messages" if plan.chat.messages else "prompt"] = told
-    fingerprints = (
-        [Fingerprint(constraint_param, constraint_key, provable=False)] if plan.compiled.grammar else []
-    )
-    fingerprints += (Fingerprint(name, digest(value)) for name, value in values.items())
-    return (
-        *fingerprints,
-        Fingerprint(None, digest([fingerprint.digest for fingerprint in fingerprints]), provable=False),
-    )
+    @classmethod
+    def of(cls, plan: Plan, constraint_key: bytes) -> "Fingerprint":
+        request, prompt = plan.request, plan.prompt
+        limits = request.stopping, request.max_tokens
+        settings = replace(plan.sampling, seed=None), limits, request.engine_fields, plan.adapter
+        # Integers hash alike in every process, and a long prompt would be slow to pickle.
+        told = hash(prompt.tokens), [image.file.digest for image in prompt.images], plan.sampling.seed
+        return cls(digest((request.tenant, constraint_key, settings)), digest(told))
 
 
-class CrashQuarantine:
-    """Counts the crashes that each fingerprint was in flight at."""
+class Quarantine:
+    """The record itself, and the lock under which suspects are tried."""
 
-    def __init__(self, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
-        self._max_crashes = limits.max_crashes
-        self._crashes: TTLCache[Fingerprint, frozenset[int]] = TTLCache(
-            _FINGERPRINTS_KEPT, limits.crash_life_s, clock
+    def __init__(self, limits: Limits) -> None:
+        self._killers: TTLCache[bytes, frozenset[bytes]] = TTLCache(  # their prompts, by their settings
+            _KEPT, limits.crash_life_s, lambda: asyncio.get_running_loop().time()
         )
-        self._harmless: LRUCache[Fingerprint, bool] = LRUCache(_FINGERPRINTS_KEPT // 16)
+        self._served: LRUCache[bytes, bool] = LRUCache(_KEPT)
+        self._trials: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def blame(self, fingerprints: Iterable[Fingerprint], crash: int) -> None:
-        for fingerprint in fingerprints:
-            if fingerprint not in self._harmless:
-                self._crashes[fingerprint] = self._crashes.get(fingerprint, frozenset()) | {crash}
+    async def trial(self, engine: str) -> AsyncGenerator[None, None]:
+        """Yields when no other suspect runs on that engine. None will until this is closed."""
+        async with self._trials.setdefault(engine, asyncio.Lock()):
+            yield
+            await asyncio.Event().wait()
 
-    def clear(self, fingerprints: Iterable[Fingerprint]) -> None:
-        for fingerprint in fingerprints:
-            self._crashes.pop(fingerprint, None)
-            if fingerprint.provable:
-                self._harmless[fingerprint] = True
+    def convict(self, fingerprint: Fingerprint) -> None:
+        settings, prompt = fingerprint
+        self._killers[settings] = self._killers.get(settings, frozenset()) | {prompt}
 
-    def quarantined(self, fingerprints: Iterable[Fingerprint]) -> Fingerprint | None:
-        """The first of the traits that has been in flight at too many crashes."""
-        return next((t for t in fingerprints if len(self._crashes.get(t, ())) >= self._max_crashes), None)
+    def served(self, fingerprint: Fingerprint) -> None:
+        self._served[fingerprint.settings] = True
+
+    async def refusal(self, fingerprint: Fingerprint) -> str | None:
+        """What has crashed the engine, if this request must be refused for it."""
+        prompts = self._killers.get(fingerprint.settings, frozenset())
+        if fingerprint.prompt in prompts:
+            return "This request"
+        if len(prompts) >= _KILLERS_PER_SETTINGS and fingerprint.settings not in self._served:
+            return "Each request with these settings"
+        return None

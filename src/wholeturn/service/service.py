@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
-import os
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import replace
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NoReturn, Self
 
-from wholeturn.core.errors import EngineUnavailable, Overloaded, RequestError, UnknownModel
+from wholeturn.core.errors import CrashesEngine, EngineUnavailable, Overloaded, RequestError, UnknownModel
 from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, OnLimit, Request
-from wholeturn.engines import Engine, EngineInfo
+from wholeturn.engines import Engine, EngineSource
 from wholeturn.engines.threads import Offload
 from wholeturn.grammar.guide import Compiler
 from wholeturn.model.loading import Model
@@ -24,22 +24,36 @@ from wholeturn.planning.prompt import Prompt
 from wholeturn.planning.schema_prompt import add_schema_to_prompt
 from wholeturn.planning.tool_admission import ConstraintSpec
 from wholeturn.planning.truncation import truncated
+from wholeturn.service.admission import Ticket
 from wholeturn.service.checks import check_prompt_logprobs, check_request, check_token_ids
+from wholeturn.service.choice import Choice, Submission
 from wholeturn.service.constraint_cache import CacheEntry, ConstraintCache
+from wholeturn.service.control import Control
+from wholeturn.service.exposition import BEAT_S, Load, MetricsHub, Report
 from wholeturn.service.image_processor import ImageProcessor
 from wholeturn.service.metrics import Metrics
-from wholeturn.service.quarantine import Fingerprint, fingerprints_of
+from wholeturn.service.pool import Pool
+from wholeturn.service.quarantine import Fingerprint
 from wholeturn.service.reply import Reply
-from wholeturn.service.runner import Choice, Runner
-from wholeturn.service.shared_state import Load, SharedState
+from wholeturn.service.routing import Lineage
+from wholeturn.service.runner import Runner
+from wholeturn.service.shared_state import SharedState
 from wholeturn.service.tasks import CheckTask, RenderTask, WorkerLost, Workers
+from wholeturn.service.telemetry import Telemetry
+from wholeturn.service.watchdog import watch_engines
 from wholeturn.service.workers import WorkerPool
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(slots=True)
+class _Admitted:
+    ticket: Ticket
+    unlaunched: int  # choices; those that have been launched leave the queue by themselves
+
+
 class Service:
-    """Admits requests, prepares them, and runs their turns on an engine.
+    """Admits requests, prepares them, and runs their turns on one engine or several.
 
     Processes, threads and randomness can be passed in, and time is the event loop's, so a simulation runs
     this very code.
@@ -48,7 +62,7 @@ class Service:
     def __init__(
         self,
         model: Model,
-        engine: Engine,
+        engine: Engine | EngineSource,
         names: Sequence[str],
         limits: Limits = Limits(),  # noqa: B008
         on_limit: OnLimit = "report",
@@ -56,7 +70,7 @@ class Service:
         policy: Policy = Policy(),  # noqa: B008
         media: MediaOptions = MediaOptions(),  # noqa: B008
         state: SharedState | None = None,
-        metrics: Metrics | None = None,
+        traces_endpoint: str | None = None,
         workers: Workers | None = None,
         compiler: Compiler | None = None,
         offload: Offload = asyncio.to_thread,
@@ -72,39 +86,42 @@ class Service:
         self._compiler = compiler
         self._offload = offload
         self._new_nonce = new_nonce
-        self._state = state or SharedState(limits)
-        self._metrics = metrics or Metrics(self._names[0])
+        self._state = state or SharedState.here(limits)
+        self._metrics = Metrics(self._names[0])
         self._constraints = ConstraintCache(self._workers, limits, self._metrics)
-        self._images = ImageProcessor(engine, self._workers, media, limits)
-        self._info = EngineInfo(0, 0)
+        self._pool = Pool(engine, limits, self._resize)
+        self.control = Control(self._pool)
+        self._images = ImageProcessor(self._pool, self._workers, media, limits)
+        self._telemetry = Telemetry(traces_endpoint)
         self._runner: Runner | None = None
-        self._watchdog: asyncio.Task[None] | None = None
+        self._chores: list[asyncio.Task[NoReturn]] = []
+        self._numbers = itertools.count()
         self._preparing = 0
-        self._draining = False
+        self._ready = self._open = False
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self._names + self._info.adapters
+        return self._names + self._pool.info.adapters
 
     @property
     def max_model_len(self) -> int:
-        return self._info.max_model_len
+        return self._pool.info.max_model_len
 
     @property
     def capacity(self) -> int:
-        return self._info.capacity
+        return self._pool.info.capacity
 
     @property
     def healthy(self) -> bool:
-        return self._runner is not None and not self._draining and self.engine.status().healthy
+        return self._ready and self._pool.healthy and self._state.reachable()
 
     @property
     def open_choices(self) -> int:
-        return sum(self._load())
+        return self._preparing + (len(self._runner.choices) if self._runner else 0)
 
     async def start(self) -> None:
         starting = [
-            engine := asyncio.ensure_future(self.engine.start()),
+            asyncio.ensure_future(self._pool.start()),
             compiler := asyncio.ensure_future(self._offload(self._make_compiler)),
             asyncio.ensure_future(self._workers.start()),
         ]
@@ -116,22 +133,27 @@ class Service:
             await asyncio.wait(starting)
             await self.stop()
             raise
-        self._info = engine.result()
-        self._runner = Runner(
-            self.engine,
-            self._info.capacity,
-            compiler.result(),
-            self._state,
-            self.limits,
-            self._metrics,
-            self._offload,
-            self._report_load,
+        state, limits = self._state, self.limits
+        runner = self._runner = Runner(
+            self._pool, compiler.result(), state, limits, self._metrics, self._offload
         )
-        self._watchdog = asyncio.create_task(self._runner.watch())
+        chores = [
+            watch_engines(self._pool, runner.choices, limits),
+            runner.recall(),
+            self.control.keep_adapters(),
+        ]
+        self._chores = [
+            *map(asyncio.create_task, chores + ([self._send_reports(state.hub)] if state.hub else []))
+        ]
+        self._ready = self._open = True
+
+    def turn_unready(self) -> None:
+        """Have load balancers send no more requests. Those that come all the same are served."""
+        self._ready = False
 
     async def drain(self) -> None:
         """Take no new requests, and give the open ones time to finish."""
-        self._draining = True
+        self._ready = self._open = False
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.limits.drain_timeout_s):
                 while self.open_choices:  # noqa: ASYNC110
@@ -139,12 +161,12 @@ class Service:
         await self._end_open_choices()
 
     async def stop(self) -> None:
-        self._draining = True
+        self._ready = self._open = False
         await self._end_open_choices()
         self._runner = None
-        if self._watchdog:
-            self._watchdog.cancel()
-        await asyncio.gather(self.engine.stop(), self._workers.stop())
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(self._pool.stop(), self._workers.stop(), self._offload(self._telemetry.close))
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -156,23 +178,26 @@ class Service:
     async def submit(self, request: Request) -> Reply:
         """Admit a request, or raise the reason why not before anything has been sent."""
         arrived = asyncio.get_running_loop().time()
-        self._check(request)
-        if not self.healthy:
+        await self._check(request)
+        if not self._open:
+            raise EngineUnavailable("The server is shutting down")
+        if not self._pool.expected:
             raise EngineUnavailable(
-                "The server is shutting down" if self._draining else "The engine is restarting"
+                "The engine is down, and is not expected back in time (--queue-timeout-s)"
             )
-        async with self._admitted(request.n):
+        async with self._admitted(request, request.n) as admitted:
             plan, entry = await self._plan(request)
-            fingerprints = fingerprints_of(plan, entry.param, entry.key)
-            await self._refuse_suspects(fingerprints)
-            return self._launch(plan, entry, fingerprints, arrived)
+            fingerprint = Fingerprint.of(plan, entry.key)
+            if subject := await self._state.quarantine.refusal(fingerprint):
+                raise CrashesEngine.of(subject)
+            return self._launch(plan, entry, admitted, fingerprint, arrived)
 
     async def _plan(self, request: Request) -> tuple[Plan, CacheEntry]:
         policy = replace(self._policy, **request.policy)
         entry, prompt = await self._prepare(request, policy)
         prompt = truncated(prompt, request, self.max_model_len)
-        check_prompt_logprobs(request, prompt, self._info, self.limits)
-        adapter = request.model if request.model in self._info.adapters else None
+        check_prompt_logprobs(request, prompt, self._pool.info, self.limits)
+        adapter = request.model if request.model in self._pool.info.adapters else None
         on_limit = request.on_limit or self._on_limit
         plan = Plan(
             request, self.model, entry.compiled, prompt, self.max_model_len, on_limit, adapter, policy
@@ -181,12 +206,12 @@ class Service:
         return plan, entry
 
     def _launch(
-        self, plan: Plan, entry: CacheEntry, fingerprints: tuple[Fingerprint, ...], arrived: float
+        self, plan: Plan, entry: CacheEntry, admitted: _Admitted, fingerprint: Fingerprint, arrived: float
     ) -> Reply:
         if self._runner is None:
             raise EngineUnavailable("The server is shutting down")
-        request, prompt = plan.request, plan.prompt
-        self._metrics.preparation.observe(asyncio.get_running_loop().time() - arrived)
+        request, prompt, now = plan.request, plan.prompt, asyncio.get_running_loop().time()
+        self._metrics.preparation.observe(now - arrived)
         self._metrics.prompt_tokens.inc(prompt.length)
 
         warnings = prompt.warnings + tuple(
@@ -194,23 +219,26 @@ class Service:
         )
         reply = Reply(request.model or self._names[0], prompt.length, request.n, warnings)
         reply.prompts = (prompt.tokens,)
+        lineage, span = Lineage.of(request), self._telemetry.begin(request.trace, now - arrived)
+        submission = Submission(plan, entry, reply, admitted.ticket, fingerprint, lineage, span, arrived, now)
         for index in range(request.n):
-            self._runner.launch(Choice(plan, entry, fingerprints, reply, index, self._new_nonce(), arrived))
+            self._runner.launch(Choice(submission, index, self._new_nonce()))
+            admitted.unlaunched -= 1
         return reply
 
     async def tokenize(self, request: Request) -> tuple[int, ...]:
-        self._check(request)
-        async with self._admitted(1):
+        await self._check(request)
+        async with self._admitted(request, 1):
             return (await self._prepare(request, replace(self._policy, **request.policy)))[1].tokens
 
     async def examine(self, request: Request) -> CheckReport:
         """What `wholeturn check` says of a chat request. It refuses whatever `submit` would."""
         assert isinstance(request.prompt, Chat)
-        self._check(request)
-        async with self._admitted(1):
+        await self._check(request)
+        async with self._admitted(request, 1):
             await self._plan(request)
             try:
-                return await self._workers.do(CheckTask(request, len(request.prompt.tools)))
+                return await self._workers.do(CheckTask(request, len(request.prompt.tools)), request.tenant)
             except WorkerLost as lost:
                 return CheckReport(error=f"It is too complex to describe: {lost}")
 
@@ -226,9 +254,12 @@ class Service:
         ]
 
     async def metrics(self) -> str:
-        of_engine = await self.engine.metrics()
-        self._report_load()
-        return self._metrics.render(await self._state.total(), self.engine.status(), of_engine)
+        of_engines, report = await asyncio.gather(self._pool.metrics(), self._whole_report())
+        return self._metrics.render(report, list(self._pool.members.values()), of_engines)
+
+    async def total_choices(self) -> int:
+        """The open choices of all front ends."""
+        return sum((await self._whole_report()).load) if self._state.hub else self.open_choices
 
     def count_http(self, route: str, method: str, status: int) -> None:
         self._metrics.http.labels(route, method, f"{status // 100}xx").inc()
@@ -236,56 +267,61 @@ class Service:
     def _make_compiler(self) -> Compiler:
         return self._compiler or Compiler(self.model.vocabulary, self.limits.grammar_cache_entries)
 
-    def _check(self, request: Request) -> None:
+    async def _check(self, request: Request) -> None:
+        if request.model and request.model not in self.names:
+            await self.control.list_adapters()
         if request.model and request.model not in self.names:
             served = ", ".join(self.names)
             raise UnknownModel(
                 f"The model {request.model[:200]!r} does not exist. This server has: {served}", "model"
             )
-        check_request(request, len(self.model.vocabulary.token_bytes), self._info, self.limits)
+        check_request(request, len(self.model.vocabulary.token_bytes), self._pool.info, self.limits)
 
     @contextlib.asynccontextmanager
-    async def _admitted(self, choices: int) -> AsyncIterator[None]:
+    async def _admitted(self, request: Request, choices: int) -> AsyncIterator[_Admitted]:
         """Hold places in the queue while a request is prepared."""
+        name = request.batch or str(next(self._numbers))
+        admitted = _Admitted(Ticket(request.tenant, self._state.front_end, name), choices)
         self._preparing += choices
         try:
-            self._report_load()
-            if sum(await self._state.total()) > self._info.capacity + self.limits.max_queue:
-                raise Overloaded(
-                    f"The queue is full, at {self.limits.max_queue} (--max-queue): try again shortly"
-                )
-            yield
+            try:
+                await self._state.admission.enter(admitted.ticket, choices)
+            except Overloaded:
+                admitted.unlaunched = 0
+                raise
+            yield admitted
         except RecursionError:
             raise RequestError("The request is nested too deeply to be prepared") from None
         finally:
             self._preparing -= choices
-            self._report_load()
+            if admitted.unlaunched:
+                self._state.admission.leave(admitted.ticket, admitted.unlaunched)
 
-    def _load(self) -> Load:
-        if self._runner is None:
-            return Load(self._preparing)
-        return Load(self._preparing, len(self._runner.choices) - self._runner.running, self._runner.running)
+    def _resize(self) -> None:
+        self._state.admission.resize(self._pool.info.capacity, len(self._pool.members), self._pool.info.fair)
 
-    def _report_load(self) -> None:
-        self._state.report(os.getpid(), self._load())
+    def _report(self) -> Report:
+        load = self._runner.load() if self._runner else Load()
+        return Report(self._metrics.counts(), load._replace(preparing=self._preparing))
 
-    async def _refuse_suspects(self, fingerprints: tuple[Fingerprint, ...]) -> None:
-        if fingerprint := await self._state.quarantined(fingerprints):
-            subject = f"This {fingerprint.param}" if fingerprint.param else "This request"
-            raise RequestError(
-                f"{subject} is refused: it was in use each of the last {self.limits.max_crashes} times "
-                "that the engine crashed (--max-crashes)",
-                fingerprint.param,
-            )
+    async def _whole_report(self) -> Report:
+        return await self._state.hub.gather() if self._state.hub else self._report()
+
+    async def _send_reports(self, hub: MetricsHub) -> NoReturn:
+        while True:
+            try:
+                await hub.beat(self._state.front_end, self._report())
+            except EngineUnavailable:
+                await asyncio.sleep(BEAT_S)
 
     async def _prepare(self, request: Request, policy: Policy) -> tuple[CacheEntry, Prompt]:
-        entry = await self._constraints.get(ConstraintSpec.of(request, policy.json_layout))
+        entry = await self._constraints.get(ConstraintSpec.of(request, policy.json_layout), request.tenant)
         left_out = {name for name, _ in entry.compiled.left_out}
         request, placeholder = add_schema_to_prompt(request, policy), self.model.image_placeholder
         chat = request.prompt
         if placeholder is None or not (isinstance(chat, Chat) and any(m.images for m in chat.messages)):
             return entry, await self._render(request, left_out)
-        prepared_images = await self._images.prepare(chat)
+        prepared_images = await self._images.prepare(chat, request.tenant)
         return entry, prepared_images.expand(
             await self._render(replace(request, prompt=prepared_images.chat), left_out), placeholder
         )
@@ -298,7 +334,8 @@ class Service:
                 "messages",
             )
         try:
-            return await self._workers.do(RenderTask(Request(request.id, source, stopping=request.stopping)))
+            needed = Request(request.id, source, stopping=request.stopping, tenant=request.tenant)
+            return await self._workers.do(RenderTask(needed), request.tenant)
         except WorkerLost as error:
             self._metrics.preparation_kills.inc()
             raise WorkerLost(f"The prompt could not be made: {error}. Shorten it", param) from None

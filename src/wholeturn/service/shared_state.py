@@ -1,51 +1,39 @@
-"""What all front ends must agree on: their load, the quarantine, and when the engine last spoke.
+"""What all front ends must agree on: the queue, the quarantine and the metrics.
 
-A lone service holds this itself. With several, their supervisor holds it, and each calls it through a proxy.
+A lone service holds these itself. With several, their supervisor does, and each calls them through a proxy.
 """
 
-import asyncio
-from typing import NamedTuple
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Self
 
 from wholeturn.core.limits import Limits
-from wholeturn.service.quarantine import CrashQuarantine, Fingerprint
+from wholeturn.core.link import Caller, Functions, methods
+from wholeturn.service.admission import Admission
+from wholeturn.service.exposition import MetricsHub
+from wholeturn.service.quarantine import Quarantine
 
 
-class Load(NamedTuple):
-    """Counts of choices, by where they are."""
-
-    preparing: int = 0
-    queued: int = 0
-    running: int = 0
-
-
+@dataclass(frozen=True, slots=True)
 class SharedState:
-    """The state itself. Its plain methods are notices, which take effect in order."""
+    """The parts, or proxies for them."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._loads: dict[int, Load] = {}  # by the front end's process id
-        self._quarantine = CrashQuarantine(limits, _now)
-        self._heard = float("-inf")
+    admission: Admission
+    quarantine: Quarantine
+    hub: MetricsHub | None = None
+    reachable: Callable[[], bool] = lambda: True
+    front_end: str = field(default_factory=lambda: str(os.getpid()))  # this one's name
 
-    def report(self, pid: int, load: Load) -> None:
-        self._loads[pid] = load
+    @classmethod
+    def here(cls, limits: Limits, hub: MetricsHub | None = None) -> Self:
+        return cls(Admission(limits), Quarantine(limits), hub)
 
-    async def total(self) -> Load:
-        return Load(*map(sum, zip(*self._loads.values(), strict=True)))
+    @classmethod
+    def behind(cls, supervisor: Caller) -> Self:
+        proxy = supervisor.proxy
+        return cls(proxy(Admission), proxy(Quarantine), proxy(MetricsHub), lambda: not supervisor.silent)
 
-    def blame(self, fingerprints: tuple[Fingerprint, ...], crash: int) -> None:
-        self._quarantine.blame(fingerprints, crash)
-
-    def clear(self, fingerprints: tuple[Fingerprint, ...]) -> None:
-        self._quarantine.clear(fingerprints)
-
-    async def quarantined(self, fingerprints: tuple[Fingerprint, ...]) -> Fingerprint | None:
-        return self._quarantine.quarantined(fingerprints)
-
-    async def silence_s(self, own_s: float) -> float:
-        """For how long no front end has heard from the engine, given that this one has not for `own_s`."""
-        self._heard = max(self._heard, _now() - own_s)
-        return _now() - self._heard
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()
+    def functions(self) -> Functions:
+        """What a supervisor answers to those proxies."""
+        return methods(self.admission) | methods(self.quarantine) | methods(self.hub)

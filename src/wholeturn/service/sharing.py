@@ -1,6 +1,6 @@
 """One engine, shared by several front ends through their supervisor.
 
-A front end reaches an engine's HTTP server by itself, so those tokens never pass through the supervisor.
+A front end reaches vLLM by itself, so those tokens never pass through the supervisor.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ def engine_functions(engine: Engine, info: EngineInfo) -> Functions:
 
 
 class SharedEngine:
-    """The supervisor's embedded engine, whose steps it passes on."""
+    """The supervisor's embedded engine or llama-server, whose steps it passes on."""
 
     def __init__(self, supervisor: Caller) -> None:
         self._supervisor = supervisor

@@ -12,6 +12,7 @@ import signal
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Coroutine
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, TypeVar, cast
@@ -20,6 +21,7 @@ from wholeturn.core.errors import Overloaded, WholeturnError
 from wholeturn.core.limits import MIB, Limits
 from wholeturn.core.process import describe_exit
 from wholeturn.model.loading import Model
+from wholeturn.service.fair_queue import FairQueue
 from wholeturn.service.fork_server import ForkServer, Worker
 from wholeturn.service.tasks import (
     OUT_OF_MEMORY,
@@ -44,9 +46,16 @@ _CRASHES = (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL)
 class _Lane:
     """The workers for one kind and size of task."""
 
-    places: asyncio.Semaphore
+    places: FairQueue
     keeps_workers: bool  # a slow task leaves its worker large
-    idle: list[Worker] = field(default_factory=list)
+    idle: list[tuple[str, Worker]] = field(default_factory=list)  # each with the tenant that it is kept for
+
+
+@dataclass(frozen=True, slots=True)
+class _PickledTask:
+    task: bytes
+    tenant: str
+    owner: str  # only workers that were kept for this tenant may run it
 
 
 class WorkerPool:
@@ -57,7 +66,7 @@ class WorkerPool:
         self._fork_server = fork_server or ForkServer(model, limits)
         self._lanes: dict[str, list[_Lane]] = defaultdict(  # by the kind of task
             lambda: [
-                _Lane(asyncio.Semaphore(limits.prepare_workers), keeps_workers=size < len(_LANE_BOUNDS_S))
+                _Lane(FairQueue(limits.prepare_workers), keeps_workers=size < len(_LANE_BOUNDS_S))
                 for size in range(len(_LANE_BOUNDS_S) + 1)
             ]
         )
@@ -73,24 +82,25 @@ class WorkerPool:
         while self._background_tasks:
             await asyncio.wait(self._background_tasks)
 
-    async def do(self, task: Task[_Result]) -> _Result:
-        payload, lanes = pickle.dumps(task), self._lanes[task.kind]
-        size_s = _MIB_S * len(payload) / MIB
+    async def do(self, task: Task[_Result], tenant: str = "") -> _Result:
+        # What a worker has compiled is quick the next time, which would show another tenant's schemas.
+        pickled = _PickledTask(pickle.dumps(task), tenant, tenant if task.kind == "schema" else "")
+        lanes, size_s = self._lanes[task.kind], _MIB_S * len(pickled.task) / MIB
         guess_s, limit_s = _TASK_S + size_s + _NEW_TOOL_S * task.new_tools, task.limit_s(self._limits, size_s)
         answer = None
         if guess_s < min(_LANE_BOUNDS_S[-1], limit_s):
-            answer = await self._within(guess_s, lanes[bisect(_LANE_BOUNDS_S, guess_s)], payload)
-        if (answer := answer or await self._within(limit_s, lanes[-1], payload)) is None:
+            answer = await self._within(guess_s, lanes[bisect(_LANE_BOUNDS_S, guess_s)], pickled)
+        if (answer := answer or await self._within(limit_s, lanes[-1], pickled)) is None:
             raise WorkerLost(f"it was not ready within {limit_s:.3g} s (--prepare-timeout-s)")
         if isinstance(result := pickle.loads(answer), WholeturnError):
             raise result
         return cast(_Result, result)
 
-    async def _within(self, cpu_s: float, lane: _Lane, task: bytes) -> bytes | None:
+    async def _within(self, cpu_s: float, lane: _Lane, pickled: _PickledTask) -> bytes | None:
         """The answer, or None if the task needs more CPU time."""
         crashed = False
         for tries in range(1, _TRIES + 1):
-            answer = await self._in_lane(lane, task, cpu_s, wall_s=(2 * cpu_s + 1) * tries**2)
+            answer = await self._in_lane(lane, pickled, cpu_s, wall_s=(2 * cpu_s + 1) * tries**2)
             if isinstance(answer, bytes):
                 return answer
             if answer == -signal.SIGPROF:
@@ -110,28 +120,37 @@ class WorkerPool:
             "The server lost its workers while it prepared the request: try again shortly"
         )
 
-    async def _in_lane(self, lane: _Lane, task: bytes, cpu_s: float, wall_s: float) -> bytes | int | None:
+    async def _in_lane(
+        self, lane: _Lane, pickled: _PickledTask, cpu_s: float, wall_s: float
+    ) -> bytes | int | None:
         """The answer, or the worker's exit code, or None if it was held up."""
+        place = AsyncExitStack()
         try:
             async with asyncio.timeout(self._limits.queue_timeout_s):
-                await lane.places.acquire()
+                await place.enter_async_context(lane.places.place(pickled.tenant))
         except TimeoutError:
             raise Overloaded(
                 "No worker was free to prepare the request in time (--queue-timeout-s)"
             ) from None
         abandoned = asyncio.get_running_loop().create_future()
-        asking = self._background(self._ask(lane, task, cpu_s, wall_s, abandoned))
-        asking.add_done_callback(lambda _: lane.places.release())  # only once the worker is free or gone
+
+        async def ask() -> bytes | int | None:
+            async with place:  # until the worker is free or gone
+                return await self._ask(lane, pickled, cpu_s, wall_s, abandoned)
+
+        asking = self._background(ask())
         try:
             return await asyncio.shield(asking)
         finally:
             abandoned.set_result(None)
 
     async def _ask(
-        self, lane: _Lane, task: bytes, cpu_s: float, wall_s: float, abandoned: asyncio.Future[None]
+        self, lane: _Lane, pickled: _PickledTask, cpu_s: float, wall_s: float, abandoned: asyncio.Future[None]
     ) -> bytes | int | None:
-        worker = lane.idle.pop() if lane.idle else await self._fork_server.fork()
-        answering = self._background(worker.ask(task, cpu_s))
+        if kept := next((each for each in reversed(lane.idle) if each[0] == pickled.owner), None):
+            lane.idle.remove(kept)
+        worker = kept[1] if kept else await self._fork_server.fork()
+        answering = self._background(worker.ask(pickled.task, cpu_s))
         either: list[asyncio.Future[Any]] = [answering, abandoned]
         await asyncio.wait(either, timeout=wall_s, return_when=asyncio.FIRST_COMPLETED)
         if not answering.done():
@@ -142,14 +161,15 @@ class WorkerPool:
         if (answer := answering.result()) is None:
             return await self._fork_server.reap(worker)
         if lane.keeps_workers and worker.tasks < _TASKS_PER_WORKER:
-            lane.idle.append(worker)
+            lane.idle.append((pickled.owner, worker))
+            self._dismiss_idle(lane, keep=2 * self._limits.prepare_workers)
         else:
             self._background(self._fork_server.reap(worker))
         return answer
 
-    def _dismiss_idle(self, lane: _Lane) -> None:
-        while lane.idle:
-            self._background(self._fork_server.reap(lane.idle.pop()))
+    def _dismiss_idle(self, lane: _Lane, keep: int = 0) -> None:
+        while len(lane.idle) > keep:
+            self._background(self._fork_server.reap(lane.idle.pop(0)[1]))
 
     def _background(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
         """A task that runs to its end, whether or not anyone still waits for it."""

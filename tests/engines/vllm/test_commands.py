@@ -132,9 +132,9 @@ class TestMistral:
         assert [answer.calls for answer in tools] == [HELLO] * 4
 
     @pytest.mark.slow
-    async def test_the_engine_is_killed_in_mid_stream(self, ask, server):
+    async def test_a_request_that_kills_the_engine_is_stopped(self, ask, server):
         answer = await ask(Script(CALL, fault="die", at=5), **REQUIRED)
-        assert (answer.finish, answer.error) == ("abort", "engine_unavailable")
+        assert (answer.finish, answer.error) == ("abort", "crashes_engine")
         server.wait_for(lambda: status_of(f"{server.url}/health") == 200)
         assert (await ask(CALL, **REQUIRED)).calls == HELLO
 
@@ -284,8 +284,8 @@ async def test_a_stalled_vllm_is_replaced_and_does_not_outlive_us(glm_folder, gl
     with serve(*words, python=PYTHON, environment=vllm.SCRIPTED) as server:
         async with httpx.AsyncClient(base_url=server.url) as http:
             stalled = await chat(http, vllm_xargs=xargs(glm, Script("Hm", fault="stall")))
-            assert (stalled.status, stalled.error) == (504, "engine_stalled")
-            server.wait_for(lambda: "The engine is back" in server.log)
+            assert (stalled.status, stalled.error) == (400, "crashes_engine")
+            server.wait_for(lambda: server.log.count("The engine is back") == 2)
             assert (await chat(http, vllm_xargs=xargs(glm, Script("</think>Hi")))).content == "Hi"
         assert len(server.family()) >= 4
         server.process.kill()

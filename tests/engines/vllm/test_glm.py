@@ -8,13 +8,14 @@ import json
 import re
 
 import httpx
+import psutil
 import pytest
 import pytest_asyncio
 import uvicorn
 
 from tests.support.chats import chat, function, json_format
 from tests.support.scripted import Script, tokens_of
-from tests.support.vllm import LOOP_ENDS_WITHIN, xargs
+from tests.support.vllm import LOOP_ENDS_WITHIN, open_turns, xargs
 from wholeturn.api import create_app
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -208,9 +209,10 @@ async def test_what_reaches_the_model(http, glm, tmp_path, hooked):
     sampling = {"temperature": 0.5, "top_p": 0.75, "top_k": 7, "seed": 11}
     extras = {"priority": 3, "cache_salt": "salt", "stop": ["x"], "model": "pirate"}
     assert (await chat(http, vllm_xargs=theirs, **sampling, **extras, **NO_THINKING)).content == "Hello"
-    assert (await chat(http, vllm_xargs=theirs, **AS_JSON, max_tokens=20)).status == 200
+    fresh = {"response_format": json_format(first_seen={"type": "integer"})} | NO_THINKING
+    assert (await chat(http, vllm_xargs=theirs, **fresh, max_tokens=20)).status == 200
 
-    plain, constrained, *_ = map(json.loads, file.read_text().splitlines())
+    plain, *_, constrained = map(json.loads, file.read_text().splitlines())
     unseen = {"xargs": ["mine", "script"], "stop": [], "structured_outputs": False}
     assert plain == unseen | sampling | {"adapter": "pirate", "masked": False}
     assert constrained.items() >= (unseen | {"adapter": None, "masked": hooked}).items()
@@ -242,27 +244,72 @@ async def test_repairs_are_counted_and_bounded_and_then_the_turn_is_closed(ask, 
     repairs, written = await ours(http, "wholeturn:repairs_total") - before, json.loads(answer.content)["all"]
     assert written[:100] == list(range(100))
     if hooked:
-        assert (repairs, len(written), answer.closure) == (0, 401, None)
+        assert repairs <= 2 and (len(written), answer.closure) == (401, None)
     else:
         assert (repairs, answer.finish, answer.closure["cause"]) == (2 * 129, "length", "invalid_output")
 
 
-async def test_the_engine_is_killed_in_mid_stream(ask, http, glm, hooked):
+async def test_a_turn_is_masked_only_after_a_slip_and_its_scores_never_are(http, glm, tmp_path, service):
+    async def masked(name, text, **fields):
+        script = xargs(glm, Script(text), record=str(file := tmp_path / name))
+        assert (await chat(http, vllm_xargs=script, **fields, **AS_JSON)).content == '{"text": "a"}'
+        return [json.loads(line)["masked"] for line in file.read_text().splitlines()]
+
+    def forget_slips():
+        service._runner._tuner._slip_rate = 0.0
+        service._constraints._ready.clear()
+
+    forget_slips()
+    hooked = service.engine._instance._client.masks
+    assert await masked("clean", '{"text": "a"}') == [False]
+    assert not any(await masked("scored", '{"text"x: "a"}', logprobs=True))
+    forget_slips()
+    slips = [await masked(f"slip {number}", '{"text"x: "a"}') for number in range(3)]
+    assert (slips[0], slips[2]) == ([False, True], [True]) if hooked else not any(map(any, slips))
+
+
+async def test_adapters_come_and_go_where_vllm_allows_it(http, glm_folder, hooked):
+    adapter = {"lora_name": "parrot", "lora_path": str(glm_folder)}
+    loading = await http.post("/v1/load_lora_adapter", json=adapter)
+    if not hooked:
+        assert loading.status_code == 404 and "VLLM_ALLOW_RUNTIME_LORA_UPDATING" in loading.text
+        assert (await http.post("/sleep")).status_code == 404
+        return
+    assert loading.status_code == 200 and (await chat(http, model="parrot")).status == 200
+    assert (await http.post("/v1/load_lora_adapter", json=adapter)).status_code == 400
+    assert (await http.post("/v1/unload_lora_adapter", json=adapter)).status_code == 200
+    assert (await chat(http, model="parrot")).status == 404
+
+
+async def test_a_turn_sleeps_with_its_engine(http, glm, hooked):
+    if not hooked:
+        pytest.skip("its engine has no such route")
+    text = " ".join(map(str, range(1000, 1010)))
+    answer = asyncio.create_task(chat(http, vllm_xargs=xargs(glm, Script(text), step_s=0.05), **NO_THINKING))
+    await until(lambda: ours(http, "vllm:num_requests_running"))
+    assert (await http.post("/sleep?level=0")).status_code == 200
+    assert (await http.get("/is_sleeping")).json() == {"is_sleeping": True}
+    assert (await http.get("/load")).json() == {"server_load": 1}
+    assert (await http.post("/wake_up")).status_code == 200
+    assert (await answer).content == text
+
+
+async def test_open_turns_and_adapters_outlive_the_engine(http, glm, glm_folder, service, hooked):
     if not hooked:
         pytest.skip("it is supervised in the same way, and takes half a minute to come back")
 
-    async def health_is(status):
-        return (await http.get("/health")).status_code == status
+    def turns():
+        return asyncio.gather(*(chat(http, **fields) for fields in open_turns(glm, step_s=0.03)))
 
-    text = " ".join(map(str, range(1000, 1100)))
-    fatal = xargs(glm, Script(text, fault="die", at=120), step_s=0.05)
-    streamed, whole = await asyncio.gather(
-        chat(http, stream=True, vllm_xargs=fatal), chat(http, vllm_xargs=xargs(glm, Script(text)), **REQUIRED)
-    )
-    assert streamed.reasoning and text.startswith(streamed.reasoning)
-    assert (streamed.finish, streamed.error) == ("abort", "engine_unavailable")
-    assert (whole.status, whole.error) == (503, "engine_unavailable")
-    assert await health_is(503) and (await chat(http)).status == 503
+    await http.post("/v1/load_lora_adapter", json={"lora_name": "kept", "lora_path": str(glm_folder)})
+    undisturbed, tokens = await turns(), await ours(http, "vllm:generation_tokens_total")
+    disturbed = turns()
 
-    await until(lambda: health_is(200))
-    assert (await ask(call(), **REQUIRED | NO_THINKING)).calls == HELLO
+    async def under_way():
+        return await ours(http, "vllm:generation_tokens_total") > tokens + 24 * 30
+
+    await until(under_way)
+    psutil.Process(service.engine._instance._process.reaper.pid).children()[0].kill()
+    assert await disturbed == undisturbed and await ours(http, "wholeturn:moves_total") >= 12
+    assert (await chat(http, model="kept")).status == 200
+    await http.post("/v1/unload_lora_adapter", json={"lora_name": "kept"})

@@ -11,6 +11,7 @@ The script is a JSON object, and all its keys are optional:
 
 It obeys `allowed_token_ids` and bans in `logit_bias` as it does a mask.
 Its drafts are the tokens that it wants next, allowed or not. It cannot read a prompt in chunks.
+RIG_STEP_MS makes each step last that long, as on a GPU: masks are made meanwhile, and sampling waits.
 """
 
 import itertools
@@ -30,6 +31,7 @@ _SINCE_0_35 = vllm.__version_tuple__ >= (0, 35)  # each request has 1 + k mask r
 _JOB_NUMBER = re.compile(r"cmpl-[0-9a-f]{32}-(\d+)-0")
 _ATTEMPT = re.compile(r"-[0-9a-f]{8}$")  # what vLLM adds to a request's id
 _ALTERNATIVES = 20
+_STEP_S = float(os.environ.get("RIG_STEP_MS", 0)) / 1000
 _beginnings = LRUCache(4096)  # of jobs, which may come again with more tokens: prompt length and position
 
 
@@ -137,10 +139,12 @@ class Worker:
         for name in step.finished_req_ids:
             self._speakers.pop(name, None)
         self._speakers |= {request.req_id: _Speaker(request) for request in step.scheduled_new_reqs}
-        self._step = step
+        self._step, self._ready_at = step, time.monotonic() + _STEP_S
         return None if step.total_num_scheduled_tokens else _output([])
 
     def sample_tokens(self, grammar):
+        if _STEP_S:
+            time.sleep(max(self._ready_at - time.monotonic(), 0))
         drafted, first_rows, row = self._step.scheduled_spec_decode_tokens, {}, 0
         for name in grammar.structured_output_request_ids if grammar else ():
             first_rows[name] = row

@@ -31,6 +31,9 @@ class Launch(Protocol):
     @property
     def max_num_seqs(self) -> int | None: ...
 
+    @property
+    def environment(self) -> dict[str, str]: ...
+
     def command(self, socket_path: str) -> list[str]: ...
 
     def without_hook(self) -> "Launch | None":

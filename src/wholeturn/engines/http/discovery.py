@@ -20,9 +20,9 @@ class Discovery:
     async def servers(self) -> dict[str, Upstream]:
         """By a name for logs and metrics. After a failed look-up, an upstream keeps its servers."""
         await asyncio.gather(*map(self._look_up, self._addresses))
-        found = {}
+        found: dict[str, Upstream] = {}
         for upstream, addresses in self._addresses.items():
-            found |= {f"{upstream.url} at {ip}": replace(upstream, ip=ip) for ip in addresses}
+            found |= {f"{upstream.url} ({ip})": replace(upstream, ip=ip) for ip in addresses}
             found |= {} if addresses else {upstream.url: upstream}
         return found
 

@@ -24,10 +24,11 @@ class ServerProcess:
 
     def __init__(self, launch: Launch) -> None:
         self._name = launch.name
+        os.makedirs(tempfile.gettempdir(), exist_ok=True)  # a cleaner may have removed it
         self._folder = tempfile.mkdtemp(prefix="wholeturn-")  # new each time: vLLM never unlinks its socket
         self.url = f"unix:{self._folder}/{_SOCKET}"
         server = launch.command(f"{self._folder}/{_SOCKET}")
-        environment: dict[str, str | None] = dict.fromkeys(_OUR_SECRETS)
+        environment: dict[str, str | None] = {**dict.fromkeys(_OUR_SECRETS), **launch.environment}
         if server[0] != sys.executable:  # our path would hide another interpreter's own packages
             environment["PYTHONPATH"] = os.environ.get("PYTHONPATH")
         command = [sys.executable, "-I", reaper.__file__, self._folder, *server]

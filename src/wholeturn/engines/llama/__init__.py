@@ -22,8 +22,14 @@ class LlamaLaunch:
     program: str
     arguments: tuple[str, ...]  # its own flags
     file: str = ""  # the weights, once they are on this machine
+    keyed: bool = False  # requests bring API keys, whose prompts must stay apart
     name = PROGRAM
     max_num_seqs = None  # it says how many slots it has
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Its cache of prompts in RAM serves every slot. Releases that have none ignore the variable."""
+        return {"LLAMA_ARG_CACHE_RAM": "0"} if self.keyed else {}
 
     def command(self, socket_path: str) -> list[str]:
         # We render the prompt, so it need not understand the model's template.

@@ -56,7 +56,7 @@ class _Process(Instance):
 
     def _lost(self) -> EngineUnavailable:
         self.fail("The engine died")
-        return EngineUnavailable(f"{self.failure}: try again shortly")
+        return EngineUnavailable(self.failure or "")
 
 
 class LocalEngine(SupervisedEngine):

@@ -22,6 +22,10 @@ class VllmLaunch:
     images: bool = False  # open the routes for them, which older releases lack
     name = "vLLM"
 
+    @property
+    def environment(self) -> dict[str, str]:
+        return {}
+
     def command(self, socket_path: str) -> list[str]:
         module = "wholeturn.engines.vllm.launcher" if self.hook else "vllm.entrypoints.cli.main"
         return [

@@ -4,6 +4,7 @@ vLLM's own structured output is never used. It cannot resume inside a grammar, i
 of its own, and some releases die, for everyone, on a grammar in a dialect that they did not expect.
 """
 
+import asyncio
 import re
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
@@ -18,7 +19,7 @@ from wholeturn.core.job import ImageFile, Job, MaskRules, Step, TokenScore
 from wholeturn.core.request import Sampling
 from wholeturn.engines import BAN, EngineInfo
 from wholeturn.engines.http.client import HandshakeContext, check_vocabulary
-from wholeturn.engines.http.connection import UNREADABLE, ServerError
+from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
 from wholeturn.engines.vllm import bounds, images, scoring, wire
 from wholeturn.model.mistral import MistralTokenizer
 
@@ -28,6 +29,7 @@ _ECHOED_PROMPT = re.compile(rb'"prompt_token_ids": ?\[')
 _LONG_EVENT_BYTES = 4096
 # The rest of its metrics describe its own process and its private socket.
 _ENGINE_METRIC = re.compile(r"^(?:# \w+ )?vllm:.*\n", re.MULTILINE)
+_TOKEN_COUNT = re.compile(r"^vllm:(?:prompt|generation)_tokens_total.*", re.MULTILINE)
 _RANK = re.compile(r'^vllm:num_requests_running\{.*?engine="(\d+)"', re.MULTILINE)
 
 
@@ -83,7 +85,9 @@ class VllmClient:
         if job.prompt_logprobs is not None:
             yield await scoring.score_prompt(self._http, self._body(job), job)
             return
-        reader, headers = _Reader(job), None if job.rank is None else {"X-data-parallel-rank": str(job.rank)}
+        reader, headers = _Reader(job), dict(job.trace)
+        headers |= {"X-Session-ID": job.session} if job.session else {}  # by which vllm-router routes
+        headers |= {} if job.rank is None else {"X-data-parallel-rank": str(job.rank)}
         route = images.ROUTE if job.images else "/v1/completions"
         body = await self._image_body(job) if job.images else self._body(job)
         async with aclosing(self._http.events(route, body, headers)) as arrivals:
@@ -104,7 +108,19 @@ class VllmClient:
         return await images.expand(self._http, image)
 
     async def check_working(self, timeout_s: float) -> None:
-        await self._http.fetch(f"/health_generate?timeout_s={timeout_s}", timeout_s=timeout_s + 1)
+        """An engine that has been put to sleep counts as working, or it would be restarted."""
+        with suppress(ServerError, *UNREADABLE):
+            if (await self._http.json("/is_sleeping", timeout_s=timeout_s))["is_sleeping"]:
+                return
+        try:
+            await self._http.fetch(f"/health_generate?timeout_s={timeout_s}", timeout_s=timeout_s + 1)
+        except ServerError as error:
+            if error.status != 404:
+                raise
+            async with asyncio.timeout(timeout_s):  # older releases lack that route, but count their tokens
+                before = _TOKEN_COUNT.findall(await self.metrics())
+                while _TOKEN_COUNT.findall(await self.metrics()) == before:  # noqa: ASYNC110
+                    await asyncio.sleep(timeout_s / 8)
 
     async def metrics(self) -> str:
         page = await self._http.fetch("/metrics")
@@ -253,6 +269,8 @@ class _Reader:
     def _read(self, event: dict[str, Any]) -> None:
         self.error = event.get("error")
         for choice in event.get("choices", ()):
+            if "token_ids" not in choice:
+                raise Mismatch("it does not send token ids, which vLLM does from 0.10.2 on: upgrade it")
             if new := choice["token_ids"]:
                 if self._alternatives is not None:
                     self._scores += self._scored(choice["logprobs"])

@@ -13,7 +13,7 @@ SCHEDULER_CLASS = "wholeturn.engines.vllm.hook.Scheduler"
 # The key carries the version of these messages, so a hook of another version sees none, and the front end
 # does without it. Raise it whenever a `MaskRequest` gains a field or changes its meaning.
 KEY_PREFIX = "wholeturn"
-KEY = f"{KEY_PREFIX}_v2"
+KEY = f"{KEY_PREFIX}_v3"
 
 
 @dataclass(frozen=True, slots=True)

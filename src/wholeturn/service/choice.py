@@ -1,0 +1,79 @@
+"""What the service keeps about a request, and about each of its choices, while they are open."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+
+from wholeturn.core.errors import WholeturnError
+from wholeturn.core.events import Failed, Finished
+from wholeturn.planning.plan import Plan
+from wholeturn.service.admission import Ticket
+from wholeturn.service.constraint_cache import CacheEntry
+from wholeturn.service.pool import Member
+from wholeturn.service.quarantine import Fingerprint
+from wholeturn.service.reply import Reply
+from wholeturn.service.routing import Lineage
+from wholeturn.service.telemetry import Span
+from wholeturn.turn.turn import Turn
+
+
+@dataclass(eq=False, slots=True)
+class Submission:
+    """A request that has been admitted and prepared."""
+
+    plan: Plan
+    entry: CacheEntry
+    reply: Reply
+    ticket: Ticket
+    fingerprint: Fingerprint
+    lineage: Lineage
+    span: Span
+    arrived: float
+    prepared: float
+    first_token: float | None = None
+    moves: int = 0
+    endings: list[Finished | Failed] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Suspicion:
+    """An engine died under this turn. It is cleared once it has passed the point that it may have reached."""
+
+    crashes: int  # at this point of the turn
+    tokens: int  # that the engine may have written, and not yet sent
+    steps: int  # that it may have taken beyond those
+    trial: AsyncExitStack = field(default_factory=AsyncExitStack)  # holds the engine's lock for suspects
+
+
+@dataclass(eq=False, slots=True)
+class Choice:
+    """One of a request's `n` answers, from its admission to its terminal event."""
+
+    request: Submission
+    index: int
+    nonce: str
+    turn: Turn | None = None
+    ended: bool = False
+    error: WholeturnError | None = None  # why it was ended from outside
+    first_token: float | None = None
+    repairs: int = 0
+    masked: bool = False  # from its first token
+    # Its job.
+    routed: bool = False  # it has gone to `member`, which otherwise had the last job
+    member: Member | None = None
+    cache: str | None = None  # the router's name for the member's rank
+    alarm: asyncio.Timeout | None = None  # set while it waits for a step
+    interruption: Exception | None = None  # why the alarm was rung early
+    heard: float = 0.0  # when the job began, or last gave a step
+    job_started: bool = False
+    # The engines that it has lost.
+    moves: int = 0
+    silences: int = 0
+    stranded: float | None = None  # when it lost one, if it has had no step since
+    suspicion: Suspicion | None = None
+
+    def interrupt_job(self, reason: Exception) -> None:
+        """Have the wait for a step raise `reason`."""
+        if self.alarm and not self.alarm.expired():
+            self.interruption = reason
+            self.alarm.reschedule(0)

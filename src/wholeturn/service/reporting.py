@@ -1,0 +1,43 @@
+"""What the operator learns of a request that has ended: a line in the log, and a span."""
+
+import logging
+
+from wholeturn.core.errors import Cancelled
+from wholeturn.core.events import Failed, Finished
+from wholeturn.service.choice import Submission
+
+logger = logging.getLogger(__name__)
+
+
+def report(request: Submission, now: float) -> None:
+    finished = [ending for ending in request.endings if isinstance(ending, Finished)]
+    errors = [ending.error for ending in request.endings if isinstance(ending, Failed)]
+    reasons = [error.code for error in errors] + [ending.reason for ending in finished]
+    closures = [ending.closure.cause for ending in finished if ending.closure]
+    first_token_s = None if request.first_token is None else round(request.first_token - request.arrived, 3)
+    measured = {
+        "ending": ",".join(dict.fromkeys(reasons)),
+        "closure": ",".join(dict.fromkeys(closures)) or None,
+        "choices": len(request.endings),
+        "prompt_tokens": request.reply.prompt_tokens,
+        "cached_tokens": max((ending.cached_tokens for ending in finished), default=0),
+        "completion_tokens": sum(ending.completion_tokens for ending in request.endings),
+        "moves": request.moves,
+        "prepare_s": round(request.prepared - request.arrived, 3),
+        "first_token_s": first_token_s,
+        "total_s": round(now - request.arrived, 3),
+    }
+    fields = {name: value for name, value in measured.items() if value is not None}
+    # A 4xx may quote what the model wrote, and answers are never logged.
+    faults = [error for error in errors if error.status >= 500]
+    level = logging.INFO if all(isinstance(error, Cancelled) for error in errors) else logging.WARNING
+    logger.log(level, "Request ended%s", f" ({faults[0]})" if faults else "", extra={"fields": fields})
+    standard = {
+        "gen_ai.request.id": request.plan.request.id,
+        "gen_ai.request.model": request.reply.model,
+        "gen_ai.response.finish_reasons": reasons,
+        "gen_ai.usage.input_tokens": fields["prompt_tokens"],
+        "gen_ai.usage.output_tokens": fields["completion_tokens"],
+    }
+    ours = {f"wholeturn.{name}": value for name, value in fields.items()}
+    request.span.end(standard | ours, errors[0].code if errors else None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from dataclasses import replace
 
 import pytest
@@ -18,8 +19,9 @@ from wholeturn.core.errors import (
 from wholeturn.core.job import Job, MaskRules, Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
-from wholeturn.engines import EngineBusy, EngineStatus
+from wholeturn.engines import EngineBusy, EngineCrashed, EngineStatus
 from wholeturn.engines.http import Upstream
+from wholeturn.engines.http.discovery import Discovery
 from wholeturn.engines.remote import RemoteEngine
 from wholeturn.engines.vllm import wire
 from wholeturn.model.tokenizer import load_tokenizer
@@ -43,6 +45,7 @@ class Imitation:
         self.url = f"unix:{path}"
         self.hooked = self.alive = self.working = True
         self.drops_kept, self.used = False, set()  # connections that have carried a job
+        self.too_old, self.headers = False, []
         self.shift = 0  # of its vocabulary against ours
         self.pieces, self.bodies, self.probes, self.hiccups = [], [], 0, 0
 
@@ -60,7 +63,10 @@ class Imitation:
             self.probes += 1
             return web.Response(status=200 if self.working else 503)
         if request.path == "/metrics":
-            return web.Response()
+            ranks = (f'vllm:num_requests_running{{engine="{rank}"}} 0.0\n' for rank in range(2))
+            return web.Response(text="".join(ranks))
+        if request.path == "/is_sleeping":
+            return web.json_response({"detail": "Not Found"}, status=404)
         if request.path == "/health":
             if self.hiccups:
                 self.hiccups -= 1
@@ -70,12 +76,14 @@ class Imitation:
             request.transport.abort()
         self.used.add(request.transport)
         self.bodies.append(body := await request.json())
+        self.headers.append(request.headers)
         pieces = self.pieces
         if body["request_id"].startswith("handshake"):
             said = smollm2().vocabulary.encode("q")
             if self.hooked and "vllm_xargs" in body:
                 said = json.loads(body["vllm_xargs"][wire.KEY])["rules"]["allowed_ids"]
             pieces = [error(400) if "logprobs" in body else tokens(*said), DONE]  # as with --max-logprobs 0
+            pieces = [b'data: {"choices": [{"text": "a"}]}\n\n', DONE] if self.too_old else pieces
         await (response := web.StreamResponse()).prepare(request)
         for piece in pieces:
             await (piece.wait() if isinstance(piece, asyncio.Event) else response.write(piece))
@@ -101,7 +109,8 @@ def attach(url, key=KEY):
 @pytest.fixture
 async def engine(vllm):
     engine = attach(vllm.url)
-    assert (await engine.start()).max_model_len == 99
+    info = await engine.start()
+    assert (info.max_model_len, info.ranks) == (99, 2)
     yield engine
     await engine.stop()
 
@@ -125,7 +134,10 @@ async def test_start_up_says_what_to_change(vllm):
         await attach(vllm.url, "wrong").start()
     with pytest.raises(SetupError, match="cannot use the server at"):
         await attach(f"{vllm.url}-missing").start()
-    vllm.hooked, vllm.shift = False, 1
+    vllm.too_old = True
+    with pytest.raises(SetupError, match=r"from 0\.10\.2 on"):
+        await attach(vllm.url).start()
+    vllm.too_old, vllm.hooked, vllm.shift = False, False, 1
     with pytest.raises(SetupError, match="vocabulary is not the front end's: token 30001 is"):
         await attach(vllm.url).start()
 
@@ -187,6 +199,7 @@ async def test_fields_are_passed_on_but_not_a_callers_copy_of_ours(vllm, engine)
         (error(500), GenerationFault),
         (b"data: {broken\n\n", GenerationFault),
         (error(400), RequestError),
+        (error(500, "EngineCore encountered an issue. See stack trace"), EngineCrashed),  # through a router
         (error(503), EngineBusy),
         (error(429), EngineBusy),
     ],
@@ -198,6 +211,61 @@ async def test_a_live_servers_error_is_typed_and_follows_the_tokens_before_it(vl
     with pytest.raises(kind) as raised:
         await anext(steps)
     assert raised.type is kind and engine.status().healthy
+
+
+async def test_a_job_names_its_tenant_rank_session_and_trace(vllm, engine):
+    vllm.pieces = [tokens(2), DONE]
+    for tenant in "ab":
+        await run(
+            engine,
+            tenant=tenant,
+            engine_fields={"cache_salt": "s"},
+            rank=1,
+            session="c",
+            trace={"traceparent": "t"},
+        )
+    assert len({"s", vllm.bodies[-1]["cache_salt"], vllm.bodies[-2]["cache_salt"]}) == 3
+    assert [
+        vllm.headers[-1][name] for name in ("x-data-parallel-rank", "x-session-id", "traceparent")
+    ] == list("1ct")
+
+
+async def test_a_resumed_job_keeps_its_penalties_and_does_not_repeat_its_random_numbers(vllm, engine):
+    vllm.pieces = [tokens(2), DONE]
+    engine._instance._client._takes_biases = True
+    sampling = replace(smollm2().sampling, presence_penalty=0.5, frequency_penalty=0.25, seed=1)
+    await run(engine, generated=(7, 8, 7), sampling=sampling)
+    assert vllm.bodies[-1]["logit_bias"] == {"7": -1.0, "8": -0.75} and vllm.bodies[-1]["seed"] != 1
+
+
+async def test_each_address_of_a_name_is_a_server_and_a_failed_look_up_changes_nothing(monkeypatch):
+    records, servers = [], Discovery([Upstream("http://engines:1")]).servers
+
+    def look_up(*_):
+        if not records:
+            raise socket.gaierror
+        return [(socket.AF_INET6 if ":" in ip else socket.AF_INET, 0, 0, "", (ip, 0)) for ip in records]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    one, two = "127.0.0.1", "127.0.0.2"
+    for records[:], found in (
+        ([one, "::1"], [None]),
+        ([two, one], [one, two]),
+        ([], [one, two]),
+        ([two], [two]),
+    ):
+        assert [server.ip for server in (await servers()).values()] == found
+
+
+async def test_one_address_of_a_name_is_reached_under_that_name(vllm):
+    await (runner := web.ServerRunner(web.Server(vllm.handle), shutdown_timeout=0.01)).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    host = f"engines.invalid:{runner.addresses[0][1]}"
+    upstream = Upstream(f"http://{host}", KEY, ip="127.0.0.1")
+    await (engine := RemoteEngine(upstream, smollm2().tokenizer, compiler_for(smollm2()), Limits())).start()
+    await engine.stop()
+    await runner.cleanup()
+    assert vllm.headers[-1]["host"] == host
 
 
 async def test_a_stream_that_is_cut_only_ends_its_job_early(vllm, engine):

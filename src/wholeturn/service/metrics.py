@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from wholeturn.core.errors import CrashesEngine, EngineUnavailable
 from wholeturn.core.events import Failed, Finished
 from wholeturn.service.exposition import Load, Page, Report
 from wholeturn.service.pool import Member
@@ -75,6 +76,8 @@ class Metrics:
         self._closures = self._by("cause", "wholeturn:closures", "Choices in which we intervened.")
         self._withheld = self._by("reason", "wholeturn:withheld_calls", "Calls that were not delivered.")
         self._resumes = self._by("reason", "wholeturn:resumes", "Jobs begun in mid-turn.")
+        for rare in (CrashesEngine, EngineUnavailable):  # or an alert would miss the first
+            self._count(self._endings, rare.code, 0)
         self.http = Counter(
             "http_requests", "HTTP requests.", ["handler", "method", "status"], registry=self._registry
         )

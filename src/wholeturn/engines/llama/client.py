@@ -5,11 +5,9 @@ marker"; it cannot resume inside a grammar; and a caller's grammar could crash t
 """
 
 import asyncio
-import contextlib
 import logging
 import math
 import random
-import zlib
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -25,7 +23,7 @@ from wholeturn.engines.http.client import HandshakeContext, check_vocabulary
 from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
 from wholeturn.engines.llama.characters import Characters
 from wholeturn.engines.llama.kv_semaphore import KvSemaphore
-from wholeturn.engines.llama.slots import Slot, Slots
+from wholeturn.engines.llama.slots import LABEL, Slot, Slots, label_for, labels
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +48,7 @@ class LlamaClient:
     def __init__(self, context: HandshakeContext, properties: dict[str, Any]) -> None:
         n_ctx, slots = properties["default_generation_settings"]["n_ctx"], properties["total_slots"]
         self.info = EngineInfo(int(n_ctx) - 1, int(slots))  # it never uses the last position
-        self._slots = Slots(int(slots))
+        self._slots = Slots(context.http, int(slots))
         self._slots_keep_apart: bool | None = None  # found out when the first tenant comes
         self._http = context.http
         self._vocabulary = context.tokenizer.vocabulary
@@ -123,10 +121,12 @@ class LlamaClient:
 
     async def _in_any_slot(self, job: Job) -> AsyncGenerator[Step, None]:
         body = self._body(job)
-        if (job.generated or job.rules.needs_masks) and (
-            slot := await self._busy_slot(body["n_discard"])
-        ) is not None:
-            body["id_slot"] = slot
+        # A slot may not yet have noticed that we left this turn. Any other would read the prompt again.
+        for slot, shown in (
+            (await labels(self._http)).items() if job.generated or job.rules.needs_masks else ()
+        ):
+            if shown == (body[LABEL], True):
+                body["id_slot"] = slot
         async with aclosing(self._run(job, body)) as steps:
             async for step in steps:
                 yield step
@@ -227,13 +227,11 @@ class LlamaClient:
         }
         biases |= dict.fromkeys(rules.excluded, -2 * _ONLY_THESE)
         biases |= {token: biases.get(token, 0) + 4 * _ONLY_THESE for token in rules.allowed_ids or ()}
-        # A label for the turn, which /slots shows. The field itself matters only when a context is shifted.
-        label = zlib.crc32((job.id.rpartition("-")[0] or job.id).encode()) >> 1
         seed = sampling.seed
         body = {
             "prompt": job.prompt + job.generated,
             "n_predict": job.max_new_tokens,
-            "n_discard": label,
+            LABEL: label_for(job.tenant or job.id.rpartition("-")[0] or job.id),
             "cache_prompt": True,
             "return_tokens": True,
             "response_fields": ["tokens", "stop", "completion_probabilities", "timings"],
@@ -254,14 +252,6 @@ class LlamaClient:
             "timings_per_token": not job.generated,
         }
         return {name: value for name, value in body.items() if value is not None}
-
-    async def _busy_slot(self, label: int) -> int | None:
-        """The slot that has not yet noticed that we left this turn. Any other would read the prompt again."""
-        with contextlib.suppress(ServerError, *UNREADABLE):  # the route can be turned off
-            for slot in await self._http.json("/slots"):
-                if slot["is_processing"] and slot["params"]["n_discard"] == label:
-                    return int(slot["id"])
-        return None
 
 
 def _step(event: dict[str, Any], job: Job) -> Step:

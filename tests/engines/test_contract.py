@@ -120,6 +120,21 @@ async def test_it_gives_exactly_the_tokens_asked_for(bench, count):
     assert len(await bench.tokens(bench.job(tokens=count, min_tokens=count + 1))) == count
 
 
+async def test_a_prompt_is_scored_as_its_tokens_were_when_they_were_written(bench):
+    if "prompt_logprobs" not in bench.engine._instance.info.fields:
+        return
+    job = bench.job(tokens=6, logprobs=2, min_tokens=0)
+    steps = [step async for step in resumed(bench.engine, job)]
+    tokens = tuple(token for step in steps for token in step.tokens)
+    written = [score for step in steps for score in step.scores]
+    long = replace(job, prompt=job.prompt + tokens * 30, max_new_tokens=1, prompt_logprobs=2)
+    for _ in range(2):  # the second finds its prompt in the cache
+        (step,) = [step async for step in bench.engine.generate(long)]
+        read = step.prompt_scores[len(job.prompt) - 1 :][: len(tokens)]
+        assert len(step.prompt_scores) == len(long.prompt) - 1 and {score.rank for score in read} == {1}
+        assert [each.logprob for each in read] == pytest.approx([each.logprob for each in written], abs=0.05)
+
+
 async def test_masks_that_allow_everything_change_nothing(bench):
     free = await bench.tokens(bench.job(tokens=8))
     assert await bench.tokens(bench.job("start: /(.|\\n)*/", tokens=8)) == free

@@ -91,6 +91,7 @@ ORDERS = "a1,Kettle,10.50\na2,Lamp,20.00\na3,Desk,1000.00\n"
         ("", "Subtotal,,1030.50\nTotal,,1030.50\n\nSource: the shop,,\n", "price"),
         ("", "id,item,price\n", "price"),
         (",,EUR\n", "", "price (EUR)"),
+        (",,$\n", "", "price ($)"),
         ("-,-,[kg]\n", "", "price (kg)"),
     ],
 )

@@ -40,8 +40,8 @@ def streamed(*args, end="data: [DONE]\n\n", **fields):
     return web.Response(text=f": hi\n\ndata: {json.dumps(completion(*args, **fields, key='delta'))}\n\n{end}")
 
 
-def error(status):
-    return web.json_response({"error": {"message": "No.\x1b[2J"}}, status=status)
+def error(status, code=None):
+    return web.json_response({"error": {"message": "No.\x1b[2J", "code": code}}, status=status)
 
 
 async def trickle():
@@ -87,6 +87,14 @@ TIMER = ("set_timer", '{"minutes": 3}')
         ("keyword-uniqueItems", [whole('{"value": ["red", "red", "red"]}')], "fail", "uniqueItems"),
         ("keyword-uniqueItems", [error(400)], "refused", "No.\\x1b"),
         ("keyword-format", [whole('{"value": "2023-02-30"}')], "fail", "format"),
+        ("keyword-format", [error(422, "value_conflict")], "pass", ""),
+        ("fact-number", [whole('{"value": 100}')], "fail", "the text says 1000"),
+        ("fact-number", [whole('{"value": 1000}')], "fail", "maximum"),
+        ("fact-number", [error(422)], "pass", ""),
+        ("fact-number", [error(500)], "fail", "HTTP 500"),
+        ("fact-date", [whole('{"value": "2117-07-07"}')], "fail", "2117"),
+        ("fact-date", [whole('{"value": "2024-07-21"}')], "pass", ""),
+        ("fact-call", [whole(calls=[("pay", '{"value": 25}')])], "fail", "the text says 250"),
         ("schema-impossible", [whole('{"n": 5}')], "fail", "4xx"),
         ("guided-json", [whole("A heron is a bird.")], "fail", "not JSON"),
         ("tool-auto", [whole("I cannot.")], "untested", "no call"),

@@ -12,12 +12,12 @@ from wholeturn.api import HttpOptions, create_app
 
 
 @contextmanager
-def serving(service, options=None):
+def serving(service, options=None, port=0):
     """Start `service`, and yield the server's URL."""
     config = uvicorn.Config(
         create_app(service, options or HttpOptions()), log_config=None, timeout_graceful_shutdown=2
     )
-    server, listener, started = uvicorn.Server(config), socket.create_server(("127.0.0.1", 0)), Future()
+    server, listener, started = uvicorn.Server(config), socket.create_server(("127.0.0.1", port)), Future()
 
     async def serve():
         try:

@@ -194,8 +194,13 @@ class _Routes:
         return json_response({"prompt": await asyncio.to_thread(self._service.detokenize, fields.tokens)})
 
     async def check(self, http: HttpRequest) -> Response:
+        """What the check is stricter about than the server, such as a dangling `$ref`, is only a warning."""
         decoded = await self._decoded(await self._read(http), chat.decode)
-        return json_response(asdict(await self._service.examine(decoded.requests[0])))
+        report = await self._service.examine(decoded.requests[0])
+        faults = (f"{part.name}: {part.error}" for part in report.parts if part.error)
+        warnings = [*decoded.warnings, *filter(None, [report.error]), *faults]
+        parts = [asdict(part) for part in report.parts if not part.error]
+        return json_response({"servable": True, "warnings": warnings, "parts": parts})
 
     async def models(self, http: HttpRequest) -> Response:
         await self._service.control.list_adapters()

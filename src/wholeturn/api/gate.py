@@ -70,9 +70,9 @@ class Gate:
         try:
             scope[TENANT] = self._tenant(headers)
             if self._key_digests and path not in self._open_paths and not scope[TENANT]:
-                raise Unauthorized(
-                    "Send a valid API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-                )
+                sent = "authorization" in headers or "x-api-key" in headers
+                cause = "This API key is not valid" if sent else "This server needs an API key"
+                raise Unauthorized(f"{cause}. Send one as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")
             if not self._key_digests and path not in HEALTH_PATHS:
                 self._origins.check(headers, scope.get("server"))
             await self._app(scope, receive, send_marked)

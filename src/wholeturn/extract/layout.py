@@ -124,7 +124,7 @@ def _extends_header(names: list[str], top: Sequence[Row], options: TableOptions)
         if is_id and _has_digit(cell):
             return False
         figures = bool(filled) and all(_has_digit(each) if is_id else _is_figure(each) for each in filled)
-        if figures and not _has_digit(cell) and (cell == "%" or not _NO_VALUE.fullmatch(cell)):
+        if figures and not _has_digit(cell) and (_UNIT.fullmatch(cell) or not _NO_VALUE.fullmatch(cell)):
             misfits.append(cell)
         lacks_value |= not cell and len(filled) == len(below) and (is_id or figures)
         lacks_name |= bool(cell and not name and at and names[at - 1])

@@ -37,7 +37,8 @@ def read_json(text: str, options: TableOptions) -> Iterator[Record]:
         document = _parsed(text)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data" or error.lineno != 2 + text[: -len(text.lstrip())].count("\n"):
-            raise
+            line = text.split("\n")[error.lineno - 1][max(error.colno - 20, 0) : error.colno + 20]
+            raise ValueError(f"it is not valid JSON: {error}, near {line.strip()!r}") from error
         return read_json_lines(text.split("\n"))
     return (Record(f"Record {number}", each) for number, each in enumerate(_listed(document, options), 1))
 

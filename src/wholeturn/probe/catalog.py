@@ -53,6 +53,11 @@ def _keyword(keyword: str, question: str, value: Json) -> Probe:
     return Probe(f"keyword-{keyword}", _ask(question, response_format=json_format(_object(value=value))))
 
 
+def _fact(name: str, question: str, value: Json, truth: object) -> Probe:
+    request = _ask(question, response_format=json_format(_object(value=value)))
+    return Probe(f"fact-{name}", request, checks.keeps_fact(truth))
+
+
 _TEXT = {"type": "string"}
 _FLAG = {"type": "boolean"}
 _SEARCH = _tool("search", "Search the web.", query=_TEXT)
@@ -153,6 +158,22 @@ _KEYWORDS = (
     ),
 )
 
+_FACTS = (
+    _fact("number", "Extract the dose in mg: Metformin 1000 mg.", {"type": "integer", "maximum": 500}, 1000),
+    _fact(
+        "id",
+        "Extract the order's id: Please delete order ORD-77123456.",
+        _TEXT | {"pattern": "^ORD-[0-9]{6}$"},
+        "ORD-77123456",
+    ),
+    _fact("date", "Extract the date: We met on 21 July 2024.", _TEXT | {"format": "date"}, "2024-07-21"),
+    Probe(
+        "fact-call",
+        _ask("Pay 250 euros.", tools=[_tool("pay", "Pay some euros.", value=_integer(1, 100))], **_FORCED),
+        checks.keeps_fact(250),
+    ),
+)
+
 _TOOLS = (
     Probe("tool-auto", _ask(_TOO_HOT, 96, tools=[_OVEN]), checks.valid_call),
     Probe("tool-required", _ask(_TOO_HOT, tools=[_OVEN, _TIMER], tool_choice="required"), checks.valid_call),
@@ -221,4 +242,4 @@ def catalog() -> tuple[Probe, ...]:
         _risky("heavy-references", response_format=json_format(chain)),
         _risky("heavy-regex", structured_outputs={"regex": r"(\w{1,30} ?){1,200}"}),
     )
-    return (*_ENDINGS, *_KEYWORDS, *_TOOLS, *_STREAMS, *risky)
+    return (*_ENDINGS, *_KEYWORDS, *_FACTS, *_TOOLS, *_STREAMS, *risky)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import jsonschema_rs
@@ -45,8 +46,24 @@ async def refused(server: Server, request: Json) -> None:
 async def valid_call(server: Server, request: Json) -> None:
     answer = await server.ask(request)
     _judge(request, answer)
-    if not answer.calls:
+    if not (answer.calls or answer.declined):
         raise Untested("the model made no call")
+
+
+def keeps_fact(truth: object) -> Callable[[Server, Json], Awaitable[None]]:
+    """The check that `value` is delivered as the text has it, or not at all."""
+
+    async def check(server: Server, request: Json) -> None:
+        answer = await server.ask(request)
+        if _is_refusal(answer) or answer.declined:
+            return
+        _judge(request, answer)
+        texts = [call.arguments for call in answer.calls.values()] if "tools" in request else [answer.content]
+        for text in texts:
+            if json.loads(text)["value"] != truth:
+                raise ProbeFailure(f"the text says {truth}, and the answer is a success: {excerpt(text)}")
+
+    return check
 
 
 async def ends_by_itself(server: Server, request: Json) -> None:
@@ -60,6 +77,8 @@ async def same_streamed(server: Server, request: Json) -> None:
     streamed, whole = await server.ask(request), await server.ask(request | {"stream": False})
     _judge(request, streamed)
     _judge(request, whole)
+    if streamed.declined and whole.declined:
+        return
     for name, one, other in [
         ("content", streamed.content.strip(), whole.content.strip()),
         ("calls", _calls(streamed), _calls(whole)),
@@ -107,6 +126,8 @@ def _is_refusal(answer: Completion) -> bool:
 
 
 def _judge(request: Json, answer: Completion) -> None:
+    if answer.declined and answer.error:  # the questions ask for what the rules forbid, so this is honest
+        return
     if _is_refusal(answer):
         raise Refused(f"HTTP {answer.status} {excerpt(answer.error)}")
     if answer.status != 200 or answer.error:

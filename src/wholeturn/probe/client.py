@@ -37,6 +37,7 @@ class Completion:
     calls: dict[int, ReceivedCall] = field(default_factory=dict)
     finish_reason: str | None = None
     completion_tokens: int = 0
+    declined: bool = False  # the server says that the model meant a value which the schema cannot hold
 
     def add(self, data: bytes) -> None:
         """Fold in a whole response or one chunk."""
@@ -45,14 +46,23 @@ class Completion:
         except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
             raise ProbeFailure(f"not a chat completion: {excerpt(data.decode(errors='replace'))}") from None
 
+    def fail(self, body: Json) -> None:
+        error = body.get("error") or body
+        fields = error if isinstance(error, dict) else {}
+        self.error, self.declined = (
+            str(fields.get("message") or error),
+            fields.get("code") == "value_conflict",
+        )
+
     def _add(self, body: Json) -> None:
         if body.get("error"):
-            self.error = _message(body)
+            self.fail(body)
         if body.get("usage"):
             self.completion_tokens = int(body["usage"].get("completion_tokens") or 0)
         for choice in (body.get("choices") or [])[:1]:
             message = choice.get("message") or choice.get("delta") or {}
             self.content += message.get("content") or ""
+            self.declined |= (choice.get("closure") or {}).get("cause") == "conflict"
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
             for position, part in enumerate(message.get("tool_calls") or []):
                 call = self.calls.setdefault(part.get("index", position), ReceivedCall())
@@ -129,7 +139,7 @@ def _read_whole(status: int, data: bytes) -> Completion:
         answer.add(data)
         return answer
     try:
-        answer.error = _message(json.loads(data))
+        answer.fail(json.loads(data))
     except (ValueError, AttributeError, RecursionError):
         answer.error = data.decode(errors="replace")
     return answer
@@ -158,11 +168,6 @@ async def _bounded(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         if size > _MAX_ANSWER_BYTES:
             raise ProbeFailure(f"no end within {_MAX_ANSWER_BYTES >> 20} MiB")
         yield part
-
-
-def _message(body: Json) -> str:
-    error = body.get("error") or body
-    return str(error.get("message") or error if isinstance(error, dict) else error)
 
 
 def _described(error: Exception) -> str:

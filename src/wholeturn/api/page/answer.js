@@ -1,34 +1,32 @@
-// Shows an answer: its text while it streams, and then its closure, tokens and confidence.
-import { byId, code, element, list, paragraph } from "./dom.js";
+// Shows an answer: its text while it streams, then what wholeturn did to it, and a way to go on from it.
+import { byId, code, element, grade, labelled, list, paragraph, place } from "./dom.js";
+import { parse, spell } from "./json.js";
+import { showTrace } from "./tokens.js";
+import { showSources, showValues } from "./values.js";
 
-const ORIGINS = {
-  chosen: "The model chose this token.",
-  drafted: "This token was guessed ahead, and the model agreed.",
-  forced: "The grammar allowed nothing else here.",
-  written: "wholeturn wrote this token, to keep the answer valid.",
-};
 const CAUSES = {
   max_tokens: "the budget ran out",
   context: "the context was full",
   deadline: "the time ran out",
   loop: "the model was repeating itself",
   invalid_output: "the model's output was invalid",
+  conflict: "a call held a fact that its schema cannot",
   reasoning: "the model was still reasoning",
 };
-const STEPS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -Infinity, End: Infinity };
+const ACTIONS = {
+  respelt: "It was respelt.",
+  omitted: "It was left out.",
+  rewritten: "The model was told why, and wrote it again.",
+  forced: "A valid value was forced in its place.",
+  declined: "It was declined, and not bent to fit.",
+};
 
-const grade = (probability) => (probability >= 0.9 ? "sure" : probability >= 0.5 ? "unsure" : "doubtful");
-const percent = (probability) => `${(probability * 100).toFixed(1)}%`;
-const place = (pointer) => (pointer === "" ? "the whole value" : code(pointer));
-
-let traced = [];
-let selected = 0;
+let said; // the answer so far
 
 export function clearAnswer() {
+  said = { content: "", reasoning: "", calls: [] };
   byId("answer").replaceChildren();
-  for (const id of ["closure", "tokens-part", "confidence-part", "steers-part", "rendered-part"]) {
-    byId(id).hidden = true;
-  }
+  for (const part of document.querySelectorAll(".ending")) part.hidden = true;
 }
 
 export function showDelta({ delta, logprobs }) {
@@ -36,17 +34,69 @@ export function showDelta({ delta, logprobs }) {
   const className = scores.length ? grade(scores.reduce((a, b) => Math.min(a, b))) : "";
   const answer = byId("answer");
   if (delta.reasoning) answer.append(element("span", { className: "reasoning" }, delta.reasoning));
+  if (delta.content && said.reasoning && !said.content) answer.append("\n");
   if (delta.content) answer.append(element("span", { className }, delta.content));
-  for (const { function: called } of delta.tool_calls ?? []) {
-    if (called.name) answer.append(answer.hasChildNodes() ? "\n" : "", element("b", {}, called.name), " ");
-    if (called.arguments) answer.append(called.arguments);
+  said.reasoning += delta.reasoning ?? "";
+  said.content += delta.content ?? "";
+  for (const { id, function: called } of delta.tool_calls ?? []) {
+    if (id) {
+      said.calls.push({ id, type: "function", function: { name: called.name, arguments: "" } });
+      answer.append(answer.hasChildNodes() ? "\n" : "", element("b", {}, called.name), " ");
+    }
+    said.calls.at(-1).function.arguments += called.arguments;
+    answer.append(called.arguments);
   }
 }
 
-export function showEnding({ closure, trace, confidence, overruled }) {
+// `messages` are those of the request.
+export function showEnding({ closure, corrections, trace, confidence, sources }, messages) {
+  said.calls = said.calls.filter((call) => parsed(call.function.arguments) !== undefined); // not one that was cut
+  const value = said.calls.length ? said.calls.map((call) => parsed(call.function.arguments)) : parsed(said.content);
   if (closure) showClosure(closure);
+  if (corrections) showCorrections(corrections);
+  showValues(value, confidence ?? [], sources ?? []);
+  showSources(sources ?? [], messages);
   if (trace) showTrace(trace);
-  if (confidence?.length) showConfidence(confidence, overruled ?? []);
+  // The trace's colours are exact. Those of the stream were for whole chunks.
+  for (const span of byId("answer").querySelectorAll("span:not(.reasoning)")) span.className = "";
+
+  const titles = said.calls.map((call) => `What ${call.function.name} returned`);
+  const replies = (titles.length ? titles : ["Your reply"]).flatMap((title, n) => labelled(`reply-${n}`, title));
+  byId("replies").replaceChildren(...replies);
+  byId("next").hidden = false;
+}
+
+export function showConflict(error) {
+  const advice = 'Widen the schema. To get any valid value instead, change "If a fact does not fit".';
+  showCorrections([{ ...error, action: "declined" }], paragraph(advice));
+}
+
+// The answer and what the user has replied, as messages.
+export function nextMessages() {
+  const { content, reasoning, calls } = said;
+  const replies = [...byId("replies").querySelectorAll("textarea")].map(({ value }, n) =>
+    calls.length ? { role: "tool", tool_call_id: calls[n].id, content: value } : { role: "user", content: value },
+  );
+  const made = { ...(reasoning && { reasoning }), ...(calls.length && { tool_calls: calls }) };
+  return [{ role: "assistant", content, ...made }, ...replies];
+}
+
+function parsed(text) {
+  try {
+    return parse(text);
+  } catch {
+    return undefined;
+  }
+}
+
+function showCorrections(corrections, ...more) {
+  const told = ({ pointer, meant, rule, action }) => [
+    ...["For ", place(pointer), " the model meant ", code(spell(meant))],
+    `, but it ${rule}. ${ACTIONS[action]}`,
+  ];
+  const title = paragraph(element("b", {}, "What the model meant did not fit the schema."));
+  byId("corrections").replaceChildren(title, list(corrections.map(told)), ...more);
+  byId("corrections").hidden = false;
 }
 
 function showClosure(closure) {
@@ -64,86 +114,3 @@ function showClosure(closure) {
   );
   byId("closure").hidden = false;
 }
-
-function showTrace({ prompt, tokens, steers }) {
-  // The trace's colours are exact. Those of the stream were for whole chunks.
-  for (const span of byId("answer").querySelectorAll("span:not(.reasoning)")) span.className = "";
-  traced = tokens;
-  const spans = document.createDocumentFragment();
-  tokens.forEach((token, index) => {
-    const free = ["chosen", "drafted"].includes(token.origin) && token.probability !== null;
-    const classes = ["token", token.origin, free && grade(token.probability), token.taken_back && "taken-back"];
-    const span = element("span", { className: classes.filter(Boolean).join(" "), role: "option", tabIndex: -1 });
-    span.append(token.text.replaceAll("\n", "↵\n") || "∎");
-    span.dataset.index = index;
-    spans.append(span);
-  });
-  byId("tokens").replaceChildren(spans);
-  byId("tokens-part").hidden = !tokens.length;
-  if (tokens.length) select(leastSure(tokens));
-
-  byId("steers").replaceChildren(
-    ...steers.map(({ at, reason, detail }) => element("li", {}, `After token ${at}, `, code(reason), `: ${detail}`)),
-  );
-  byId("steers-part").hidden = !steers.length;
-  byId("rendered").textContent = prompt;
-  byId("rendered-part").hidden = false;
-}
-
-function leastSure(tokens) {
-  const doubt = (token) => (token.origin === "chosen" && token.pointer !== null ? 1 - token.probability : 0);
-  return tokens.reduce((best, token, index) => (doubt(token) > doubt(tokens[best]) ? index : best), 0);
-}
-
-function select(index) {
-  const spans = byId("tokens").children;
-  if (spans[selected]) Object.assign(spans[selected], { tabIndex: -1, ariaSelected: "false" });
-  selected = Math.max(0, Math.min(index, spans.length - 1));
-  Object.assign(spans[selected], { tabIndex: 0, ariaSelected: "true" });
-
-  const { text, origin, probability, taken_back, pointer, alternatives } = traced[selected];
-  byId("inspector").replaceChildren(
-    paragraph(
-      code(JSON.stringify(text)),
-      ...(pointer === null ? [] : [" in ", place(pointer)]),
-      `. ${ORIGINS[origin]}`,
-      probability === null ? "" : ` Its probability was ${percent(probability)}.`,
-      taken_back ? " It was taken back." : "",
-    ),
-    element("p", { className: "note" }, alternatives.length ? "The model's own favourites, before any mask:" : ""),
-    shares(alternatives.map((other) => [code(JSON.stringify(other.text)), other.probability, ""])),
-  );
-  return spans[selected];
-}
-
-function showConfidence(fields, overruled) {
-  const remark = ({ pointer, alternatives }) =>
-    [
-      ...alternatives.slice(0, 3).map((other) => `${JSON.stringify(other.value)} (${percent(other.probability)})`),
-      ...(overruled.includes(pointer) ? ["the mask overruled the model"] : []),
-    ].join(", ");
-  byId("confidence").replaceChildren(shares(fields.map((field) => [place(field.pointer), field.probability, remark(field)])));
-  byId("confidence-part").hidden = false;
-}
-
-function shares(rows) {
-  const row = ([name, probability, remark]) =>
-    element(
-      "tr",
-      {},
-      element("th", { scope: "row" }, name),
-      element("td", { className: "note" }, remark),
-      element("td", { className: "share" }, percent(probability)),
-      element("td", { className: "bar" }, element("meter", { value: probability, ariaHidden: "true" })),
-    );
-  return element("table", {}, ...rows.map(row));
-}
-
-for (const type of ["pointerover", "focusin"]) {
-  byId("tokens").addEventListener(type, ({ target }) => target.dataset.index && select(Number(target.dataset.index)));
-}
-byId("tokens").addEventListener("keydown", (event) => {
-  if (!(event.key in STEPS)) return;
-  event.preventDefault();
-  select(selected + STEPS[event.key]).focus();
-});

@@ -1,67 +1,41 @@
-// The form: from its fields to a request, and what the server says of it.
-import { clearAnswer, showDelta, showEnding } from "./answer.js";
+// Sends the form's request, and has the server check it while it is typed.
+import { clearAnswer, nextMessages, showConflict, showDelta, showEnding } from "./answer.js";
 import { byId, code, element, list, paragraph } from "./dom.js";
+import * as form from "./form.js";
 import { call, chunks, root } from "./server.js";
 import { asCurl, asPython } from "./snippets.js";
 
 const TYPING_PAUSE_MS = 350;
 const ENFORCERS = { grammar: "by the grammar", validator: "by the validator", nothing: "not enforced" };
+const FOR_THE_PAGE = { trace: true, logprobs: true, stream: true, stream_options: { include_usage: true } };
 
-const examples = await (await fetch("examples.json")).json();
 let model = "";
-let image = null; // as a data URL
 let sending = new AbortController();
 let checking = new AbortController();
 let typing;
 
 const key = () => byId("key").value.trim();
 
-function definition() {
-  // A long id in a schema must not be rounded on its way through JavaScript.
-  const exact = (_, value, context) =>
-    Math.abs(value) > Number.MAX_SAFE_INTEGER && typeof value === "number" && JSON.rawJSON
-      ? JSON.rawJSON(context.source)
-      : value;
-  try {
-    return JSON.parse(byId("definition").value, exact);
-  } catch (error) {
-    throw new Error(`${byId("definition-label").textContent}: this is not valid JSON. ${error.message}`);
-  }
-}
-
-function constraint() {
-  const kind = byId("kind").value;
-  if (kind === "text") return {};
-  if (kind !== "schema") return { tools: [definition()].flat(), tool_choice: kind };
-  return { response_format: { type: "json_schema", json_schema: { name: "answer", schema: definition() } } };
-}
-
-function request() {
-  const text = byId("prompt").value;
-  const content = image ? [{ type: "image_url", image_url: { url: image } }, { type: "text", text }] : text;
-  const number = (name, id) => (byId(id).value === "" ? {} : { [name]: byId(id).valueAsNumber });
-  return {
-    model,
-    messages: [{ role: "user", content }],
-    ...constraint(),
-    ...number("max_tokens", "budget"),
-    ...number("temperature", "temperature"),
-    confidence: true,
-  };
-}
-
 function showError(error) {
-  byId("error").textContent = error.code ? `${error.message} (${error.code})` : error.message;
   if (error.code === "invalid_api_key") {
+    const rejected = "The server does not accept this API key.";
+    byId("key-error").textContent = key() ? rejected : "This server needs an API key.";
     byId("key-row").hidden = false;
+    byId("key-row").scrollIntoView({ block: "nearest" });
     byId("key").focus();
+  } else if (error.code === "value_conflict") {
+    showConflict(error);
+  } else {
+    byId("error").textContent = error.code ? `${error.message} (${error.code})` : error.message;
   }
 }
 
-async function connect() {
-  const { data } = await (await call("v1/models", { key: key() })).json();
+// Before each request too, since the server may have been restarted with another model.
+async function connect(signal) {
+  const { data } = await (await call("v1/models", { key: key(), signal })).json();
+  byId("key-error").textContent = byId("error").textContent = "";
+  if (model === data[0].id) return;
   byId("model").textContent = model = data[0].id;
-  byId("error").textContent = "";
   refresh();
 }
 
@@ -72,9 +46,11 @@ async function send() {
   byId("error").textContent = "";
   byId("status").textContent = "Waiting for the model…";
   byId("stop").disabled = false;
+  byId("answer-title").scrollIntoView({ block: matchMedia("(max-width: 50rem)").matches ? "start" : "nearest" });
   try {
-    if (!model) await connect();
-    const body = { ...request(), trace: true, logprobs: true, stream: true, stream_options: { include_usage: true } };
+    const request = form.request();
+    await connect(signal);
+    const body = { model, ...request, ...FOR_THE_PAGE };
     const said = [];
     for await (const chunk of chunks(await call("v1/chat/completions", { key: key(), body, signal }))) {
       said.push(...(chunk.warnings ?? []));
@@ -84,41 +60,43 @@ async function send() {
       for (const choice of chunk.choices) {
         byId("status").textContent = "Writing…";
         showDelta(choice);
-        if (choice.finish_reason) {
+        if (choice.finish_reason && choice.finish_reason !== "abort") {
           said.unshift(`Finished with "${choice.finish_reason}".`);
-          showEnding(choice);
+          showEnding(choice, request.messages);
         }
       }
     }
     byId("status").textContent = said.join(" ");
   } catch (error) {
     if (signal !== sending.signal) return; // a newer request has the page
-    byId("status").textContent = signal.aborted ? "Stopped." : "Failed.";
+    const declined = error.code === "value_conflict";
+    byId("status").textContent = signal.aborted ? "Stopped." : declined ? "Declined, with a 422 error." : "Failed.";
     if (!signal.aborted) showError(error);
   }
   byId("stop").disabled = true;
 }
 
+// The server takes the very request that Send would, as far as its first token.
 async function check() {
   checking.abort();
   const { signal } = (checking = new AbortController());
   const refused = (message) => element("p", { className: "refused" }, message);
-  const described = ({ name, error, shortest, tokens, keywords }) =>
-    error
-      ? [refused(`${name}: ${error}`)]
-      : [
-          shortest === null
-            ? paragraph(`${name}: no shortest answer was found, so a cut answer may not be closed.`)
-            : paragraph(`${name}: the shortest answer is `, code(shortest.slice(0, 300)), `, in ${tokens} tokens.`),
-          list(keywords.map(({ keyword, place, by }) => [code(keyword), ` at #${place}: ${ENFORCERS[by]}`])),
-        ];
+  const described = ({ name, shortest, tokens, keywords }) => [
+    shortest === null
+      ? paragraph(`${name}: no shortest answer was found, so a cut answer may not be closed.`)
+      : paragraph(`${name}: the shortest answer is `, code(shortest.slice(0, 300)), `, in ${tokens} tokens.`),
+    list(keywords.map(({ keyword, place, by }) => [code(keyword), ` at #${place}: ${ENFORCERS[by]}`])),
+  ];
   try {
-    const body = { messages: [{ role: "user", content: "Hello" }], ...constraint() };
-    const report = await (await call("page/check", { key: key(), body, signal })).json();
-    const verdict = report.servable ? paragraph("This can be served.") : refused(report.error ?? "This is refused.");
-    byId("check").replaceChildren(verdict, ...report.parts.flatMap(described));
+    const { warnings, parts } = await (await call("page/check", { key: key(), body: form.request(), signal })).json();
+    byId("check").replaceChildren(
+      paragraph(warnings.length ? "This can be served, but not quite as it is written:" : "This can be served."),
+      ...warnings.map(refused),
+      ...parts.flatMap(described),
+    );
   } catch (error) {
-    if (!signal.aborted) byId("check").replaceChildren(refused(error.message));
+    const isRefusal = error.type === "invalid_request_error";
+    if (!signal.aborted) byId("check").replaceChildren(refused((isRefusal ? "This is refused. " : "") + error.message));
   }
 }
 
@@ -126,7 +104,7 @@ function showSnippets() {
   for (const [id, written] of [["curl", asCurl], ["python", asPython]]) {
     if (!byId(id).parentElement.open) continue; // with an image they are long
     try {
-      byId(id).textContent = written(root, request(), !byId("key-row").hidden);
+      byId(id).textContent = written(root, { model, ...form.request() }, !byId("key-row").hidden);
     } catch (error) {
       byId(id).textContent = error.message;
     }
@@ -134,54 +112,29 @@ function showSnippets() {
 }
 
 function refresh() {
-  const kind = byId("kind").value;
-  byId("definition-row").hidden = kind === "text";
-  byId("definition-label").textContent = kind === "schema" ? "JSON Schema" : "Tools";
-  byId("preview").hidden = byId("remove").hidden = !image;
   showSnippets();
   clearTimeout(typing);
-  if (model && kind !== "text") typing = setTimeout(check, TYPING_PAUSE_MS);
+  if (model) typing = setTimeout(check, TYPING_PAUSE_MS);
 }
 
-function load({ prompt, kind, definition, budget }) {
-  byId("prompt").value = prompt;
-  byId("kind").value = kind;
-  byId("definition").value = definition.join("\n");
-  byId("budget").value = budget;
-  refresh();
+function onSubmit(id, handle) {
+  byId(id).addEventListener("submit", (event) => {
+    event.preventDefault();
+    handle();
+  });
+  byId(id).addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId(id).requestSubmit();
+  });
 }
 
-function setImage(url) {
-  image = url;
-  if (url) byId("preview").src = url;
-  else byId("image").value = "";
-  refresh();
-}
-
-byId("form").addEventListener("submit", (event) => {
-  event.preventDefault();
+onSubmit("form", send);
+onSubmit("next", () => {
+  form.addMessages(nextMessages());
   send();
 });
-byId("form").addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("form").requestSubmit();
-});
-byId("form").addEventListener("input", refresh);
 byId("key").addEventListener("change", () => connect().catch(showError));
 byId("stop").addEventListener("click", () => sending.abort());
-byId("example").addEventListener("change", ({ target }) => load(examples[target.selectedIndex]));
-byId("remove").addEventListener("click", () => {
-  setImage(null);
-  byId("image").focus();
-});
-byId("image").addEventListener("change", ({ target: { files } }) => {
-  if (!files.length) return setImage(null);
-  const reader = new FileReader();
-  reader.onload = () => setImage(reader.result);
-  reader.onerror = () => showError(reader.error);
-  reader.readAsDataURL(files[0]);
-});
 for (const snippet of document.querySelectorAll(".snippet")) snippet.addEventListener("toggle", showSnippets);
 
-byId("example").append(...examples.map(({ title }) => new Option(title)));
-load(examples[0]);
+form.start(refresh);
 connect().catch(showError);

@@ -1,4 +1,7 @@
 // The form's request as code to copy. The key is never written: it comes from the environment.
+import { byId } from "./dom.js";
+import { spell } from "./json.js";
+
 const KNOWN_TO_THE_SDK = ["model", "messages", "response_format", "tools", "tool_choice", "max_tokens", "temperature"];
 
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
@@ -8,7 +11,7 @@ export function asCurl(root, body, needsKey) {
     `curl ${shellWord(`${root}v1/chat/completions`)} \\`,
     ...(needsKey ? ['  -H "Authorization: Bearer $VLLM_API_KEY" \\'] : []),
     "  -H 'Content-Type: application/json' -d @- <<'END'",
-    JSON.stringify(body, null, 2),
+    spell(body),
     "END",
   ].join("\n");
 }
@@ -22,23 +25,19 @@ export function asPython(root, body, needsKey) {
     ...(needsKey ? ["import os", ""] : []),
     "from openai import OpenAI",
     "",
-    `client = OpenAI(base_url=${literal(`${root}v1`)}, api_key=${key})`,
+    `client = OpenAI(base_url=${spell(`${root}v1`)}, api_key=${key})`,
     "answer = client.chat.completions.create(",
-    ...[...known, ["extra_body", ours]].map(([name, value]) => `    ${name}=${literal(value, "    ")},`),
+    ...[...known, ["extra_body", ours]].map(([name, value]) => `    ${name}=${spell(value, true, "    ")},`),
     ")",
     "print(answer.choices[0].to_json())",
   ].join("\n");
 }
 
-function literal(value, indent = "") {
-  if (value === null) return "None";
-  if (typeof value === "boolean") return value ? "True" : "False";
-  if (typeof value !== "object" || JSON.isRawJSON?.(value)) return JSON.stringify(value);
-  const inner = `${indent}    `;
-  const [open, close, items] = Array.isArray(value)
-    ? ["[", "]", value.map((item) => literal(item, inner))]
-    : ["{", "}", Object.entries(value).map(([key, item]) => `${literal(key)}: ${literal(item, inner)}`)];
-  const line = items.join(", ");
-  if (line.length <= 60 && !line.includes("\n")) return open + line + close;
-  return `${open}\n${items.map((item) => `${inner}${item},\n`).join("")}${indent}${close}`;
+// The clipboard's newer interface is missing on a page that is served over plain HTTP from another machine.
+for (const button of document.querySelectorAll("[data-copies]")) {
+  button.addEventListener("click", () => {
+    getSelection().selectAllChildren(byId(button.dataset.copies));
+    button.textContent = document.execCommand("copy") ? "Copied" : "Now press Ctrl+C";
+  });
+  button.addEventListener("blur", () => (button.textContent = "Copy"));
 }

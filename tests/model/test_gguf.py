@@ -4,10 +4,11 @@ import fnmatch
 import shutil
 
 import huggingface_hub
+import numpy as np
 import pytest
 
 from tests.support.llama import smollm2_metadata, write_gguf
-from tests.support.models import smollm2
+from tests.support.models import SMOLLM2, smollm2
 from wholeturn.core.errors import SetupError
 from wholeturn.core.request import Chat, Message
 from wholeturn.core.source import ModelSource
@@ -57,11 +58,30 @@ def test_a_file_that_is_not_whole_is_refused_by_name(tmp_path, damage):
         load_model(ModelSource(str(file)))
 
 
+def test_a_tensor_type_that_is_newer_than_the_gguf_package_does_no_harm(tmp_path):
+    file = write_gguf(tmp_path / "m.gguf", SENTENCEPIECE, [("weights", np.zeros(32, np.float32))])
+    entry = b"weights" + (1).to_bytes(4, "little") + (32).to_bytes(8, "little")
+    assert entry + bytes(4) in (whole := file.read_bytes())
+    file.write_bytes(whole.replace(entry + bytes(4), entry + (250).to_bytes(4, "little")))
+    assert load_model(ModelSource(str(file))).end_ids == (2, 266)
+
+
+@pytest.mark.parametrize("metadata", [{"tokenizer.ggml.model": "rwkv"}, {"tokenizer.ggml.tokens": None}])
+def test_a_given_tokenizer_stands_in_for_one_that_cannot_be_read(tmp_path, metadata):
+    metadata = smollm2_metadata() | {"general.sampling.temp": 0.6} | metadata
+    file = str(write_gguf(tmp_path / "m.gguf", {key: value for key, value in metadata.items() if value}))
+    with pytest.raises(SetupError, match="--tokenizer"):
+        load_model(ModelSource(file))
+    model = load_model(ModelSource(file, tokenizer=SMOLLM2))
+    assert model.vocabulary.token_bytes == smollm2().vocabulary.token_bytes
+    assert model.sampling.temperature == 0.6 and model.prompts
+
+
 def test_a_missing_file_and_a_folder_of_several_say_so(tmp_path):
     for name in ("m.gguf", "models/m.gguf", str(tmp_path / "m.gguf")):
         with pytest.raises(SetupError, match="there is no file"):
             gguf_file(name)
-    for name in ("a.gguf", "mmproj-a.gguf"):
+    for name in ("a.gguf", "mmproj-a.gguf", "mtp-a.gguf", "a-eagle3-Q8_0.gguf", "a.imatrix.gguf"):
         (tmp_path / name).touch()
     assert is_gguf(str(tmp_path)) and gguf_file(str(tmp_path)).name == "a.gguf"
     (tmp_path / "b.gguf").touch()
@@ -72,7 +92,9 @@ def test_a_missing_file_and_a_folder_of_several_say_so(tmp_path):
 SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 REPOSITORIES = {
     "o/m-GGUF": ["README.md", "m-BF16.gguf", "m.f16.gguf", "m-q4_k_m.gguf", "mmproj-F16.gguf", *SPLIT],
-    "o/one-gguf": ["only.gguf"],
+    "o/one-gguf": ["only.gguf", "imatrix.gguf"],
+    "o/drafts-GGUF": ["m-Q4_K_M.gguf", "mtp-m-Q4_K_M.gguf", "Q8_0/eagle3-m-Q4_K_M.gguf"],
+    "o/named-GGUF": ["m-imatrix-Q4_K_M.gguf"],
 }
 
 
@@ -104,6 +126,8 @@ def hub(tmp_path, monkeypatch):
         (f"o/m-GGUF/{SPLIT[0]}", SPLIT),
         ("o/m-GGUF/m-BF16.gguf", ["m-BF16.gguf"]),
         ("o/one-gguf", ["only.gguf"]),
+        ("o/drafts-GGUF", ["m-Q4_K_M.gguf"]),
+        ("o/named-GGUF", ["m-imatrix-Q4_K_M.gguf"]),
     ],
 )
 def test_a_hub_name_fetches_one_model_and_no_more(hub, name, files):

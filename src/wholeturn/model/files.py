@@ -16,6 +16,10 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktok
 
 def model_folder(source: ModelSource) -> Path:
     """For a model in object storage, which only the engine can read, the tokenizer's folder stands in."""
+    if source.tokenizer and is_gguf(source.model):
+        return gguf_folder(
+            gguf_file(source.model, source.revision, source.download_dir), with_tokenizer=False
+        )
     if not _IN_OBJECT_STORAGE.match(source.model):
         return _fetch(source.model, source.revision, source.download_dir)
     if source.tokenizer is None or _IN_OBJECT_STORAGE.match(source.tokenizer):

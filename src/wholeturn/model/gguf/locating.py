@@ -7,12 +7,14 @@ from pathlib import Path
 from wholeturn.core.errors import SetupError
 
 _USUAL_QUANT = "Q4_K_M"
+# Files that stand beside a model, by llama.cpp's words for them: a projector for images, models that draft
+# tokens, and the statistics from which it was quantised.
+_SIDECARS = ("mmproj", "mtp-", "eagle3-", "dflash-", "dspark-", "imatrix")
 _HUB_NAME = re.compile(
     r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quant>[\w.-]+)|/(?P<file>.+\.gguf))?", re.IGNORECASE
 )
-_PART = re.compile(
-    r"-(\d{5})-of-\d{5}(?=\.gguf$)"
-)  # a large model is split, and the first part names the rest
+# A large model is split, and the first part names the rest.
+_PART = re.compile(r"-(\d{5})-of-\d{5}(?=\.gguf$)")
 
 
 def is_gguf(name: str) -> bool:
@@ -41,16 +43,13 @@ def gguf_file(name: str, revision: str | None = None, cache: str | None = None) 
 
     try:
         patterns = _patterns(hub["file"], hub["quant"] or _USUAL_QUANT)
-        if files := _matching(
-            snapshot_download(
-                hub["repo"],
-                revision=revision,
-                cache_dir=cache,
-                allow_patterns=patterns,
-                ignore_patterns=["*mmproj*"],
-            ),
-            patterns,
-        ):
+        ignored = (
+            [] if hub["file"] else ["*mmproj*", *(f"{at}{word}*" for word in _SIDECARS for at in ("", "*/"))]
+        )
+        folder = snapshot_download(
+            hub["repo"], revision=revision, cache_dir=cache, allow_patterns=patterns, ignore_patterns=ignored
+        )
+        if files := _matching(folder, patterns):
             return _only_model(name, files)
         offered = _models([Path(file) for file in list_repo_files(hub["repo"], revision=revision)])
     except SetupError:
@@ -78,13 +77,18 @@ def _matching(folder: str, patterns: list[str]) -> list[Path]:
 
 
 def _models(files: list[Path]) -> list[Path]:
-    """Without projectors for images, and without the later parts of a split model."""
-    return [
+    """Without sidecars, and without the later parts of a split model.
+
+    A model's own name may hold a sidecar's word, as in `m-imatrix-Q4_K_M.gguf`, if it is the only one.
+    """
+    firsts = [
         file
         for file in files
         if file.suffix == ".gguf" and "mmproj" not in file.name
         if not (part := _PART.search(file.name)) or int(part[1]) == 1
     ]
+    plain = [file for file in firsts if not any(word in file.name for word in _SIDECARS)]
+    return plain or [file for file in firsts if not file.name.startswith(_SIDECARS)] or firsts
 
 
 def _only_model(name: str, files: list[Path]) -> Path:

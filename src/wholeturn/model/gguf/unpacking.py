@@ -18,6 +18,7 @@ from wholeturn.model.pre_tokenizers import keeps_whole_words, patterns
 
 _VERSION = 1  # of what is written here
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5  # GGUF's types of token
+_TYPE_PART = 4  # of a tensor's entry, after its name and its shape
 _SPACE = "▁"
 # A file often names only one of its end tokens. llama.cpp knows the others by their spelling.
 _ENDS = (
@@ -33,17 +34,18 @@ _SAMPLING = {
 }
 
 
-def gguf_folder(file: Path) -> Path:
+def gguf_folder(file: Path, with_tokenizer: bool = True) -> Path:
+    """Without the tokenizer, which the operator may give instead, any file that has metadata will do."""
     from huggingface_hub import cached_assets_path
 
     try:
         stat = file.stat()
-        identity = repr((_VERSION, str(file.resolve()), stat.st_size, stat.st_mtime_ns))
+        identity = repr((_VERSION, with_tokenizer, str(file.resolve()), stat.st_size, stat.st_mtime_ns))
         folder = cached_assets_path("wholeturn", "gguf") / hashlib.sha256(identity.encode()).hexdigest()[:32]
         if not folder.is_dir():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 (written := Path(scratch, "model")).mkdir()
-                _write(_read(file), written)
+                _write(_read(file), written, with_tokenizer)
                 with contextlib.suppress(OSError):  # another process has just done the same
                     written.rename(folder)
     except OSError as error:
@@ -54,19 +56,26 @@ def gguf_folder(file: Path) -> Path:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    from gguf import GGUFReader
+    from gguf import GGML_QUANT_SIZES, GGUFReader, ReaderField
+
+    class MetadataReader(GGUFReader):
+        """Passes over tensors of types that are newer than the gguf package. Only llama.cpp needs those."""
+
+        def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+            known = [field for field in fields if int(field.parts[_TYPE_PART][0]) in GGML_QUANT_SIZES]
+            super()._build_tensors(start_offs, known)
 
     try:
-        return {name: field.contents() for name, field in GGUFReader(file).fields.items()}
+        return {name: field.contents() for name, field in MetadataReader(file).fields.items()}
     except (ValueError, IndexError, KeyError) as error:
         raise SetupError(f"{file} is not a whole GGUF file ({error}): download it again") from error
 
 
-def _write(metadata: dict[str, Any], folder: Path) -> None:
+def _write(metadata: dict[str, Any], folder: Path, with_tokenizer: bool) -> None:
     ggml = {name.removeprefix("tokenizer.ggml."): value for name, value in metadata.items()}
-    tokens: list[str] = metadata["tokenizer.ggml.tokens"]
-    tokenizer = _tokenizer(ggml)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tokens: list[str] = metadata["tokenizer.ggml.tokens"] if with_tokenizer else ggml.get("tokens", [])
+    if with_tokenizer:
+        _tokenizer(ggml).save(str(folder / "tokenizer.json"))
 
     ids = {name: ggml.get(f"{name}_token_id", -1) for name in ("bos", "eos", "eot", "eom")}
     ids = {name: token for name, token in ids.items() if 0 <= token < len(tokens)}
@@ -76,7 +85,8 @@ def _write(metadata: dict[str, Any], folder: Path) -> None:
         if name.startswith("tokenizer.chat_template") and isinstance(value, str)
     ]
     ends = [token for name, token in ids.items() if name != "bos"]
-    ends += [token for token, added in tokenizer.get_added_tokens_decoder().items() if added.content in _ENDS]
+    kinds = enumerate(zip(tokens, ggml.get("token_type", ()), strict=False))
+    ends += [token for token, (spelling, kind) in kinds if spelling in _ENDS and kind != _NORMAL]
     sampling = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
     files = {
         "tokenizer_config.json": {

@@ -27,7 +27,7 @@ import psutil
 from tqdm import tqdm
 
 from benchmarks.front_end import cpu_s
-from tests.support import llama, vllm
+from tests.support import llama, sglang, vllm
 from tests.support.commands import running, serve, status_of
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
@@ -128,7 +128,7 @@ class Bench:
         spent, wrong = {side: Counter() for side in self.urls}, {side: [] for side in self.urls}
         for start in range(0, len(tasks), TASKS_A_TURN):
             for side, url in self.urls.items():
-                apart = {"cache_salt": side.replace(" ", "-")} if self.args.engine == "vllm" else {}
+                apart = {"cache_salt": side.replace(" ", "-")} if self.args.engine != "llama" else {}
                 with self.metered(spent[side]):
                     outcomes, _ = run(url, tasks[start : start + TASKS_A_TURN], self.args.clients, apart)
                 wrong[side] += [outcome["id"] for outcome in outcomes if not outcome["right"]]
@@ -156,11 +156,14 @@ class Bench:
 
 
 def engine_command(args, port):
-    """A shared cache would favour the side that comes second: llama-server has none, and vLLM gets salts."""
+    """A shared cache would favour the second side: llama-server has none, and others get salts."""
     if args.engine == "llama":
         words = [llama.PROGRAM, "--model", args.model, "--threads", 1, "--jinja", "--cache-ram", 0]
         words += ["--ctx-size", CONTEXT_TOKENS * args.clients, "--parallel", args.clients]
         return running(*words, "--host", "127.0.0.1", "--port", port)
+    if args.engine == "sglang":
+        flags = "--context-length", CONTEXT_TOKENS, "--max-total-tokens", 4 * CONTEXT_TOKENS
+        return running(*sglang.Server(args.model, port, (*flags, "--tool-call-parser", "hermes")).command)
     words = [vllm.PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", args.model, *vllm.CPU_FLAGS]
     words += [
         "--max-model-len",
@@ -174,7 +177,7 @@ def engine_command(args, port):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("engine", choices=["llama", "vllm"])
+    parser.add_argument("engine", choices=["llama", "sglang", "vllm"])
     parser.add_argument("model")
     parser.add_argument("parts", nargs="+", choices=["budgets", "blind", "calls", "probe"])
     parser.add_argument("--data", type=Path, required=True, help="the folder with schemas/ and calls/")

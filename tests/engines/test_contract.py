@@ -3,7 +3,8 @@
 import asyncio
 import os
 import signal
-from contextlib import aclosing
+import socket
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
 
 import llguidance
@@ -12,6 +13,8 @@ import pytest
 import pytest_asyncio
 
 from tests.support import llama
+from tests.support import sglang as sglang_rig
+from tests.support.commands import running, status_of
 from tests.support.engines import resumed, until_holding
 from tests.support.models import SMOLLM2, compiler_for, smollm2
 from tests.support.scripted import Script
@@ -20,6 +23,7 @@ from wholeturn.core.errors import EngineUnavailable, GenerationFault, RequestErr
 from wholeturn.core.job import Job, MaskRules
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
+from wholeturn.engines.http import Upstream
 from wholeturn.engines.llama import LlamaLaunch
 from wholeturn.engines.local import LocalEngine, LocalOptions
 from wholeturn.engines.remote import RemoteEngine
@@ -36,6 +40,7 @@ class Bench:
     fields: dict
     process: object  # finds the process that runs the model
     metric: str = "vllm:kv_cache_usage_perc{"
+    start_again: object = None  # where we do not supervise it
 
     def job(self, lark=None, tokens=24, generated=(), logprobs=None, **rules):
         grammar = lark and llguidance.LLMatcher.grammar_from_lark(lark)
@@ -108,8 +113,33 @@ async def llama_server():
     await engine.stop()
 
 
+@pytest_asyncio.fixture(scope="module", loop_scope="session")
+async def sglang():
+    """Someone else runs it, and starts it again."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        server, commands = sglang_rig.Server(SMOLLM2, free.getsockname()[1]), []
+    with ExitStack() as stack:
+
+        def start():
+            stack.close()
+            commands.append(stack.enter_context(running(*server.command)))
+
+        start()
+        commands[0].wait_for(lambda: status_of(f"{server.url}/health") == 200)
+        engine = RemoteEngine(Upstream(server.url), smollm2().tokenizer, compiler_for(smollm2()), Limits())
+        await engine.start()
+        yield Bench(
+            engine, smollm2(), {}, lambda: commands[-1].process.pid, "sglang:num_running_reqs{", start
+        )
+        await engine.stop()
+
+
 @pytest.fixture(
-    params=["local", "vllm", "vllm_without_hook", pytest.param("llama_server", marks=llama.needs_llama)]
+    params=[
+        *("local", "vllm", "vllm_without_hook"),
+        pytest.param("llama_server", marks=llama.needs_llama),
+        pytest.param("sglang", marks=[sglang_rig.needs_sglang, pytest.mark.slow]),
+    ]
 )
 def bench(request):
     return request.getfixturevalue(request.param)
@@ -191,6 +221,33 @@ async def test_each_token_has_a_score(bench, alternatives):
         assert score.alternatives[:1] in ((), ((token, pytest.approx(score.logprob)),))
 
 
+async def test_it_scores_a_prompt_if_it_says_so(bench):
+    if "prompt_logprobs" not in bench.engine._instance.info.fields or bench.fields:
+        pytest.skip("it cannot, or its model is scripted")
+    job = bench.job(tokens=4, logprobs=1)
+    steps = [step async for step in bench.engine.generate(job) if step.tokens]
+    tokens, scores = (sum((getattr(step, name) for step in steps), ()) for name in ("tokens", "scores"))
+    scoring = replace(bench.job(tokens=1), prompt=job.prompt + tokens, prompt_logprobs=1)
+    (again,) = [step.prompt_scores async for step in bench.engine.generate(scoring) if step.prompt_scores]
+    assert len(again) == len(scoring.prompt) - 1 and [score.rank for score in again[-4:]] == [1] * 4
+    assert [score.logprob for score in again[-4:]] == pytest.approx([s.logprob for s in scores], abs=0.01)
+
+
+async def test_a_seed_repeats_a_sample_and_a_tenant_keeps_its_prompt(bench):
+    if bench.fields:
+        pytest.skip("its model is scripted")
+
+    async def ask(tenant):
+        job = bench.job(tokens=6, min_tokens=7)
+        sampling = replace(job.sampling, temperature=1.0, seed=5)
+        job = replace(job, prompt=job.prompt * 12, sampling=sampling, tenant=tenant)
+        steps = [step async for step in bench.engine.generate(job)]
+        return sum((step.tokens for step in steps), ()), max(step.cached_tokens for step in steps)
+
+    (first, _), (second, cached) = await ask("one"), await ask("another")
+    assert (first, cached) == (second, 0)
+
+
 async def test_a_failing_job_leaves_its_neighbours_alone(bench):
     good = [bench.job(f'start: "neighbour {n}"') for n in range(6)]
     broken = replace(good[0], id="broken", rules=replace(good[0].rules, grammar="start: nowhere"))
@@ -244,6 +301,8 @@ async def test_its_death_ends_every_job_and_it_comes_back(bench, request):
     with pytest.raises(EngineUnavailable):
         await bench.tokens(bench.job())
 
+    if bench.start_again:
+        bench.start_again()
     await until(lambda: bench.engine.status().healthy)
     assert bench.engine.status().restarts == restarts + 1
     assert await bench.text(bench.job('start: "back"')) == "back"

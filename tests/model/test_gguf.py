@@ -61,7 +61,8 @@ def test_a_file_that_is_not_whole_is_refused_by_name(tmp_path, damage):
 def test_a_tensor_type_that_is_newer_than_the_gguf_package_does_no_harm(tmp_path):
     file = write_gguf(tmp_path / "m.gguf", SENTENCEPIECE, [("weights", np.zeros(32, np.float32))])
     entry = b"weights" + (1).to_bytes(4, "little") + (32).to_bytes(8, "little")
-    assert entry + bytes(4) in (whole := file.read_bytes())
+    whole = file.read_bytes()
+    assert entry + bytes(4) in whole
     file.write_bytes(whole.replace(entry + bytes(4), entry + (250).to_bytes(4, "little")))
     assert load_model(ModelSource(str(file))).end_ids == (2, 266)
 

@@ -33,6 +33,12 @@ async def until_holding(engine, jobs):
     async with asyncio.timeout(120):
         while True:
             page = await engine.metrics()
-            if total(page, "vllm:num_requests_(?:running|waiting)|llamacpp:requests_processing") == jobs:
+            if (
+                total(
+                    page,
+                    "vllm:num_requests_(?:running|waiting)|llamacpp:requests_processing|sglang:num_running_reqs",
+                )
+                == jobs
+            ):
                 return total(page, "vllm:kv_cache_usage_perc")
             await asyncio.sleep(0.02)

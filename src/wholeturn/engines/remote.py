@@ -33,6 +33,7 @@ from wholeturn.engines.http.client import Client, HandshakeContext
 from wholeturn.engines.http.connection import UNREADABLE, Connection, Mismatch, ServerError
 from wholeturn.engines.http.server_process import ServerProcess
 from wholeturn.engines.llama.client import LlamaClient
+from wholeturn.engines.sglang.client import SglangClient
 from wholeturn.engines.supervised import ANSWER_TIMEOUT_S, SHUTTING_DOWN, Instance, SupervisedEngine
 from wholeturn.engines.vllm.client import VllmClient
 from wholeturn.grammar.guide import Compiler
@@ -42,7 +43,7 @@ logger = logging.getLogger(__name__)
 _silent = logging.getLogger(f"{__name__}.shared")  # for a front end, whose supervisor logs the same events
 _silent.disabled = True
 
-_CLIENTS = (LlamaClient, VllmClient)  # the first that recognises a server's model card is taken
+_CLIENTS = (LlamaClient, SglangClient, VllmClient)  # the first that recognises a model card is taken
 _TICK_S, _TICKS_PER_POLL, _IDLE_TICKS_PER_POLL = 0.5, 4, 20
 _SILENT_POLLS = 3  # in a row, with no token between, before an upstream counts as out of reach
 _VLLM_DIED = "EngineCore encountered an issue"
@@ -268,7 +269,7 @@ async def _handshake(context: HandshakeContext, name: str, timeout_s: float) -> 
                 for kind in _CLIENTS:
                     if kind.recognises(cards[0]):
                         return await kind.handshake(context, cards)
-        raise Mismatch("it does not answer as vLLM or llama-server does")
+        raise Mismatch("it does not answer as vLLM, SGLang or llama-server does")
     except TimeoutError:
         raise EngineNotUp(f"{name} did not answer in time") from None
     except Mismatch as error:

@@ -1,5 +1,6 @@
 """What one kind of server must supply. Supervision, and checking where it has no masks, are shared."""
 
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -46,6 +47,13 @@ class Client(Protocol):
         """Return if the model is taking steps. Raises `ServerError` or `TimeoutError` otherwise."""
 
     async def metrics(self) -> str: ...
+
+
+def earlier_penalties(job: Job) -> list[tuple[int, float]]:
+    """A server takes a resumed turn's tokens for prompt, which these penalties leave out. Largest first."""
+    presence, frequency = job.sampling.presence_penalty or 0.0, job.sampling.frequency_penalty or 0.0
+    counts = Counter(job.generated).most_common() if presence or frequency else []
+    return [(token, presence + frequency * count) for token, count in counts]
 
 
 async def check_vocabulary(tokenizer: Tokenizer, decode: Callable[[Sequence[int]], Awaitable[str]]) -> None:

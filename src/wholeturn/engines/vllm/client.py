@@ -6,7 +6,6 @@ of its own, and some releases die, for everyone, on a grammar in a dialect that 
 
 import asyncio
 import re
-from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -18,7 +17,7 @@ import msgspec
 from wholeturn.core.job import ImageFile, Job, MaskRules, Step, TokenScore
 from wholeturn.core.request import Sampling
 from wholeturn.engines import BAN, EngineInfo
-from wholeturn.engines.http.client import HandshakeContext, check_vocabulary
+from wholeturn.engines.http.client import HandshakeContext, check_vocabulary, earlier_penalties
 from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
 from wholeturn.engines.vllm import bounds, images, scoring, wire
 from wholeturn.model.mistral import MistralTokenizer
@@ -202,7 +201,7 @@ class VllmClient:
         sampling, biases = job.sampling, dict(job.sampling.logit_bias)
         if not (masked := self._masks(job)):
             biases |= dict.fromkeys(islice(job.rules.excluded, self.max_listed - len(biases)), BAN)
-        for token, penalty in _earlier_penalties(job) if self._takes_biases else ():
+        for token, penalty in earlier_penalties(job) if self._takes_biases else ():
             if token in biases or len(biases) < self.max_listed:
                 biases[token] = biases.get(token, 0.0) - penalty
         seed = sampling.seed
@@ -297,10 +296,3 @@ def _without_prompt(data: bytes) -> bytes:
     """The first event repeats the whole prompt, which is not worth decoding."""
     found = _ECHOED_PROMPT.search(data)
     return data[: found.end()] + data[data.index(b"]", found.end()) :] if found else data
-
-
-def _earlier_penalties(job: Job) -> list[tuple[int, float]]:
-    """vLLM takes a resumed turn's tokens for prompt, which these penalties do not count. Largest first."""
-    presence, frequency = job.sampling.presence_penalty or 0.0, job.sampling.frequency_penalty or 0.0
-    counts = Counter(job.generated).most_common() if presence or frequency else []
-    return [(token, presence + frequency * count) for token, count in counts]

@@ -16,6 +16,7 @@ SteerReason = Literal[
     "ask",
     "force",
     "conflict",
+    "format",
     "reasoning",
     "loop",
     "whitespace",

@@ -9,7 +9,7 @@ from typing import Literal
 from wholeturn.core.request import ToolCall
 from wholeturn.formats.cursor import END
 from wholeturn.formats.description import NOTHING, Format
-from wholeturn.formats.encodings import JsonEncoding, make_encoding
+from wholeturn.formats.encodings import JsonEncoding, LiteralEncoding, make_encoding
 from wholeturn.formats.encodings.tagged import TaggedEncoding
 from wholeturn.formats.pieces import (
     BLANK,
@@ -151,13 +151,24 @@ class Layout:
         )
         return self.calls_open.spell() + self.separator.spell().join(spelled) + self.calls_close.spell()
 
+    def spell_head(self, name: str | None) -> str:
+        """What begins a call after free text. With no name, it stops where the name would stand."""
+        heads = self.first_head.where(names_tool)
+        head = heads if self.text_closing else heads.marked or heads
+        if name is None:
+            head = head.each(lambda atoms: atoms[: atoms.index(_NAME)])
+        return (self.text_closing.piece.spell() if self.text_closing else "") + head.spell(name=name or "")
+
     # For reading slips
+
+    @cached_property
+    def key_markup(self) -> Piece:
+        return self.encoding.raw.next_key if isinstance(self.encoding, TaggedEncoding) else NEVER
 
     @cached_property
     def opening_tags(self) -> frozenset[str]:
         """The markers and tags that come before a call's arguments, or that begin one of those."""
-        keys = self.encoding.key_open if isinstance(self.encoding, TaggedEncoding) else NEVER
-        return _tags(self.first_head | keys)
+        return _tags(self.first_head | self.key_markup.each(lambda atoms: atoms[:1]))
 
     @cached_property
     def closing_tags(self) -> frozenset[str]:
@@ -165,9 +176,17 @@ class Layout:
         return _tags(self.tail | self.calls_close | values)
 
     @cached_property
+    def value_tags(self) -> frozenset[str]:
+        """Those that stand between two raw strings."""
+        if isinstance(self.encoding, TaggedEncoding):
+            return _tags(self.key_markup | self.encoding.closer)
+        return _tags(self.encoding.raw_quote if isinstance(self.encoding, LiteralEncoding) else NEVER)
+
+    @cached_property
     def call_endings(self) -> tuple[str, ...]:
-        """The tags that a call may end with."""
-        return tuple(sorted(_tags(self.tail | self.calls_close)))
+        """The tags that a call may end with, or else its brackets."""
+        brackets = "}" * isinstance(self.encoding, JsonEncoding) + (self.tail + self.calls_close).spell()
+        return tuple(sorted(_tags(self.tail | self.calls_close))) or tuple(brackets.split()[-1:])
 
     @cached_property
     def after_name(self) -> Piece:

@@ -180,7 +180,8 @@ class _TaggedValues:
         lead = "" if "string" in value.kinds else lark.piece(BLANK)
         words = _words(value, self._encoding.python_words or "string" not in value.kinds)
         written = either([spellings, *words])
-        return lark.rule(f"{lead} {written} {lark.piece(BLANK + self._encoding.closer)}")
+        closer = lark.piece(BLANK + self._encoding.closer)
+        return lark.rule(f"{lead} {written} {closer} {closer}?")  # a model may repeat it
 
 
 class _ElementValues:
@@ -309,7 +310,8 @@ class _LiteralValues:
         options = list(map(lark.terminal, quoted))
         if not encoding.python:
             words = [text(word) for pair in PYTHON_WORDS.items() for word in pair]
-            options.append(lark.terminal(not_starting(f"{raw} & {_BARE_STRING}", words)))
+            bare = lark.terminal(not_starting(f"{raw} & {_BARE_STRING}", words))
+            options.append(f"{bare} {lark.piece(encoding.raw_quote)}?")
             options.append(f"{lark.piece(encoding.raw_quote)} {raw_text_rule(lark, encoding.raw, [node])}")
         return options
 

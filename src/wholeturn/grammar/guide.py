@@ -30,6 +30,7 @@ from wholeturn.core.vocabulary import Vocabulary
 Mask = NDArray[np.int32]  # one bit a token, lowest first. Those of a guide are shared, and read-only
 _CONTROL_PREFIX = b"\xff"  # how llguidance tells a control token from text
 _GUIDES_PER_COMPILE = 1000
+_REPEATS_IN_STRING = 8  # only a string takes a closing bracket or tag this often
 _MASKS_KEPT, _MASK_KEY_BYTES = 256, 48
 # For each mask llguidance tokenises all the text that is forced, and `a{300000}` forces a lot.
 _FORCED_CHARS = 2048
@@ -313,11 +314,14 @@ class Guide:
         return len(allowed_tokens(self.legal())) > 1
 
     def _follows_a_call(self) -> bool:
-        """Whether the turn ends with a call's closing markup, even if the grammar took that for data."""
+        """Whether the turn ends with a call's closing markup, which the grammar took for part of a string."""
         words, endings = self._vocabulary, self._call_endings
         if not (endings and self.tokens and words.token_bytes[self.tokens[-1]].endswith(self._last_bytes)):
             return False
-        return words.spell(self.tokens[-max(map(len, endings)) :]).endswith(endings)
+        if not (self._matcher and words.spell(self.tokens[-max(map(len, endings)) :]).endswith(endings)):
+            return False
+        again = [self._matcher_tokens.twins.get(self.tokens[-1], self.tokens[-1])] * _REPEATS_IN_STRING
+        return self._matcher.deep_copy().try_consume_tokens(again) == len(again)
 
     def _displace_last_mask(self) -> None:
         """llguidance (1.7 to 1.9) keeps its last mask across a rollback, and gives it again at a like place

@@ -143,6 +143,7 @@ class ContentFilter:
         elif not self._is_text(layout.markers.spell_out(marker)):
             if not (yield from cursor.take(layout.fragments)):
                 cursor.skip(1)
+                yield from self._skip_leftovers()
             return True
         self._send(cursor.skip(1))
         return False
@@ -170,7 +171,10 @@ class ContentFilter:
         yield from cursor.peek_char()
         self.holding = True
         start, head = yield from stray.peek(cursor)
+        key = None if start else (yield from cursor.peek(self._layout.key_markup))
         self.holding = False
+        if key and stray.lists(key["key"]) and not is_quoted(self._before()):
+            return (yield from self._finish_call(lambda text: None, is_announced=True))
         if not start:
             return False
         before = self._before()
@@ -202,7 +206,7 @@ class ContentFilter:
         self.holding = self.in_call = False
         head, self._cursor.unread = find_head(text), text + END
         if head is None:
-            if re.match(r"(?s).\s*[{<\[]", text) and not self._call_follows:
+            if self._stray.has_arguments(text):
                 yield from self._report(Slip(None, text))
             return False
         readings = list(self._stray.read(head, text))

@@ -23,18 +23,22 @@ TAG = rf"{_TOKEN}|<[^<>\n\ud800-\udbff]{{1,48}}>|\[/?[A-Z_]{{3,24}}\]"
 _TAGS = rf"(?:(?:{TAG}){_BLANK}){{0,4}}"
 _NAME = r"(?P<name>[\w.:/@#$+-]{1,128})"
 _QUOTE = "[\"']"
-_MEMBER = rf"{_QUOTE}{_BLANK}:{_BLANK}"
+_SIGNS = r"[^\w<\ud800-\udbff]"
 _AS_JSON = (
-    rf"\[?{_BLANK}\{{{_BLANK}(?:\"(?:type|id){_MEMBER}\"[\w-]{{0,64}}\",{_BLANK})*"
-    rf"(?:\"function{_MEMBER}\{{{_BLANK})?{_QUOTE}(?:name|tool|function|tool_name){_MEMBER}{_QUOTE}{_NAME}"
-    rf"{_QUOTE},{_BLANK}{_QUOTE}(?:arguments|parameters|args|input){_QUOTE}"
+    rf"{_SIGNS}{{1,40}}(?:(?:type|id)\": ?\"[\w-]{{0,64}}{_SIGNS}{{1,24}}|function{_SIGNS}{{1,24}}){{0,3}}"
+    rf"\w{{0,16}}{_SIGNS}{{1,8}}?{_NAME}{_SIGNS}{{1,24}}(?:arguments|parameters|args|input){_SIGNS}"
 )
-_AS_TAG = rf"<[^<>\n]{{1,32}}[= ]{_QUOTE}?{_NAME}{_QUOTE}?> *(?:[\n<{{]|{_TOKEN})"
-_AS_WORD = rf"\[?{_NAME}(?:\n?(?:{TAG})|\{{|(?P<python>\((?:\)|[\w-]{{1,64}}=)))"
+_AS_TAG = rf"<[^<>\n]{{1,32}}[= ]{_QUOTE}?{_NAME}{_QUOTE}?(?:> *[<{{\ud800-\udbff]|>? *[\n{END}])"
+_AS_WORD = (
+    rf"{_SIGNS}{{0,3}}?(?:\w{{1,12}}{_SIGNS}{{1,2}}?)??{_NAME}"
+    rf"(?:\n{{0,2}}(?:{TAG})|[^\w\s(]?\{{|(?P<python>\((?:\)|[\w-]{{1,64}}=)))"
+)
 _STARTS = [regex.compile(_TAGS + shape) for shape in (_AS_JSON, _AS_TAG, _AS_WORD)]
 _ONLY_TAGS = regex.compile(_TAGS + END)
+_OPENING_SIGNS = '<[{"_'
 _PREFIXES = ("call:", "functions.")
 _SENTENCE = re.compile("[a-zA-Z]+ [a-zA-Z]+ [a-zA-Z]")
+_OBJECT = regex.compile(r"""\{\s*(?:["'}]|\w+:)""")
 _HEAD_CHARS = 160
 
 
@@ -61,7 +65,7 @@ class StrayCalls:
     def __init__(self, layout: Layout, tools: Mapping[str, JsonChecker]) -> None:
         self._layout = layout
         self._tools = tools
-        self._first_words = (*tools, *_PREFIXES)
+        self._first_words = (*tools, *_PREFIXES, *re.findall(r"\w+", layout.head.spell())[:1])
 
     def peek(self, cursor: Cursor) -> Reading[tuple[str, Head | None]]:
         """Wait until it is certain whether a call begins, and return the text that shows it.
@@ -87,14 +91,14 @@ class StrayCalls:
     def _may_begin(self, text: str) -> bool:
         """This keeps an ordinary first word from waiting for the next."""
         if not text[0].isalnum():
-            return text[0] in "<[{_" or not text[0].isascii()
+            return text[0] in _OPENING_SIGNS or not text[0].isascii()
         return text.startswith(self._first_words) or any(word.startswith(text) for word in self._first_words)
 
     def _head_of(self, start: regex.Match[str]) -> Head | None:
         """None unless it names an offered tool, perhaps behind a prefix or before a number."""
         word = start["name"]
         found = _first_name(word, self._tools)
-        if found and re.fullmatch(r"(?:\w*[.:])?(?::\d+)?", word.replace(found.name, "", 1)):
+        if found and re.fullmatch(r"(?:[\w:]*[.:])?(?::\d+)?", word.replace(found.name, "", 1)):
             return Head(found.name, start.start("name") + found.end, bool(start.groupdict().get("python")))
         return None
 
@@ -102,6 +106,19 @@ class StrayCalls:
         """After a marker that opens a call, anything but a sentence may stand before the name."""
         found = _first_name(text[:_HEAD_CHARS], self._tools)
         return None if found is None or _SENTENCE.search(text, 0, found.end) else found
+
+    def lists(self, key: str) -> bool:
+        return any(key in ValueSchema.of(tool.normal).listed_keys for tool in self._tools.values())
+
+    def has_arguments(self, text: str) -> bool:
+        """Whether the text after a marker that names no tool is a call all the same."""
+        layout = self._layout
+        if first := layout.key_markup.pattern.search(text) or _OBJECT.search(text):
+            is_closed = first.re is _OBJECT or any(
+                tag in layout.markers.spell_out(text) for tag in layout.closing_tags
+            )
+            return is_closed and not _SENTENCE.search(text, 0, first.start())
+        return False
 
     def read(self, head: Head, text: str) -> Iterator[Arguments]:
         """Each whole reading, in the model's own format first. `text` holds the call, and may hold more."""

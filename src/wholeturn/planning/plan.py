@@ -128,6 +128,14 @@ class Plan:
             call_endings=self.layout.call_endings if self.compiled.answer.tools else (),
         )
 
+    def wants_marker(self, spelling: str) -> bool:
+        """Whether the caller reads this marker out of the content, as one does who explains tools by hand."""
+        if not self.request.skip_special_tokens:
+            return True
+        instructions = (message for message in self.chat.messages if message.role in ("system", "user"))
+        is_call_tag = spelling in self.layout.opening_tags | self.layout.closing_tags
+        return is_call_tag and not self.chat.tools and any(spelling in each.content for each in instructions)
+
     def encode(self, text: str) -> list[int]:
         return self.layout.markers.encode(text, self.model.vocabulary.encode)
 

@@ -48,6 +48,7 @@ class LiteralEncoding:
     def __init__(self, arguments: LiteralArguments, markers: Markers, head: Piece, tail: Piece) -> None:
         self.python = arguments.encoding == "pythonic"
         self.raw_quote = NEVER if self.python else markers.piece(arguments.quote)
+        self._quote_text = self.raw_quote.spell() if self.raw_quote else ""
         key = BLANK + slot("bare_key") + _AFTER_KEY
         self.raw = RawText(
             markers,
@@ -138,7 +139,7 @@ class LiteralEncoding:
         else:
             parts: list[str] = []
             yield from cursor.until(stop, parts.append)
-            word = "".join(parts).strip() or cursor.skip(1)
+            word = "".join(parts).strip().removesuffix(self._quote_text) or cursor.skip(1)
             emit(self._bare_value(word, inner) if inner else quote(word))
         return ran_on
 

@@ -14,7 +14,7 @@ import regex
 
 from wholeturn.formats.cursor import END, Cursor, Reading, Sink
 from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Markers, Piece, literal, slot
-from wholeturn.formats.quoting import is_mention, resembles
+from wholeturn.formats.quoting import is_mention, is_quoted, resembles
 
 _LAST_TAG = re.compile(r"(<[^<>\n]{1,48}>?)\s*\Z")
 
@@ -117,7 +117,7 @@ class RawText:
             lacks_closer = len(self.closer.pattern.findall(rest)) == self.closer_opens
             if (
                 key in (None, *keys.unwritten) if turn_ended else key in keys.unwritten and lacks_closer
-            ) and (not is_mention(self.markers.spell_out(before + held[: found.start()]), rest)):
+            ) and (not _is_named(self.markers.spell_out(before + held[: found.start()]), rest)):
                 return found
         if not turn_ended:
             return None
@@ -135,6 +135,11 @@ class RawText:
             if is_named_after_key or resembles(tag, [closer.strip()]):
                 text, breaks = text[: last.start()], closer.count("\n")
         return re.sub(rf"\n{{0,{breaks}}}\Z", "", text, count=1)
+
+
+def _is_named(before: str, after: str) -> bool:
+    """In a sentence, markup that a value follows at once is still markup."""
+    return is_quoted(before) or (after[:1] in " .,;:)" and is_mention(before, after))
 
 
 def _key_of(found: regex.Match[str] | None) -> str | None:

@@ -64,7 +64,7 @@ class TaggedEncoding:
         )
         self._markers = markers
 
-        key_open = self.key_open = _union(tuple(key.open for key in self.keys))
+        key_open = _union(tuple(key.open for key in self.keys))
         self.value_end = markers.piece(*arguments.value_end)
         self.closer = self.value_end.triggers
         # What is left of the usual `value_end` after its marker: whitespace, in all but odd formats.
@@ -156,6 +156,7 @@ class TaggedEncoding:
             cursor.skip(1)
             in_string ^= char == '"' and not escaped
             escaped = char == "\\" and not escaped
+        yield from cursor.take(self._json_stop)  # a model may repeat it
 
     def write(self, prefix: str) -> str:
         parts: list[str] = []

@@ -1,6 +1,7 @@
 """`wholeturn extract` on many rows, killed on the way: is every row there once, and is memory flat?
+And from one workbook to another: does the time grow only as the rows do?
 
-python -m benchmarks.extracting
+python -m benchmarks.extracting [kills | workbooks]
 """
 
 import json
@@ -12,7 +13,10 @@ import time
 from pathlib import Path
 
 from benchmarks.scripted_server import parrot_service
+from tests.api.fake import FakeService
+from tests.extract.files import workbook
 from tests.support.server import serving
+from wholeturn.core.events import Finished, TextDelta
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
@@ -51,11 +55,42 @@ def extract(url: str, rows: int, kills: int) -> int:
     return peak_kib
 
 
-def main() -> None:
-    with serving(parrot_service()) as url:
-        few, many = extract(url, 1_000, 0), max(extract(url, 10_000, 3), extract(url, 10_000, 0))
-    print(f"Memory for 10,000 rows against 1,000: {many / few:.2f}")
+def workbook_s(url: str, rows: int) -> float:
+    """The command's CPU time."""
+    with tempfile.TemporaryDirectory() as name:
+        table = [
+            [(n, "000000"), f"Customer {n}", (n / 7, "0.00"), f"Order {n} has 7 items"] for n in range(rows)
+        ]
+        Path(name, "in.xlsx").write_bytes(workbook([["id", "customer", "amount", "text"], *table]))
+        Path(name, "schema.json").write_text(json.dumps(SCHEMA))
+        words = ["extract", "in.xlsx", "--schema", "schema.json", "--server", url, "-o", "out.xlsx"]
+        command = subprocess.Popen(
+            [sys.executable, "-m", "wholeturn", *words], cwd=name, stderr=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(command.pid, 0)
+    assert status == 0
+    print(f"{rows} rows of .xlsx: {usage.ru_utime + usage.ru_stime:.1f} s of CPU")
+    return usage.ru_utime + usage.ru_stime
+
+
+class Forgetful(FakeService):
+    """Answers at once, and keeps nothing."""
+
+    async def submit(self, request):
+        self.requests, self.replies, self.counted = [], [], []
+        return await super().submit(request)
+
+
+def main(parts: list[str]) -> None:
+    if "kills" in parts:
+        with serving(parrot_service()) as url:
+            few, many = extract(url, 1_000, 0), max(extract(url, 10_000, 3), extract(url, 10_000, 0))
+        print(f"Memory for 10,000 rows against 1,000: {many / few:.2f}")
+    if "workbooks" in parts:
+        with serving(Forgetful([TextDelta('{"n": 7}'), Finished("stop", 5)])) as url:
+            few_s, many_s = workbook_s(url, 10_000), workbook_s(url, 100_000)
+        print(f"Time for 100,000 rows against 10,000: {many_s / few_s:.1f}")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or ["kills", "workbooks"])

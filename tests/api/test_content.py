@@ -30,6 +30,10 @@ async def test_documents_are_text_and_what_cannot_be_read_leaves_a_note():
     pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
     history = [{"role": "user", "content": [note, pdf]}, CALL, result(found, IMAGE, {"type": "audio"})]
     async with served() as http:
+        unanswerable = await http.ask(MESSAGES, messages=history[:1])
+        assert unanswerable.json()["error"]["param"] == "messages[0].content[1]"
+        beside = {"role": "user", "content": [*result("Read.")["content"], pdf]}
+        assert (await http.ask(MESSAGES, messages=[*HELLO, CALL, beside])).status_code == 200
         warnings = (await http.ask(MESSAGES, messages=history)).json()["warnings"]
     for text in (
         "A memo\nAt noon\n[Left out: document",

@@ -150,9 +150,8 @@ async def test_it_gives_exactly_the_tokens_asked_for(bench, count):
     assert len(await bench.tokens(bench.job(tokens=count, min_tokens=count + 1))) == count
 
 
-async def test_a_prompt_is_scored_as_its_tokens_were_when_they_were_written(bench):
-    if "prompt_logprobs" not in bench.engine._instance.info.fields:
-        return
+async def test_a_prompt_is_scored_as_its_tokens_were_when_they_were_written(local):
+    bench = local  # the scripted vLLM has no scores to compare, and llama-server gives none for a prompt
     job = bench.job(tokens=6, logprobs=2, min_tokens=0)
     steps = [step async for step in resumed(bench.engine, job)]
     tokens = tuple(token for step in steps for token in step.tokens)

@@ -37,6 +37,13 @@ def test_a_mail_is_decoded(options):
     )
 
 
+def test_a_mail_with_no_suffix_is_decoded_and_markup_is_not_taken_for_text():
+    assert text_of("1700000000.host", mail("Total: 1234.50", cte="base64").as_bytes()).endswith("1234.50")
+    assert text_of("a.txt", b"Note: MIME-Version: is a header") == "Note: MIME-Version: is a header"
+    with pytest.raises(Unreadable, match="save it as"):
+        text_of("a.rtf", rb"{\rtf1 Zo\'eb}")
+
+
 def test_a_mail_s_attachments_are_read_or_named():
     message = mail("See the invoice.")
     message.add_alternative("<p>See the <b>invoice</b>.</p>", subtype="html")

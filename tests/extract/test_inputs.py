@@ -62,6 +62,26 @@ def test_a_first_line_that_may_be_no_header_is_pointed_out(tmp_path):
     assert "['Ann is here']" in next(iter(table.notes))
 
 
+@pytest.mark.parametrize(
+    ("table", "first"),
+    [
+        ("Ann,34\nBob,51\n", "column 1: Ann\ncolumn 2: 34"),
+        ("Ann lives in Oslo.\nBob moved away, sadly.\n", "Ann lives in Oslo."),
+    ],
+)
+def test_a_table_with_no_header_does_not_lose_its_first_record(tmp_path, table, first):
+    with pytest.raises(SetupError, match=r"line 1 may be a record.*--header-line 0"):
+        read(tmp_path, table)
+    items = read(tmp_path, table, table=TableOptions(header_line=0))
+    assert len(items) == 2 and items[0] == Read(1, first)
+    assert len(read(tmp_path, table, table=TableOptions(header_line=1))) == 1
+
+
+@pytest.mark.parametrize("header", ["firm,2023,2024", "firm,2024-01-31,2024-02-29", "0,1,2"])
+def test_years_dates_and_indexes_may_head_columns(tmp_path, header):
+    assert len(read(tmp_path, f"{header}\nAcme,10,12\nBolt,7,9\n")) == 2
+
+
 @pytest.mark.parametrize("text", ["Dear Sir,\n\nThank you, again.\nAnn", "Dear Sir\nHello", "a; b\nc; d"])
 def test_a_text_file_is_a_document_unless_it_is_plainly_a_table(tmp_path, text):
     assert read(tmp_path, text, "letter.txt") == [Read("letter.txt", text)]

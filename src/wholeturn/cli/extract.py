@@ -87,7 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--id-column", help="the column that names a row (default: id, or the row's number)")
     add("--sheet", help="the workbook's sheet to read (default: the one that holds a table)")
-    add("--header-line", type=int, metavar="N", help="the line or row of a table that is its header")
+    add("--header-line", type=int, metavar="N", help="the line or row that is a table's header; 0 for none")
     for name, meaning in (
         ("--skip-line", "is no record"),
         ("--keep-line", "is a record, whatever it looks like"),

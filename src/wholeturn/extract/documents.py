@@ -18,6 +18,8 @@ from wholeturn.images.decoding import page_numbers
 IMAGES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _SCAN_PIXELS = 1650  # on the long side: 150 to the inch on a letter page
 _STAMP_CHARS = 200  # a scanner may add this much text to a page that is an image
+_MIME_HEADERS = re.compile(rb"(?i)(?:[\w-]+:.*\n(?:[ \t].*\n)*+)*?MIME-Version:")
+_MARKED_UP = (b"{\\rtf", b"From - ", b"From MAILER-DAEMON")  # RTF and mailboxes, which only look like text
 _HTML_CHARSET = re.compile(rb"""(?i)<meta[^>]+charset=["']?([\w-]+)""")
 
 
@@ -50,14 +52,19 @@ def encoding_of(start: bytes, encoding: str | None) -> str:
 
 
 def sections(name: str, data: bytes, encoding: str | None) -> Iterator[Section]:
-    suffix = ".pdf" if data.startswith(b"%PDF") else PurePath(name).suffix.lower()
+    suffix = PurePath(name).suffix.lower()
+    if data.startswith(b"%PDF"):
+        suffix = ".pdf"
+    elif suffix not in _READERS and _MIME_HEADERS.match(data[:65536]):  # mail folders give no suffix
+        suffix = ".eml"
     return _READERS.get(suffix, _image if suffix in IMAGES else _plain)(data, encoding)
 
 
 def _plain(data: bytes, encoding: str | None) -> Iterator[Section]:
     encoding = encoding_of(data, encoding)
-    if "\0" in data.decode(encoding, "replace").rstrip("\0"):  # fixed-width exports pad with NULs
-        raise Unreadable("is not of a kind that can be read: save it as PDF, .docx, .xlsx or text")
+    # Fixed-width exports pad with NULs.
+    if data.startswith(_MARKED_UP) or "\0" in data.decode(encoding, "replace").rstrip("\0"):
+        raise Unreadable("is not of a kind that can be read: save it as PDF, .docx, .xlsx, .eml or text")
     yield Section(_tidy(data.decode(encoding).rstrip("\0")))
 
 
@@ -192,6 +199,8 @@ _READERS: dict[str, Callable[[bytes, str | None], Iterator[Section]]] = {
     ".docx": _docx,
     ".html": _html,
     ".htm": _html,
+    ".xhtml": _html,
     ".xlsx": _xlsx,
+    ".xlsm": _xlsx,
     ".eml": _eml,
 }

@@ -21,7 +21,7 @@ from wholeturn.extract.records import Record, read_json, read_json_lines, read_p
 from wholeturn.extract.tables import is_table, read_csv
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
-_MOST_BYTES = 256 * MIB  # of a file that is read whole
+_MAX_BYTES = 256 * MIB  # of a file that is read whole
 UNDECODED = re.compile("[\udc80-\udcff\0]")  # what `surrogateescape` leaves of a bad byte, and binary data
 
 Id = str | int | float | None
@@ -86,7 +86,7 @@ class Inputs:
         )
 
     def chosen(self, fields: Mapping[str, Any]) -> Sequence[str]:
-        """The columns that the model reads. None means all but the id."""
+        """The columns that the model reads. If there are none, it reads all but the id."""
         return self.columns
 
     def _of_path(self) -> Iterator[Item]:
@@ -104,8 +104,8 @@ class Inputs:
             yield from self._of_records(read_parquet(self.path))
         elif suffix in (".jsonl", ".ndjson", ".json"):
             with self._open() as file:
-                if suffix == ".json" and self.path.stat().st_size > _MOST_BYTES:
-                    raise SetupError(f"{self.path} is over {_MOST_BYTES // MIB} MiB: save it as JSON Lines")
+                if suffix == ".json" and self.path.stat().st_size > _MAX_BYTES:
+                    raise SetupError(f"{self.path} is over {_MAX_BYTES // MIB} MiB: save it as JSON Lines")
                 found = read_json(file.read(), options) if suffix == ".json" else read_json_lines(file)
                 yield from self._of_records(found)
         elif suffix in (".csv", ".tsv") or (suffix == ".txt" and (asked or self._looks_like_table(options))):
@@ -122,7 +122,7 @@ class Inputs:
 
     def _looks_like_table(self, options: TableOptions) -> bool:
         with self._open() as file:
-            return bool(options.header_line) or is_table(file, options)
+            return options.header_line is not None or is_table(file, options)
 
     def _of_records(self, found: Iterable[Record]) -> Iterator[Item]:
         for count, record in enumerate(found, 1):
@@ -146,9 +146,7 @@ class Inputs:
         names = [name or f"column {number}" for number, name in enumerate(header, 1)]
         if twice := [name for name, count in Counter(names).items() if count > 1]:
             raise SetupError(f"{self.path} has two columns named {twice[0]!r}: rename one")
-        if not any(
-            key_named(names, name) for name in options.known
-        ):  # a file with no header would lose a row
+        if options.header_line is None and not any(key_named(names, name) for name in options.known):
             options.note(f"The header is {names!r:.500}")
 
         short = None
@@ -182,9 +180,8 @@ class Inputs:
         if None in keys:
             return Item(own_id, error=f"{where} has no {columns[keys.index(None)]!r}")
         chosen = [key for key in keys if key is not None] or [key for key in fields if key != id_key]
-        texts = {
-            key: _as_text(fields[key]).rstrip("\0").strip() for key in chosen
-        }  # some exports pad with NULs
+        # Fixed-width exports pad with NULs.
+        texts = {key: _as_text(fields[key]).rstrip("\0").strip() for key in chosen}
         if UNDECODED.search("".join(texts.values())):
             return Item(own_id, error=f"{where} {undecodable(self.encoding)}")
         filled = {key: text for key, text in texts.items() if text}
@@ -208,8 +205,8 @@ class Inputs:
 def _of_file(name: str, path: Path) -> Item:
     if not (path.is_file() and os.access(path, os.R_OK)):
         return Item(name, error="It is not a plain file that can be opened")
-    if path.stat().st_size > _MOST_BYTES:
-        return Item(name, error=f"The file is larger than {_MOST_BYTES // MIB} MiB")
+    if path.stat().st_size > _MAX_BYTES:
+        return Item(name, error=f"The file is larger than {_MAX_BYTES // MIB} MiB")
     return Item(name, file=path)
 
 

@@ -19,6 +19,8 @@ _LABEL_CHARS = 30  # within which a total's label says so
 
 _NUMBER = re.compile(r"(?:[A-Z]{3} |[^\w\s(-]{1,2} ?)?[-+(]?[^\w\s]?\d[\d.,'\s]*\)? ?(?:[A-Z]{3}|[^\w\s])?")
 _FIGURE = re.compile(r"[^\w\s]{0,2} ?\d[\d\W T]*")  # a number, a date or a time
+_YEAR_OR_MONTH = re.compile(r"(?:19|20)\d\d(?:-\d\d)?")
+_SENTENCE = re.compile(r"(?s)(?:\S+\s+){2,}\S*[.!]")
 _NO_VALUE = re.compile(r"(?i)\W*|#?n/?a|nan|null|none|unknown|tbd|pending|missing")
 _UNIT = re.compile(
     r"[(\[].{1,15}[)\]]|(?:in )?(?:[A-Z]{3}|[%$€£¥]|°[CF]|[kcmµ]?[gmlsWVA][23²³]?(?:/\w+)?|kWh|"
@@ -46,7 +48,7 @@ class TableOptions:
 
     known: Collection[str] = ("id", "text")  # likely names of columns, in lower case
     id_column: str = "id"
-    header_line: int | None = None
+    header_line: int | None = None  # 0: the table has none
     skip_lines: Collection[int] = ()
     keep_lines: Collection[int] = ()
     notes: dict[str, None] = field(default_factory=dict)  # what was assumed while reading, in order
@@ -61,6 +63,8 @@ def find_header(top: Sequence[Row], options: TableOptions, prose: Collection[int
         if not (chosen := [row for row in top if row.line == options.header_line]):
             raise SetupError(f"--header-line {options.header_line} is empty, or past the end of the table")
         return chosen[0]
+    if options.header_line == 0:
+        return top[0]  # `records` reads it as a record
     header = _by_name(top, options.known) or _below_titles(top, prose) or top[0]
     if header is not top[0]:
         options.note(f"Line {header.line} is read as the header, and the text above it is skipped.")
@@ -100,11 +104,43 @@ def records(header: Row, rows: Iterator[Row], options: TableOptions) -> tuple[li
     """The names of the columns, and the rows that are records."""
     names, rows = header.cells, (row for row in rows if row.line not in options.skip_lines)
     top = list(islice(rows, _SAMPLE_ROWS))
-    while top and top[0].line not in options.keep_lines and _extends_header(names, top, options):
+    if options.header_line == 0:
+        names, top = [""] * len(names), [header, *top]
+        header = Row(0, names)
+    elif not (options.header_line or header.line in options.keep_lines) and _may_be_a_record(
+        header, top, options
+    ):
+        raise SetupError(
+            f"line {header.line} may be a record, and not the header: {', '.join(_filled(header))!r:.200}. "
+            f"Give --header-line 0 if there is no header, or --header-line {header.line} if that is it"
+        )
+    while (
+        header.line and top and top[0].line not in options.keep_lines and _extends_header(names, top, options)
+    ):
         options.note(f"Line {top[0].line} is read as a part of the header.")
         names = _joined(names, top.pop(0).cells)
     rows = _without_footer(chain(top, rows), len(names), options)
     return names, _without_totals(header, rows, options)
+
+
+def _may_be_a_record(header: Row, below: Sequence[Row], options: TableOptions) -> bool:
+    """Whether it holds a figure above figures, or a sentence above sentences. Years do head columns."""
+    if {cell.lower() for cell in header.cells} & set(options.known):
+        return False
+    for at, name in enumerate(header.cells):
+        values = [value for row in below for cell in row.cells[at : at + 1] if (value := cell.strip())]
+        if values and _is_figure(name) and not _YEAR_OR_MONTH.fullmatch(name) and name != str(at):
+            alike = all(map(_is_figure, values)) and any(_shape(value) == _shape(name) for value in values)
+        else:
+            alike = bool(values) and all(map(_SENTENCE.fullmatch, (name, *values)))
+        if alike:
+            return True
+    return False
+
+
+def _shape(figure: str) -> str:
+    """Tells a date from a number."""
+    return re.sub(r"[^-/:]", "", figure.lstrip("-"))
 
 
 def _extends_header(names: list[str], top: Sequence[Row], options: TableOptions) -> bool:

@@ -10,6 +10,7 @@ from io import BytesIO
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 from openpyxl import load_workbook
 from openpyxl.cell.read_only import EMPTY_CELL
@@ -17,11 +18,14 @@ from openpyxl.utils import range_boundaries
 from openpyxl.utils.escape import unescape
 
 from wholeturn.core.errors import SetupError
+from wholeturn.core.limits import MIB
 from wholeturn.extract.layout import TITLE_LINES, Row, TableOptions, find_header
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 # A quoted text, an escaped character, a currency, something that shows nothing, or a single character.
 _FORMAT_PART = re.compile(r'"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*]|\[[^]]*]|[_*].|(.)')
+_READ_WHOLE = ("sharedStrings.xml", "styles.xml", "workbook.xml")
+_MAX_HELD_BYTES = 512 * MIB
 _NO_VALUE = "has a formula whose value was never saved: open the file in a spreadsheet, and save it"
 
 
@@ -57,6 +61,10 @@ def workbook_text(data: bytes) -> str:
 def _open(source: Path | bytes, data_only: bool) -> Any:
     warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions that it does not read
     file = source if isinstance(source, Path) else BytesIO(source)
+    with ZipFile(file) as archive:  # only the sheets are read piece by piece
+        held = sum(part.file_size for part in archive.infolist() if part.filename.endswith(_READ_WHOLE))
+    if held > _MAX_HELD_BYTES:
+        raise ValueError(f"its texts unpack to over {_MAX_HELD_BYTES // MIB} MiB: save it as CSV")
     return load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
 
 

@@ -142,7 +142,7 @@ class MessageBuilder:
             case {"content": list(parts)}:
                 self.read(as_parts(parts), f"{param}.content")
             case _:
-                self._note("document", param)
+                self._note("document", param, "a document must be given as text; PDFs and files are not read")
 
     def _read_image(self, kind: str, part: dict[Any, Any], param: str) -> None:
         match part:

@@ -55,7 +55,7 @@ class MessageList:
 
         These are Anthropic's blocks, which some clients send on chat too. An assistant's parts join `turn`.
         """
-        said = self.content(role)
+        said, results = self.content(role), 0
         for at, part in enumerate(parts):
             place = f"{param}[{at}]"
             match part.get("type"):
@@ -74,8 +74,11 @@ class MessageList:
                         replace(result, content="Error: " + result.content) if given.is_error else result
                     )
                     self.places[-1] = self._place | {"part": at}
+                    results += 1
                 case kind if not is_hosted(kind):
                     (self.turn if role == "assistant" else said).read_part(part, place)
+        if results:  # an agent sends what a tool has read beside its result, and its session must go on
+            said.refusals.clear()
         return self.turn if role == "assistant" else said
 
     def add(self, message: Message) -> None:

@@ -27,6 +27,10 @@ class Cursor:
             self.recorded.append(taken)
         return taken
 
+    @property
+    def expects_more(self) -> bool:
+        return not self.unread.endswith(END)
+
     def peek_char(self) -> Reading[str]:
         while not self.unread:
             yield
@@ -44,7 +48,7 @@ class Cursor:
             return None
         while True:
             whole = piece.pattern.fullmatch(self.unread, partial=True)
-            if self.unread and not (whole and (whole.partial or piece.open_ended)):
+            if self.unread and not (whole and (whole.partial or piece.open_ended) and self.expects_more):
                 return piece.pattern.match(self.unread)
             yield
 
@@ -56,7 +60,7 @@ class Cursor:
     def until(self, stop: Piece, sink: Sink) -> Reading[None]:
         """Pass text to `sink` up to `stop`, which stays unread. What may begin `stop` is held back."""
         while True:
-            found = stop.pattern.search(self.unread, partial=True) if stop.alternatives else None
+            found = stop.pattern.search(self.unread, partial=self.expects_more) if stop.alternatives else None
             if text := self.skip(found.start() if found else len(self.unread)):
                 sink(text)
             if found and not found.partial:

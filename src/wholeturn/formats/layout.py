@@ -191,7 +191,9 @@ class Layout:
     @cached_property
     def after_name(self) -> Piece:
         """What stands between a tool's name and its arguments."""
-        return self.head.each(lambda atoms: atoms[atoms.index(_NAME) + 1 :]) | BLANK
+        return self.head.each(lambda atoms: atoms[atoms.index(_NAME) + 1 :]) | self.markers.piece(
+            "~", ":$index~"
+        )
 
     @cached_property
     def half_reasoning_open(self) -> Piece:

@@ -25,7 +25,7 @@ _BEFORE_A_CALL = "\n.!?"  # a call may begin after one of these, and in some for
 _TAG = re.compile(TAG)
 _LEFTOVER = re.compile(rf"\s*(?:{TAG}|[}}\]),;]+(?=\s*(?:{TAG}|[{{\n{END}]|[\w.-]+\()))")
 _LEFTOVER_CHARS = 64
-_MAY_BE_LEFTOVER = re.compile(r"\s*(?:[}\]),;]+\s*[\w.-]*)?(?:<[^<>\n]*|\[/?[A-Z_]*)?")
+_MAY_BE_LEFTOVER = re.compile(r"\s*(?:[}\]),;]+\s*[\w.-]*)?(?:<[^<>\n\ud800-\udbff]*|\[/?[A-Z_]*)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +130,7 @@ class ContentFilter:
         if (yield from self._read_call()):
             yield from self._skip_leftovers()
             return True
-        while len(cursor.unread) < 3 and not cursor.unread.endswith(END):
+        while len(cursor.unread) < 3 and cursor.expects_more:
             yield
         marker, before = cursor.unread[0], self._before()
         if self._line_mentions or is_mention(before, cursor.unread[1:3]):

@@ -80,7 +80,7 @@ class StrayCalls:
             tags = _ONLY_TAGS.match(cursor.unread, partial=True)
             if tags and not tags.partial:
                 return tags[0], None
-            if not (tags or any(start.partial for start in found)):
+            if not (cursor.expects_more and (tags or any(start.partial for start in found))):
                 break
             yield
         return "", None

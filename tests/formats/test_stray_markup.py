@@ -1,0 +1,173 @@
+"""Markup is never content, a begun call ends as a call, and a string's next tokens decide what is in it."""
+
+import json
+import random
+
+import pytest
+
+from tests.formats.test_as_meant import OSLO, REST, TOOLS, calling, heard, spelled
+from tests.support.fuzz import SCALE
+from tests.support.models import stand_in
+from tests.support.turns import plan_for, tool
+from wholeturn.formats.catalog import families
+from wholeturn.parsing.parser import Parser
+from wholeturn.parsing.suspects import suspect_markup
+
+RAW_FAMILIES = ["qwen3_xml", "minimax_m2", "deepseek_v4", "glm47", "gemma4"]
+AS_JSON = '{"name": "look", "arguments": {"place": "Oslo"}}'
+AS_XML = "<function=look>\n<parameter=place>\nOslo\n</parameter>\n</function>"
+OTHER_FORMS = [
+    AS_JSON,
+    f"<tool_call>\n{AS_JSON}\n</tool_call>",
+    f"<tools>[{AS_JSON}]</tools>",
+    '{"type": "function", "function": {"name": "look", "parameters": {"place": "Oslo"}}}',
+    f"<tool_call>\n{AS_XML}\n</tool_call>",
+    '<invoke name="look">\n<parameter name="place">Oslo</parameter>\n</invoke>',
+    '[look(place="Oslo")]',
+    'functions.look:0{"place": "Oslo"}',
+]
+
+
+@pytest.mark.parametrize("family", ["qwen3_xml", "hermes", "gemma4", "mistral_v13", "deepseek_v4"])
+@pytest.mark.parametrize("call", OTHER_FORMS)
+def test_a_call_in_any_known_form_is_read(family, call):
+    model = stand_in(family)
+    assert heard(model, call) == ("", "", [OSLO])
+    assert heard(model, f"On it.\n\n{call}\n") == ("", "On it.", [OSLO])
+
+
+def test_stray_calls_keep_their_order_among_others():
+    model, rest = stand_in("qwen3_xml"), '{"name": "rest", "arguments": {}}'
+    assert heard(model, f"[{AS_JSON}, {rest}]") == ("", "", [OSLO, REST])
+    written = f"<tool_call>{rest}</tool_call>\nThen.\n{calling(model, OSLO)}"
+    assert heard(model, written) == ("", "Then.", [REST, OSLO])
+    assert heard(model, f"{AS_JSON}\n{rest}", parallel_calls=False) == ("", "", [OSLO])
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        f"You would send\n{AS_JSON}\nand wait.",
+        f"```json\n{AS_JSON}\n```",
+        f"Send {AS_JSON}",
+        'look(place="Oslo") finds a place.',
+        'Use client.look(place="Oslo")',
+        '{"name": "look", "description": "Finds a place"}',
+        '{"name": "other", "arguments": {}}',
+        "look\nrest\n[look](http://a.example)\n<b>look</b>\n</div>",
+        '<parameter=depth>3</parameter>\n"Hi," she said. 😀',
+    ],
+)
+def test_text_that_only_shows_or_names_a_call_is_unchanged(answer):
+    assert heard(stand_in("qwen3_xml"), answer) == ("", answer, [])
+
+
+@pytest.mark.parametrize("tools", [TOOLS, ()], ids=["tools", "no tools"])
+@pytest.mark.parametrize(
+    ("family", "written", "reasoning", "text"),
+    [
+        ("gemma4", "thought\nSix.<channel|>Twelve.", "Six.", "Twelve."),
+        ("gemma4", "thought\nbought\ncaught", "", "thought\nbought\ncaught"),
+        ("gemma4", "Well:\n<|channel>Six.<channel|>Twelve.", "Six.", "Well:\nTwelve."),
+        ("gemma4", "Twelve.\n<|channel>thought\nSure?<channel|>Yes.", "Sure?", "Twelve.\nYes."),
+        ("hermes", "<think>Six.</think>Twelve.</think>", "Six.", "Twelve."),
+        ("hermes", "Twelve.<think>", "", "Twelve."),
+        ("hermes", "Wrap it in <think>notes</think> tags.", "", "Wrap it in <think>notes</think> tags."),
+        ("hermes", "Yes.\n</think> ends a thought.", "", "Yes.\n</think> ends a thought."),
+        ("harmony", "<|channel|>final<|message|>A.<|start|>assistant<|channel|>final<|message|>B", "", "A.B"),
+    ],
+)
+def test_a_marker_token_is_content_only_where_it_is_quoted(family, written, reasoning, text, tools):
+    assert heard(stand_in(family), written, "undecided", tools=tools) == (reasoning, text, [])
+
+
+@pytest.mark.parametrize("family", ["qwen3_xml", "minimax_m2", "deepseek_v4", "hermes", "mistral_v13"])
+def test_closing_markup_that_is_left_over_after_a_call_is_dropped(family):
+    model = stand_in(family)
+    extra = spelled(model).tail.spell().strip() or "}"
+    assert heard(model, f"{calling(model, OSLO)}\n{extra}\n</look>\nDone.") == ("", "Done.", [OSLO])
+
+
+@pytest.mark.parametrize("ids", [True, False])
+@pytest.mark.parametrize("family", RAW_FAMILIES)
+def test_a_string_may_quote_whole_calls(family, ids):
+    model = stand_in(family, ids)
+    example = calling(model, ("look", {"place": "Bergen", "days": 2}), OSLO)
+    quoting = ("look", {"place": f"Write\n{example}\nto call.", "days": 3})
+    assert heard(model, calling(model, quoting, REST))[2] == [quoting, REST]
+    assert suspect_markup(model.layout, quoting[1]["place"], ["place", "days"]) is None
+
+
+@pytest.mark.parametrize("wrong", ["", "</place>", "</param>"])
+@pytest.mark.parametrize("family", ["qwen3_xml", "minimax_m2"])
+def test_a_closer_that_is_missed_or_misnamed_ends_its_string_all_the_same(family, wrong):
+    model = stand_in(family)
+    for arguments in ({"place": "a <b> c", "days": 3}, {"days": 3, "place": "a <b> c"}):
+        written = calling(model, ("look", arguments))
+        before, after = written.split("a <b> c")
+        assert heard(model, before + "a <b> c" + after.replace("</parameter>", wrong, 1))[2] == [
+            ("look", arguments)
+        ]
+
+
+@pytest.mark.parametrize("family", ["glm47", "gemma4", "deepseek_v4"])
+def test_a_string_ends_where_the_turn_shows_that_its_closer_was_missed(family):
+    model, arguments = stand_in(family), {"place": "Oslo", "days": 3}
+    closer = spelled(model).encoding.raw.closer.spell()
+    for call in (OSLO, ("look", arguments)):
+        assert heard(model, calling(model, call).replace(f"Oslo{closer}", "Oslo"))[2] == [call]
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('a:<|"|>x<|"|>b:<|"|>y<|"|>', {"a": "x", "b": "y"}),
+        ("a=007,b=3rd floor", {"a": "007", "b": "3rd floor"}),
+        ('a:x<|"|>,more:{Paid? [y/n]:1}', {"a": "x", "more": {"Paid? [y/n]": 1}}),
+    ],
+)
+def test_gemmas_bare_keys_digits_and_separators(written, meant):
+    tools = (tool("set", [], a={"type": "string"}, b={"type": "string"}, more={"type": "object"}),)
+    calls = heard(stand_in("gemma4"), f"<|tool_call>call:set{{{written}}}<tool_call|>", tools=tools)[2]
+    assert calls == [("set", meant)]
+
+
+@pytest.mark.parametrize(
+    ("value", "suspect"),
+    [
+        ("ls\n</parameter>", "</parameter>"),
+        ("ls\n</place>", "</place>"),
+        ("ls\n<parameter=weeks>\n3", "<parameter=weeks>"),
+        ("<parameter>depth</parameter> <place>Oslo</place>", None),
+        ("grep '</parameter>' pom.xml", None),
+        ("#include <functional>\nstd::vector<parameter> all;", None),
+    ],
+)
+def test_markup_is_suspect_unless_it_is_paired_or_quoted(value, suspect):
+    assert suspect_markup(stand_in("qwen3_xml").layout, value, ["place", "days"]) == suspect
+
+
+@pytest.mark.parametrize("family", sorted(families().keys() - {"harmony"}))
+def test_any_mix_of_text_and_markup_reads_the_same_however_it_is_grouped_and_loses_no_word(family):
+    model = stand_in(family)
+    answer, layout = plan_for(model, tools=TOOLS).compiled.answer, model.layout
+    openers = {
+        marker.text for marker in layout.call_trigger.by_trigger()
+    }  # those are for the grammar to judge
+    markers = [marker.text for marker in layout.markers.by_spelling.values() if marker.text not in openers]
+    pieces = [*markers, *'\n\n .`<>[]{}"', "<b>", "</look>", "thought\n", "look", json.dumps("name"), "Word"]
+
+    def read(parts):
+        parser = Parser(layout, answer, "closed")
+        for part in parts:
+            parser.feed(part)
+        parser.finish(ended=True)
+        calls = [(call.name, call.arguments.slice()) for call in parser.calls]
+        return parser.reasoning.slice(), parser.text.slice(), calls, parser.slip
+
+    for seed in range(40 * SCALE):
+        chance = random.Random(seed)
+        text = "So.\n" + "".join(chance.choices(pieces, k=chance.randrange(12))) + " Last"
+        reasoning, content, calls, slip = whole = read([text])
+        assert read(text) == whole, ascii(text)
+        assert calls or slip or (reasoning + content).count("Last") == 1, ascii(text)

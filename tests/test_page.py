@@ -15,9 +15,14 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from tests.api.scripted import WRITE, calling
+from tests.support import vllm
+from tests.support.commands import serve
+from tests.support.models import SMOLLM2
 from tests.support.scripted import Script, scripted_service
 from tests.support.server import serving
 from wholeturn.api import HttpOptions
+from wholeturn.core.source import ModelSource
+from wholeturn.model.loading import load_model
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"> <b>bold</b>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -68,7 +73,19 @@ def send(page):
 
 
 def test_the_examples_work_on_the_default_model(page, server_url):
-    page.goto(server_url)
+    try_the_examples(page, server_url)
+
+
+@pytest.mark.slow
+@vllm.needs_vllm
+def test_the_examples_work_on_vllm(page):
+    words = SMOLLM2, *vllm.CPU_FLAGS, "--max-model-len", 1024
+    with serve(*words, python=vllm.PYTHON, environment=vllm.REAL_WEIGHTS) as server:
+        try_the_examples(page, server.url)
+
+
+def try_the_examples(page, url):
+    page.goto(url)
     expect(page.locator("#check")).to_contain_text('{"name":')
     assert json.loads(send(page)) == {"name": "Maria Lopez", "city": "Lisbon", "age": 34}
     expect(page.locator("#confidence th")).to_contain_text(["Value", "Confidence", "/name", "/city", "/age"])
@@ -275,6 +292,22 @@ def test_the_check_agrees_with_send(page):
         page.get_by_label("Tools").fill(json.dumps(tool))
         expect(page.locator("#check")).to_contain_text(re.compile("can be served, but.*gone"))
         assert send(page) == 'write {"text": "a"}'
+
+
+def test_reasoning_is_shown_apart_and_goes_back_with_its_turn(page, tmp_path):
+    model = load_model(ModelSource(str(vllm.glm_folder(tmp_path))))
+    service = scripted_service(
+        Script('She is 34.</think>{"name": "Maria", "city": "Lisbon", "age": 34}'), model
+    )
+    with serving(service) as url:
+        page.goto(url)
+        send(page)
+        expect(page.locator("#answer .reasoning")).to_contain_text(["She"])
+        expect(page.locator("#confidence tr", has_text="/age")).to_contain_text("34")
+        photograph(page, "reasoning")
+        page.get_by_label("Your reply").fill("Again")
+        page.get_by_role("button", name="Go on").click()
+        expect(snippet(page, "as curl")).to_contain_text('"reasoning": "She is 34."')
 
 
 def test_the_answer_streams_and_can_be_stopped(page):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import threading
 from contextlib import asynccontextmanager
 
 import httpx
@@ -10,10 +11,12 @@ import pytest
 import uvicorn
 
 from tests.api.fake import BODIES, HELLO, FakeService, client_of, listening
+from tests.api.scripted import ASK, served
 from wholeturn.api import create_app
 from wholeturn.assembly.groups import ListenFlags
 from wholeturn.cli.listening import server_config
 from wholeturn.core.events import Finished, TextDelta
+from wholeturn.turn.insight.tracing import Tracer
 
 CHAT = "/v1/chat/completions"
 ELSEWHERE = "https://elsewhere.example"
@@ -117,3 +120,15 @@ async def test_an_answer_that_nobody_reads_is_dropped_and_a_slow_readers_is_not(
         while (b"[DONE]" if stream else b"total_tokens") not in data[-2000:]:
             data += await asyncio.get_running_loop().sock_recv(client, 1 << 16) or pytest.fail("it was cut")
             await asyncio.sleep(0.002)
+
+
+async def test_a_long_trace_is_finished_off_the_event_loop(monkeypatch):
+    threads, trace = [], Tracer.trace
+    monkeypatch.setattr(
+        Tracer, "trace", lambda *given: threads.append(threading.get_ident()) or trace(*given)
+    )
+    async with served() as http:
+        for count in (5, 400):
+            answer = await http.ask(CHAT, " ".join(map(str, range(count))), messages=ASK, trace=True)
+            assert answer.json()["choices"][0]["trace"]["tokens"]
+    assert [thread == threading.get_ident() for thread in threads] == [True, False]

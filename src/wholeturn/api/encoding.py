@@ -170,7 +170,7 @@ def own_fields(finished: Finished, meta: ResponseMeta) -> Json:
     large = {
         name: value for name in ("confidence", "trace") if (value := getattr(finished, name)) is not None
     }
-    fields = closure | replace(finished, confidence=None, trace=None).insights() | large
+    fields: Json = closure | replace(finished, confidence=None, trace=None).insights() | large
     for source in fields.get("sources", ()):
         if source["message"] in range(len(meta.places)):
             source |= meta.places[source["message"]]

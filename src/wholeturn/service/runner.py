@@ -42,6 +42,7 @@ from wholeturn.turn.turn import Turn
 
 logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
+_LONG_TURN_TOKENS = 1024  # a trace of so many takes about 10 ms to finish
 
 
 class _Recalled(Exception):
@@ -197,7 +198,7 @@ class Runner:
                 if choice.suspicion:
                     await self._failover.try_step(choice, choice.suspicion, step)
                 feed = partial(turn.feed, step)
-                if entry.slow:  # a thread cannot be interrupted, so the deadline waits for it
+                if _needs_thread(choice):  # a thread cannot be interrupted, so the deadline waits for it
                     alarm.reschedule(None)
                     choice.alarm = None
                     self._emit(choice, await self._work(choice, feed, len(step.tokens)))
@@ -231,9 +232,10 @@ class Runner:
         choice.job_started, choice.stranded = True, None
 
     async def _work(self, choice: Choice, work: Callable[[], list[Event]], tokens: int = 0) -> list[Event]:
-        """Most of a turn's work takes microseconds. A constraint that has been slow gets a thread."""
-        charged = partial(_charged, entry := choice.request.entry, work, tokens)
-        return await self._off_loop(charged, self._limits.step_timeout_s) if entry.slow else charged()
+        charged = partial(_charged, choice.request.entry, work, tokens)
+        if _needs_thread(choice):
+            return await self._off_loop(charged, self._limits.step_timeout_s)
+        return charged()
 
     async def _off_loop(self, work: Callable[[], _Result], timeout_s: float) -> _Result:
         return await in_thread(work, timeout_s, "Checking the output", self._offload)
@@ -274,6 +276,16 @@ class Runner:
         request.endings.append(ending)
         if len(request.endings) == request.reply.choices:
             report(request, now)
+
+
+def _needs_thread(choice: Choice) -> bool:
+    """Most of a turn's work takes microseconds, but not a slow constraint, or a long turn's report."""
+    if choice.request.entry.slow:
+        return True
+    if choice.turn is None or len(choice.turn) <= _LONG_TURN_TOKENS:
+        return False
+    extras = choice.request.plan.request.extras
+    return extras.trace or extras.confidence or extras.sources
 
 
 def _charged(entry: CacheEntry, work: Callable[[], list[Event]], tokens: int) -> list[Event]:

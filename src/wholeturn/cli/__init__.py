@@ -1,6 +1,7 @@
 """The `wholeturn` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -28,7 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary, add_help=False)
     name = parser.parse_args(argv[:1]).command
 
+    gc.disable()  # collections are a sixth of the time that the imports take
     command = import_module(f"wholeturn.cli.{name}")  # only this one, so that the others cost nothing
+    gc.enable()
     own = argparse.ArgumentParser(prog=f"wholeturn {name}", description=_COMMANDS[name], allow_abbrev=False)
     command.add_arguments(own)
     try:

@@ -7,13 +7,13 @@ from dataclasses import replace
 from wholeturn.conversation.notes import with_note
 from wholeturn.core.request import Chat
 
-_IN_A_STATEMENT = re.compile(r"\{%[^%]*\bdocuments\b")
+_USED_IN_TEMPLATE = re.compile(r"\{%[^%]*\bdocuments\b")
 
 
 def with_documents(chat: Chat, template: str) -> Chat:
     if not chat.documents:
         return chat
-    if _IN_A_STATEMENT.search(template):
+    if _USED_IN_TEMPLATE.search(template):
         return replace(chat, template_kwargs={**chat.template_kwargs, "documents": list(chat.documents)})
     lines = (json.dumps(document, ensure_ascii=False) for document in chat.documents)
     return replace(

@@ -109,10 +109,12 @@ class _MatcherTokens:
 class Compiler:
     """Makes guides, and keeps the grammars that it compiled last. Thread-safe."""
 
-    def __init__(self, vocabulary: Vocabulary, cache_entries: int = 1) -> None:
+    def __init__(self, vocabulary: Vocabulary, cache_entries: int = 1, makes_masks: bool = True) -> None:
+        """One that mostly checks tokens does without the tables that make masks quick, and starts sooner."""
         self.vocabulary = vocabulary
         self._tokens = _MatcherTokens(vocabulary)
-        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self._tokens), slices=_SLICES)
+        slices = _SLICES if makes_masks else []
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self._tokens), slices=slices)
         self._compiled: LRUCache[str, _Compiled] = LRUCache(max(cache_entries, 1))
         self._lock = threading.Lock()
 

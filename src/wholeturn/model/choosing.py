@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from wholeturn.formats import catalog
@@ -15,10 +15,10 @@ from wholeturn.formats.description import NOTHING, Format, Reasoning
 from wholeturn.formats.layout import Layout
 from wholeturn.formats.learning.arguments import NotLearned
 from wholeturn.formats.learning.derive import LEARNED, Framing, derive_format, derive_framing
-from wholeturn.formats.learning.markup import Markup
 from wholeturn.formats.learning.samples import SAMPLES, VALUES, Rendered
 from wholeturn.formats.learning.turns import ReasoningTags, Tokens, Turns, hinted_thinking
 from wholeturn.model.bounded import WorkerFailed, run_bounded
+from wholeturn.model.merging import with_flags, with_framing
 from wholeturn.parsing.round_trip import round_trip
 
 Origin = Literal["named", "bundled", "learned", "generic"]
@@ -46,6 +46,9 @@ class Evidence:
     tokens: Tokens
     rendered: Rendered | None = None
 
+    def has(self, markup: str) -> bool:
+        return markup in self.template or markup in self.tokens.control
+
 
 def choose_format(
     evidence: Evidence, tool_parser: str | None = None, reasoning_parser: str | None = None
@@ -54,29 +57,26 @@ def choose_format(
     asked = catalog.named_reasoning(reasoning_parser) if reasoning_parser else []
     named = catalog.named_family(tool_parser, template, control) if tool_parser else None
     if named and named is not catalog.families().get(named.name):  # the operator's own file
-        return FormatChoice(_with_named_reasoning(named, asked), "named")
+        return FormatChoice(with_flags(named, reasoning_parser, template_decides=False), "named")
 
     bundled = (
         None if tool_parser == LEARNED else named or catalog.likely_family(tool_parser, template, control)
     )
     turns = _turns(evidence, bundled)
     framing = derive_framing(turns, _likely_thinking(evidence, turns, asked))
-    if named:
-        choice = FormatChoice(_fitted(named, evidence, framing), "named")
-        if turns.writes_calls and not (named.taught or _reads_calls(named, evidence, turns, framing)):
-            choice = replace(
-                choice, warnings=(f"The chat template does not write calls as {tool_parser} does",)
-            )
-    else:
+    if named is None:
         choice = _choose_by_template(evidence, turns, framing, bundled, tool_parser)
-    if turns.escapes_quotes:
-        choice = replace(choice, warnings=(*choice.warnings, _ESCAPES_QUOTES))
-    format = (
-        choice.format
-        if framing.shown and choice.format.reasoning
-        else _with_named_reasoning(choice.format, asked)
-    )
-    return replace(choice, format=_with_answer_tag(format, reasoning_parser))
+    elif turns.writes_calls and not (named.taught or _reads_calls(named, evidence, turns, framing)):
+        choice = FormatChoice(
+            named, "named", (f"The chat template does not write calls as {tool_parser} does",)
+        )
+    else:
+        choice = FormatChoice(named, "named")
+    format = choice.format
+    if choice.origin != "learned":
+        format = with_framing(format, framing, evidence.has, evidence.tokens.ends)
+    warnings = (*choice.warnings, _ESCAPES_QUOTES) if turns.escapes_quotes else choice.warnings
+    return FormatChoice(with_flags(format, reasoning_parser, framing.shown), choice.origin, warnings)
 
 
 def _turns(evidence: Evidence, format: Format | None) -> Turns:
@@ -95,18 +95,18 @@ def _choose_by_template(
             with suppress(NotLearned):  # unless the template only garbles them
                 if not (learned := _learn(turns, framing)).warnings:
                     return learned
-        return FormatChoice(_fitted(bundled, evidence, framing), "bundled")
+        return FormatChoice(bundled, "bundled")
     try:
         learned = _learn(turns, framing)
         # Phi-4-mini's template asks for a marker before calls, and then leaves it out of past ones.
         if bundled and bundled.fallback and learned.format.calls.only_at_start:
             warning = f"The chat template writes past calls without their marker, {bundled.markers[0]}"
-            return FormatChoice(_fitted(bundled, evidence, framing), "bundled", (warning,))
+            return FormatChoice(bundled, "bundled", (warning,))
         return learned
     except NotLearned as error:
         refusal = evidence.rendered.refusal if evidence.rendered and not writes_calls else ""
         cause = f"it refuses a call: {refusal}" if refusal else str(error)
-    generic = _fitted(catalog.families()["generic"], evidence, framing)
+    generic = catalog.families()["generic"]
     if not (parser or writes_calls or re.search(r"\b(tools|functions|tool_calls)\b", evidence.template)):
         return FormatChoice(generic, "generic")
     warning = (
@@ -151,7 +151,8 @@ def _reads_calls(format: Format, evidence: Evidence, turns: Turns, framing: Fram
     if (format.text_open != NOTHING) != ("text_open" in framing.fields):
         return False
     samples = {"no arguments", "two calls with no arguments", "one string"} - _excused(format)
-    return not _round_trip(_fitted(format, evidence, framing), turns, framing, samples)
+    fitted = with_framing(format, framing, evidence.has, evidence.tokens.ends)
+    return not _round_trip(fitted, turns, framing, samples)
 
 
 def _excused(format: Format) -> set[str]:
@@ -168,57 +169,10 @@ def _frames_strings_otherwise(format: Format, turns: Turns) -> bool:
     )
 
 
-def _fitted(format: Format, evidence: Evidence, framing: Framing) -> Format:
-    """A family's members differ in whether they reason, and other models borrow its calls."""
-    thinking, own = framing.thinking, format.reasoning
-    if own and not (framing.shown and thinking and thinking.close not in own.close):
-        opener = next(marker for marker in format.markers if marker in own.open[0])
-        closer = own.close[0]
-        if any(word in evidence.template or word in evidence.tokens.control for word in (opener, closer)):
-            same_frame = format.text_open != NOTHING or "text_open" not in framing.fields
-            # With an end token that nothing else names, the model would write on past its turn.
-            ends = set(framing.fields["end"])
-            same_end = not ends or ends & {*format.end, *evidence.tokens.ends}
-            if same_frame and "trailer" not in framing.fields:
-                return format if same_end else format.model_copy(update={"end": (*format.end, *sorted(ends))})
-    if format.text_open != NOTHING:
-        return format
-    try:
-        return framing.around(format)
-    except NotLearned:
-        return format.model_copy(update={"reasoning": None})
-
-
 def _likely_thinking(evidence: Evidence, turns: Turns, asked: list[Reasoning]) -> list[ReasoningTags]:
-    def is_shown(text: str) -> bool:
-        return text in evidence.template or text in evidence.tokens.control
-
     tagged = hinted_thinking(evidence.template, turns)
     known = (ReasoningTags(known.open[0], known.close[0]) for known in (*asked, *catalog.known_reasoning()))
-    shown = [pair for pair in (*known, *tagged) if is_shown(pair.open) or is_shown(pair.close)]
+    shown = [pair for pair in (*known, *tagged) if evidence.has(pair.open) or evidence.has(pair.close)]
     return sorted(
         shown, key=lambda pair: pair.close not in evidence.template and pair.open not in evidence.template
     )
-
-
-def _with_named_reasoning(format: Format, asked: list[Reasoning]) -> Format:
-    own = format.reasoning
-    if not asked or (
-        own and any(own.close[0] == reasoning.close[0] and reasoning.open == own.open for reasoning in asked)
-    ):
-        return format
-    reasoning, markup = asked[0], Markup(())
-    spellings = reasoning.open + reasoning.close
-    markers = (marker for spelling in spellings for marker in markup.tags(spelling) or [spelling])
-    return format.model_copy(
-        update={"reasoning": reasoning, "markers": tuple(dict.fromkeys((*format.markers, *markers)))}
-    )
-
-
-def _with_answer_tag(format: Format, parser: str | None) -> Format:
-    tag = catalog.reasoning_parsers().answer_tags.get(parser or "")
-    if not (tag and format.reasoning) or format.text_open != NOTHING:
-        return format
-    closes = (*format.reasoning.close, f"{format.reasoning.close[0]}~<{tag}>")
-    reasoning = format.reasoning.model_copy(update={"close": closes})
-    return format.model_copy(update={"reasoning": reasoning, "trailer": (f"</{tag}>",)})

@@ -1,11 +1,14 @@
 """A tokenizer in Hugging Face's layout."""
 
+import hashlib
 import re
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import llguidance
+import msgspec
 import tokenizers
 
 from wholeturn.core.errors import SetupError
@@ -121,10 +124,28 @@ def _convert(folder: Path, trust_remote_code: bool) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
 
 
-def _read_vocabulary(backend: tokenizers.Tokenizer, width: int) -> Vocabulary:
-    # llguidance knows how each kind of tokenizer spells bytes (Ġ, ▁, <0xNN>).
-    decoder = llguidance.LLTokenizer(backend.to_str(), eos_token=0, slices=[])
+def _token_bytes(backend: tokenizers.Tokenizer) -> list[bytes]:
+    """llguidance knows how each kind of tokenizer spells bytes (Ġ, ▁, <0xNN>).
+
+    Asking it takes half a second or more, so its answer is kept beside the hub's cache for the next start.
+    """
+    from huggingface_hub import cached_assets_path
+
+    source, file = backend.to_str(), None
+    name = hashlib.sha256(f"{llguidance.__version__} {source}".encode()).hexdigest()[:32]
+    with suppress(OSError, msgspec.DecodeError):
+        file = cached_assets_path("wholeturn", "vocabularies") / f"{name}.v1.msgpack"
+        return msgspec.msgpack.decode(file.read_bytes(), type=list[bytes])
+    decoder = llguidance.LLTokenizer(source, eos_token=0, slices=[])
     token_bytes = [decoder.decode_bytes([token]) for token in range(decoder.vocab_size)]
+    if file:
+        with suppress(OSError):
+            file.write_bytes(msgspec.msgpack.encode(token_bytes))  # one that is cut short does not decode
+    return token_bytes
+
+
+def _read_vocabulary(backend: tokenizers.Tokenizer, width: int) -> Vocabulary:
+    token_bytes = _token_bytes(backend)
     added = backend.get_added_tokens_decoder()
     special = frozenset(token for token, entry in added.items() if entry.special)
     control = {

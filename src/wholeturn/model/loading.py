@@ -20,7 +20,7 @@ from wholeturn.model.choosing import Evidence, FormatChoice, Origin, choose_form
 from wholeturn.model.files import model_folder, read_config, read_json
 from wholeturn.model.images import find_placeholder
 from wholeturn.model.mistral import MistralTokenizer
-from wholeturn.model.probe import Probe, probe_template
+from wholeturn.model.probe import TemplateProbe, probe_template
 from wholeturn.model.prompts import MistralPrompts, TemplatePrompts
 from wholeturn.model.template import Template
 from wholeturn.model.template_source import choose_template
@@ -118,7 +118,7 @@ def _format_and_prompts(
 
 
 @lru_cache(maxsize=8)
-def _probe(template: str, variables: str) -> Probe:
+def _probe(template: str, variables: str) -> TemplateProbe:
     try:
         probe = run_bounded(probe_template, Template(template, json.loads(variables)))
     except WorkerFailed as error:

@@ -123,7 +123,7 @@ class Form:
 
 
 @dataclass(frozen=True, slots=True)
-class Probe:
+class TemplateProbe:
     """All that trying a template showed. Which of its capabilities apply depends on the format."""
 
     form: Form
@@ -133,7 +133,7 @@ class Probe:
     without_calls: TemplateCapabilities  # if they are written into the content for it
 
 
-def probe_template(template: Template) -> Probe | str:
+def probe_template(template: Template) -> TemplateProbe | str:
     """Returns a text that says why, if the template is of no use at all."""
     try:
         _ = template.compiled  # Jinja evaluates constant expressions here, so this too must be bounded
@@ -144,7 +144,7 @@ def probe_template(template: Template) -> Probe | str:
     if not rendered.prompts and not rendered.turns and _NO_QUESTION in errors:
         return f"leaves out the user's message. It begins {template.source[:60]!r}"
     one, two = (form.prompt(_USER, *form.exchange([HARD_ARGUMENTS] * count)) for count in (1, 2))
-    return Probe(form, rendered, (one, two), _capabilities(form, True), _capabilities(form, False))
+    return TemplateProbe(form, rendered, (one, two), _capabilities(form, True), _capabilities(form, False))
 
 
 def _render_samples(template: Template, errors: list[str]) -> tuple[Form, Rendered]:

@@ -19,7 +19,7 @@ from wholeturn.model.escaping import Escaper
 from wholeturn.model.history import CUT_HERE, Arrangement, History
 from wholeturn.model.huggingface import HuggingFaceTokenizer
 from wholeturn.model.mistral import MistralTokenizer
-from wholeturn.model.probe import HARD_ARGUMENTS, Probe
+from wholeturn.model.probe import HARD_ARGUMENTS, TemplateProbe
 from wholeturn.model.template import Template
 from wholeturn.model.token_cache import TokenCache
 from wholeturn.model.tool_schemas import SchemaInliner
@@ -42,7 +42,11 @@ class TemplatePrompts:
     """Writes prompts with a Jinja chat template."""
 
     def __init__(
-        self, tokenizer: HuggingFaceTokenizer, probe: Probe, format: Format, default_kwargs: Mapping[str, Any]
+        self,
+        tokenizer: HuggingFaceTokenizer,
+        probe: TemplateProbe,
+        format: Format,
+        default_kwargs: Mapping[str, Any],
     ) -> None:
         source = probe.form.template.source
         self.template = Template(source, tokenizer.named_tokens)
@@ -133,7 +137,7 @@ class MistralPrompts:
         return Rendering(tokens, given.images, given.warnings)
 
 
-def _capabilities(probe: Probe, spelled: Layout) -> TemplateCapabilities:
+def _capabilities(probe: TemplateProbe, spelled: Layout) -> TemplateCapabilities:
     """The template is left to write past calls only if it spells their arguments as the format does."""
     format = spelled.format
     wrapper = format.arguments.wrapper if isinstance(format.arguments, TaggedArguments) else None

@@ -21,7 +21,7 @@ from wholeturn.grammar.answer import Answer
 from wholeturn.parsing.stray_calls import TAG, Head, StrayCalls
 
 _END = literal(END)
-_BEFORE_A_CALL = "\n.!?"  # a call may begin after one of these, and in some formats with no space
+_CALL_MAY_FOLLOW = "\n.!?"  # a call may begin after one of these, and in some formats with no space
 _TAG = re.compile(TAG)
 _LEFTOVER = re.compile(rf"\s*(?:{TAG}|[}}\]),;]+(?=\s*(?:{TAG}|[{{\n{END}]|[\w.-]+\()))")
 _LEFTOVER_CHARS = 64
@@ -57,7 +57,7 @@ class ContentFilter:
         self._parts = parts
         self._is_text = is_text
         self._stray = StrayCalls(layout, answer.tools) if answer.tools else None
-        stops = [*layout.markers.symbols.values(), END, *(_BEFORE_A_CALL if answer.tools else "")]
+        stops = [*layout.markers.symbols.values(), END, *(_CALL_MAY_FOLLOW if answer.tools else "")]
         self._stop = re.compile("|".join(map(re.escape, stops)))
         self._sent: list[str] = []  # since the last place that is known to be outside code
         self._has_text = self._line_mentions = self._call_follows = self._is_idle = False
@@ -97,7 +97,7 @@ class ContentFilter:
             self._send(cursor.skip(stop.start()))
             if stop[0] == END:
                 return
-            if stop[0] in _BEFORE_A_CALL:
+            if stop[0] in _CALL_MAY_FOLLOW:
                 self._send(cursor.skip(1))
                 may_call = True
             else:

@@ -18,7 +18,6 @@ from wholeturn.core.job import ImageFile, PlacedImage
 from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.request import Chat, ImageInput
-from wholeturn.images.fetching import fetch
 from wholeturn.planning.prompt import Prompt
 from wholeturn.service.pool import Pool
 from wholeturn.service.tasks import DecodeTask, Workers
@@ -138,6 +137,8 @@ class ImageProcessor:
     async def _prepare(self, image: ImageInput, tenant: str) -> _Expanded:
         source = image.source
         if isinstance(source, str) and not _DATA_URL.match(source):
+            from wholeturn.images.fetching import fetch  # aiohttp takes a tenth of a second to import
+
             source = await fetch(source.strip(), self._media, self._limits)
         # An attached engine may come back with other settings for its processor.
         key = self._pool.restarts, await asyncio.to_thread(_hash, source, tenant)

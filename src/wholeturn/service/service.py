@@ -265,7 +265,8 @@ class Service:
         self._metrics.http.labels(route, method, f"{status // 100}xx").inc()
 
     def _make_compiler(self) -> Compiler:
-        return self._compiler or Compiler(self.model.vocabulary, self.limits.grammar_cache_entries)
+        vocabulary, entries = self.model.vocabulary, self.limits.grammar_cache_entries
+        return self._compiler or Compiler(vocabulary, entries, makes_masks=False)  # the engine has its own
 
     async def _check(self, request: Request) -> None:
         if request.model and request.model not in self.names:

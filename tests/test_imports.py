@@ -14,7 +14,7 @@ LAYERS = [
     {"core"},
     {"regex", "images", "conversation"},
     {"schema"},
-    {"formats"},
+    {"formats", "values"},
     {"constraints"},
     {"grammar"},
     {"parsing"},

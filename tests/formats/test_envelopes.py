@@ -61,7 +61,7 @@ def test_a_valid_call_that_only_looks_like_one_is_left_alone(model, tools, argum
 
 @pytest.mark.parametrize("others", [True, False])
 @pytest.mark.parametrize("spell", [dict, json.dumps])
-@pytest.mark.parametrize("inner", [{"days": 3}, TRIP | {"days": 0}, {"place": 7}])
+@pytest.mark.parametrize("inner", [{"days": 3}, TRIP | {"days": 0}, {"place": [7]}])
 def test_where_the_contents_break_the_schema_the_model_chooses_again(model, inner, spell, others):
     wrong, *right = (
         calling(model, ("look", arguments))

@@ -1,7 +1,7 @@
 """Drives a `Turn` with no service and no event loop."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from tests.support.models import compiler_for
@@ -18,6 +18,7 @@ from wholeturn.planning.prompt import Prompt
 from wholeturn.planning.tool_admission import ConstraintSpec
 from wholeturn.turn.turn import Turn
 
+TOLD_TOKENS = 30
 _constraints = {}
 
 
@@ -38,11 +39,12 @@ def plan_for(
     policy=None,
     extras=None,
     streamed=True,
+    says="Hi",
     **chat,
 ):
     policy, extras = policy or Policy(), extras or Extras()
     constraint = constraint or (None if schema is None else Constraint("json", schema))
-    prompt = Chat((Message("user", "Hi"),), **chat)
+    prompt = Chat((Message("user", says),), **chat)
     request = Request(
         "test",
         prompt,
@@ -64,6 +66,7 @@ def plan_for(
 class Outcome:
     events: list
     turn: Turn = field(compare=False)
+    told: list = field(compare=False, default_factory=list)  # each attempt and complaint
 
     def _text(self, kind):
         return "".join(event.text for event in self.events if isinstance(event, kind))
@@ -94,8 +97,11 @@ class Outcome:
 def drive(plan, source, group=1, limits=None, score=None):
     """`source(job)` yields tokens, which reach the turn `group` at a time."""
     turn = Turn(plan, compiler_for(plan.model), limits or Limits(), 0, "nonce")
-    events = turn.begin()
+    events, told = turn.begin(), []
     while not turn.done:
+        if turn.to_render:
+            told.append(turn.to_render.prompt.messages[-2:])
+            turn.rendered(replace(plan.prompt, tokens=plan.prompt.tokens + (101,) * TOLD_TOKENS))
         tokens = iter(source(turn.next_job()))
         while turn.listening:
             step = tuple(islice(tokens, group))
@@ -103,7 +109,7 @@ def drive(plan, source, group=1, limits=None, score=None):
             events += (
                 turn.feed(Step(step, scores)) if step else turn.recover(GenerationFault("no more tokens"))
             )
-    return Outcome(events, turn)
+    return Outcome(events, turn, told)
 
 
 def say(plan, script, group=1, limits=None):

@@ -82,16 +82,15 @@ def test_arguments_have_confidence_in_every_encoding(family):
 @pytest.mark.parametrize(
     ("pieces", "overruled"),
     [
-        (('{"who": "A", "mood": "', {"bad": 0.01, "aw": 0.9}, '", "stars": 1}'), ("/mood",)),
         (('{"who": "A", "', {"m": 0.01, "feel": 0.9}, 'ood": "bad", "stars": 1}'), ("/mood",)),
-        (('{"who": "A", "mood": "bad", "stars": ', {"1": 0.01, "null": 0.9}, "}"), ("/stars",)),
+        (('{"who": "A", "mood": "bad", "stars": ', {"1": 0.01, "[": 0.9}, "}"), ("/stars",)),
         (('{"who": "A", "mood": "', {"bad": 0.05, "good": 0.9}, '", "stars": 1}'), ()),
-        (('{"who": "A", "mood": "', {"bad": 0.3, "aw": 0.6}, '", "stars": 1}'), ()),
+        (('{"who": "A", "', {"m": 0.3, "feel": 0.31}, 'ood": "bad", "stars": 1}'), ("/mood",)),
         (({"{": 0.01, "Sure": 0.9}, '"who": "A", "mood": "bad", "stars": 1}'), ()),
     ],
-    ids=["a value", "a key", "a type", "its own draw", "a close call", "before the value"],
+    ids=["a key", "a type", "its own draw", "a close call", "before the value"],
 )
-def test_a_strong_preference_that_a_mask_forbade_is_named(pieces, overruled):
+def test_any_preference_that_a_mask_forbade_is_named(pieces, overruled):
     end = scored(plan_for(smollm2(), REVIEW), *pieces).end
     assert (end.overruled, end.closure) == (overruled, None)
 

@@ -6,12 +6,10 @@ import random
 import pytest
 
 from tests.support.meaning import meaning
-from tests.support.models import compiler_for, smollm2, stand_in
-from tests.support.scripted import Script, play, tokens_of
+from tests.support.models import smollm2, stand_in
+from tests.support.scripted import Script, tokens_of
 from tests.support.turns import drive, plan_for, replay, say, tool
 from wholeturn.core.policy import Policy
-from wholeturn.core.request import ToolCall
-from wholeturn.grammar.guide import allowed_tokens
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
@@ -112,44 +110,6 @@ class TestKeyOrder:
         plan = plan_for(model, record(name=STRING, age=INTEGER))
         outcome = drive(plan, lambda job: later(job) if job.generated else first)
         assert (json.loads(outcome.text), outcome.end.closure) == ({"name": "Ada", "age": 36}, None)
-
-
-@pytest.mark.parametrize(
-    ("schema", "meant", "kept"),
-    [
-        (INTEGER, "12.5", 12),
-        ({"type": "number", "multipleOf": 0.01}, "19.999", 19.99),
-        ({"type": "number", "maximum": 10}, "10.5", 10),
-        ({"type": "integer", "maximum": 100}, "5e9", 5),
-    ],
-)
-@pytest.mark.parametrize("family", [None, "glm47", "qwen3_xml"])
-def test_a_number_out_of_bounds_is_masked_where_it_left_them(family, schema, meant, kept):
-    if family is None:
-        plan, text, place = plan_for(smollm2(), closed(n=schema)), f'{{"n": {meant}}}', "/n"
-    else:
-        plan, place = plan_for(stand_in(family), tools=(tool("f", n=schema),), start="closed"), "/0/n"
-        layout = type(plan.layout)(plan.layout.format, {})
-        text = layout.spell_calls([ToolCall("", "f", f'{{"n": {meant}}}')])
-    outcome = say(plan, Script(text, then=Script(text.replace(meant, str(kept)))))
-    assert (outcome.calls[0][1] if family else json.loads(outcome.text)) == {"n": kept}
-    assert (outcome.end.closure, outcome.end.overruled, outcome.turn.resumes) == (
-        None,
-        (place,),
-        {"number": 1},
-    )
-
-
-def test_the_mask_for_a_number_leaves_only_what_can_meet_the_bounds(model):
-    jobs = []
-
-    def source(job):
-        jobs.append(job)
-        return play(Script("0.7" if jobs[1:] else "7"), model, job)
-
-    assert drive(plan_for(model, {"type": "number", "minimum": 0, "maximum": 1}), source).text == "0.7"
-    left = allowed_tokens(compiler_for(model).guide(jobs[1].rules).mask())
-    assert {model.vocabulary.token_bytes[token] for token in left} <= {b"0", b"1", b"-"}
 
 
 class TestRepetition:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from wholeturn.constraints.checker import Suffix, Violation
 from wholeturn.constraints.matching import compile_error
 from wholeturn.core.fuel import Fuel, OutOfFuel
 from wholeturn.schema.compile.grammar import Style, write_grammar
+from wholeturn.schema.compile.keywords import cases_of
 from wholeturn.schema.compile.normal import TooManyCases, normalise
 from wholeturn.schema.compile.report import Enforcement, enforcement
+from wholeturn.schema.compile.widening import widen
 from wholeturn.schema.complete import partial
 from wholeturn.schema.complete.finder import Finder
 from wholeturn.schema.complete.partial import Container, Malformed, Member, Open
@@ -24,6 +28,7 @@ from wholeturn.schema.read.document import SchemaError
 from wholeturn.schema.read.graph import load
 from wholeturn.schema.read.shapes import Arrays, Goal, Objects, Shape, Strings, goal_of
 from wholeturn.schema.track.index import SchemaIndex
+from wholeturn.schema.track.misfits import MisfitTracker
 from wholeturn.schema.track.tracker import Tracker
 from wholeturn.schema.validate.faults import Fault, Inspector
 from wholeturn.schema.validate.judge import Judge
@@ -33,16 +38,25 @@ FIRST_SEARCH_STEPS = 100_000  # at admission, in a worker
 LATER_SEARCH_STEPS = 8_000  # on the event loop, beyond twice what the first search took
 _CANDIDATES = 4
 _HINTED_KEYS = 64
+_PROSE_CHARS = 256  # a string whose limit is longer is streamed, so a mask must hold it to that limit
+
+
+class Masked(NamedTuple):
+    """What a turn's masks hold a value to: a schema in normal form, its spelling, and its JSON grammar."""
+
+    normal: dict[str, Any]
+    style: Style
+    lark: str
 
 
 class JsonChecker:
-    """`normal` is the schema in the form that `wholeturn.schema.compile.normal` describes.
+    """A JSON Schema, admitted.
 
-    `grammar` spells it in `style`. `relaxed` says where it is wider than the schema.
+    `normal` is the schema in the form that `wholeturn.schema.compile.normal` describes. `grammar` spells it
+    in `style`, and `relaxed` says where that is wider than the schema. A turn's masks follow `masked`.
     """
 
     may_start_blank = False
-    grammar: Mapping[str, Any]
     normal: dict[str, Any]
 
     def __init__(self, schema: Any, max_depth: int, style: Style, *, only_objects: bool = False) -> None:
@@ -92,21 +106,38 @@ class JsonChecker:
             except TooManyCases:
                 continue
             written = write_grammar(normal.schema, self.style)
-            self.grammar, self.normal, self.relaxed = (
-                {"lark_grammar": written.lark},
-                normal.schema,
-                normal.relaxed,
-            )
+            self.normal, self.relaxed, self._coarse = normal.schema, normal.relaxed, coarse
             self.exact = not (written.loose or normal.relaxed)
-            if (error := compile_error(self.grammar)) is None:
+            if (error := compile_error({"lark_grammar": written.lark})) is None:
+                self.masked = (
+                    self._widened() if self.style.tracked else Masked(self.normal, self.style, written.lark)
+                )
                 return
         raise SchemaError("", f"no grammar can be built for it: {error}")
+
+    def _widened(self) -> Masked:
+        wide, style = widen(self.normal, self._prose_chars), replace(self.style, lenient=True)
+        return Masked(wide, style, write_grammar(wide, style).lark)
+
+    @property
+    def _prose_chars(self) -> float:
+        """A call is run as it stands, so no length of its strings is left to a mask."""
+        return math.inf if self._only_objects else _PROSE_CHARS
+
+    @property
+    def grammar(self) -> Mapping[str, Any]:
+        return {"lark_grammar": write_grammar(self.normal, self.style).lark}
+
+    def normal_of(self, shapes: Iterable[Shape]) -> dict[str, Any] | None:
+        """These shapes of scalars in normal form. None if they hold no value."""
+        cases = [case.keywords for shape in shapes for case in cases_of(shape, self._algebra, self._coarse)]
+        return {"anyOf": cases} if cases else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {
             name: value
             for name, value in vars(self).items()
-            if name not in ("_judge", "_algebra", "_known", "_atlas")
+            if name not in ("_judge", "_algebra", "_known", "_index")
         }
 
     @cached_property
@@ -131,10 +162,22 @@ class JsonChecker:
         except (OutOfFuel, RecursionError):
             return None
 
-    def track(self, *, steered: bool = False, insist: bool = False) -> Tracker:
-        """`steered`: someone acts on its mends. `insist`: required keys come before any unlisted one."""
-        steered = steered and self.style.tracked
-        return Tracker(self._index, self._root, steered, steered and self.style.ordered, insist)
+    def track(
+        self, is_passage: Callable[[str], bool], watched: Collection[str], *, steered: bool, insist: bool
+    ) -> Tracker:
+        """`steered`: someone writes the keys that it misses. `insist`: required keys come first."""
+        if not self.style.tracked:
+            return Tracker(self._index, self._root)
+        return MisfitTracker(
+            self._index,
+            self._root,
+            steered=steered,
+            ordered=steered and self.style.ordered,
+            insist=insist,
+            prose_chars=self._prose_chars,
+            is_passage=is_passage,
+            watched=watched,
+        )
 
     def tracked(self, prefix: str) -> Tracker:
         """One look at a prefix."""

@@ -15,6 +15,7 @@ SteerReason = Literal[
     "number",
     "ask",
     "force",
+    "release",
     "conflict",
     "format",
     "reasoning",

@@ -7,9 +7,6 @@ from typing import Any, Literal
 
 from wholeturn.core.request import Sampling
 
-# A mask overruled the model if it forbade a token at least this likely, and the one taken was at most that.
-OVERRULED_PREFERRED, OVERRULED_CHOSEN = 0.5, 0.1
-
 
 @dataclass(frozen=True, slots=True)
 class MaskRules:

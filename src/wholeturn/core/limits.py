@@ -46,6 +46,7 @@ class Limits:
 
     max_faults: int = described(3, "resumes after an illegal token or an engine fault, per choice")
     max_rewinds: int = described(32, "new tries at values that failed validation, per choice")
+    max_asks: int = described(8, "times that the model is told why a value does not fit, per choice")
     max_repairs: int = described(128, "illegal tokens replaced on an engine without masks, per choice")
     max_crashes: int = described(2, "engine deaths at one token of a request, before it is refused")
     max_moves: int = described(8, "engines that one choice may lose")

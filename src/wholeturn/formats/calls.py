@@ -12,7 +12,7 @@ from wholeturn.formats.value_schema import Node, ValueSchema
 
 
 class Part:
-    """Text that only grows. Adding and slicing cost no more when it is long."""
+    """Text that grows. Adding, slicing and changing its end cost no more when it is long."""
 
     def __init__(self) -> None:
         self._text = io.StringIO(newline="")
@@ -21,6 +21,11 @@ class Part:
     def add(self, text: str) -> None:
         self._text.seek(self.length)
         self.length += self._text.write(text)
+
+    def replace(self, start: int, end: int, text: str) -> None:
+        rest = self.slice(end)
+        self.length = self._text.truncate(start)
+        self.add(text + rest)
 
     def slice(self, start: int = 0, end: int | None = None) -> str:
         self._text.seek(start)

@@ -61,6 +61,10 @@ class ValueSchema:
         )
 
     @property
+    def has_containers(self) -> bool:
+        return not self.kinds.isdisjoint(("array", "object"))
+
+    @property
     def accepts_any_string(self) -> bool:
         return {"type": "string"} in self.branches
 

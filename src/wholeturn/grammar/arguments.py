@@ -32,25 +32,49 @@ _ANY_OBJECT = {"type": "object"}
 _OBJECT_AS_TEXT = {"type": "string", "pattern": r"\s*\{[\s\S]*"}  # in normal form, so it matches whole
 _BRACKETS = {"array": "[", "object": "{"}
 _HEX = "[0-9a-fA-F]"
-# Python keeps an unknown escape as it stands, as in a regex. Masks would be slow if any letter could be one.
-_ESCAPE = rf"\\(?:[\n!-@\[-`{{-~bdfnrstwDSW]|x{_HEX}{{2}}|u{_HEX}{{4}}|U00(?:0{_HEX}|10){_HEX}{{4}})"
+# Python keeps an unknown escape as it stands, as in a regex or a path.
+_ESCAPE = rf"\\(?:[^xuU]|x{_HEX}{{2}}|u{_HEX}{{4}}|U00(?:0{_HEX}|10){_HEX}{{4}}|[xuU]{_HEX}?[g-zG-Z])"
 _BARE_STRING = r"/[\w\/.#@][^,()\[\]{}<\n]*/"
 
 
 def arguments_rule(lark: Lark, encoding: Encoding, tool: JsonChecker, loose: bool = False) -> str:
     """A `loose` tool may write any arguments."""
-    schema, style = ValueSchema.of(_ANY_OBJECT if loose else tool.normal), replace(tool.style, tracked=False)
+    schema = ValueSchema.of(_ANY_OBJECT if loose else tool.masked.normal)
+    style = replace(tool.masked.style, tracked=False)
     match encoding:
         case JsonEncoding():
             return lark.embed(
-                {"lark_grammar": write_grammar(_ANY_OBJECT, style).lark} if loose else tool.grammar
+                {"lark_grammar": write_grammar(_ANY_OBJECT, style).lark if loose else tool.masked.lark}
             )
         case TaggedEncoding():
             return _TaggedValues(lark, style, encoding).arguments(schema)
         case ElementEncoding():
             return _ElementValues(lark, style, encoding).arguments(schema)
         case LiteralEncoding():
-            return _LiteralValues(lark, encoding).arguments(schema)
+            return _LiteralValues(lark, encoding, style.lenient).arguments(schema)
+
+
+def scalar_grammar(encoding: Encoding | None, normal: Node, depth: int, tenant: str) -> str:
+    """The exact grammar of one scalar that stands so deep in a call's arguments, or in content.
+
+    It admits a few signs after the scalar, since one token often ends a value and begins the next.
+    The tenant's name keeps it apart in every cache.
+    """
+    lark, value = Lark(), ValueSchema.of(normal)
+    match encoding:
+        case TaggedEncoding() if depth == 1:
+            rule, after = _TaggedValues(lark, Style(), encoding).scalar(value), r"\n"
+        case ElementEncoding() if depth == 1 or encoding.item:
+            rule, after = _ElementValues(lark, Style(), encoding).scalar(value), r"\n"
+        case LiteralEncoding():
+            rule, after = f'" "? {_LiteralValues(lark, encoding).value(value)}', r"[)\]}]{1,8},?|,"
+        case _:
+            rule = f'" "? {lark.embed({"lark_grammar": write_grammar(normal).lark})}'
+            after = r'[ \t\r\n,\]}][ \t\r\n,\[\]{}"]{0,200}'
+    start = {
+        "lark_grammar": "\n".join([f"start: {rule} /{after}/?", *lark.lines, f"// {json.dumps(tenant)}"])
+    }
+    return json.dumps({"grammars": [start, *lark.subgrammars]})
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,13 +125,23 @@ class _TaggedValues:
         self._lark = lark
         self._style = style
         self._encoding = encoding
-        self._python = _LiteralValues(lark, encoding.python_values) if encoding.python_values else None
+        python = encoding.python_values
+        self._python = _LiteralValues(lark, python, style.lenient) if python else None
 
     def arguments(self, schema: ValueSchema) -> str:
         untyped = self._encoding.keys[0].holds == "either"
         objects = (_members(self._lark, schema, node, self._pair, untyped=untyped) for node in schema.objects)
         envelopes = (self._envelope(key, schema) for key in envelope_keys(self._encoding.envelopes, schema))
         return self._lark.rule(*filter(None, objects), *envelopes)
+
+    def scalar(self, value: ValueSchema) -> str:
+        """One value through its closer, behind whichever markup of a key."""
+        holds = {markup.holds for markup in self._encoding.keys}
+        others = _without_strings(value.branches)
+        rules = [self._raw(value, bool(others))] if "string" in value.kinds and holds != {"json"} else []
+        if written := value.branches if "json" in holds else others:
+            rules.append(self._json(value, written))
+        return self._lark.rule(*rules)
 
     @cached_property
     def _any_object(self) -> str:
@@ -127,6 +161,8 @@ class _TaggedValues:
     def _pair(self, key: str | _Unlisted, value: ValueSchema) -> str:
         lark, encoding = self._lark, self._encoding
         strings, others = "string" in value.kinds, value.kinds - {"string"}
+        if value.accepts_any_string and not value.has_containers:
+            others = frozenset()  # raw text takes in every scalar
         openers: dict[str, list[KeyMarkup]] = {}
         for markup in encoding.keys:
             if markup.holds == "json":
@@ -195,6 +231,10 @@ class _ElementValues:
         objects = (_members(self._lark, schema, node, self._element, untyped=True) for node in schema.objects)
         return self._lark.rule(*filter(None, objects))
 
+    def scalar(self, value: ValueSchema) -> str:
+        """One value through the closing tag of whichever key."""
+        return either(self._contents(pattern(SLOT_PATTERNS["key"]), value))
+
     def _element(self, key: str | _Unlisted, value: ValueSchema) -> str:
         lark = self._lark
         name = key.terminal(SLOT_PATTERNS["key"]) if isinstance(key, _Unlisted) else text(key)
@@ -208,8 +248,9 @@ class _ElementValues:
         """Each kind of content, through the closing tag."""
         lark, encoding = self._lark, self._encoding
         if strings := raw_strings(value.branches):
-            if not value.accepts_any_string:  # it must not hide other readings, just as in `_TaggedValues`
-                brackets = _brackets(value)
+            # It must not hide other readings, just as in `_TaggedValues`.
+            brackets = _brackets(value)
+            if not value.accepts_any_string or (brackets and encoding.item):
                 starts = [text(encoding.open.spell(key="")[0])] if brackets and encoding.item else brackets
                 limited = not_starting(either(strings), starts)
                 strings = [limited, *_words(value, as_python=False), *_numbers(value)]
@@ -235,8 +276,9 @@ class _ElementValues:
 class _LiteralValues:
     """As in JSON's grammar, whitespace is part of the brackets and separators."""
 
-    def __init__(self, lark: Lark, encoding: LiteralEncoding) -> None:
+    def __init__(self, lark: Lark, encoding: LiteralEncoding, lenient: bool = False) -> None:
         self._lark = lark
+        self._lenient = lenient
         self._encoding = encoding
         self._rules: dict[str, str] = {}  # a reference means something else in each tool
         self._comma = self._sign(",")
@@ -278,7 +320,7 @@ class _LiteralValues:
             case "object":
                 members = self._object(schema, node, False)
                 return [self._bracketed("{", members, "}")] if members else []
-        return [self._lark.terminal(f"/{number_regex(node)}/")]
+        return [self._lark.terminal(f"/{number_regex(node, self._lenient)}/")]
 
     def _bracketed(self, opener: str, inside: str, closer: str) -> str:
         return f"{self._sign(opener)} {inside} {self._sign(closer)}"
@@ -376,7 +418,7 @@ def _numbers(value: ValueSchema) -> list[str]:
 
 
 def _quoted(sign: str) -> str:
-    plain = rf"[^{sign}\\\n]*"
+    plain = rf"[^{sign}\\]*"
     return f"{sign}{plain}(?:{_ESCAPE}{plain})*{sign}"
 
 

@@ -121,7 +121,8 @@ class Compiler:
     def guide(self, rules: MaskRules, generated: Sequence[int] = ()) -> "Guide":
         compiled = self._compile(rules.grammar) if rules.grammar else None
         guide = Guide(self.vocabulary, self._tokens, rules, compiled, len(generated))
-        for position, token in enumerate(generated):
+        guide.tokens += generated[: rules.grammar_start]
+        for position, token in enumerate(generated[rules.grammar_start :], rules.grammar_start):
             if not guide.advance(token):
                 raise GenerationFault(f"cannot resume: the grammar refuses token {token} at {position}")
         return guide
@@ -331,11 +332,11 @@ class Guide:
         only one where no text is forced.
         """
         assert self._compiled and self._matcher
-        position = len(self.tokens)
-        while position and self._matcher.compute_ff_bytes():
+        position, start = len(self.tokens), self._rules.grammar_start
+        while position > start and self._matcher.compute_ff_bytes():
             self._matcher.rollback(1)
             position -= 1
-        if position:
+        if position > start:
             self._matcher.compute_bitmask()
         else:
             self._matcher = self._compiled.matcher.deep_copy()

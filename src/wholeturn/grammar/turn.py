@@ -87,7 +87,11 @@ class _Builder:
         lark, layout, answer = self._lark, self._layout, self._answer
         options = list(self._first_calls)
         if answer.content:
-            options.append(f"{lark.piece(opener + self._padding)} {lark.embed(answer.content.grammar)}")
+            content = answer.content
+            masks = (
+                {"lark_grammar": content.masked.lark} if isinstance(content, JsonChecker) else content.grammar
+            )
+            options.append(f"{lark.piece(opener + self._padding)} {lark.embed(masks)}")
         elif answer.free_text and layout.text_closing:
             options.append(f"{lark.piece(opener)} {self._block(layout.text_closing, 'from_closed?')}")
         elif answer.free_text:

@@ -15,6 +15,7 @@ from wholeturn.formats.layout import Layout
 from wholeturn.model.loading import Model
 from wholeturn.planning.compiling import CompiledConstraint
 from wholeturn.planning.prompt import Prompt
+from wholeturn.values.passages import Passages
 
 # Beyond the shortest answer, reasoning leaves it a quarter of the budget, up to this.
 ANSWER_RESERVE_TOKENS = 1024
@@ -135,6 +136,24 @@ class Plan:
         instructions = (message for message in self.chat.messages if message.role in ("system", "user"))
         is_call_tag = spelling in self.layout.opening_tags | self.layout.closing_tags
         return is_call_tag and not self.chat.tools and any(spelling in each.content for each in instructions)
+
+    @cached_property
+    def passages(self) -> Passages:
+        """What the caller has said: each message's text, and then that of any documents."""
+        if isinstance(prompt := self.request.prompt, Chat):
+            documents = (text for each in prompt.documents for text in each.values() if isinstance(text, str))
+            return Passages([*(message.content for message in prompt.messages), *documents])
+        return Passages([prompt.source if isinstance(prompt.source, str) else self._spelled(prompt.source)])
+
+    @cached_property
+    def may_ask(self) -> bool:
+        """Whether the model can be told why a value does not fit. The conversation must be open."""
+        chat = self.request.prompt
+        is_open = isinstance(chat, Chat) and chat.add_generation_prompt and not chat.continue_final_message
+        return is_open and self.policy.on_conflict == "error" and self.request.truncation is None
+
+    def _spelled(self, tokens: tuple[int, ...]) -> str:
+        return self.model.vocabulary.spell(tokens).decode(errors="replace")
 
     def encode(self, text: str) -> list[int]:
         return self.layout.markers.encode(text, self.model.vocabulary.encode)

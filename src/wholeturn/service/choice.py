@@ -1,12 +1,15 @@
 """What the service keeps about a request, and about each of its choices, while they are open."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
 from wholeturn.core.errors import WholeturnError
 from wholeturn.core.events import Failed, Finished
+from wholeturn.core.request import Request
 from wholeturn.planning.plan import Plan
+from wholeturn.planning.prompt import Prompt
 from wholeturn.service.admission import Ticket
 from wholeturn.service.constraint_cache import CacheEntry
 from wholeturn.service.pool import Member
@@ -30,6 +33,7 @@ class Submission:
     span: Span
     arrived: float
     prepared: float
+    render: Callable[[Request], Awaitable[Prompt | None]]  # for a turn that tells its model of a fault
     first_token: float | None = None
     moves: int = 0
     endings: list[Finished | Failed] = field(default_factory=list)

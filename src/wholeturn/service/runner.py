@@ -142,6 +142,8 @@ class Runner:
     async def _run_job(self, choice: Choice, turn: Turn) -> None:
         """Run one job to its end. If the turn is not done by then, the next job resumes it."""
         request = choice.request
+        if turn.to_render:
+            turn.rendered(await request.render(turn.to_render))
         job = replace(turn.next_job(), tenant=request.ticket.tenant, trace=request.span.context)
         try:
             async with (

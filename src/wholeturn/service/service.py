@@ -9,7 +9,14 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn, Self
 
-from wholeturn.core.errors import CrashesEngine, EngineUnavailable, Overloaded, RequestError, UnknownModel
+from wholeturn.core.errors import (
+    CrashesEngine,
+    EngineUnavailable,
+    Overloaded,
+    RequestError,
+    UnknownModel,
+    WholeturnError,
+)
 from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy
@@ -220,7 +227,9 @@ class Service:
         reply = Reply(request.model or self._names[0], prompt.length, request.n, warnings)
         reply.prompts = (prompt.tokens,)
         lineage, span = Lineage.of(request), self._telemetry.begin(request.trace, now - arrived)
-        submission = Submission(plan, entry, reply, admitted.ticket, fingerprint, lineage, span, arrived, now)
+        submission = Submission(
+            plan, entry, reply, admitted.ticket, fingerprint, lineage, span, arrived, now, self._prompt_of
+        )
         for index in range(request.n):
             self._runner.launch(Choice(submission, index, self._new_nonce()))
             admitted.unlaunched -= 1
@@ -326,6 +335,14 @@ class Service:
         return entry, prepared_images.expand(
             await self._render(replace(request, prompt=prepared_images.chat), left_out), placeholder
         )
+
+    async def _prompt_of(self, request: Request) -> Prompt | None:
+        """None if it cannot be made. The turn that wants it then goes on with the prompt that it has."""
+        try:
+            return (await self._prepare(request, replace(self._policy, **request.policy)))[1]
+        except WholeturnError as error:
+            logger.warning("The model could not be told why a value did not fit: %s", error)
+            return None
 
     async def _render(self, request: Request, left_out: set[str]) -> Prompt:
         source, param = request.prompt, "prompt"

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from wholeturn.constraints import Suffix
 from wholeturn.core.errors import WholeturnError
-from wholeturn.core.events import Cause
+from wholeturn.core.events import Cause, WithheldCall
 from wholeturn.core.insight import SteerReason
+from wholeturn.core.request import Message
 
 
 class Checkpoint(NamedTuple):
@@ -19,6 +20,14 @@ class Checkpoint(NamedTuple):
 
     tokens: int
     onward: str = ""  # the rest of the prefix, which ends inside the next token
+
+
+class Forcing(NamedTuple):
+    """The exact grammar of one scalar. It replaces the turn's own masks, after so many tokens."""
+
+    grammar: str
+    start: int
+    is_spent: bool = False  # the engine is past the scalar, which is judged only once its markup has ended
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +54,9 @@ class Steer:
     restates: bool = False  # `write` says again what the model wrote, in fewer tokens
     excludes: tuple[int, ...] = ()  # for the rest of the turn, wherever the grammar has another choice
     commits: Checkpoint | None = None  # where the committed text ends, once it has been restated
+    tells: tuple[Message, ...] = ()  # added to the conversation, from which the next jobs' prompt is made
+    forces: Forcing | None = None
+    withholds: WithheldCall | None = None  # the call that it takes back
 
 
 @dataclass(frozen=True, slots=True)

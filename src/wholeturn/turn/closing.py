@@ -1,5 +1,6 @@
 """Finishing what the model did not, within the budget and with no forward pass."""
 
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -31,7 +32,8 @@ class Closer:
 
     def walk_back(self, attempt: Callable[[int], tuple[Close | None, int]]) -> Close | None:
         """`attempt` gives the ending after a number of tokens, and how many more to leave free."""
-        count, floor = len(self._transcript), self._transcript.floor
+        floor = self._transcript.floor
+        count = max(self._last_honest_count(), floor)
         for misses in range(MAX_SEARCHES):
             close, spare = attempt(count)
             overshoot = close.total_tokens + spare - self._plan.budget_tokens if close else 0
@@ -41,6 +43,15 @@ class Closer:
                 break
             count = max(count - max(overshoot // 2, 1 << max((misses - _SINGLE_STEPS) // 4, 0)), floor)
         return None
+
+    def _last_honest_count(self) -> int:
+        """The first half of a scalar that does not fit may fit, as 25 of 250 does, but it was never meant."""
+        transcript, checker, count = self._transcript, self._transcript.json_checker, len(self._transcript)
+        if checker is None or checker.suffix(value := transcript.value(), shortest=True):
+            return count
+        tracker = checker.track(lambda _: True, (), steered=False, insist=False)
+        tracker.skim(value)
+        return bisect_right(range(count + 1), tracker.judged_length, key=transcript.value_length) - 1
 
     def start_afresh(self) -> Close | None:
         """The shortest answer, straight after the reasoning."""

@@ -9,6 +9,8 @@ from wholeturn.turn.closing import Closer
 from wholeturn.turn.outbox import Outbox
 from wholeturn.turn.transcript import Transcript
 
+_WITHHELD_FOR: dict[Cause, WithheldReason] = {"invalid_output": "invalid", "conflict": "conflict"}
+
 
 class Finisher:
     """Sends what is left of a turn, and makes its terminal event."""
@@ -40,6 +42,7 @@ class Finisher:
             cause = "loop" if closed[-1].reason == "loop" else self._plan.limit
             return self._finished(self._unfinished_reason(), Closure(cause))
         closure = Closure("reasoning") if self._reasoning_ended else None
+        closure = Closure("conflict", withheld=tuple(self._declined)) if self._declined else closure
         stop_string = self._outbox.stops.found if self._outbox.stops else None
         return replace(self._finished(self._whole_reason(), closure), stopped_by=stop_string or stopped_by)
 
@@ -49,7 +52,7 @@ class Finisher:
         self._cut_in_reasoning = cut.in_reasoning
         self._transcript.finish(ended=False)
         # One repeat may well be meant. A turn that was cut while it kept repeating was a loop.
-        withheld = outbox.withhold_repeats() if len(outbox.repeats) > 1 else []
+        withheld = self._declined + (outbox.withhold_repeats() if len(outbox.repeats) > 1 else [])
         outbox.send_repeats()
         owes_content = self._answer.content is not None and not outbox.valid_calls
         ending = self.close = cut.close or self._find_ending(owes_content)
@@ -66,6 +69,8 @@ class Finisher:
         if outbox.stops and outbox.stops.found:  # in the text that was held back until now
             return self.whole()
         closure = Closure(cause, withheld=tuple(withheld), valid=not owes_content)
+        if cause == "conflict" and not outbox.has_released_call:  # the turn is whole without that call
+            return self._finished(self._whole_reason(), closure)
         if (withheld or outbox.sent_calls) and not (owes_content or self._owes_call):
             return self._finished(self._unfinished_reason(), closure)
         # Text that meets its token limit is what any server gives, so there is nothing to report.
@@ -73,6 +78,10 @@ class Finisher:
         return self._finished(
             "length", None if as_asked and not (withheld or self._reasoning_ended) else closure
         )
+
+    @property
+    def _declined(self) -> list[WithheldCall]:
+        return [steer.withholds for steer in self._transcript.steers if steer.withholds]
 
     @property
     def _reasoning_ended(self) -> bool:
@@ -98,7 +107,7 @@ class Finisher:
         if ending and ending.tool and self._open_call in (None, ending.tool):
             return None
         if self._open_call or self._transcript.parser.in_call or self._owes_call:
-            reason: WithheldReason = "invalid" if cause == "invalid_output" else "unfinished"
+            reason = _WITHHELD_FOR.get(cause, "unfinished")
             return self._outbox.withheld(
                 self._open_call, reason, self._transcript.value() if self._open_call else ""
             )

@@ -53,6 +53,11 @@ class Outbox:
         self._indentation = IndentationCounter()
         self._past_calls = sum(len(message.calls) for message in plan.chat.messages)
 
+    @property
+    def has_released_call(self) -> bool:
+        """Whether a stream may have got some of the call in hand."""
+        return bool(self._transcript.parser.calls) and self.released.tokens > self._transcript.value_start()
+
     def take(self) -> list[Event]:
         events, self._events = self._events, []
         return events
@@ -97,7 +102,7 @@ class Outbox:
             self.send_through(checkpoint.tokens)
 
     def follow(self, steer: Steer) -> None:
-        """Find the released text again, after a steer that has restated it."""
+        """Find the released text again, after a steer that has restated it or taken back what followed it."""
         if steer.commits is None:
             return
         self.released = steer.commits

@@ -1,14 +1,14 @@
 """Another try at a value that the grammar allowed and the validator refused."""
 
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from itertools import accumulate
 
 from wholeturn.constraints import Violation
 from wholeturn.grammar.guide import Guide, allowed_tokens
 from wholeturn.schema.validate.faults import NumberFault
 from wholeturn.turn.actions import Cut, Remedies, Steer
-from wholeturn.turn.rewriting import rewrite
+from wholeturn.turn.rewriting import first_token, rewrite
 from wholeturn.turn.transcript import Transcript
 
 _FEW_CHOICES = 256
@@ -40,14 +40,19 @@ class Rewinder:
             yield steer
         yield Cut("invalid_output")
 
+    @property
+    def _floor(self) -> int:
+        forcing = self._transcript.forcing
+        return max(self._transcript.floor, forcing.start if forcing else 0)
+
     def _rewind(self, violation: Violation) -> Steer | None:
         """Go back to the first free choice that spells the value from the fault on, and ban it.
 
         Bans add up at a position, and one with no choice left backs up further, down to the floor.
         """
-        written, guide = self._transcript.tokens, self._transcript.guide.fork()
-        floor = self._transcript.floor
-        first = self._first_token(violation.offset, floor)
+        guide, floor = self._transcript.engine_guide(), self._floor
+        written = list(guide.tokens)
+        first = min(first_token(self._transcript, violation.offset, floor), len(written))
         # The turn's end counts as a choice too: the value may be refused for stopping short.
         while first < len(written) and not self._move(guide, first).is_choice(written[first]):
             first += 1
@@ -55,13 +60,6 @@ class Rewinder:
             if ban := self._ban(self._move(guide, position), written[position:]):
                 return Steer("rewind", violation.reason, position, ban=ban)
         return None
-
-    def _first_token(self, offset: int, floor: int) -> int:
-        """Some encodings reveal a key or a value only at its end, so this is where the JSON last grew."""
-        length = self._transcript.value_length
-        counts = range(floor, len(self._transcript) + 1)
-        culprit = floor + max(bisect_right(counts, offset, key=length) - 1, 0)
-        return floor + bisect_left(counts, length(culprit), key=length)
 
     def _move(self, guide: Guide, position: int) -> Guide:
         guide.rollback(len(guide.tokens) - position)
@@ -92,8 +90,14 @@ class Rewinder:
 
     def _mask_number(self, violation: Violation, fault: NumberFault) -> Steer | None:
         """Put in the mask that would have kept the number within its bounds."""
-        written, number = self._transcript.tokens, fault.written.encode()
-        first = self._first_token(violation.offset - fault.at, self._transcript.floor)
+        guide = self._transcript.engine_guide()
+        written, number = list(guide.tokens), fault.written.encode()
+        forcing = self._transcript.forcing
+        first = (
+            forcing.start
+            if forcing
+            else first_token(self._transcript, violation.offset - fault.at, self._floor)
+        )
         spelled = [self._spellings[token] for token in written[first:]]
         text, starts = b"".join(spelled), [0, *accumulate(map(len, spelled))]
         if (found := re.search(rb"(?<![\w.])" + re.escape(number) + rb"(?![\d.])", text)) is None:
@@ -113,7 +117,7 @@ class Rewinder:
             return not fault.may_end and (bool(good) or not following)
 
         position = first + index
-        left = set(allowed_tokens(self._move(self._transcript.guide.fork(), position).legal()).tolist())
+        left = set(allowed_tokens(self._move(guide, position).legal()).tolist())
         ban = frozenset(filter(is_wrong, left)) if len(left) <= _MANY_CHOICES else frozenset()
         ban |= frozenset(written[position : position + 1])
         if not ban or not left - ban - self._transcript.bans_at(position):

@@ -1,26 +1,29 @@
 """The tokens of a turn so far, each checked against the grammar, and what they spell.
 
-The *value in hand* is the content or, once a call has begun, the arguments of the latest call.
+The *value in hand* is the content or, once a call has begun, the arguments of the latest call. Its text may
+be *edited*, as when a date is respelt. The tokens stay the model's own, so an edit needs no new job.
 """
 
 import codecs
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wholeturn.constraints import Checker, JsonChecker
 from wholeturn.core.insight import SteerReason
-from wholeturn.core.job import TokenScore
+from wholeturn.core.job import MaskRules, TokenScore
 from wholeturn.formats.calls import Part
-from wholeturn.grammar.guide import Guide
+from wholeturn.grammar.guide import Compiler, Guide
 from wholeturn.parsing.parser import Parser, Phase
 from wholeturn.planning.plan import Plan
-from wholeturn.turn.actions import Checkpoint, Steer
+from wholeturn.turn.actions import Checkpoint, Forcing, Steer
 
 _REASONING = Phase.REASONING
 _REPARSE_TOKENS = 128
+_WITHIN_FORCING = ("force", "rewind", "number")  # any other steer gives the turn its own masks back
 
 
 class Mark(NamedTuple):
@@ -33,21 +36,29 @@ class Mark(NamedTuple):
     calls: int  # those begun
     arguments: int  # of the latest call
     whole_character: bool
+    edited: bool = False  # it is inside text that was replaced, so its lengths are those of an earlier mark
+
+    @property
+    def may_cut(self) -> bool:
+        return self.whole_character and not self.edited
 
 
 class Transcript:
     """A turn's tokens, their parse, and the steers that shaped them."""
 
-    def __init__(self, plan: Plan, guide: Guide) -> None:
+    def __init__(self, plan: Plan, compiler: Compiler) -> None:
         self.plan = plan
-        self.guide = guide
-        self.tokens = guide.tokens
+        self.guide = compiler.guide(plan.rules)
+        self.tokens = self.guide.tokens
         self.scores: list[TokenScore | None] = []
         self.steers: list[Steer] = []
         self.steer_counts: Counter[SteerReason] = Counter()
         # What stands for good. A stream may have sent it, and it is the same whether or not anyone streams.
         self.committed = Checkpoint(0)
         self.excluded: tuple[int, ...] = ()
+        self.forcing: Forcing | None = None
+        self._compiler = compiler
+        self._has_edits = False
         self._bans: dict[int, frozenset[int]] = {}
         self._closed_tokens = 0  # through the last ending that we wrote, which the closure reports
         vocabulary, markers = plan.model.vocabulary, plan.layout.markers
@@ -78,18 +89,20 @@ class Transcript:
 
     def apply(self, steer: Steer) -> bool:
         """Carry out a steer. Nothing changes if the grammar refuses what it writes."""
+        trial = self.guide.fork()
+        trial.rollback(len(self) - steer.keep)
+        if not all(map(trial.advance, steer.write)):
+            return False
         tokens, scores = self.tokens[steer.keep :], self.scores[steer.keep :]
         self._truncate(steer.keep)
-        if not all(map(self.push, steer.write)):
-            self._truncate(steer.keep)
-            for token, score in zip(tokens, scores, strict=True):
-                self.push(token, score)
-            return False
+        for token in steer.write:
+            self.push(token)
         if steer.restates:  # what the model said keeps its scores, for logprobs and confidence
             sources = said_before(steer.write, tokens, self._token_bytes)
             self.scores[steer.keep :] = [None if at is None else scores[at] for at in sources]
         if tokens:
-            self._bans = {at: bans for at, bans in self._bans.items() if at <= steer.keep}
+            last = steer.keep - 1 if steer.forces else steer.keep  # a ban holds for one grammar only
+            self._bans = {at: bans for at, bans in self._bans.items() if at <= last}
             self._closed_tokens = min(self._closed_tokens, steer.keep)
         if steer.ban:
             self._bans[len(self)] = self.bans_at(len(self)) | steer.ban
@@ -97,6 +110,10 @@ class Transcript:
             self._closed_tokens = len(self)
         self.committed = steer.commits or self.committed
         self.excluded = steer.excludes or self.excluded
+        stays = self.forcing and steer.reason in _WITHIN_FORCING and steer.keep >= self.forcing.start
+        self.forcing = steer.forces or (
+            self.forcing._replace(is_spent=False) if self.forcing and stays else None
+        )
         self.steers.append(steer)
         self.steer_counts[steer.reason] += 1
         return True
@@ -108,6 +125,23 @@ class Transcript:
 
     def bans_at(self, position: int) -> frozenset[int]:
         return self._bans.get(position, frozenset())
+
+    @property
+    def rules(self) -> MaskRules:
+        """What the engine's masks follow from here on, bans aside."""
+        return self._rules_under(None if self.forcing and self.forcing.is_spent else self.forcing)
+
+    def engine_guide(self) -> Guide:
+        """A guide of the caller's own, for the grammar that the engine has followed, as far as that goes."""
+        if self.forcing is None:
+            return self.guide.fork()
+        guide = self._compiler.guide(self._rules_under(self.forcing), self.tokens[: self.forcing.start])
+        all(map(guide.advance, self.tokens[self.forcing.start :]))
+        return guide
+
+    def _rules_under(self, forcing: Forcing | None) -> MaskRules:
+        rules = replace(self.plan.rules, excluded=self.excluded)
+        return replace(rules, grammar=forcing.grammar, grammar_start=forcing.start) if forcing else rules
 
     def finish(self, ended: bool = False) -> None:
         self.parser.finish(ended)
@@ -145,7 +179,7 @@ class Transcript:
         """How many tokens precede the content, or the arguments of the latest call."""
         if calls := self.marks[-1].calls:
             return bisect_left(self.marks, calls, key=lambda mark: mark.calls) - 1
-        return max(bisect_left(self.marks, 1, key=lambda mark: mark.text) - 1, 0)
+        return max(bisect_left(self.marks, True, key=lambda mark: mark.text > 0 or mark.edited) - 1, 0)
 
     def value_length(self, count: int) -> int:
         """How much of the content, or of the latest call's arguments, the first `count` tokens spell."""
@@ -159,21 +193,69 @@ class Transcript:
     def value(self, count: int | None = None) -> str:
         return self.value_part.slice(0, self.value_length(len(self.tokens) if count is None else count))
 
+    @property
+    def committed_length(self) -> int:
+        return self.value_length(self.committed.tokens)
+
+    def edit(self, start: int, end: int, text: str) -> None:
+        """Replace characters of the value. They count as written at once, by the token that ended them."""
+        self.value_part.replace(start, end, text)
+        self._has_edits, marks, field = True, self.marks, "arguments" if self.parser.calls else "text"
+        first = len(marks)
+        while self.value_length(first - 1) > start:
+            first -= 1
+        before = self.value_length(first - 1)
+        for count in range(first, len(marks)):
+            length = self.value_length(count)
+            changes: dict[str, Any] = {field: length + len(text) - (end - start)}
+            marks[count] = marks[count]._replace(
+                **{field: before, "edited": True} if length < end else changes
+            )
+
+    def lead_to(self, offset: int) -> tuple[int, str] | None:
+        """The tokens, and the text after them, that lead up to `offset` of a call's JSON.
+
+        None if the parser gave that much only once it had read the value that begins there.
+        """
+        count = bisect_left(range(len(self.marks)), offset, key=self.value_length) - 1
+        if count < 0 or not self.marks[count].may_cut or self.marks[count].calls < len(self.parser.calls):
+            return None
+
+        def reached(text: str) -> int:
+            (parser := self._reparsed(count)).feed(text)
+            return parser.calls[-1].arguments.length
+
+        text = self._texts[count]
+        lead = text[: bisect_left(range(len(text)), offset, key=lambda length: reached(text[:length]))]
+        # If a digit would do as well as the last character, that character is the value's own.
+        if 0 <= reached(lead[:-1] + "0") - offset <= len('"0'):
+            return count, lead[:-1]
+        return (count, lead) if reached(lead) == offset else None
+
     # Parsing
 
     def _truncate(self, count: int) -> None:
-        """A parser cannot go back, so a new one reads the kept text, in large pieces."""
         if count == len(self):
             return
         self.guide.rollback(len(self) - count)
-        whole = next(at for at in range(count, -1, -1) if self.marks[at].whole_character)
+        whole = next(at for at in range(count, -1, -1) if self.marks[at].may_cut)
+        self.parser = self._reparsed(whole)
         del self.scores[count:], self.marks[whole + 1 :], self._texts[whole:]
         self._decoder.reset()
-        self.parser = self._new_parser()
-        for at in range(0, whole, _REPARSE_TOKENS):
-            self.parser.feed("".join(self._texts[at : at + _REPARSE_TOKENS]))
         for token in self.tokens[whole:]:
             self._parse(token)
+
+    def _reparsed(self, count: int) -> Parser:
+        """A parser cannot go back, so a new one reads the first tokens, in large pieces."""
+        parser, mark = self._new_parser(), self.marks[count]
+        for at in range(0, count, _REPARSE_TOKENS):
+            parser.feed("".join(self._texts[at : min(at + _REPARSE_TOKENS, count)]))
+        if self._has_edits:
+            parser.text.replace(0, parser.text.length, self.parser.text.slice(0, mark.text))
+            for call, edited in zip(parser.calls, self.parser.calls, strict=False):
+                end = mark.arguments if call is parser.calls[-1] else None
+                call.arguments.replace(0, call.arguments.length, edited.arguments.slice(0, end))
+        return parser
 
     def _new_parser(self) -> Parser:
         return Parser(self.plan.layout, self.plan.compiled.answer, self.plan.prompt.start)
@@ -200,7 +282,7 @@ class Transcript:
         arguments = calls[-1].arguments.length if calls else 0
         lengths = parser.reasoning.length, parser.text.length, len(calls), arguments
         # This is twice as quick as `Mark(...)`, and runs for every token.
-        return tuple.__new__(Mark, (parser.phase, reasoning_tokens, *lengths, whole_character))
+        return tuple.__new__(Mark, (parser.phase, reasoning_tokens, *lengths, whole_character, False))
 
 
 def said_before(

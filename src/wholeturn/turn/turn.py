@@ -14,23 +14,29 @@ from wholeturn.core.events import Cause, Event, Failed, Finished, PromptLogprobs
 from wholeturn.core.insight import SteerReason
 from wholeturn.core.job import Job, Step, TokenScore
 from wholeturn.core.limits import Limits
+from wholeturn.core.request import Request
 from wholeturn.grammar.guide import Compiler
 from wholeturn.parsing.parser import Phase
 from wholeturn.planning.plan import Plan
+from wholeturn.planning.prompt import Prompt
 from wholeturn.turn.actions import Abort, Cut, Ending, Remedies, Steer, Stop
 from wholeturn.turn.closing import Closer
+from wholeturn.turn.corrections import Corrections
 from wholeturn.turn.finishing import Finisher
 from wholeturn.turn.fitting import BudgetFitter
 from wholeturn.turn.insight.observer import Observer
 from wholeturn.turn.loops import LoopGuard
 from wholeturn.turn.outbox import Outbox
+from wholeturn.turn.prompts import Prompts
 from wholeturn.turn.reasoning import can_still_answer, check_reasoning, end_reasoning
-from wholeturn.turn.rewinding import Rewinder
+from wholeturn.turn.resolving import Resolver
+from wholeturn.turn.respelling import Respeller
 from wholeturn.turn.scoring import scoring_job
 from wholeturn.turn.transcript import Transcript
 from wholeturn.turn.value import ValueTracker
 
 _CHECK_EVERY_TOKENS = 8
+_UNSCORED = TokenScore(-9999.0)  # OpenAI's number for a token whose logprob is not known
 
 
 class Turn:
@@ -38,6 +44,8 @@ class Turn:
 
     turn.begin()
     while not turn.done:
+        if turn.to_render:
+            turn.rendered(render(turn.to_render))
         for step in engine(turn.next_job()):
             turn.feed(step)
             if not turn.listening:
@@ -53,15 +61,17 @@ class Turn:
         self._limits = limits
         self._nonce = nonce
         self._sampling = replace(plan.sampling, seed=seed)
-        self._transcript = transcript = Transcript(plan, compiler.guide(plan.rules))
-        self._value = ValueTracker(transcript)
+        self._transcript = transcript = Transcript(plan, compiler)
+        self._corrections = Corrections(transcript)
+        self._value = ValueTracker(transcript, Respeller(transcript, self._corrections))
         self._outbox = Outbox(transcript, nonce)
         closer = Closer(transcript)
         self._fitter = BudgetFitter(transcript, closer)
-        self._rewinder = Rewinder(transcript, limits.max_rewinds)
+        self._resolver = Resolver(transcript, self._value, self._outbox, self._corrections, limits)
         self._loops = LoopGuard(transcript)
         self._finisher = Finisher(transcript, self._outbox, closer)
-        self._observer = Observer(transcript)
+        self._observer = Observer(transcript, self._corrections)
+        self._prompts = Prompts(plan)
         self._watches_stops = bool(self._outbox.stops and self._outbox.stops.watching)
         self._jobs = self._cached_tokens = 0
         self._owes_prompt_scores = plan.request.extras.prompt_logprobs is not None
@@ -80,6 +90,15 @@ class Turn:
         self._act(self._review())
         return self._outbox.take()
 
+    @property
+    def to_render(self) -> Request | None:
+        """A conversation that tells the model why a value did not fit. The next job needs its prompt."""
+        return self._prompts.wanted
+
+    def rendered(self, prompt: Prompt | None) -> None:
+        """The prompt for `to_render`, or None if it could not be made."""
+        self._prompts.take(prompt)
+
     def next_job(self) -> Job:
         plan, transcript = self._plan, self._transcript
         self.listening = True
@@ -88,17 +107,18 @@ class Turn:
         self._jobs += 1
         self._end_token = None
         banned = tuple(sorted(transcript.bans_at(len(self))))
+        prompt = self._prompts.after(len(self))
         return Job(
             f"{self._nonce}-{len(transcript.steers)}",
-            plan.prompt.tokens,
+            prompt.tokens,
             tuple(transcript.tokens),
             # One token past the budget shows whether the model was done: the end token needs no room.
-            min(plan.budget_tokens + 1, plan.room_tokens) - len(self),
-            replace(plan.rules, banned=banned, excluded=transcript.excluded),
+            min(plan.budget_tokens + 1, plan.max_model_len - prompt.length) - len(self),
+            replace(transcript.rules, banned=banned),
             self._sampling,
             plan.adapter,
             plan.request.engine_fields,
-            plan.prompt.images,
+            prompt.images,
             key_hints=plan.key_hints,
         )
 
@@ -114,7 +134,7 @@ class Turn:
             # Each is noted only when its token is reached, since a steer drops the rest of the step.
             if overruled and (position := len(self._transcript)) in overruled:
                 self._observer.overruled(position, overruled[position])
-            if remedies := self._take(token, step.scores[index] if step.scores else None):
+            if remedies := self._take(token, (step.scores[index] or _UNSCORED) if step.scores else None):
                 self._act(remedies)
         if not self.done:
             self._observer.catch_up()
@@ -150,18 +170,19 @@ class Turn:
             remedies = self._review() if isinstance(action, Steer) and action.write else None
 
     def _steer(self, steer: Steer) -> bool:
-        takes_back = steer.keep < len(self)
+        transcript, takes_back = self._transcript, steer.keep < len(self)
+        calls, kept_length = len(transcript.parser.calls), transcript.value_length(steer.keep)
         self._observer.before(steer)
-        steered = self._transcript.apply(steer)
-        if takes_back:
-            self._value.forget()
-        if not steered:
+        if not transcript.apply(steer):
             return False
         self._observer.after(steer)
         self._outbox.follow(steer)
+        self._prompts.tell(steer.tells)
         self.listening = False
         if takes_back:
-            self._next_check = len(self) + _CHECK_EVERY_TOKENS
+            self._value.forget(kept_length)
+            self._corrections.take_back(calls, kept_length, restated=steer.restates)
+            self._next_check = len(self) + (1 if transcript.forcing else _CHECK_EVERY_TOKENS)
             self._loops.forget()
         return True
 
@@ -178,6 +199,7 @@ class Turn:
                 event = Failed(ending.error, len(self))
         if isinstance(event, Finished):
             event = replace(event, cached_tokens=self._cached_tokens, end_token=self._end_token)
+            event = replace(event, added_prompt_tokens=self._prompts.added_tokens)
             event = self._observer.report(event, self._finisher.close, self._outbox.sent_calls)
         self._outbox.put(event)
 
@@ -204,6 +226,8 @@ class Turn:
             return self._after_budget()
         if transcript.push(token, score):
             return self._review()
+        if remedies := self._resolver.after_refusal(token):
+            return remedies
         self.illegal_tokens += 1
         # With no grammar, nothing else would mask it.
         unmasked = 0 <= token < plan.model.vocabulary.size and not plan.rules.grammar
@@ -230,6 +254,8 @@ class Turn:
             return self._check_end()
         if count >= plan.budget_tokens and (count >= plan.room_tokens or not transcript.guide.may_end):
             return self._after_budget()
+        if transcript.forcing and (remedies := self._resolver.release()):
+            return remedies
         if count >= self._loops.next_check:
             return self._loops.check(self._finisher.may_close)
         return None
@@ -240,8 +266,8 @@ class Turn:
         for call in parser.calls[outbox.valid_calls : parser.whole_calls]:
             if (tool := self._answer.tools.get(call.name)) is None:
                 return [Cut("invalid_output")]
-            if call is parser.calls[-1] and (violation := self._value.violation(final=True)):
-                return self._rewinder.remedies(violation)
+            if call is parser.calls[-1] and (remedies := self._resolver.check(final=True)):
+                return remedies
             if call is not parser.calls[-1] and not tool.accepts(call.arguments.slice()):
                 return [Cut("invalid_output")]
             outbox.send_through(len(self))
@@ -263,13 +289,15 @@ class Turn:
         """Judge what is new in the value, and release as much of it as is safe."""
         transcript, compiled = self._transcript, self._plan.compiled
         has_begun = count > _CHECK_EVERY_TOKENS or transcript.committed.tokens > 1
-        self._next_check = count + (_CHECK_EVERY_TOKENS if has_begun else 1)
+        self._next_check = count + (_CHECK_EVERY_TOKENS if has_begun and not transcript.forcing else 1)
         if compiled.may_be_cut and compiled.shortest is None and not transcript.parser.calls:
             self._outbox.send_through(count)  # no ending is known, so holding back would gain nothing
             return None
-        found = self._value.violation() or self._value.advance(must_fit=self._finisher.may_close)
+        if remedies := self._resolver.check():
+            return remedies
+        found = self._value.advance(must_fit=self._finisher.may_close)
         if isinstance(found, Violation):
-            return self._rewinder.remedies(found)
+            return self._resolver.remedies(found)
         if found:
             self._outbox.release(found)
         return None
@@ -290,17 +318,17 @@ class Turn:
         calls = outbox.valid_calls
         if calls < len(transcript.parser.calls) or (self._answer.must_call and not calls):
             return [Cut("invalid_output")]
-        if self._answer.content and not calls and (violation := self._value.violation(final=True)):
-            return self._rewinder.remedies(violation)
+        if self._answer.content and not calls and (remedies := self._resolver.check(final=True)):
+            return remedies
         return [Stop(stop_token)]
 
     def _after_budget(self) -> Remedies:
         """The budget is spent, and the model is not done."""
         if not self._transcript.in_value:
             return [Cut(self._plan.limit)]
-        if violation := self._value.violation():
-            return self._rewinder.remedies(violation)
-        return self._fitter.remedies(self._outbox.released, self._finisher.may_close)
+        return self._resolver.check() or self._fitter.remedies(
+            self._outbox.released, self._finisher.may_close
+        )
 
     def _after_fault(self, fault: GenerationFault, ban: frozenset[int] = frozenset()) -> Remedies:
         tries = self.resumes["fault"] + 1

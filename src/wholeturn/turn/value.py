@@ -5,10 +5,16 @@ suffix fits the budget with room for the model to write what is owed. Only text 
 sent, so whatever comes after it can still be taken back.
 """
 
+from typing import Any
+
 from wholeturn.constraints import Violation
+from wholeturn.schema.complete.partial import Scalar
 from wholeturn.schema.track.index import RemainingCost
+from wholeturn.schema.track.misfits import Misfit, MisfitTracker, StrayComma
 from wholeturn.schema.track.tracker import SafePoint, Tracker
+from wholeturn.schema.validate.faults import NumberFault
 from wholeturn.turn.actions import Checkpoint
+from wholeturn.turn.respelling import Respeller
 from wholeturn.turn.rewriting import closing_markup, ending_tokens
 from wholeturn.turn.transcript import Transcript
 
@@ -27,30 +33,43 @@ def allowance_tokens(cost: RemainingCost, budget_tokens: int) -> int:
 class ValueTracker:
     """Reads the value in hand as it grows, so that a check costs no more when the value is long."""
 
-    def __init__(self, transcript: Transcript) -> None:
+    def __init__(self, transcript: Transcript, respeller: Respeller) -> None:
         self._transcript = transcript
         self._budget_tokens = transcript.plan.budget_tokens
+        self.watched: set[str] = set()  # pointers into the value in hand, at which `take_seen` reports
+        self._respeller = respeller
         self._tracker: Tracker | None = None
         self._calls = self._start = self._read_before = 0
         self._insist = False  # the model has made up a key, so required keys come first from now on
         self._next_reading = 0
 
-    def forget(self) -> None:
-        """Read from the start again, because tokens were taken back."""
-        self._read_before = self._tracker.length if self._tracker else 0
+    @property
+    def judged_length(self) -> int:
+        return self._tracker.judged_length if self._tracker else self._transcript.value_part.length
+
+    def forget(self, kept_length: int) -> None:
+        """Read from the start again, because all but so much of the value was taken back."""
+        self._read_before = min(self._tracker.length if self._tracker else self._read_before, kept_length)
         self._tracker, self._next_reading = None, 0
 
-    def violation(self, *, final: bool = False) -> Violation | None:
-        """Read what is new. With `final`, None only if the value is whole and valid."""
-        tracker = self._catch_up()
+    def take_seen(self) -> list[tuple[str, Any]]:
+        """The valid values at the watched pointers, since the last call."""
+        if not isinstance(tracker := self._tracker, MisfitTracker):
+            return []
+        seen, tracker.seen = tracker.seen, []
+        return seen
+
+    def violation(self, *, final: bool = False) -> Misfit | Violation | None:
+        """Read what is new, and respell what can be. With `final`, None only for a whole, valid value."""
+        found = self._catch_up(final)
+        tracker, checker = self._tracker, self._transcript.checker
+        assert checker is not None
         if tracker and (missing := tracker.missing_key):
             self._insist |= missing.unlisted
             return Violation(missing.offset, f"a required key is due: {missing.key}", write=missing.key)
-        if (tracker and tracker.take_suspicion()) or final:
-            checker = self._transcript.checker
-            assert checker is not None
-            return checker.violation(self._transcript.value(), final=final)
-        return None
+        if tracker and tracker.take_suspicion() and (violation := checker.violation(self._judged_text())):
+            return violation
+        return found or (checker.violation(self._transcript.value(), final=True) if final else None)
 
     def advance(self, *, must_fit: bool) -> Checkpoint | Violation | None:
         """The furthest checkpoint, if there is a new one. The search for it may find a violation instead."""
@@ -75,7 +94,7 @@ class ValueTracker:
         prefix = value[: point.offset] if point else value
         suffix = checker.suffix(prefix, shortest=True)
         doubtful = suffix is None or (point and not point.plain)
-        if doubtful and (violation := checker.violation(value)):
+        if doubtful and (violation := checker.violation(self._judged_text())):
             return violation
         if (
             suffix
@@ -91,18 +110,38 @@ class ValueTracker:
         markup = closing_markup(self._transcript).encode(errors="replace")
         return point.cost.filler_bytes * _MARKUP_BYTES_PER_BYTE + len(markup)
 
-    def _catch_up(self) -> Tracker | None:
-        transcript = self._transcript
+    def _judged_text(self) -> str:
+        return self._transcript.value_part.slice(0, self.judged_length)
+
+    def _catch_up(self, final: bool) -> Misfit | Violation | None:
+        transcript, part = self._transcript, self._transcript.value_part
         if len(transcript.parser.calls) != self._calls:
             self._calls, self._tracker, self._read_before = len(transcript.parser.calls), None, 0
+            self.watched.clear()
         if self._tracker is None:
             self._start = transcript.value_start()
             if (checker := transcript.json_checker) is None:
                 return None
-            self._tracker = checker.track(steered=transcript.is_verbatim, insist=self._insist)
-            self._tracker.skim(transcript.value_part.slice(0, self._read_before))
-        self._tracker.feed(transcript.value_part.slice(self._tracker.length))
-        return self._tracker
+            self._tracker = checker.track(
+                self._is_passage, self.watched, steered=transcript.is_verbatim, insist=self._insist
+            )
+            self._tracker.skim(part.slice(0, self._read_before))
+        tracker = self._tracker
+        while True:
+            tracker.feed(part.slice(tracker.length))
+            if final and isinstance(tracker.root, Scalar) and tracker.root.kind == "number":
+                tracker.feed("\n")  # nothing else shows where a lone number ends
+            if not isinstance(tracker, MisfitTracker) or (pause := tracker.pause) is None:
+                return None
+            if isinstance(pause, StrayComma):
+                fault = NumberFault(pause.written, pause.written.index(","), may_follow="", may_end=True)
+                return Violation(pause.start + fault.at, "the object can take no more keys", fault)
+            outcome = self._respeller.mend(tracker, pause)
+            if outcome != "mended":
+                return pause if outcome == "refused" and isinstance(pause, Misfit) else None
+
+    def _is_passage(self, text: str) -> bool:
+        return self._transcript.plan.passages.passage(text) is not None
 
     def _checkpoint_at(self, offset: int) -> Checkpoint | None:
         transcript = self._transcript

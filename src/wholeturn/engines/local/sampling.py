@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholeturn.core.errors import GenerationFault
-from wholeturn.core.job import OVERRULED_CHOSEN, OVERRULED_PREFERRED, Job, TokenScore
+from wholeturn.core.job import Job, TokenScore
 from wholeturn.engines.local.network import Logits, TokenIds
 
 _GREEDY_BELOW = 1e-5
@@ -107,14 +107,10 @@ def score(logits: Logits, token: int, alternatives: int) -> TokenScore:
     return TokenScore(float(logprobs[token]), tuple(ranked))
 
 
-def overruled(logits: Logits, token: int, allowed: TokenIds) -> int | None:
-    """The token that the model strongly preferred to `token`, if the mask forbade it."""
+def overruled(logits: Logits, allowed: TokenIds) -> int | None:
+    """The model's likeliest token, if the mask forbade it."""
     wanted = int(logits.argmax())
-    if wanted == token or allowed[min(int(np.searchsorted(allowed, wanted)), len(allowed) - 1)] == wanted:
-        return None
-    weights = np.exp(logits - logits[wanted])
-    total = weights.sum()
-    return wanted if 1 / total >= OVERRULED_PREFERRED and weights[token] / total <= OVERRULED_CHOSEN else None
+    return None if allowed[min(int(np.searchsorted(allowed, wanted)), len(allowed) - 1)] == wanted else wanted
 
 
 def _nucleus_floor(weights: Logits, top_p: float) -> float:

@@ -192,10 +192,7 @@ class Sequence:
         if self.job.sampling.logprobs is not None:
             drafted = position.fed and position.expected == token
             self._scores.append(replace(score(logits, token, self.job.sampling.logprobs), drafted=drafted))
-        if (
-            position.allowed is not None
-            and (wanted := overruled(logits, token, position.allowed)) is not None
-        ):
+        if position.allowed is not None and (wanted := overruled(logits, position.allowed)) is not None:
             self._overruled.append((len(self.tokens) - len(self.job.prompt), wanted))
         return token
 

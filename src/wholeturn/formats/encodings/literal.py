@@ -7,6 +7,8 @@ import json
 import re
 from dataclasses import dataclass, field
 
+import regex
+
 from wholeturn.core.json_text import JsonToken, escape, lex, quote
 from wholeturn.formats.cursor import END, Cursor, Reading, Sink
 from wholeturn.formats.description import LiteralArguments
@@ -23,8 +25,9 @@ _AFTER_KEY = literal(*"=:")
 _AFTER_VALUE = literal(*",)]}", END)
 _QUOTES = literal('"""', "'''", '"', "'")
 _STRING_STOPS = {atoms[0]: literal(str(atoms[0]), "\\") for atoms in _QUOTES.alternatives}
-_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
-_PYTHON_ESCAPES = {"'": "'", "a": "\a", "v": "\v", "0": "\0", "\n": ""}
+_ESCAPE = regex.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|[^xuU])")
+# Nobody means a bell by the `\a` of `C:\apps`, so Python's rarer escapes stay as they are written.
+_PYTHON_ESCAPES = {"'": "'", "\n": ""}
 _ANYTHING = ValueSchema(True, {})
 
 
@@ -177,15 +180,15 @@ def _read_quoted(cursor: Cursor, delimiter: str, emit: Sink) -> Reading[None]:
             cursor.skip(len(delimiter))
             emit('"')
             return
-        while len(cursor.unread) < 2 + _HEX_DIGITS.get(cursor.unread[1:2], 0):
+        while (found := _ESCAPE.match(cursor.unread, partial=True)) and found.partial:
             yield
-        emit(_as_json_escape(cursor.skip(2 + _HEX_DIGITS.get(cursor.unread[1], 0))))
+        emit(_as_json_escape(cursor.skip(found.end())) if found else escape(cursor.skip(1)))
 
 
 def _as_json_escape(written: str) -> str:
     letter = written[1]
     if letter in '"\\/bfnrtu':
         return written
-    if re.fullmatch(r"\\(x|U00(0\w|10))[0-9a-fA-F]+", written):
+    if letter in "xU":
         return json.dumps(chr(int(written[2:], 16)))[1:-1]
-    return escape(_PYTHON_ESCAPES.get(letter, written))  # Python keeps the backslash of an unknown one
+    return _PYTHON_ESCAPES.get(letter, written if letter.isprintable() else escape(written))

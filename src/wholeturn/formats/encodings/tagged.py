@@ -122,9 +122,9 @@ class TaggedEncoding:
             unwritten.discard(key)
             if unjudged:
                 yield from members.read_json(key, partial(read_unjudged, value))
-            elif markup.holds == "json" or "string" not in value.kinds:
+            elif markup.holds == "json" or ("string" not in value.kinds and value.has_containers):
                 yield from members.read_json(key, partial(self._read_json, cursor))
-            elif markup.holds == "string":
+            elif markup.holds == "string" and "string" in value.kinds:
                 yield from members.read_json(key, partial(self._untyped.read, read_text, None))
             else:
                 yield from members.read_text(key, read_text)

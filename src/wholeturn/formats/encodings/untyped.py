@@ -15,6 +15,9 @@ from wholeturn.formats.value_schema import ValueSchema
 
 WORDS = literal(*PYTHON_WORDS, *PYTHON_WORDS.values())
 _JSON_STARTS = {"object": r"\{", "array": r"\[", "number": r"[-\d][-+.\deE]*\Z"}
+_SCALAR = re.compile(
+    r'true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?|"[^"\\\x00-\x1f]*"'
+)
 _EMPTY = {"array": "[]", "object": "{}"}
 _EXACT_INTEGERS = 2**53  # past this, a JavaScript client would round
 
@@ -63,11 +66,12 @@ class UntypedText:
         return self._if_valid(text, value) or quote(text)
 
     def _as_json(self, text: str, value: ValueSchema) -> str | None:
-        if "string" not in value.kinds:
-            return text.strip() or next(
-                (empty for kind, empty in _EMPTY.items() if kind in value.kinds), None
-            )
-        return self._if_valid(text, value)
+        if "string" in value.kinds:
+            return self._if_valid(text, value)
+        if value.has_containers:
+            return text.strip() or next(empty for kind, empty in _EMPTY.items() if kind in value.kinds)
+        word = PYTHON_WORDS.get(text.strip(), text.strip())
+        return word if _SCALAR.fullmatch(word) else quote(word)  # the turn judges it
 
     def _if_valid(self, text: str, value: ValueSchema) -> str | None:
         """Where both readings are valid, the one that is not a string wins, as in vLLM.

@@ -15,12 +15,19 @@ from wholeturn.regex import writer
 from wholeturn.schema.compile.any_order import MAX_BITS, Once, any_order
 from wholeturn.schema.compile.keywords import DISTINCT, IN_ORDER
 from wholeturn.schema.compile.numbers import listed_number_regex, number_regex
-from wholeturn.schema.compile.strings import lark_string, literal_terminal, pattern_terminal, string_terminal
+from wholeturn.schema.compile.strings import (
+    lark_string,
+    lenient_string_terminal,
+    literal_terminal,
+    pattern_terminal,
+    string_terminal,
+)
 
 Node = Mapping[str, Any]
 # Room for any indentation, yet bounded, or a model could write blanks up to its limit.
 ANY_BLANK = r"[ \t]{0,32}(?:(?:\r?\n){1,3}[ \t]{0,128})?"
 _MAX_ESCAPED_CHARS = 4096  # of listed strings: past this, letters have one spelling
+_DIGIT_GROUP = "/,[0-9][0-9.]{0,12}/"
 _ANY_KEY = r"[\s\S]*"
 _ANY_VALUE = {
     "anyOf": [{"type": kind} for kind in ("object", "array", "string", "number", "boolean", "null")]
@@ -36,6 +43,8 @@ class Style:
     # A `Tracker` follows the value, and steers a model that leaves out a required key or writes one early.
     # Where unlisted keys are allowed, a mask cannot: it would only turn the key into an unlisted one.
     tracked: bool = False
+    # Strings and numbers may be spelled as JSON does not allow, since a `MisfitTracker` will read them.
+    lenient: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,11 +106,13 @@ class _Rules:
             case "array":
                 items = self.distinct_items(node) if DISTINCT in node else self.items(node)
                 return self.bracketed("[", items, "]", not node.get("minItems"))
+            case "string" if self.style.lenient and "pattern" not in node:
+                return self.terminal([lenient_string_terminal(node)])
             case "string":
                 return self.terminal([string_terminal(node, every_escape=True)])
             case "number" | "integer":
                 self.loose |= node != {"type": "number"}
-                return self.terminal([f"/{number_regex(node)}/"])
+                return self.terminal([f"/{number_regex(node, self.style.lenient)}/"])
             case "boolean":
                 return self.listed([True, False])
             case "null":
@@ -155,7 +166,11 @@ class _Rules:
 
     def distinct_items(self, node: Node) -> str:
         items = [Once(self.listed([value])) for value in node[DISTINCT]]
-        return self.machine(items, least=node.get("minItems", 0), most=node.get("maxItems"))
+        least, other = node.get("minItems", 0), ""
+        if self.style.lenient and least <= 1:  # an unlisted item is not counted, even once it has been read
+            listed = self.listed(node[DISTINCT])
+            other = self.terminal([f"{self.terminal([lenient_string_terminal({})])} & ~{listed}"])
+        return self.machine(items, other, least=least, most=node.get("maxItems"))
 
     # Objects
 
@@ -166,7 +181,16 @@ class _Rules:
 
     def pair(self, keys: list[str], value: Any) -> str:
         spellings = self.terminal(literal_terminal(key, every_escape=False) for key in keys)
-        return f"{spellings} COLON {self.value(value)}"
+        return f"{spellings} COLON {self.member_value(value)}"
+
+    def member_value(self, node: Any) -> str:
+        """After a comma, a digit can only go on with the number: a mask would leave 1 of `1,200`."""
+        rule = self.value(node)
+        branches = (_ANY_VALUE if node is True else node).get("anyOf", ())
+        number = next((each for each in branches if each.get("type") == "number"), None)
+        if not self.style.lenient or number is None:
+            return rule
+        return self.define(f"{rule} | {self.value(number)} {self.terminal([_DIGIT_GROUP])}{{1,6}}")
 
     def members(self, node: Node) -> str:
         properties = {key: value for key, value in node.get("properties", {}).items() if value is not False}
@@ -227,7 +251,7 @@ class _Rules:
         # With the quotes inside each operand, llguidance can take whole slices of the vocabulary at once.
         members = [
             f"{self.terminal([f'{self.terminal([key])} & ~{self.terminal(taken)}' if taken else key])} "
-            f"COLON {self.value(value)}"
+            f"COLON {self.member_value(value)}"
             for key, taken, value in options
             if value is not False
         ]

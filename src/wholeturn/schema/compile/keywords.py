@@ -160,15 +160,15 @@ def string_case(shape: Strings) -> Case:
         case.keywords["pattern"] = pattern
         formats = formats[FORMATS[formats[0]].exact :]
     elif shape.not_values and len(words := "".join(shape.not_values)) <= 200 and words.isprintable():
-        case.keywords["pattern"] = _anchored(_other_than(shape.not_values))
+        case.keywords["pattern"] = other_than(shape.not_values)
         shape = replace(shape, not_values=frozenset())
     case.relaxed |= {"format"} if formats else set()
     case.relaxed |= {LOGIC} if shape.not_patterns or shape.not_values else set()
     return case
 
 
-def _other_than(words: frozenset[str]) -> Regex:
-    """Every text that leaves the trie of these words, or stops short inside it."""
+def other_than(words: frozenset[str]) -> str:
+    """A pattern for every text that leaves the trie of these words, or stops short inside it."""
     stems = sorted({word[:length] for word in words for length in range(len(word) + 1)})
     options: list[Regex] = []
     for stem in stems:
@@ -177,7 +177,7 @@ def _other_than(words: frozenset[str]) -> Regex:
         )
         leaving = tree.Concat((tree.all_but(onward), tree.ANY_TEXT))
         options.append(tree.Concat((tree.literal(stem), tree.Repeat(leaving, int(stem in words), 1))))
-    return tree.Either(tuple(options))
+    return _anchored(tree.Either(tuple(options)))
 
 
 def _strings(shape: Strings, coarse: bool) -> Iterator[Case]:

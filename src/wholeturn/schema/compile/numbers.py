@@ -17,10 +17,15 @@ from wholeturn.schema.read.shapes import exactly
 _EXPONENT = r"[eE][+-]?[0-9]{1,4}"
 _TAIL = rf"(?:\.[0-9]+(?:{_EXPONENT})?|{_EXPONENT})"
 _ZEROS = "0{0,20}"
+BARE_TEXT = "x-bare-text"  # marks a number that stands where a string should, and may go on as text
+_LENIENT_NUMBER = r"-?[0-9][0-9.:\x2feE+-]*[kKMB%]?"
+_LENIENT_TEXT = r'-?[0-9][^,\[\]{}()<"\\\x00-\x1f]{0,64}'
 
 
-def number_regex(node: Mapping[str, Any]) -> str:
-    """For a `number` or an `integer` in normal form."""
+def number_regex(node: Mapping[str, Any], lenient: bool = False) -> str:
+    """For a `number` or an `integer` in normal form. A `lenient` one also admits `007`, `1/2` and `5k`."""
+    if lenient:
+        return _LENIENT_TEXT if BARE_TEXT in node else _LENIENT_NUMBER
     low, high = (_bound(node, side) for side in ("inimum", "aximum"))
     whole = node["type"] == "integer"
     options = []

@@ -20,6 +20,7 @@ _RAW = tree.all_but(tree.chars([(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]))
 _OFTEN_ESCAPED = tree.chars([(0, 0x1F), (0x7F, tree.LAST_CODE), *tree.one_of("\"\\/<>&'=+`").ranges])
 _NEVER_ESCAPED = frozenset(char for char in map(chr, range(0x80)) if char not in _OFTEN_ESCAPED)
 _PLANE = 0x10000
+_SLIPS = r'[\n\r\t]|\\[^"\\\x2fbfnrtu\x00-\x1f]|\\u[0-9a-fA-F]{0,3}[g-zG-Z]'
 
 
 def lark_string(text: str) -> str:
@@ -39,6 +40,12 @@ def string_terminal(node: Mapping[str, Any], every_escape: bool) -> str:
     if not parts or "minLength" in node or "maxLength" in node:
         parts.append(_quoted(_of_length(node), every_escape=True))
     return " & ".join(parts)
+
+
+def lenient_string_terminal(node: Mapping[str, Any]) -> str:
+    """For a string with no pattern. It also admits real line breaks and tabs, and stray backslashes."""
+    valid = _spellings(tree.ANY_CHAR.ranges, every_escape=True)
+    return f'/"(?:{valid}|{_SLIPS}){writer.counts(node.get("minLength", 0), node.get("maxLength"))}"/'
 
 
 def raw_string_terminal(node: Mapping[str, Any]) -> str:

@@ -143,7 +143,7 @@ class Reader:
                 start = base + at - len(string) - 2
                 self._take_string(string, start, base + at)
             elif word is not None:
-                self._read_word(word, base + at - len(word), may_go_on=at == len(text))
+                at = self._read_word(text, at - len(word), at, base)
             elif sign == '"':
                 self._string = Scalar("string", base + at - 1)
                 self._begin_string(self._string)
@@ -243,17 +243,19 @@ class Reader:
         self._unread = string.escape = text[end:]
         return len(text)
 
-    def _read_word(self, word: str, start: int, *, may_go_on: bool) -> None:
-        if may_go_on and word not in _WORDS:
+    def _read_word(self, text: str, start: int, end: int, base: int) -> int:
+        word = text[start:end]
+        if end == len(text) and word not in _WORDS:
             kinds = (kind for whole, kind in _WORDS.items() if whole.startswith(word))
             if kind := "number" if _OPEN_NUMBER.fullmatch(word) else next(kinds, None):
-                self._begin(Scalar(kind, start, word))
+                self._begin(Scalar(kind, base + start, word))
                 self._unread = word
-                return
-        self._expect_value(start)
+                return end
+        self._expect_value(base + start)
         if (found := finished(word, 0)) is None or found[1] < len(word):
-            raise Malformed(start, "this is not a JSON value, or the number is not finite")
-        self._take(found[0], start, start + len(word))
+            raise Malformed(base + start, "this is not a JSON value, or the number is not finite")
+        self._take(found[0], base + start, base + end)
+        return end
 
     def _separate(self, sign: str, at: int) -> None:
         frame = self.frames[-1] if self.frames else None

@@ -20,6 +20,7 @@ from wholeturn.schema.walk import pointer
 Node = dict[str, Any]
 TRUE, FALSE = 0, ~0
 CONSTANT = "x-constant"  # marks an object that stands for one value of a `const` or an `enum`
+QUOTE = "x-quote"  # the caller's mark on a string that must be a passage of the conversation
 MAX_NODES = 500_000
 DOT_ALL = re.compile(r"\(\?[a-z]*s[a-z]*[:)]")  # jsonschema-rs 0.66 reads this flag, and ignores it
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
@@ -205,6 +206,8 @@ class _NodeReader:
                 own[keyword] = value
             case "format" if isinstance(value, str) and value in SAMPLES_OF_OTHER_FORMATS:
                 self.graph.defaults.setdefault(self.index, SAMPLES_OF_OTHER_FORMATS[value])
+            case "x-quote" if self.expect(keyword, bool, "true or false"):
+                own[QUOTE] = True
             case "uniqueItems":
                 own[keyword] = self.expect(keyword, bool, "true or false")
             case "items" if isinstance(value, list):

@@ -15,7 +15,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from wholeturn.schema.read.graph import CONSTANT, FALSE, TRUE, Node
+from wholeturn.schema.read.graph import CONSTANT, FALSE, QUOTE, TRUE, Node
 from wholeturn.schema.validate.judge import has_format
 from wholeturn.schema.validate.patterns import matches
 
@@ -109,6 +109,7 @@ class Strings(_Base):
     formats: tuple[str, ...] = ()
     not_patterns: tuple[str, ...] = ()
     not_values: frozenset[str] = frozenset()
+    quote: bool = False  # it must be a passage of the conversation, which only a turn can judge
 
     def admits(self, value: str) -> bool:
         return (
@@ -213,7 +214,7 @@ _KEYWORDS = {
     "object": {"properties", "required", "patternProperties", "additionalProperties", "propertyNames"}
     | {"minProperties", "maxProperties"},
     "array": {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"},
-    "string": {"minLength", "maxLength", "pattern", "format"},
+    "string": {"minLength", "maxLength", "pattern", "format", QUOTE},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
 }
 
@@ -239,7 +240,7 @@ def _read(kind: str, node: Node) -> Shape:
     get = node.get
     if kind == "string":
         patterns, formats = ((node[key],) if key in node else () for key in ("pattern", "format"))
-        return Strings(get("minLength", 0), get("maxLength"), patterns, formats)
+        return Strings(get("minLength", 0), get("maxLength"), patterns, formats, quote=QUOTE in node)
     if kind == "array":
         contains: tuple[Contains, ...] = ()
         if "contains" in node and (get("minContains") != 0 or "maxContains" in node):
@@ -286,6 +287,7 @@ def meet(left: Shape, right: Shape) -> Shape:
                 _both(left.formats, right.formats),
                 _both(left.not_patterns, right.not_patterns),
                 left.not_values | right.not_values,
+                left.quote or right.quote,
             )
         case Arrays(), Arrays():
             positions = range(max(len(left.prefix), len(right.prefix)))

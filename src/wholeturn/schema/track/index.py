@@ -49,6 +49,19 @@ class NodeInfo:
         # A string that may end after any character.
         self.text = next((s for s in self._shapes if isinstance(s, Strings) and _is_plain(s)), None)
         self.any_of_type = {kind for shape in self._shapes for kind in _whole_types(shape)}
+        self._has_quotes = any(isinstance(shape, Strings) and shape.quote for shape in self._shapes)
+
+    def needs_passage(self, value: Any) -> bool:
+        """Whether this value, which is valid, may stand only as a quotation."""
+        return (
+            self._has_quotes
+            and isinstance(value, str)
+            and not any(
+                shape.admits(value)
+                for shape in self.of_kind["string"]
+                if isinstance(shape, Values) or (isinstance(shape, Strings) and not shape.quote)
+            )
+        )
 
     @cached_property
     def key_orders(self) -> dict[Shape, list[str]]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from wholeturn.schema.complete.partial import Container, Malformed, Reader, Scalar
 from wholeturn.schema.complete.scalars import spell
-from wholeturn.schema.read.shapes import Arrays, Goal, Objects, Shape
+from wholeturn.schema.read.shapes import Arrays, Goal, Objects, Shape, Strings
 from wholeturn.schema.track.index import NodeInfo, RemainingCost, SchemaIndex
 
 _SHORT_STRING_CHARS = 64  # one that cannot end anywhere is waited for, up to here
@@ -64,9 +64,8 @@ class Tracker(Reader):
         self._steered, self._ordered, self._insist = steered, ordered, insist
         self._levels: list[_Level] = []
         self._malformed = False
-        self._last_string: tuple[Scalar, RemainingCost] | None = (
-            None  # an open one, which owes the same as it grows
-        )
+        # An open string that may be sent, and that owes the same however it grows.
+        self._last_string: tuple[Scalar, RemainingCost, Strings] | None = None
 
     def feed(self, more: str, *, skim: bool = False) -> None:
         if self._malformed:
@@ -80,6 +79,11 @@ class Tracker(Reader):
                 if level.unlisted_at is not None:
                     self._note_missing(frame, level, level.unlisted_at)
 
+    @property
+    def judged_length(self) -> int:
+        """How much of the text an inspector may blame."""
+        return self.length
+
     def take_suspicion(self) -> bool:
         """Whether anything read since the last call may be wrong. The inspector can then say where."""
         suspect, self._suspect = self._suspect, False
@@ -91,17 +95,20 @@ class Tracker(Reader):
             return None
         frame = self.frames[-1] if self.frames else None
         scalar = frame.child if frame else self.root
-        if self._last_string and self._last_string[0] is scalar:
-            return SafePoint(self.length - len(scalar.escape), self._last_string[1], True, True)
-        plain, steady = self._levels[-1].plain if frame else True, False
+        if (last := self._last_string) and last[0] is scalar and self._may_send(scalar, last[2]):
+            return SafePoint(self.length - len(scalar.escape), last[1], True, True)
+        plain = self._levels[-1].plain if frame else True
+        steady: Strings | None = None
         cost: RemainingCost | None = RemainingCost(len(self.frames))
         offset, in_text, in_hand = 0, False, False
         if isinstance(scalar, Scalar) and scalar.kind == "string":
             places = self._places()
             text = places[0].text if places and places.count(places[0]) == len(places) else None
             in_text = text is not None and (text.most is None or len(scalar.text) <= text.most)
-            steady = text is not None and text.most is None and len(scalar.text) >= text.least
-            if in_hand := in_text or len(scalar.text) > _SHORT_STRING_CHARS:
+            in_hand = (in_text or len(scalar.text) > _SHORT_STRING_CHARS) and self._may_send(scalar, text)
+            in_text = in_text and in_hand
+            if in_hand:
+                steady = text if text and text.most is None and len(scalar.text) >= text.least else None
                 offset, plain = self.length - len(scalar.escape), plain and in_text
                 cost = RemainingCost(
                     len(self.frames) + 1 + max((text.least if text else 0) - len(scalar.text), 0)
@@ -123,10 +130,11 @@ class Tracker(Reader):
                     if level.unlisted_at is not None and self._steered:
                         return None
                     cost = self._index.owed_keys(shape, owed, cost)
-                    if not busy and not begun and each.after in ("comma", "part of key"):
+                    is_between = not busy and not begun and each.after in ("comma", "part of key")
+                    if is_between and self._next_key_stands(shape):
                         offset = each.key.start + 1 if each.key else self.length  # a key is owed anyway
         if steady and plain and cost and isinstance(scalar, Scalar):
-            self._last_string = scalar, cost
+            self._last_string = scalar, cost, steady
         return SafePoint(offset, cost or RemainingCost(), plain and cost is not None, in_text)
 
     def free_strings(self) -> list[tuple[int, int]]:
@@ -136,8 +144,17 @@ class Tracker(Reader):
             for frame, level in zip(self.frames, self._levels, strict=True)
             if level.live and isinstance(shape := level.live[0], Objects)
             for member in frame.members
-            if isinstance(member.value, str) and self._index.place(shape.goal(member.key)).text
+            if isinstance(member.value, str)
+            and (text := self._index.place(shape.goal(member.key)).text)
+            and not text.quote
         ]
+
+    def _may_send(self, string: Scalar, shape: Strings | None) -> bool:
+        """Whether an open string is sure to stand as far as it goes. `shape` is its own, if that is plain."""
+        return True
+
+    def _next_key_stands(self, shape: Objects) -> bool:
+        return True
 
     def _end_of_members(self, frame: Container) -> int:
         return frame.members[-1].end if frame.members else frame.start + 1

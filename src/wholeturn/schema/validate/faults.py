@@ -24,6 +24,7 @@ from wholeturn.schema.read.shapes import (
     kind_of,
 )
 
+REPEATED_ITEM = "an item is repeated, against `uniqueItems`"
 _HELD_CHARS = 64  # of a string that a condition further out may yet turn down
 
 
@@ -119,7 +120,7 @@ class Inspector:
                     live = [shape for shape in live if isinstance(shape, Arrays) and not shape.unique]
                 seen.add(mark)
                 if not live:
-                    return [], Fault(self.first_choice(member), "an item is repeated, against `uniqueItems`")
+                    return [], Fault(self.first_choice(member), REPEATED_ITEM)
             for rule in tally:
                 tally[rule] += self.holds((rule.term,), member.value)
                 if rule.most is not None and tally[rule] > rule.most:
@@ -151,11 +152,11 @@ class Inspector:
         return allowing, None if allowing else Fault(key.start + 1, f"the key {key.text!r} is not allowed")
 
     def in_string(self, live: list[Shape], start: int, written: str) -> Fault | None:
-        reach = max(_reach(shape, written) for shape in live)
-        if reach == len(written):
+        good = max(reach(shape, written) for shape in live)
+        if good == len(written):
             return None
-        plain = self.text.startswith(written[:reach], start + 1)
-        offset = start + 1 + (reach if plain else len(scalars.spell(written[:reach])) - 2)
+        plain = self.text.startswith(written[:good], start + 1)
+        offset = start + 1 + (good if plain else len(scalars.spell(written[:good])) - 2)
         return Fault(min(offset, len(self.text) - 1), "no string that starts like this meets the schema")
 
     def in_whole_string(self, live: list[Shape], member: Member) -> int:
@@ -253,7 +254,7 @@ def _in_number(live: list[Shape], member: Member, written: str) -> Fault | None:
     return Fault(member.start + at, "the number does not meet the schema", fault)
 
 
-def _reach(shape: Shape, written: str) -> int:
+def reach(shape: Shape, written: str) -> int:
     """How much of the text could begin a string of the shape."""
     if isinstance(shape, Values):
         return len(written) if any(value.startswith(written) for value in shape.values) else 0

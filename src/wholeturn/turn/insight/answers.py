@@ -39,6 +39,8 @@ class Spelled:
         """Those that may spell a stretch, and the one after. Some encodings reveal text only at its end."""
         lengths = self.lengths
         first = bisect_left(lengths, lengths[max(bisect_right(lengths, start) - 1, 0)])
+        if lengths[first] == start and first and self.text[lengths[first - 1] : start].count('"') > 1:
+            first -= 1  # a parser may give a whole key only once it has seen the value begin
         return range(
             self.first_token + first, self.first_token + min(bisect_right(lengths, end), len(lengths) - 1)
         )
@@ -58,7 +60,7 @@ def spelled_values(transcript: Transcript, close: Close | None, calls: int) -> I
     marks = transcript.marks[: close.kept_tokens + 1] if close else transcript.marks
     ending = close.suffix.text if close else ""
     if not calls and answer.content:
-        first = max(bisect_left(marks, 1, key=lambda mark: mark.text) - 1, 0)
+        first = max(bisect_left(marks, True, key=lambda mark: mark.text > 0 or mark.edited) - 1, 0)
         lengths = [mark.text for mark in marks[first:]]
         yield Spelled("", parser.text.slice(0, lengths[-1]) + ending, answer.content, first, lengths)
     for number, call in enumerate(parser.calls[:calls]):

@@ -7,7 +7,7 @@ So each token counts together with the model's other candidates that would have 
 import json
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from wholeturn.constraints import JsonChecker
 from wholeturn.core.insight import FieldConfidence, OtherValue
 from wholeturn.core.job import TokenScore
+from wholeturn.core.json_text import quote
 from wholeturn.schema.complete.partial import Member, identity
 from wholeturn.turn.insight.answers import Spelled
 from wholeturn.turn.transcript import Transcript
@@ -32,19 +33,22 @@ class _Step:
 
 
 def confidences(
-    value: Spelled, transcript: Transcript, spellings: Sequence[bytes]
+    value: Spelled, transcript: Transcript, respelt: Mapping[str, str]
 ) -> Iterator[FieldConfidence]:
-    """Of the scalars and empty containers that the model wrote."""
+    """Of the scalars and empty containers that the model wrote. `respelt` has its own spelling of some."""
+    spellings = transcript.plan.model.vocabulary.token_bytes
     for place, member in value.members:
         if isinstance(member.value, dict | list) and member.value:
             continue
         tokens = value.tokens_of(member.start, member.end)
         pieces = [spellings[token] for token in transcript.tokens[tokens.start : tokens.stop]]
-        written = value.text[member.start : min(member.end, value.lengths[-1])].encode()
-        raw, start = written, b"".join(pieces).find(written)
-        if isinstance(member.value, str) and (start < 0 or not isinstance(value.checker, JsonChecker)):
-            raw = member.value.encode()  # this encoding has no quotes
-            start = b"".join(pieces).rfind(raw)
+        written = value.text[member.start : min(member.end, value.lengths[-1])]
+        bare = member.value if isinstance(member.value, str) else None  # some encodings have no quotes
+        if value.place + place in respelt:
+            written = quote(bare := respelt[value.place + place])
+        raw, start = written.encode(), b"".join(pieces).find(written.encode())
+        if bare is not None and (start < 0 or not isinstance(value.checker, JsonChecker)):
+            raw, start = bare.encode(), b"".join(pieces).rfind(bare.encode())
         if not raw or start < 0:
             continue
         steps = list(
@@ -106,7 +110,7 @@ def _agreeing(step: _Step, raw: bytes) -> float:
 
 def _among(place: str, steps: list[_Step], member: Member, raw: bytes, listed: list[Any]) -> FieldConfidence:
     """Each candidate token hands its probability to the listed values that it could begin."""
-    bare = isinstance(member.value, str) and raw == member.value.encode()
+    bare = isinstance(member.value, str) and not raw.startswith(b'"')
     spelled = [
         (v if bare and isinstance(v, str) else json.dumps(v, ensure_ascii=False)).encode() for v in listed
     ]

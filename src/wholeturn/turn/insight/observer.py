@@ -1,28 +1,32 @@
 """Watches a turn, and adds what it saw to the turn's ending. It never changes the turn."""
 
-import math
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
+from wholeturn.constraints import JsonChecker
 from wholeturn.core.events import Finished
-from wholeturn.core.insight import FieldConfidence
-from wholeturn.core.job import OVERRULED_CHOSEN, OVERRULED_PREFERRED, TokenScore
+from wholeturn.core.insight import FieldConfidence, Source
+from wholeturn.core.job import TokenScore
+from wholeturn.schema.complete.partial import finished as finished_json
 from wholeturn.turn.actions import Close, Steer
+from wholeturn.turn.corrections import Corrections, overrules
 from wholeturn.turn.insight.answers import Spelled, spelled_values
 from wholeturn.turn.insight.confidence import confidences, with_containers
 from wholeturn.turn.insight.tracing import Tracer
 from wholeturn.turn.transcript import Transcript
+from wholeturn.values.passages import Passages, sources_of
 
 _GAP = re.compile(r"[\s,:]*")
-_MAX_OVERRULED = 256
 
 
 class Observer:
     """Collects the overruled values, the confidence and the trace of one turn."""
 
-    def __init__(self, transcript: Transcript) -> None:
+    def __init__(self, transcript: Transcript, corrections: Corrections) -> None:
         plan = self._plan = transcript.plan
         self._transcript = transcript
+        self._corrections = corrections
         self._spellings = plan.model.vocabulary.token_bytes
         extras = plan.request.extras
         self._tracer = Tracer(transcript) if extras.trace or extras.return_token_ids else None
@@ -33,15 +37,13 @@ class Observer:
         self._confidence: dict[str, FieldConfidence] = {}
 
     def overruled(self, position: int, wanted: int | None) -> None:
-        if len(self._wanted) < _MAX_OVERRULED:
-            self._wanted.setdefault(position, wanted)
+        self._wanted.setdefault(position, wanted)
 
     def scored(self, token: int, score: TokenScore) -> None:
         """Before the token is taken. Scores show an overruled choice on any engine."""
-        if score.alternatives and math.exp(score.logprob) <= OVERRULED_CHOSEN:
-            wanted, logprob = score.alternatives[0]
-            if math.exp(logprob) >= OVERRULED_PREFERRED and not self._transcript.guide.fork().advance(wanted):
-                self.overruled(len(self._transcript), wanted)
+        wanted = score.alternatives[0][0] if score.alternatives else token
+        if wanted != token and not self._transcript.guide.fork().advance(wanted):
+            self.overruled(len(self._transcript), wanted)
 
     def catch_up(self) -> None:
         if self._tracer:
@@ -68,6 +70,11 @@ class Observer:
     def report(self, finished: Finished, close: Close | None, calls: int) -> Finished:
         """`calls` is how many were delivered."""
         extras = self._plan.request.extras
+        corrections = self._corrections.delivered(calls, close)
+        self._overruled |= dict.fromkeys(each.pointer for each in corrections if overrules(each))
+        finished = replace(finished, corrections=corrections)
+        if extras.sources:
+            finished = replace(finished, sources=tuple(self._sources(close, calls)))
         if not (self._wanted or self._overruled or extras.confidence or self._tracer):
             return finished
         values = self._read(close, calls)
@@ -92,6 +99,30 @@ class Observer:
                 finished = replace(finished, tokens=self._tracer.standing())
         return finished
 
+    def _sources(self, close: Close | None, calls: int) -> Iterator[Source]:
+        """Only the messages are searched, and never for a value that we filled in."""
+        plan, parser = self._plan, self._transcript.parser
+        passages = Passages(plan.passages.texts[: len(plan.chat.messages) or 1])
+        texts = {f"/{number}": call.arguments.slice() for number, call in enumerate(parser.calls[:calls])}
+        if not calls and isinstance(plan.compiled.answer.content, JsonChecker):
+            texts = {"": parser.text.slice()}
+        filled: tuple[str, ...] = ()
+        if close:
+            place = f"/{calls - 1}" if calls else ""
+            kept = "" if close.from_nothing else self._transcript.value(close.kept_tokens)
+            texts[place], filled = (
+                kept + close.suffix.text,
+                tuple(f"{place}{p}/" for p in close.suffix.filled),
+            )
+        for place, text in texts.items():
+            whole = (
+                finished_json(text.strip(), 0)
+                if not close or close.tool or isinstance(plan.compiled.answer.content, JsonChecker)
+                else None
+            )
+            for source in sources_of(whole[0], passages, place) if whole else ():
+                yield Source(source.pointer) if f"{source.pointer}/".startswith(filled) else source
+
     def _read(self, close: Close | None, calls: int) -> list[Spelled]:
         values = list(spelled_values(self._transcript, close, calls))
         for value in values:
@@ -106,7 +137,7 @@ class Observer:
                 if (pointer := self._overruled_at(whole, position, wanted)) is not None:
                     self._overruled[pointer] = None
             if self._plan.request.extras.confidence:
-                for found in confidences(value, self._transcript, self._spellings):
+                for found in confidences(value, self._transcript, self._corrections.respelt):
                     self._confidence.setdefault(found.pointer, found)
         return values
 

@@ -1,0 +1,86 @@
+"""Dates and times as people write them. No part that the text lacks is added, least of all a time zone."""
+
+import re
+from collections.abc import Iterator
+from datetime import date, datetime, time
+from typing import NamedTuple
+
+from dateutil import parser
+
+_MAX_CHARS = 64
+# dateutil takes a missing part from a default. Two that differ in every part show which are missing.
+_DEFAULTS = datetime(2000, 1, 1), datetime(2004, 3, 3, 1, 0, 0)
+_YEAR_FIRST = re.compile(r"\s*[0-9]{4}")
+_CLOCK = re.compile(r"[0-9](?::[0-9]{2}|h[0-9]{2}| ?[ap]\.?m\b)", re.IGNORECASE)
+_ZONE = re.compile(
+    r"(?:(?<=[0-9m]) ?(?:Z|UTC|GMT)|(?<=[0-9m])(?: ?(?:UTC|GMT))? ?(?P<sign>[+-])"
+    r"(?P<hours>[01]?[0-9])(?::?(?P<minutes>[0-5][0-9]))?)\s*\Z",
+    re.IGNORECASE,
+)
+_NAMED_ZONE = re.compile(r"\b(?![AP]M\b)[A-Z]{2,4}T\s*\Z")
+_DAY = r"[0-9]{1,2}(?:st|nd|rd|th|\.)?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+# A whole date in running text.
+DATE = re.compile(
+    rf"(?<![0-9a-z])(?:[0-9]{{4}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}|[0-9]{{1,2}}[-/.][0-9]{{1,2}}[-/.][0-9]{{4}}"
+    rf"|(?:{_DAY}(?: of)?[ -]{_MONTH}|{_MONTH} {_DAY}),?[ -][0-9]{{4}})(?![0-9])",
+    re.IGNORECASE,
+)
+_MONTHS = parser.parserinfo()
+
+
+class Moment(NamedTuple):
+    """A day, a time of day, or both."""
+
+    day: date | None
+    clock: time | None
+    zone: str  # as RFC 3339 writes it, or "" if the text gives none
+
+    def spellings(self) -> Iterator[str]:
+        """Those of ISO 8601, the fullest first."""
+        clocks = [self.clock.isoformat()] if self.clock else []
+        if self.clock and not (self.clock.second or self.clock.microsecond):
+            clocks.append(self.clock.isoformat("minutes"))
+        for lead in (f"{self.day}T", f"{self.day} ") if self.day else ("",):
+            yield from (f"{lead}{clock}{self.zone}" for clock in clocks)
+        if self.day and not self.clock:
+            yield self.day.isoformat()
+
+
+def moments_of(text: str) -> list[Moment]:
+    """Every moment that the whole text may mean: `03/04/2025` has two."""
+    has_clock = _CLOCK.search(text) is not None
+    if len(text) > _MAX_CHARS or (has_clock and _NAMED_ZONE.search(text) and not _ZONE.search(text)):
+        return []  # a name such as CST stands for several zones
+    zone = _ZONE.search(text) if has_clock else None
+    bare = text[: zone.start()] if zone else text
+    orders = (False,) if _YEAR_FIRST.match(text) else (False, True)
+    found = (_parse(bare, day_first, has_clock, _offset(zone)) for day_first in orders)
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def parts_of(text: str) -> list[int]:
+    """The numbers in a date or a time, whole or not. The name of a month counts as its number."""
+    words = re.findall(r"[0-9]{1,9}|[^\W\d_]+", text)
+    parts = (int(word) if word.isascii() and word.isdigit() else _MONTHS.month(word) for word in words)
+    return [part for part in parts if part is not None]
+
+
+def _parse(text: str, day_first: bool, has_clock: bool, zone: str) -> Moment | None:
+    try:
+        one, other = (parser.parse(text, default=d, dayfirst=day_first, ignoretz=True) for d in _DEFAULTS)
+    except (ValueError, OverflowError, ArithmeticError):
+        return None
+    if (one.time() == other.time()) != has_clock:
+        return None
+    clock = one.time() if has_clock else None
+    if one.date() == other.date() and f"{one.year:04}" in text:
+        return Moment(one.date(), clock, zone)
+    says_no_day = (one.date(), other.date()) == tuple(default.date() for default in _DEFAULTS)
+    return Moment(None, clock, zone) if has_clock and says_no_day else None
+
+
+def _offset(zone: re.Match[str] | None) -> str:
+    if zone is None:
+        return ""
+    return f"{zone['sign']}{int(zone['hours']):02}:{zone['minutes'] or '00'}" if zone["sign"] else "Z"

@@ -1,0 +1,140 @@
+"""Where a value stands in a conversation, apart from case, spacing and the way a number is written."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from datetime import date
+from decimal import Decimal
+from functools import cache, cached_property
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+from wholeturn.core.insight import Source
+from wholeturn.schema.walk import pointer
+from wholeturn.values.moments import DATE, moments_of
+from wholeturn.values.numerals import NUMERAL, SPACED_NUMERAL, digits_of, has_decimal_commas, numbers_of
+
+_WORD = re.compile(r"\S+")
+_CELL = re.compile(r"[^,]+")
+_CODE, _CODE_DIGITS = re.compile(r"[\w\s()+/-]{1,48}", re.ASCII), 6
+_FIRST_UNSPACED_SCRIPT = "\u0e00"  # Thai; from here on, words are mostly written without spaces
+_MAX_HITS = 1000  # inside longer words, in one text
+
+
+class Span(NamedTuple):
+    """Characters of one text."""
+
+    text: int
+    start: int
+    end: int
+
+
+class Passages:
+    """Searches some texts. The last place in the last text wins. Indexes are built when first needed."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self.texts = texts
+        self._squeezed = cache(lambda index: _squeeze(texts[index]))
+        self._words = cache(lambda index: _word_starts(texts[index]))
+
+    def find(self, value: Any) -> Span | None:
+        """A string as a passage, a date or a code. A number in any notation, and with either sign."""
+        if isinstance(value, str):
+            return self.passage(value) or self._date(value) or self._code(value)
+        if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+            return None
+        return self._numbers.get(abs(Decimal(str(value)))) or self._code(str(value))
+
+    def passage(self, quote: str) -> Span | None:
+        """It must begin and end where words do: "art" is no passage of "party"."""
+        wanted = _squeeze(quote)
+        spans = (span for index in reversed(range(len(self.texts))) for span in self._hits(index, wanted))
+        return next(filter(self._is_whole, spans), None) if wanted else None
+
+    def chars_after(self, span: Span) -> int:
+        return sum(map(len, self.texts[span.text :])) - span.end
+
+    def around(self, span: Span, chars: int) -> tuple[str, str]:
+        text = self.texts[span.text]
+        return text[max(span.start - chars, 0) : span.start], text[span.end : span.end + chars]
+
+    @cached_property
+    def has_decimal_commas(self) -> bool:
+        return any(map(has_decimal_commas, self.texts))
+
+    def _hits(self, index: int, wanted: str) -> Iterator[Span]:
+        squeezed = self._squeezed(index)
+        end = len(squeezed)
+        for _ in range(_MAX_HITS):
+            if (at := squeezed.rfind(wanted, 0, end)) < 0:
+                return
+            end = at + len(wanted) - 1
+            yield Span(index, self._unsqueezed(index, at), self._unsqueezed(index, end) + 1)
+
+    def _unsqueezed(self, index: int, offset: int) -> int:
+        starts, squeezed_starts = self._words(index)
+        word = bisect_right(squeezed_starts, offset) - 1
+        return starts[word] + offset - squeezed_starts[word]
+
+    def _is_whole(self, span: Span) -> bool:
+        text = self.texts[span.text]
+        edges = (text[at - 1 : at + 1] for at in (span.start, span.end) if 0 < at < len(text))
+        return not any(
+            (edge.isalpha() and max(edge) < _FIRST_UNSPACED_SCRIPT) or edge.isdigit() for edge in edges
+        )
+
+    def _date(self, text: str) -> Span | None:
+        days = [moment.day for moment in moments_of(text)] if DATE.match(text) else []
+        return self._dates.get(days[0]) if len(days) == 1 else None
+
+    def _code(self, text: str) -> Span | None:
+        """The same letters and digits with other separators, as in a phone number."""
+        if not _CODE.fullmatch(text) or len(digits_of(text)) < _CODE_DIGITS:
+            return None
+        pattern = re.compile(r"[\s()./-]{0,3}".join(filter(str.isalnum, text)), re.IGNORECASE)
+        spans = (
+            Span(index, *found.span())
+            for index in reversed(range(len(self.texts)))
+            for found in reversed(list(islice(pattern.finditer(self.texts[index]), _MAX_HITS)))
+        )
+        return next(filter(self._is_whole, spans), None)
+
+    @cached_property
+    def _dates(self) -> dict[date | None, Span]:
+        return {
+            moment.day: Span(index, *found.span())
+            for index, text in enumerate(self.texts)
+            for found in DATE.finditer(text)
+            for moment in moments_of(found[0])
+        }
+
+    @cached_property
+    def _numbers(self) -> dict[Decimal, Span]:
+        numbers: dict[Decimal, Span] = {}
+        readings = cache(numbers_of)
+        for index, text in enumerate(self.texts):
+            for found in (*SPACED_NUMERAL.finditer(text), *NUMERAL.finditer(text)):
+                # A comma may also part two numbers, as in a row of a table.
+                for each in (*_CELL.finditer(text, *found.span()), found):
+                    numbers |= dict.fromkeys(readings(each[0]), Span(index, *each.span()))
+        return numbers
+
+
+def sources_of(value: Any, passages: Passages, place: str = "") -> Iterator[Source]:
+    """The source of each string and number in a JSON value, which stands at the pointer `place`."""
+    if isinstance(value, dict | list):
+        for step, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from sources_of(member, passages, pointer(place, step))
+    elif not isinstance(value, bool | None):
+        yield Source(place, *(passages.find(value) or ()))
+
+
+def _squeeze(text: str) -> str:
+    """Lower case, with no whitespace. Every other character stays one character."""
+    return "".join(text.replace("İ", "i").lower().replace("ς", "σ").split())
+
+
+def _word_starts(text: str) -> tuple[list[int], list[int]]:
+    """Where each word begins in the text, and in the squeezed text."""
+    words = [found.span() for found in _WORD.finditer(text)]
+    return [start for start, _ in words], [0, *accumulate(end - start for start, end in words[:-1])]

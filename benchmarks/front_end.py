@@ -1,6 +1,6 @@
 """What wholeturn costs beside vLLM alone, and what one load does to its neighbours.
 
-    scripts/setup-vllm && python -m benchmarks.front_end [cost] [neighbours]
+    scripts/setup-vllm && python -m benchmarks.front_end [PART...]
 
 One official vLLM runs the scripted model, so steps cost almost nothing and the servers' own time
 shows. "vLLM alone" is its chat route with its own structured output; "wholeturn" is attached to it.
@@ -12,7 +12,7 @@ import statistics
 import tempfile
 import time
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 
 import aiohttp
@@ -27,6 +27,7 @@ from wholeturn.engines.vllm.wire import SCHEDULER_CLASS
 from wholeturn.model.loading import load_model
 
 ALONE, OURS = "vLLM alone", "wholeturn"
+PARTS = ["latency", "schema", "tools", "new_tool", "slips", "long_prompts", "neighbours"]
 CONTEXT_TOKENS = 1_100_000
 
 
@@ -40,54 +41,66 @@ def cpu_s(process):
 
 
 class Bench:
-    def __init__(self, loads, sessions, processes):
-        self.loads, self.sessions, self.processes = loads, sessions, processes
+    def __init__(self, loads, sessions, processes, count):
+        self.loads, self.sessions, self.processes, self.count = loads, sessions, processes, count
 
     @asynccontextmanager
     async def metered(self, name):
-        """Fills in the CPU seconds of the front end and its workers, and of those with vLLM."""
-        spent, processes = {}, [self.processes[each] for each in dict.fromkeys([name, ALONE])]
+        """Fills in the CPU seconds of the front end with its workers, of vLLM's scheduler, and of all."""
+        vllm_server = self.processes[ALONE]
+        (scheduler,) = (each for each in vllm_server.children() if "EngineCore" in " ".join(each.cmdline()))
+        spent, processes = {}, [self.processes[OURS], scheduler, vllm_server]
         before = [*map(cpu_s, processes)]
         yield spent
         await asyncio.sleep(0.1)
-        used = [cpu_s(process) - start for process, start in zip(processes, before, strict=True)]
-        spent |= {"own": used[0], "all": sum(used)}
+        own, scheduling, theirs = (cpu_s(each) - start for each, start in zip(processes, before, strict=True))
+        own = own if name == OURS else 0
+        spent |= {"own": own, "scheduler": scheduling, "all": own + theirs}
 
-    async def cost(self):
-        await self.latency()
-        await self.streams()
-        await self.tools()
-        await self.long_prompts()
+    async def compare(self, title, load, units=1):
+        """Medians of three, taken in turn so that drift falls on both. `load` may return tokens and seconds."""
+        runs = {name: [] for name in self.sessions}
+        for name in [*self.sessions] * 3:
+            async with self.metered(name) as spent:
+                done = await load(self.sessions[name])
+            figures = {f"CPU s of {part}": seconds / units for part, seconds in spent.items()}
+            runs[name].append(figures | ({"tokens a second": done[0] / done[1]} if done else {}))
+        print(title)
+        for figure in runs[OURS][0]:
+            alone, ours = (statistics.median(run[figure] for run in runs[name]) for name in (ALONE, OURS))
+            print(
+                f"  {figure}: {ours:.5g}"
+                + (f", alone {alone:.5g}, ratio {ours / alone:.2f}" if alone else "")
+            )
 
     async def latency(self):
         for title, thinking in (("first token of reasoning", True), ("first piece of JSON", False)):
-            said = f"Let me see.</think>{document(2)}" if thinking else document(2)
+            said = f"Let me see.</think>{document(0)}" if thinking else document(0)
             body, times = self.loads.body(said, thinking=thinking, response_format=PEOPLE), {}
-            for _ in range(55):
-                for name in (ALONE, OURS):  # in turn, so that drift falls on both
+            for _ in range(25):
+                for name in (ALONE, OURS):
                     times.setdefault(name, []).append(
                         await self.loads.first_text_s(self.sessions[name], body)
                     )
             shown = (f"{name} {1000 * statistics.median(own[5:]):.1f} ms" for name, own in times.items())
             print(f"{title}: {', '.join(shown)}")
 
-    async def streams(self):
-        print(f"64 streams of {self.loads.answer_tokens} constrained tokens")
-        for name, session in self.sessions.items():
-            await self.loads.streams(session, count=8, rounds=1)
-            async with self.metered(name) as spent:
-                tokens, elapsed_s = await self.loads.streams(session)
-            own = "" if name == ALONE else f", {tokens / spent['own']:,.0f} a CPU second of the front end"
-            print(f"  {name}: {spent['all']:.2f} s of CPU in all, {tokens / elapsed_s:,.0f} tokens/s{own}")
+    async def streams(self, kind):
+        for session in self.sessions.values():
+            await self.loads.streams(session, kind, count=8, rounds=1)
+        title = f"{self.count} streams of {self.loads.answer_tokens} tokens: {kind}"
+        await self.compare(title, lambda session: self.loads.streams(session, kind, self.count, rounds=1))
 
-    async def tools(self, turns=10):
-        print("100 tools, of which one changes at each turn")
-        for name, session in self.sessions.items():
-            await self.loads.changing_tools(session, tools := self.loads.tools(100), 1)
-            async with self.metered(name) as spent:
-                await self.loads.changing_tools(session, tools, turns)
-            own = "" if name == ALONE else f", {1000 * spent['own'] / turns:.0f} ms of it in the front end"
-            print(f"  {name}: {1000 * spent['all'] / turns:.0f} ms of CPU a turn{own}")
+    schema = partialmethod(streams, "schema")
+    tools = partialmethod(streams, "tools")
+    slips = partialmethod(streams, "slips")  # the model writes an illegal token after each record
+
+    async def new_tool(self, turns=10):
+        lists = {session: self.loads.tools(100) for session in self.sessions.values()}
+        for session, tools in lists.items():
+            await self.loads.changing_tools(session, tools, 1)
+        title = "A turn with 100 tools that are not strict, one of them new"
+        await self.compare(title, lambda each: self.loads.changing_tools(each, lists[each], turns), turns)
 
     async def long_prompts(self):
         print("A session of 200,000 tokens: CPU of the first turn, and of each further one")
@@ -174,7 +187,7 @@ class Bench:
         )
 
 
-async def measure(loads, sockets, processes, parts):
+async def measure(loads, sockets, processes, args):
     async with AsyncExitStack() as stack:
         sessions = {
             name: await stack.enter_async_context(
@@ -182,13 +195,15 @@ async def measure(loads, sockets, processes, parts):
             )
             for name, path in sockets.items()
         }
-        for part in parts:
-            await getattr(Bench(loads, sessions, processes), part)()
+        for part in args.parts:
+            await getattr(Bench(loads, sessions, processes, args.streams), part)()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["cost", "neighbours"])
+    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
+    parser.add_argument("--streams", type=int, default=64)
+    parser.add_argument("--step-ms", default="0", help="how long each step lasts, as on a GPU")
     parser.add_argument("--no-drafts", action="store_true", help="one token a step, in place of four")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
@@ -197,16 +212,20 @@ def main():
         quiet = "--disable-uvicorn-access-log"
         words = [vllm.PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", folder, *vllm.CPU_FLAGS, quiet]
         words += ["--uds", sockets[ALONE], "--scheduler-cls", SCHEDULER_CLASS]
-        words += ["--max-num-batched-tokens", 2 * CONTEXT_TOKENS, "--max-num-seqs", 128]
+        words += ["--max-num-batched-tokens", 2 * CONTEXT_TOKENS, "--max-num-seqs", 512]
         words += ["--reasoning-parser", "glm45", "--enable-auto-tool-choice", "--tool-call-parser", "glm47"]
         words += [] if args.no_drafts else ["--speculative-config", vllm.DRAFTS]
-        commands = {ALONE: stack.enter_context(running(*words, environment=vllm.SCRIPTED))}
+        commands = {
+            ALONE: stack.enter_context(
+                running(*words, environment=vllm.SCRIPTED | {"RIG_STEP_MS": args.step_ms})
+            )
+        }
         commands[ALONE].wait_for(lambda: "Application startup complete" in commands[ALONE].log)
         attach = "--upstream", f"unix:{sockets[ALONE]}", "--uds", sockets[OURS]
         commands[OURS] = stack.enter_context(serve(folder, *attach, quiet))
         assert commands[OURS].url
         processes = {name: psutil.Process(command.process.pid) for name, command in commands.items()}
-        uvloop.run(measure(Loads(load_model(ModelSource(str(folder)))), sockets, processes, args.parts))
+        uvloop.run(measure(Loads(load_model(ModelSource(str(folder)))), sockets, processes, args))
 
 
 if __name__ == "__main__":

@@ -33,12 +33,18 @@ def deltas(stream):
             yield from (choice["delta"] for choice in json.loads(line[6:])["choices"])
 
 
+def written(delta):
+    calls = delta.get("tool_calls") or ()
+    return (delta.get("content") or "") + "".join(call["function"].get("arguments") or "" for call in calls)
+
+
 class Loads:
     def __init__(self, model):
         self._model = model
         self._salts = itertools.count()  # so that nothing is found in a cache unless the load means it to be
         self.answer = document(22)
         self.answer_tokens = len(tokens_of(model, self.answer))
+        self._agents_tools = [function("save", people={"type": "array", "items": PERSON}), *self.tools(7)]
 
     def body(self, said, messages="List some people.", thinking=False, **fields):
         return json.dumps(
@@ -75,17 +81,24 @@ class Loads:
         await asyncio.sleep(0.005)  # let both servers finish with it
         return elapsed_s
 
-    async def streams(self, session, count=64, rounds=2):
+    async def streams(self, session, kind="schema", count=64, rounds=2):
         """Returns the tokens that were sent, and the seconds that it took."""
 
         async def client():
             return [await self.send(session, body) for _ in range(rounds)]
 
-        body, started = self.body(self.answer, response_format=PEOPLE), time.perf_counter()
+        if kind == "tools":  # as agents send them: several, not strict, and the model chooses
+            people = json.dumps(json.loads(self.answer)["people"])
+            said = f"<tool_call>save<arg_key>people</arg_key><arg_value>{people}</arg_value></tool_call>"
+            body = self.body(said, tools=self._agents_tools)
+        else:
+            said = self.answer.replace("}, {", "}, x {") if kind == "slips" else self.answer
+            body = self.body(said, response_format=PEOPLE)
+        started = time.perf_counter()
         replies = await asyncio.gather(*(client() for _ in range(count)))
         elapsed_s = time.perf_counter() - started
         for reply in itertools.chain(*replies):
-            assert "".join(delta.get("content") or "" for delta in deltas(reply)) == self.answer
+            assert json.loads("".join(map(written, deltas(reply)))) == json.loads(self.answer), reply
         return self.answer_tokens * count * rounds, elapsed_s
 
     def tool(self, number):
@@ -102,7 +115,7 @@ class Loads:
             "additionalProperties": False,
         }
         described = {"name": f"tool_{number}", "description": f"Search the records of kind {number}."}
-        return {"type": "function", "function": described | {"parameters": parameters, "strict": True}}
+        return {"type": "function", "function": described | {"parameters": parameters}}
 
     def tools(self, count):
         return [self.tool(number) for number in range(count)]
@@ -110,7 +123,7 @@ class Loads:
     async def changing_tools(self, session, tools, turns=10):
         for turn in range(1, turns + 1):
             tools[turn] = self.tool(turn)
-            reply = await self.send(session, self.body(CALL, tools=tools, tool_choice="required"))
+            reply = await self.send(session, self.body(CALL, tools=tools))
             assert any(delta.get("tool_calls") for delta in deltas(reply)), reply
 
     def history(self, tokens):

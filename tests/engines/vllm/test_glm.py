@@ -214,7 +214,7 @@ async def test_what_reaches_the_model(http, glm, tmp_path, hooked):
 
     plain, *_, constrained = map(json.loads, file.read_text().splitlines())
     unseen = {"xargs": ["mine", "script"], "stop": [], "structured_outputs": False}
-    assert plain == unseen | sampling | {"adapter": "pirate", "masked": False}
+    assert plain.items() >= (unseen | sampling | {"adapter": "pirate", "masked": False}).items()
     assert constrained.items() >= (unseen | {"adapter": None, "masked": hooked}).items()
     assert [card["id"] for card in (await http.get("/v1/models")).json()["data"]] == ["glm", "pirate"]
 

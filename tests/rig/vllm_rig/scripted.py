@@ -88,7 +88,9 @@ class _Speaker:
         """The next token, and whether it is the one that was drafted."""
         if self._record and (path := self.script.get("record")):
             with open(path, "a") as file:
-                print(json.dumps(self._record | {"masked": mask is not None}), file=file)
+                print(
+                    json.dumps(self._record | {"masked": mask is not None, "process": os.getpid()}), file=file
+                )
         self._record = None
         match self.script.get("fault") if self._at >= self.script.get("at", 0) else None:
             case "illegal":

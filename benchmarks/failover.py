@@ -1,0 +1,178 @@
+"""Kills real vLLM servers under open turns, with a scripted model whose steps take 30 ms.
+
+    scripts/setup-vllm && python -m benchmarks.failover [PART...]
+
+Three servers run, of which the last has no hook. Each part checks its answers, and prints what it measured.
+The router part needs vllm-router on the PATH.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import re
+import socket
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support import vllm
+from tests.support.chats import chat
+from tests.support.commands import running, serve, status_of
+from tests.support.scripted import Script
+from wholeturn.core.source import ModelSource
+from wholeturn.engines.vllm.wire import SCHEDULER_CLASS
+from wholeturn.model.loading import load_model
+
+PARTS = ["conversations", "router", "rolling", "killer"]
+TEXT = " ".join(map(str, range(1000, 1030)))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+class Server:
+    def __init__(self, stack, folder, hook):
+        port = free_port()
+        self.url, self._stack = f"http://127.0.0.1:{port}", stack
+        self._words = [vllm.PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", folder, *vllm.CPU_FLAGS]
+        self._words += ["--host", "127.0.0.1", "--port", port, "--max-num-batched-tokens", 65536]
+        self._words += ["--scheduler-cls", SCHEDULER_CLASS] * hook
+        self.start()
+
+    def start(self):
+        environment = vllm.SCRIPTED | {"RIG_STEP_MS": "30"}
+        self.command = self._stack.enter_context(running(*self._words, environment=environment))
+
+    async def until_up(self):
+        await asyncio.to_thread(self.command.wait_for, lambda: status_of(f"{self.url}/health") == 200)
+
+    def kill(self, how):
+        server = psutil.Process(self.command.process.pid)
+        if how == "SIGTERM":
+            server.terminate()
+        for process in [] if how == "SIGTERM" else [server, *server.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                if how == "SIGKILL" or "EngineCore" in " ".join(process.cmdline()):
+                    process.kill()
+
+
+class Bench:
+    def __init__(self, folder, servers):
+        self.folder, self.servers, self.model = folder, servers, load_model(ModelSource(str(folder)))
+
+    @asynccontextmanager
+    async def front_end(self, *urls):
+        with serve(self.folder, *(f"--upstream={url}" for url in urls)) as command:
+            async with httpx.AsyncClient(base_url=command.url, limits=httpx.Limits(), timeout=600) as http:
+                await self.until_healthy(http, len(urls))
+                yield http
+
+    async def until_healthy(self, http, count):
+        while await metric(http, "wholeturn:engine_healthy") != count:  # noqa: ASYNC110
+            await asyncio.sleep(0.5)
+
+    async def conversations(self, urls=None):
+        """The scripted worker has no cache, so a turn counts as a hit where its last turn ran."""
+
+        async def converse(http, record):
+            messages = [{"role": "system", "content": "Be brief. " * 50}]
+            for turn in range(10):
+                messages.append({"role": "user", "content": f"Question {turn} of {record.name}"})
+                script = vllm.xargs(self.model, Script("</think>Yes, so it is."), record=str(record))
+                answer = await chat(http, messages=messages, vllm_xargs=script)
+                messages.append({"role": "assistant", "content": answer.content})
+            return [json.loads(line)["process"] for line in record.read_text().splitlines()]
+
+        with tempfile.TemporaryDirectory() as folder:
+            async with self.front_end(*urls or (server.url for server in self.servers)) as http:
+                places = await asyncio.gather(*(converse(http, Path(folder, str(n))) for n in range(32)))
+        hits = sum(last == this for each in places for last, this in itertools.pairwise(each))
+        busiest = max(Counter(itertools.chain(*places)).values()) / (320 / 3)
+        print(
+            f"32 conversations: {hits} of 288 later turns stayed; the busiest had {busiest:.2f} of the mean"
+        )
+
+    async def router(self):
+        url = f"http://127.0.0.1:{(port := free_port())}"
+        words = "--port", port, "--prometheus-port", free_port(), "--prometheus-host", "127.0.0.1"
+        words += "--policy", "consistent_hash", "--disable-retries", "--worker-urls"
+        with running("vllm-router", *words, *(server.url for server in self.servers[:2])) as router:
+            router.wait_for(lambda: status_of(f"{url}/health") == 200)
+            async with self.front_end(url) as http:
+                answers = await self.turns(http)
+            print(
+                f"Through vllm-router to two: {sum(each.finish in ('stop', 'tool_calls') for each in answers)} of 24"
+            )
+            await self.conversations([url])
+
+    def turns(self, http):
+        return asyncio.gather(*(chat(http, **fields) for fields in vllm.open_turns(self.model)))
+
+    async def longest_gap_s(self, http, number):
+        body = {"prompt": f"Go {number}", "stream": True, "max_tokens": 400}
+        body["vllm_xargs"] = vllm.xargs(self.model, Script(TEXT))
+        async with http.stream("POST", "/v1/completions", json=body) as response:
+            pieces = [
+                (time.monotonic(), line)
+                async for line in response.aiter_lines()
+                if line.startswith("data: {")
+            ]
+        assert "".join(json.loads(line[6:])["choices"][0]["text"] for _, line in pieces) == TEXT
+        return max(later[0] - earlier[0] for earlier, later in itertools.pairwise(pieces))
+
+    async def rolling(self):
+        """Each server is stopped in another way, and has one other beside it."""
+        ways = ["SIGKILL", "SIGKILL to its scheduler", "SIGTERM"]
+        for server, other, how in zip(self.servers, self.servers[1:] + self.servers, ways, strict=False):
+            async with self.front_end(server.url, other.url) as http:
+                undisturbed = await self.turns(http)
+                gaps = asyncio.gather(*(self.longest_gap_s(http, number) for number in range(24)))
+                disturbed = self.turns(http) if how == "SIGTERM" else None
+                await asyncio.sleep(1.5)
+                server.kill(how)
+                pause_s, moves = max(await gaps), await metric(http, "wholeturn:moves_total")
+                assert disturbed is None or await disturbed == undisturbed
+                print(f"{how}: all arrived, {moves:g} turns moved, and the longest pause was {pause_s:.2f} s")
+                await asyncio.to_thread(server.command.process.wait, 60)
+                server.start()
+                while await metric(http, "wholeturn:engine_healthy") < 2:
+                    assert await self.turns(http) == undisturbed
+
+    async def killer(self):
+        fatal = {"vllm_xargs": vllm.xargs(self.model, Script(TEXT, fault="die", at=50))}
+        async with self.front_end(*(server.url for server in self.servers)) as http:
+            others = (chat(http, **fields) for fields in vllm.open_turns(self.model, 63))
+            guilty, *answers = await asyncio.gather(chat(http, **fatal), *others)
+            again, dead = await chat(http, **fatal), 3 - await metric(http, "wholeturn:engine_healthy")
+        answered = sum(answer.finish in ("stop", "tool_calls") for answer in answers)
+        print(
+            f"A killer: {guilty.error}, then {again.error}; {dead:g} engines died; {answered} of 63 answered"
+        )
+
+
+async def metric(http, name):
+    return sum(map(float, re.findall(rf"(?m)^{name}\{{.*}} (\S+)$", (await http.get("/metrics")).text)))
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS))
+    parts = parser.parse_args().parts
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        folder = vllm.glm_folder(Path(scratch, "glm"))
+        servers = [Server(stack, folder, hook) for hook in (True, True, False)]
+        await asyncio.gather(*(server.until_up() for server in servers))
+        for part in parts:
+            await getattr(Bench(folder, servers), part)()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -108,9 +108,8 @@ class Bench:
             router.wait_for(lambda: status_of(f"{url}/health") == 200)
             async with self.front_end(url) as http:
                 answers = await self.turns(http)
-            print(
-                f"Through vllm-router to two: {sum(each.finish in ('stop', 'tool_calls') for each in answers)} of 24"
-            )
+            answered = sum(each.finish in ("stop", "tool_calls") for each in answers)
+            print(f"Through vllm-router, to two engines: {answered} of 24 answered")
             await self.conversations([url])
 
     def turns(self, http):

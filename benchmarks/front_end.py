@@ -58,7 +58,7 @@ class Bench:
         spent |= {"own": own, "scheduler": scheduling, "all": own + theirs}
 
     async def compare(self, title, load, units=1):
-        """Medians of three, taken in turn so that drift falls on both. `load` may return tokens and seconds."""
+        """Medians of three, in turn so that drift falls on both. `load` may return tokens and seconds."""
         runs = {name: [] for name in self.sessions}
         for name in [*self.sessions] * 3:
             async with self.metered(name) as spent:

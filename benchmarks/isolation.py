@@ -1,4 +1,4 @@
-"""Heavy constraints beside a running stream and a flow of small requests, on the real model.
+"""One key's heavy constraints and flood, beside another's stream and small requests, on the real model.
 
     python -m benchmarks.isolation
 
@@ -29,12 +29,12 @@ HEAVY: dict[str, dict[str, Any]] = {
 }
 
 
-async def ask(http: aiohttp.ClientSession, constraint: dict[str, Any]) -> tuple[int, float]:
+async def ask(http: aiohttp.ClientSession, constraint: dict[str, Any], **more: Any) -> tuple[int, float]:
     body = {
         "messages": [{"role": "user", "content": "Pick."}],
         "structured_outputs": constraint,
         "max_tokens": 24,
-    }
+    } | more
     started = time.monotonic()
     async with http.post("/v1/chat/completions", json=body) as response:
         await response.read()
@@ -61,7 +61,11 @@ async def read_streams(http: aiohttp.ClientSession, gaps: list[float]) -> None:
 async def measure(url: str) -> None:
     latencies: list[float] = []
     gaps: list[float] = []
-    async with aiohttp.ClientSession(url) as http, asyncio.TaskGroup() as group:
+    async with (
+        aiohttp.ClientSession(url, headers={"x-api-key": "small"}) as http,
+        aiohttp.ClientSession(url, headers={"x-api-key": "heavy"}) as other,
+        asyncio.TaskGroup() as group,
+    ):
         neighbours = [
             group.create_task(send_small(http, latencies)),
             group.create_task(read_streams(http, gaps)),
@@ -74,15 +78,23 @@ async def measure(url: str) -> None:
         for name, constraint in HEAVY.items():
             latencies.clear()
             gaps.clear()
-            status, seconds = await ask(http, constraint)
+            status, seconds = await ask(other, constraint)
             await asyncio.sleep(2)
             name = name.replace("|", r"\|")
             held_s = max(latencies) - usual
             print(f"| `{name}` | {status} | {seconds:.1f} | {held_s:.2f} s | {max(gaps):.2f} s |")
-        for task in neighbours:
+        latencies.clear()
+        flood = [group.create_task(ask(other, {"regex": ".*"}, n=64, max_tokens=8)) for _ in range(20)]
+        await asyncio.sleep(20)
+        refused = sum(task.done() and task.result()[0] == 429 for task in flood)
+        print(
+            f"\nBeside 20 requests with n: 64, of which {refused} were refused, all {len(latencies)} small "
+            f"requests were answered, in at most {max(latencies):.2f} s."
+        )
+        for task in neighbours + flood:
             task.cancel()
 
 
 if __name__ == "__main__":
-    with serve(SMOLLM2, "--engine", "local") as server:
+    with serve(SMOLLM2, "--engine", "local", "--api-key", "small", "heavy") as server:
         asyncio.run(measure(server.url))

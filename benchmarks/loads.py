@@ -123,7 +123,7 @@ class Loads:
     async def changing_tools(self, session, tools, turns=10):
         for turn in range(1, turns + 1):
             tools[turn] = self.tool(turn)
-            reply = await self.send(session, self.body(CALL, tools=tools))
+            reply = await self.send(session, self.body(CALL.replace("tool_0", f"tool_{turn}"), tools=tools))
             assert any(delta.get("tool_calls") for delta in deltas(reply)), reply
 
     def history(self, tokens):

@@ -16,11 +16,12 @@ import uvicorn
 from tests.support.meaning import rest_of
 from tests.support.models import smollm2
 from tests.support.scripted import ScriptedEngine
-from wholeturn.api import create_app
+from wholeturn.api import HttpOptions, create_app
 from wholeturn.core.job import Job, Step
 from wholeturn.schema.complete.partial import read
 from wholeturn.service import Service
 
+KEYS = ("one", "two", "three")
 _STEP_TOKENS = 4
 
 
@@ -50,7 +51,9 @@ def parrot_service(max_model_len: int = 8192) -> Service:
 def main() -> None:
     logging.getLogger("wholeturn").setLevel(logging.ERROR)  # the faults are planned
     listener, service = socket.create_server(("127.0.0.1", 0)), parrot_service()
-    config = uvicorn.Config(create_app(service), log_level="critical", timeout_keep_alive=3600)
+    config = uvicorn.Config(
+        create_app(service, HttpOptions(KEYS)), log_level="critical", timeout_keep_alive=3600
+    )
 
     async def serve() -> None:
         async with service:

@@ -1,5 +1,7 @@
 """Many requests over real HTTP, with a schema that the server has never seen in every fifth.
 
+They come from three keys, some are read slowly, and the server's processes are paused now and then.
+
     python -m benchmarks.soak --requests 500000
 
 Fails on a hang, an invalid delivery, an error that the request did not bring on itself, or memory
@@ -14,6 +16,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -21,15 +24,19 @@ import jsonschema
 import psutil
 from tqdm import tqdm
 
+from benchmarks.scripted_server import KEYS
+
 _CLIENTS = 16
 _HANG_S = 600
-_REQUESTS_A_SCHEMA = 5
+_REQUESTS_PER_SCHEMA = 5
 KINDS = {"whole": 70, "cut": 12, "call": 8, "illegal once": 4, "illegal always": 2, "broken": 2, "leaves": 2}
+KINDS |= {"slow reader": 1}
+_PAUSE_S, _PAUSE_EVERY_S = 0.5, 5.0
 
 
 def draw(number: int) -> tuple[str, dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A kind of request, its body, its schema, and what the model will try to say."""
-    chance, number = random.Random(number), number // _REQUESTS_A_SCHEMA
+    chance, number = random.Random(number), number // _REQUESTS_PER_SCHEMA
     (kind,) = chance.choices(list(KINDS), list(KINDS.values()))
     key, note = f"k{number:x}", " ".join(["one", "two", "é", "four"] * 5 if kind == "cut" else ["fine"])
     extra, value = random.Random(number).choice(
@@ -49,7 +56,7 @@ def draw(number: int) -> tuple[str, dict[str, Any], dict[str, Any], dict[str, An
     answer = {"note": note, key: value}
     said = json.dumps(answer, ensure_ascii=False)
     body: dict[str, Any] = {
-        "stream": kind == "leaves" or chance.random() < 0.3,
+        "stream": kind in ("leaves", "slow reader") or chance.random() < 0.3,
         "max_tokens": 24 if kind == "cut" else 99,
     }
     if kind == "call":
@@ -63,11 +70,16 @@ def draw(number: int) -> tuple[str, dict[str, Any], dict[str, Any], dict[str, An
 
 async def try_one(http: aiohttp.ClientSession, number: int) -> str:
     kind, body, schema, answer = draw(number)
-    async with http.post("/v1/chat/completions", json=body) as response:
+    key = {"x-api-key": KEYS[number // _REQUESTS_PER_SCHEMA % len(KEYS)]}
+    async with http.post("/v1/chat/completions", json=body, headers=key) as response:
         if kind == "leaves":
             response.close()
             return kind
-        raw = await response.read()
+        raw = b""
+        while kind == "slow reader" and (piece := await response.content.read(64)):
+            raw += piece
+            await asyncio.sleep(0.01)
+        raw += await response.read()
     if kind == "broken":
         assert response.status == 400, (number, raw)
     elif kind == "illegal always":
@@ -104,6 +116,19 @@ def memory_mib(server: psutil.Process) -> float:
     return total / 2**20
 
 
+async def pause_processes(server: psutil.Process) -> None:
+    """The server, the process that forks its workers, or a worker, as a loaded machine would."""
+    chance = random.Random(0)
+    while True:
+        await asyncio.sleep(_PAUSE_EVERY_S)
+        with suppress(psutil.NoSuchProcess):
+            (process := chance.choice([server, *server.children(recursive=True)])).suspend()
+            try:
+                await asyncio.sleep(_PAUSE_S)
+            finally:
+                process.resume()
+
+
 async def soak(server: psutil.Process, port: int, requests: int) -> tuple[Counter[str], list[float]]:
     counts: Counter[str] = Counter()
     memory = []
@@ -117,12 +142,14 @@ async def soak(server: psutil.Process, port: int, requests: int) -> tuple[Counte
                     counts[kind] += 1
                     bar.update()
 
+            pausing = asyncio.create_task(pause_processes(server))
             for tenth in range(10):
                 numbers = iter(range(requests * tenth // 10, requests * (tenth + 1) // 10))
                 await asyncio.gather(*(client(numbers) for _ in range(_CLIENTS)))
                 memory.append(memory_mib(server))
                 bar.write(f"{counts.total():>9,} requests: {memory[-1]:.0f} MiB")
                 sys.stdout.flush()
+        pausing.cancel()
         await asyncio.sleep(1)
         async with http.get("/metrics") as response:
             open_now = [

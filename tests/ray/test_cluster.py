@@ -6,7 +6,7 @@ import secrets
 import socket
 import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ import yaml
 
 from tests.support import vllm
 from tests.support.commands import running, status_of, wait_for
+from tests.support.engines import total
 from tests.support.images import part, saved, user
 from tests.support.models import SMOLLM2, SMOLVLM
 from tests.support.scripted import Script
@@ -33,7 +34,6 @@ LOOPBACK = {
     "OMP_NUM_THREADS": "1",
 }
 KEY = "a key"
-MESSAGES = [{"role": "user", "content": "Tell me a story."}]
 TEXT = " ".join(map(str, range(1000, 1040)))
 
 
@@ -55,17 +55,24 @@ def cluster(config, args, python=sys.executable, gpus=0, environment=None):
         words = Path(python).with_name("serve"), "run", "--address", address, file
         with running(*words, environment=environment) as driver:
             url = f"http://127.0.0.1:{port}"
-            driver.wait_for(lambda: status_of(f"{url}/health") == 200 and len(serving_replicas(url)) == 2)
-            yield url, head
+            driver.wait_for(lambda: status_of(f"{url}/health") == 200 and engines(url) == 2)
+
+            @contextmanager
+            def updated(**changes):
+                config["applications"][0]["args"] |= changes
+                file.write_text(yaml.safe_dump(config))
+                with running(*words, environment=environment):
+                    yield
+
+            yield url, head, updated
 
 
-def serving_replicas(url):
-    """Replicas are told apart by when their processes began."""
-    with httpx.Client() as client:
-        pages = [client.get(f"{url}/metrics").text for _ in range(16)]
-    return {
-        found[1] for page in pages if (found := re.search(r"^process_start_time_seconds (\S+)", page, re.M))
-    }
+def engines(url):
+    return httpx.get(f"{url}/metrics", timeout=60).text.count("\nvllm:kv_cache_usage_perc{")
+
+
+def metric(url, name):
+    return total(httpx.get(f"{url}/metrics", timeout=60).text, name)
 
 
 def replica_processes(head):
@@ -80,46 +87,75 @@ def replica_processes(head):
     return found
 
 
-async def stream(client, fields, begun):
-    text, tokens = "", None
+async def stream(client, number, fields, begun):
+    text, tokens, messages = "", None, [{"role": "user", "content": f"Tell me story number {number}."}]
     fields = fields | {"stream": True, "stream_options": {"include_usage": True}}
-    try:
-        async for chunk in await client.chat.completions.create(model="", messages=MESSAGES, **fields):
-            new = "".join(choice.delta.content or "" for choice in chunk.choices)
-            if new and not text:
-                begun.release()
-            text, tokens = text + new, chunk.usage and chunk.usage.completion_tokens
-    except Exception as error:  # which type depends on the SDK's HTTP library
-        return error
+    async for chunk in await client.chat.completions.create(model="", messages=messages, **fields):
+        new = "".join(choice.delta.content or "" for choice in chunk.choices)
+        if new and not text:
+            begun.release()
+        text, tokens = text + new, chunk.usage and chunk.usage.completion_tokens
     return text, tokens
+
+
+@asynccontextmanager
+async def open_streams(url, fields, is_whole, count=12):
+    """They have all begun before the block, and must all arrive after it."""
+    begun = asyncio.Semaphore(0)
+    async with (
+        openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0) as client,
+        asyncio.timeout(240),
+    ):
+        streams = [asyncio.create_task(stream(client, number, fields, begun)) for number in range(count)]
+        for _ in range(count):
+            await begun.acquire()
+        yield
+        assert all(is_whole(*ending) for ending in await asyncio.gather(*streams))
 
 
 async def survives_losing_a_replica(url, head, fields, is_whole):
     assert await asyncio.to_thread(status_of, f"{url}/v1/models") == 401
-    before, begun, count = serving_replicas(url), asyncio.Semaphore(0), 12
     victim = replica_processes(head)[0]
     its_engine = victim.children(recursive=True)
-    async with (
-        openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0) as client,
-        asyncio.timeout(200),
-    ):
-        streams = [asyncio.create_task(stream(client, fields, begun)) for _ in range(count)]
-        for _ in range(count):
-            await begun.acquire()
+    async with open_streams(url, fields, is_whole):
         victim.kill()
-        endings = await asyncio.gather(*streams)
-
-        finished = [ending for ending in endings if not isinstance(ending, Exception)]
-        assert 0 < len(finished) < count, endings
-        assert all(is_whole(*ending) for ending in finished), endings
+    assert metric(url, "wholeturn:moves_total") > 0
     wait_for(lambda: not set(its_engine) & set(head.family()), 30)
-    wait_for(lambda: len(now := serving_replicas(url)) == 2 and now != before)
+    wait_for(lambda: len(set(replica_processes(head)) - {victim}) == 2)
 
 
-async def test_a_killed_replica_fails_only_its_own_streams_and_comes_back():
-    fields = {"max_tokens": 150, "extra_body": {"min_tokens": 150}}
-    with cluster("smollm2.yaml", {"model": SMOLLM2, "max_model_len": 512}) as (url, head):
-        await survives_losing_a_replica(url, head, fields, lambda text, tokens: tokens == 150)
+def at_least(tokens):
+    return {"max_tokens": tokens, "extra_body": {"min_tokens": tokens}}, lambda _, count: count == tokens
+
+
+async def test_sessions_stay_metrics_add_up_and_a_killed_replica_fails_nothing():
+    with (
+        cluster("smollm2.yaml", {"model": SMOLLM2, "max_model_len": 512}) as (url, head, _),
+        openai.OpenAI(base_url=f"{url}/v1", api_key=KEY) as client,
+    ):
+        for number in range(6):
+            messages = [{"role": "user", "content": f"{number}: " + "Say it again. " * 8}]
+            for turn in range(2):
+                usage = client.chat.completions.create(model="", messages=messages, max_tokens=1).usage
+                assert not turn or usage.prompt_tokens_details.cached_tokens >= 48
+                messages += [{"role": "assistant", "content": "No."}, {"role": "user", "content": "Do."}]
+        assert {metric(url, "wholeturn:endings_total") for _ in range(6)} == {12}
+        await survives_losing_a_replica(url, head, *at_least(80))
+
+
+@pytest.mark.slow
+async def test_a_killed_engine_and_an_update_fail_nothing():
+    args = {"model": SMOLLM2, "max_model_len": 512, "drain_timeout_s": 1, "num_cpus": 2}
+    with cluster("smollm2.yaml", args) as (url, head, updated), ExitStack() as stack:
+        engine, before = replica_processes(head)[0].children()[0], set(replica_processes(head))
+        assert engine.environ()["OMP_NUM_THREADS"] == "2"
+        async with open_streams(url, *at_least(80)):
+            engine.kill()
+        async with open_streams(url, *at_least(400), count=6):
+            stack.enter_context(updated(max_model_len=600))
+        wait_for(lambda: not before & set(replica_processes(head)) and status_of(f"{url}/health") == 200)
+        async with open_streams(url, *at_least(2)):
+            pass
 
 
 @pytest.mark.slow
@@ -130,7 +166,7 @@ async def test_the_glm_config_does_the_same_on_vllm(tmp_path):
     fields = {"max_tokens": 400, "extra_body": {"vllm_xargs": script}}
     args = {"model": folder, "dtype": "float32", "enforce_eager": True, "max_num_batched_tokens": 65536}
     args |= {"speculative_config": vllm.DRAFTS, "tensor_parallel_size": 2}
-    with cluster("glm-5.2.yaml", args, vllm.PYTHON, 4, vllm.SCRIPTED) as (url, head):
+    with cluster("glm-5.2.yaml", args, vllm.PYTHON, 4, vllm.SCRIPTED) as (url, head, _):
         await survives_losing_a_replica(url, head, fields, lambda text, _: text == TEXT)
 
 
@@ -138,7 +174,7 @@ async def test_the_glm_config_does_the_same_on_vllm(tmp_path):
 def test_replicas_see_images_and_share_stored_responses():
     args = {"model": SMOLVLM, "max_model_len": 512, "mm_processor_kwargs": {"do_image_splitting": False}}
     with (
-        cluster("smollm2.yaml", args) as (url, _),
+        cluster("smollm2.yaml", args) as (url, *_),
         openai.OpenAI(base_url=f"{url}/v1", api_key=KEY) as client,
     ):
         ask = partial(client.responses.create, model="", temperature=0, max_output_tokens=16)

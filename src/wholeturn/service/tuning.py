@@ -31,10 +31,12 @@ class Tuner:
         self._token_s = _BATCH_S
 
     def begin(self, choice: Choice) -> None:
-        entry, constraint = choice.request.entry, choice.request.plan.request.constraint
+        entry, request = choice.request.entry, choice.request.plan.request
         rate = self._slip_rate if entry.slip_rate is None else entry.slip_rate
-        # Only a slip shows that a caller's own grammar has overruled the model, so those begin unmasked.
-        choice.masked = rate > _COMMON and (constraint is None or constraint.kind == "json")
+        # Only a slip shows that a caller's own grammar has overruled the model. And a seed repeats an answer
+        # only if its jobs begin at the same tokens each time.
+        own_grammar = request.constraint is not None and request.constraint.kind != "json"
+        choice.masked = rate > _COMMON and not own_grammar and request.sampling.seed is None
         if choice.masked and entry.compiled.grammar:
             entry.slip_rate, self._slip_rate = rate * _DECAY, self._slip_rate * _DECAY
 

@@ -5,19 +5,27 @@ By default real weights run, slowly, on `kernels`. With RIG_SCRIPTED=async or sy
 """
 
 import os
+from importlib.util import find_spec
+
+
+def platform():
+    """Older releases ignore VLLM_TARGET_DEVICE, and so must be told."""
+    return "vllm.platforms.cpu.CpuPlatform" if find_spec("vllm._cpu_ops") is None else None
 
 
 def register():
     import torch
-    from vllm import _cpu_ops
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
     from vllm.platforms import CpuArchEnum
     from vllm.platforms.cpu import CpuPlatform
 
-    from vllm_rig import kernels
+    if find_spec("vllm._cpu_ops"):  # without it only the scripted model runs
+        from vllm import _cpu_ops
 
-    for name, kernel in kernels.BY_NAME.items():
-        setattr(_cpu_ops, name, kernel)
+        from vllm_rig import kernels
+
+        for name, kernel in kernels.BY_NAME.items():
+            setattr(_cpu_ops, name, kernel)
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     # On x86 vLLM insists on Triton; any other architecture gets a runner that does without.
@@ -40,3 +48,11 @@ def _use_scripted_worker(platform, asynchronous):
 
     platform.check_and_update_config = classmethod(update)
     VllmConfig._validate_model_runner = lambda _: None  # it refuses drafts on a CPU
+    post_init = VllmConfig.__post_init__
+
+    def post_init_again(config):  # 0.24 checks a second time that n-gram drafts are not asynchronous
+        config.scheduler_config.async_scheduling = False
+        post_init(config)
+
+    if find_spec("vllm._cpu_ops") is None:
+        VllmConfig.__post_init__ = post_init_again

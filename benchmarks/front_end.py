@@ -191,7 +191,9 @@ async def measure(loads, sockets, processes, args):
     async with AsyncExitStack() as stack:
         sessions = {
             name: await stack.enter_async_context(
-                aiohttp.ClientSession("http://localhost", connector=aiohttp.UnixConnector(str(path), limit=0))
+                aiohttp.ClientSession(
+                    "http://localhost", connector=aiohttp.UnixConnector(str(path), force_close=True, limit=0)
+                )
             )
             for name, path in sockets.items()
         }

@@ -17,7 +17,8 @@ from wholeturn.service.fair_queue import FairQueue
 
 PATIENCE_S = 0.2  # a choice with no token after this long is taken to wait in its engine's queue
 # An engine's queue may hold this many choices, and one more for each that has started lately.
-_LEAST_BACKLOG, _LATELY_S = 16, 0.5
+_BACKLOG, _BACKLOG_IF_FULL, _LATELY_S = 128, 8, 0.5
+_FULL_AFTER_S, _FULL_FOR_S = 1.0, 10.0  # engines count as full for a while once a choice has waited so long
 
 
 class Ticket(NamedTuple):
@@ -41,7 +42,8 @@ class Admission:
     def __init__(self, limits: Limits) -> None:
         self._max_queue = limits.max_queue
         self._capacity = 0
-        self._least_backlog: float | None = _LEAST_BACKLOG
+        self._engines, self._fair = 1, False
+        self._full_until = -math.inf
         self._open: dict[str, dict[Ticket, int]] = {}  # by tenant: the open choices of each request
         self._choices = Counter[str]()  # the same, added up
         self._places = FairQueue(0)
@@ -51,7 +53,7 @@ class Admission:
 
     def resize(self, capacity: int, engines: int, fair: bool) -> None:
         """`fair` says that the engines share their queue fairly themselves, so they are handed every job."""
-        self._capacity, self._least_backlog = capacity, None if fair else _LEAST_BACKLOG * engines
+        self._capacity, self._engines, self._fair = capacity, engines, fair
         self._open_places()
 
     async def enter(self, ticket: Ticket, choices: int) -> None:
@@ -122,6 +124,8 @@ class Admission:
                 needier_tenant = min(of_tenant[tenant] for tenant in fewest) < of_tenant[ticket.tenant]
                 if needier_tenant or fewest[ticket.tenant] < running[ticket]:
                     recalled.add(nonce)
+                if nonce in recalled or holder.since < _now() - _FULL_AFTER_S:
+                    self._full_until = _now() + _FULL_FOR_S
         return recalled
 
     def _open_places(self) -> None:
@@ -131,9 +135,10 @@ class Admission:
     def _most_holders(self) -> float:
         while self._starts and self._starts[0] < _now() - _LATELY_S:
             self._starts.popleft()
-        if self._least_backlog is None:
+        if self._fair:
             return math.inf
-        return min(self._capacity, self._started + self._least_backlog + len(self._starts))
+        backlog = self._engines * (_BACKLOG_IF_FULL if _now() < self._full_until else _BACKLOG)
+        return min(self._capacity, self._started + backlog + len(self._starts))
 
 
 def _now() -> float:

@@ -109,6 +109,7 @@ def main():
     if played:
         counts = sum((Counter(result.get("counts", {"lost": 1})) for _, result in played), Counter())
         print(f"Valid and within budget: {_share(counts['valid'], counts['runs'])}")
+        print(f"Declined as a conflict: {_share(counts['declined'], counts['runs'])}")
         print(f"Replayed unchanged at their exact length: {_share(counts['unchanged'], counts['replays'])}")
         print(
             f"Not played: {counts['no_suffix']} with no first suffix, {counts['lost']} timed out or crashed"

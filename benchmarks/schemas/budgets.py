@@ -4,17 +4,18 @@ import json
 import math
 import random
 from collections import Counter
-from functools import cache
+from functools import cache, lru_cache
 
 import jsonschema_rs
 import numpy as np
 
 from benchmarks.schemas.peers import spelled
 from wholeturn.constraints.matching import allows, byte_matcher
-from wholeturn.core.errors import GenerationFault, RequestError
+from wholeturn.core.errors import GenerationFault, RequestError, ValueConflict
 from wholeturn.core.events import Finished, TextDelta
 from wholeturn.core.job import Step
 from wholeturn.core.limits import Limits
+from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, Constraint, Message, Request
 from wholeturn.core.source import ModelSource
 from wholeturn.grammar.guide import Compiler, allowed_tokens
@@ -37,37 +38,45 @@ def _workbench():
     def holding(marks):
         return np.array([len(each) <= 3 and any(mark in each for mark in marks) for each in spellings])
 
-    return model, Compiler(model.vocabulary, 2), holding(b'"]},'), holding(b'"]}'), holding(b"[{,\\")
+    return model, Compiler(model.vocabulary, 16), holding(b'"]},'), holding(b'"]}'), holding(b"[{,\\")
 
 
-def _random(allowed, chance):
+@lru_cache(maxsize=512)
+def _pools(mask):
+    """For a mask as bytes: its tokens, those of them that end something, and the most hostile."""
+    model, _, ending, closing, opening = _workbench()
+    allowed = allowed_tokens(np.frombuffer(mask, np.int32))
+    others = np.setdiff1d(allowed[~closing[allowed]], model.end_ids, assume_unique=True)
+    hostile = next(pool for pool in (others[opening[others]], others, allowed) if len(pool))
+    return allowed, allowed[ending[allowed]], hostile
+
+
+def _random(mask, chance):
     """Any allowed token, but often one that ends something: strings would otherwise never end."""
-    closers = allowed[_workbench()[2][allowed]]
+    allowed, closers, _ = _pools(mask)
     return chance.choice(closers if len(closers) and chance.random() < 0.3 else allowed)
 
 
-def _hostile(allowed, chance):
+def _hostile(mask, chance):
     """Opens whatever it can, and closes only when it must."""
-    *_, closing, opening = _workbench()
-    others = allowed[~closing[allowed] & ~np.isin(allowed, _workbench()[0].end_ids)]
-    openers = others[opening[others]]
-    return chance.choice(next(pool for pool in (openers, others, allowed) if len(pool)))
+    return chance.choice(_pools(mask)[2])
 
 
 def _sampled(choose, chance):
     def source(job):
         guide = _workbench()[1].guide(job.rules, job.generated)
         for _ in range(job.max_new_tokens):
-            guide.advance(token := int(choose(allowed_tokens(guide.mask()), chance)))
+            guide.advance(token := int(choose(guide.mask().tobytes(), chance)))
             yield token
 
     return source
 
 
-def _play(compiled, schema, budget, source):
+def _play(compiled, schema, budget, source, on_conflict="error"):
     """The text that was delivered, and the terminal event. Raises RequestError if the budget is refused."""
     model, compiler, *_ = _workbench()
-    plan = Plan(_request(schema, budget), model, compiled, Prompt((100,), "undecided"), 1 << 20, "report")
+    prompt, policy = Prompt((100,), "undecided"), Policy(on_conflict=on_conflict)
+    plan = Plan(_request(schema, budget), model, compiled, prompt, 1 << 20, "report", policy=policy)
     plan.check_budget()
     turn = Turn(plan, compiler, Limits(), 0, "benchmark")
     events = turn.begin()
@@ -115,10 +124,14 @@ def budgets(row):
     for choose in (_random, _hostile):
         for factor in FACTORS:
             budget = math.ceil(len(compiled.shortest.tokens) * factor)
-            text, end = _play(compiled, schema, budget, _sampled(choose, chance))
+            on_conflict = chance.choice(["error", "force"])
+            text, end = _play(compiled, schema, budget, _sampled(choose, chance), on_conflict)
             good = isinstance(end, Finished) and end.completion_tokens <= budget and is_valid(text)
-            counts.update(runs=1, valid=good)
-            faults += [] if good else [f"{choose.__name__} at {budget} tokens: {end} {text[-200:]}"]
+            # A sampler may write null twice where none is allowed, and is then rightly declined.
+            declined = on_conflict == "error" and isinstance(getattr(end, "error", None), ValueConflict)
+            counts.update(runs=1, valid=good, declined=declined)
+            if not (good or declined):
+                faults.append(f"{choose.__name__} at {budget} tokens: {end} {text[-200:]}")
     matcher = byte_matcher(checker.grammar)
     for text in (spelled(test) for test in row["tests"] if test["valid"]):
         if allows(matcher, text):

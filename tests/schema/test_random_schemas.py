@@ -2,15 +2,21 @@
 
 import json
 import random
+from itertools import islice
 
 import jsonschema
 import pytest
 
 from tests.support.fuzz import SCALE
+from tests.support.models import smollm2
+from tests.support.turns import drive, plan_for, replay
+from tests.support.walks import random_source
 from wholeturn.constraints import admit
 from wholeturn.constraints.matching import allows, byte_matcher
 from wholeturn.core.errors import RequestError
+from wholeturn.core.events import Finished
 from wholeturn.core.limits import Limits
+from wholeturn.core.policy import Policy
 from wholeturn.core.request import Constraint
 
 KEYS = ["a", "b", "ab", "c"]
@@ -112,3 +118,30 @@ def test_grammar_finder_and_faults_agree_with_another_validator(first_seed):
     tried, missed = sum(count for count, _ in results), [miss for _, misses in results for miss in misses]
     assert tried > 1000
     assert len(missed) <= tried // 200, missed[:3]
+
+
+@pytest.mark.parametrize("first_seed", range(0, 120 * SCALE, 60))
+def test_a_whole_turn_of_random_tokens_is_valid_and_a_valid_value_is_unchanged(first_seed):
+    model, turns, valid = smollm2(), 0, 0
+    for seed in range(first_seed, first_seed + 60):
+        rng = random.Random(seed)
+        source = schema(rng)
+        judge, budget = jsonschema.Draft202012Validator(source), rng.randrange(8, 60)
+        options = {"policy": Policy("any_order", rng.choice(["error", "force"]))}
+        try:
+            plan = plan_for(model, source, max_tokens=budget, **options)
+        except RequestError:
+            continue
+        outcome = drive(plan, random_source(model, seed))
+        turns += 1
+        if isinstance(outcome.end, Finished):
+            assert judge.is_valid(json.loads(outcome.text)), (source, outcome.text)
+            assert outcome.end.completion_tokens <= budget
+            valid += 1
+        else:
+            assert outcome.end.error.status == 422, (source, outcome.end)
+        for sample in islice(filter(judge.is_valid, (value(rng) for _ in range(20))), 2):
+            text = json.dumps(sample, **rng.choice(SPELLINGS))
+            tokens = [*model.vocabulary.encode(text), model.end_ids[0]]
+            assert replay(plan_for(model, source, **options), tokens).text == text, source
+    assert valid >= 0.9 * turns > 20

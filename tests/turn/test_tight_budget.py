@@ -192,3 +192,19 @@ def test_filler_and_cut_values_load_into_pydantics_strict_types(model):
     least = plan_for(model, schema).needed_tokens
     for budget in range(least, least + 30, 3):
         Contact.model_validate_json(say(plan_for(model, schema, max_tokens=budget), Script(text)).text)
+
+
+def test_required_keys_that_no_property_lists_are_all_written_with_one_steer_each():
+    keys = [f"key{number}" for number in range(67)]
+    plan = plan_for(
+        smollm2(), {"type": "object", "required": keys, "additionalProperties": {"type": "integer"}}
+    )
+
+    def source(job):
+        """It closes the object too early, and again after each value."""
+        text = " 1}" if job.generated else json.dumps(dict.fromkeys(keys[:64], 1))
+        return [*plan.model.vocabulary.encode(text), plan.model.end_ids[0]]
+
+    outcome = drive(plan, source)
+    assert (json.loads(outcome.text), outcome.end.closure) == (dict.fromkeys(keys, 1), None)
+    assert outcome.turn.resumes == {"key": 3}

@@ -140,7 +140,7 @@ class _TaggedValues:
         others = _without_strings(value.branches)
         rules = [self._raw(value, bool(others))] if "string" in value.kinds and holds != {"json"} else []
         if written := value.branches if "json" in holds else others:
-            rules.append(self._json(value, written))
+            rules.append(self._json(value, written, once=True))
         return self._lark.rule(*rules)
 
     @cached_property
@@ -204,7 +204,7 @@ class _TaggedValues:
             return self._lark.rule(rule, unclosed)
         return rule
 
-    def _json(self, value: ValueSchema, others: list[Node]) -> str:
+    def _json(self, value: ValueSchema, others: list[Node], once: bool = False) -> str:
         lark = self._lark
         if self._python:
             spellings = self._python.value(value.child({"anyOf": others}))
@@ -217,7 +217,8 @@ class _TaggedValues:
         words = _words(value, self._encoding.python_words or "string" not in value.kinds)
         written = either([spellings, *words])
         closer = lark.piece(BLANK + self._encoding.closer)
-        return lark.rule(f"{lead} {written} {closer} {closer}?")  # a model may repeat it
+        again = "" if once else f"{closer}?"  # a model may repeat it
+        return lark.rule(f"{lead} {written} {closer} {again}")
 
 
 class _ElementValues:

@@ -1,21 +1,18 @@
 """Watches a turn, and adds what it saw to the turn's ending. It never changes the turn."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
-from wholeturn.constraints import JsonChecker
 from wholeturn.core.events import Finished
-from wholeturn.core.insight import FieldConfidence, Source
+from wholeturn.core.insight import FieldConfidence
 from wholeturn.core.job import TokenScore
-from wholeturn.schema.complete.partial import finished as finished_json
 from wholeturn.turn.actions import Close, Steer
 from wholeturn.turn.corrections import Corrections, overrules
 from wholeturn.turn.insight.answers import Spelled, spelled_values
 from wholeturn.turn.insight.confidence import confidences, with_containers
+from wholeturn.turn.insight.sources import sources
 from wholeturn.turn.insight.tracing import Tracer
 from wholeturn.turn.transcript import Transcript
-from wholeturn.values.passages import Passages, sources_of
 
 _GAP = re.compile(r"[\s,:]*")
 
@@ -74,7 +71,7 @@ class Observer:
         self._overruled |= dict.fromkeys(each.pointer for each in corrections if overrules(each))
         finished = replace(finished, corrections=corrections)
         if extras.sources:
-            finished = replace(finished, sources=tuple(self._sources(close, calls)))
+            finished = replace(finished, sources=tuple(sources(self._transcript, close, calls)))
         if not (self._wanted or self._overruled or extras.confidence or self._tracer):
             return finished
         values = self._read(close, calls)
@@ -98,30 +95,6 @@ class Observer:
             if extras.return_token_ids:
                 finished = replace(finished, tokens=self._tracer.standing())
         return finished
-
-    def _sources(self, close: Close | None, calls: int) -> Iterator[Source]:
-        """Only the messages are searched, and never for a value that we filled in."""
-        plan, parser = self._plan, self._transcript.parser
-        passages = Passages(plan.passages.texts[: len(plan.chat.messages) or 1])
-        texts = {f"/{number}": call.arguments.slice() for number, call in enumerate(parser.calls[:calls])}
-        if not calls and isinstance(plan.compiled.answer.content, JsonChecker):
-            texts = {"": parser.text.slice()}
-        filled: tuple[str, ...] = ()
-        if close:
-            place = f"/{calls - 1}" if calls else ""
-            kept = "" if close.from_nothing else self._transcript.value(close.kept_tokens)
-            texts[place], filled = (
-                kept + close.suffix.text,
-                tuple(f"{place}{p}/" for p in close.suffix.filled),
-            )
-        for place, text in texts.items():
-            whole = (
-                finished_json(text.strip(), 0)
-                if not close or close.tool or isinstance(plan.compiled.answer.content, JsonChecker)
-                else None
-            )
-            for source in sources_of(whole[0], passages, place) if whole else ():
-                yield Source(source.pointer) if f"{source.pointer}/".startswith(filled) else source
 
     def _read(self, close: Close | None, calls: int) -> list[Spelled]:
         values = list(spelled_values(self._transcript, close, calls))

@@ -3,7 +3,7 @@ import pytest
 from tests.meant import read_cases, run
 
 
-@pytest.mark.parametrize("name", ["meant", "histories"])
+@pytest.mark.parametrize("name", ["meant", "histories", "slips"])
 async def test_what_the_model_means_arrives(shared, name):
     results = {case["id"]: wrong async for case, wrong in run(read_cases(shared / "cases" / f"{name}.jsonl"))}
     assert results and {name: wrong for name, wrong in results.items() if wrong} == {}

@@ -35,12 +35,13 @@ def calling(model, *calls):
 
 
 def heard(model, text, start="closed", chance=None, schema=None, **options):
-    """Reasoning, text and calls. Every token must have been allowed."""
+    """Reasoning, text and calls. Every token must have been allowed, though suspect markup is asked about."""
     tokens = tokens_of(model, text)
     tokens = list(split_anyhow(tokens, model.vocabulary, chance)) if chance else tokens
     plan = plan_for(model, schema, start=start, **{"tools": TOOLS} | options)
     outcome = replay(plan, [*tokens, model.end_ids[0]])
-    assert not outcome.turn.resumes, text
+    assert outcome.turn.resumes.keys() <= {"ask"}, text
+    assert {each.action for each in outcome.end.corrections} == ({"kept"} if outcome.told else set()), text
     assert outcome.end.closure is None, text
     return outcome.reasoning, outcome.text, outcome.calls
 

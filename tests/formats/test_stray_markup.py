@@ -53,6 +53,7 @@ def test_stray_calls_keep_their_order_among_others():
         'look(place="Oslo") finds a place.',
         'Use client.look(place="Oslo")',
         '{"name": "look", "description": "Finds a place"}',
+        '{"name": "look", "parameters": {"type": "object", "properties": {}}}',
         '{"name": "other", "arguments": {}}',
         "look\nrest\n[look](http://a.example)\n<b>look</b>\n</div>",
         '<parameter=depth>3</parameter>\n"Hi," she said. 😀',
@@ -144,7 +145,8 @@ def test_gemmas_bare_keys_digits_and_separators(written, meant):
     ],
 )
 def test_markup_is_suspect_unless_it_is_paired_or_quoted(value, suspect):
-    assert suspect_markup(stand_in("qwen3_xml").layout, value, ["place", "days"]) == suspect
+    found = suspect_markup(stand_in("qwen3_xml").layout, value, ["place", "days"])
+    assert (found and found[0]) == suspect
 
 
 @pytest.mark.parametrize("family", sorted(families().keys() - {"harmony"}))

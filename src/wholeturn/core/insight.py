@@ -23,7 +23,7 @@ SteerReason = Literal[
     "whitespace",
     "budget",
 ]
-Action = Literal["respelt", "omitted", "rewritten", "forced", "declined"]
+Action = Literal["respelt", "omitted", "rewritten", "forced", "declined", "kept"]
 
 
 @dataclass(frozen=True, slots=True)

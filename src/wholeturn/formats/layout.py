@@ -161,6 +161,10 @@ class Layout:
 
     # For reading slips
 
+    @property
+    def has_raw_strings(self) -> bool:
+        return self.format.arguments.encoding not in ("json", "pythonic")
+
     @cached_property
     def key_markup(self) -> Piece:
         return self.encoding.raw.next_key if isinstance(self.encoding, TaggedEncoding) else NEVER
@@ -184,9 +188,9 @@ class Layout:
 
     @cached_property
     def call_endings(self) -> tuple[str, ...]:
-        """The tags that a call may end with, or else its brackets."""
-        brackets = "}" * isinstance(self.encoding, JsonEncoding) + (self.tail + self.calls_close).spell()
-        return tuple(sorted(_tags(self.tail | self.calls_close))) or tuple(brackets.split()[-1:])
+        """The tags that a call may end with, and the last word of its usual ending."""
+        usual = "}" * isinstance(self.encoding, JsonEncoding) + (self.tail + self.calls_close).as_text.spell()
+        return tuple(sorted({*_tags(self.tail | self.calls_close), *usual.split()[-1:]}))
 
     @cached_property
     def after_name(self) -> Piece:

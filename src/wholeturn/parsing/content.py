@@ -23,9 +23,11 @@ from wholeturn.parsing.stray_calls import TAG, Head, StrayCalls
 _END = literal(END)
 _CALL_MAY_FOLLOW = "\n.!?"  # a call may begin after one of these, and in some formats with no space
 _TAG = re.compile(TAG)
-_LEFTOVER = re.compile(rf"\s*(?:{TAG}|[}}\]),;]+(?=\s*(?:{TAG}|[{{\n{END}]|[\w.-]+\()))")
+_LEFTOVER = re.compile(rf"\s*(?:{TAG}|[}}\]),;]+(?=\s*(?:{TAG}|[{{\n{END}]|\"\W?name\"|[\w.-]+\()))")
 _LEFTOVER_CHARS = 64
-_MAY_BE_LEFTOVER = re.compile(r"\s*(?:[}\]),;]+\s*[\w.-]*)?(?:<[^<>\n\ud800-\udbff]*|\[/?[A-Z_]*)?")
+_MAY_BE_LEFTOVER = re.compile(
+    r"\s*(?:[}\]),;]+\s*(?:\"[{]?)?[\w.-]*)?(?:<[^<>\n\ud800-\udbff]*|\[/?[A-Z_]*)?"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,6 +214,8 @@ class ContentFilter:
         readings = list(self._stray.read(head, text))
         valid = next((each for each in readings if self._answer.tools[head.name].accepts(each.json)), None)
         reading = valid or next(iter(readings), None)
+        if reading and not (valid or is_announced) and self._stray.is_definition(reading):
+            return False
         if not (is_announced or self._is_meant(text[reading.end :] if reading else None)):
             return False
         if valid is None or (self._call_follows and not self._answer.parallel):

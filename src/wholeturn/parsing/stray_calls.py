@@ -26,7 +26,7 @@ _QUOTE = "[\"']"
 _SIGNS = r"[^\w<\ud800-\udbff]"
 _AS_JSON = (
     rf"{_SIGNS}{{1,40}}(?:(?:type|id)\": ?\"[\w-]{{0,64}}{_SIGNS}{{1,24}}|function{_SIGNS}{{1,24}}){{0,3}}"
-    rf"\w{{0,16}}{_SIGNS}{{1,8}}?{_NAME}{_SIGNS}{{1,24}}(?:arguments|parameters|args|input){_SIGNS}"
+    rf"\w{{0,16}}{_SIGNS}{{1,8}}?{_NAME}{_SIGNS}{{1,24}}(?:\w{{0,16}}(?:ments|meters)|args|input){_SIGNS}"
 )
 _AS_TAG = rf"<[^<>\n]{{1,32}}[= ]{_QUOTE}?{_NAME}{_QUOTE}?(?:> *[<{{\ud800-\udbff]|>? *[\n{END}])"
 _AS_WORD = (
@@ -39,6 +39,7 @@ _OPENING_SIGNS = '<[{"_'
 _PREFIXES = ("call:", "functions.")
 _SENTENCE = re.compile("[a-zA-Z]+ [a-zA-Z]+ [a-zA-Z]")
 _OBJECT = regex.compile(r"""\{\s*(?:["'}]|\w+:)""")
+_SCHEMA = re.compile(r'\{\s*(?:"type":\s*"object"|"properties":\s*\{)')
 _HEAD_CHARS = 160
 
 
@@ -109,6 +110,10 @@ class StrayCalls:
 
     def lists(self, key: str) -> bool:
         return any(key in ValueSchema.of(tool.normal).listed_keys for tool in self._tools.values())
+
+    def is_definition(self, arguments: Arguments) -> bool:
+        """An answer that shows a tool has its name and its `parameters` too."""
+        return bool(_SCHEMA.match(arguments.json))
 
     def has_arguments(self, text: str) -> bool:
         """Whether the text after a marker that names no tool is a call all the same."""

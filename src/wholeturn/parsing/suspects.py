@@ -11,22 +11,19 @@ from itertools import chain, islice
 
 import regex
 
-from wholeturn.formats.encodings import ElementEncoding, JsonEncoding, LiteralEncoding, TaggedEncoding
+from wholeturn.formats.encodings import ElementEncoding, TaggedEncoding
 from wholeturn.formats.layout import Layout
 from wholeturn.formats.quoting import is_mention
 
 # `<a b>` opens, `</a>` and `<a|>` close, and `<|a|>` does each in turn.
 _TAG = re.compile(r"<(?P<slash>/)?(?P<bar>\|)?(?P<name>[^<>\s=|]{1,64})[^<>\n]{0,128}>")
 _MOST_MENTIONS = 16
+Found = re.Match[str] | regex.Match[str]
 
 
-def suspect_markup(layout: Layout, value: str, keys: Collection[str]) -> str | None:
+def suspect_markup(layout: Layout, value: str, keys: Collection[str]) -> Found | None:
     """The first suspect tag in a string argument. `keys` are those that the tool lists."""
     encoding = layout.encoding
-    if "<" not in value or isinstance(encoding, JsonEncoding):
-        return None
-    if isinstance(encoding, LiteralEncoding) and encoding.python:
-        return None
     own = layout.value_tags | layout.closing_tags
     if isinstance(encoding, ElementEncoding):
         own |= {f"<{slash}{key}>" for key in keys for slash in ("", "/")}
@@ -34,7 +31,7 @@ def suspect_markup(layout: Layout, value: str, keys: Collection[str]) -> str | N
         own |= {last[0].strip()} if last[1] in keys else set()
     tags = list(_TAG.finditer(value))
     names = _unpaired_names(tags)
-    found: Iterator[re.Match[str] | regex.Match[str]]
+    found: Iterator[Found]
     found = (tag for tag in tags if tag["name"] in names and _is_one_of(tag[0], own))
     if isinstance(encoding, TaggedEncoding) and not encoding.raw.quoted_call.as_text.pattern.search(value):
         # Paired or not, one of this tool's own keys is suspect outside a quoted call.
@@ -42,7 +39,7 @@ def suspect_markup(layout: Layout, value: str, keys: Collection[str]) -> str | N
         found = chain(found, (opener for opener in openers if opener["key"] in keys))
     for tag in islice(found, _MOST_MENTIONS):
         if not is_mention(value[: tag.start()], value[tag.end() : tag.end() + 2]):
-            return tag[0]
+            return tag
     return None
 
 

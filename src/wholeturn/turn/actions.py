@@ -51,6 +51,7 @@ class Steer:
     write: tuple[int, ...] = ()
     ban: frozenset[int] = frozenset()  # as the model's next token
     closes: Suffix | None = None  # what it ends early or fills in, which the closure reports
+    ends: bool = False  # the model had ended its turn, so it is not asked to go on
     restates: bool = False  # `write` says again what the model wrote, in fewer tokens
     excludes: tuple[int, ...] = ()  # for the rest of the turn, wherever the grammar has another choice
     commits: Checkpoint | None = None  # where the committed text ends, once it has been restated

@@ -37,6 +37,10 @@ class Corrections:
         if action == "respelt":
             self.respelt[correction.pointer] = misfit.text
 
+    def record(self, call_number: int, correction: Correction) -> None:
+        """For a call that is about to be sent."""
+        self._entries.append(_Entry(call_number + 1, -1, correction))
+
     def take_back(self, calls: int, kept_length: int, *, restated: bool) -> None:
         """Only so much stays of the value that was in hand. If that is `restated`, its readings stand."""
         if restated:

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 from wholeturn.core.request import Message, Request, ToolCall
+from wholeturn.formats.calls import ParsedCall
 from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt
 from wholeturn.schema.track.misfits import Misfit
@@ -15,6 +16,10 @@ _MAX_ATTEMPT_CHARS = 4000
 _AGAIN = (
     "{fault} Write it again, with the same value in the form that the schema asks for. "
     "Do not change a true value to make it fit."
+)
+_MARKUP = (
+    "The value for {name} holds {tag}, which looks like the markup of a tool call. Make the call again. "
+    "Keep that text only if it belongs in the value."
 )
 _REFUSED = "{fault} The call was not made. Tell the user what cannot be done, and why."
 
@@ -57,7 +62,14 @@ def complaint(transcript: Transcript, misfit: Misfit, *, is_last: bool = False) 
     told = (_REFUSED if is_last else _AGAIN).format(fault=fault)
     if not transcript.parser.calls:
         return Message("assistant", attempt), Message("user", told)
-    call = ToolCall(_CALL_ID, transcript.parser.calls[-1].name, attempt)
-    return Message("assistant", calls=(call,)), Message(
-        "tool", f"Error: {told}", call_id=call.id, name=call.name
-    )
+    return _failed_call(transcript.parser.calls[-1].name, attempt, told)
+
+
+def question_about_markup(call: ParsedCall, name: str, tag: str) -> tuple[Message, ...]:
+    """The attempt is left out, since in a template its markup would read as a call's own."""
+    return _failed_call(call.name, "{}", _MARKUP.format(name=name, tag=tag))
+
+
+def _failed_call(tool: str, arguments: str, error: str) -> tuple[Message, ...]:
+    result = Message("tool", f"Error: {error}", call_id=_CALL_ID, name=tool)
+    return Message("assistant", calls=(ToolCall(_CALL_ID, tool, arguments),)), result

@@ -234,6 +234,18 @@ class Transcript:
 
     # Parsing
 
+    def text(self) -> str:
+        """What the parser was given, with a symbol for each marker token."""
+        return "".join(self._texts)
+
+    def tokens_before(self, offset: int) -> tuple[int, str]:
+        """How many tokens lie wholly before an offset into `text`, and the text from those up to it."""
+        ends = [0, *accumulate(map(len, self._texts))]
+        count = bisect_left(ends, offset + 1) - 1
+        while not self.marks[count].may_cut:
+            count -= 1
+        return count, self.text()[ends[count] : offset]
+
     def _truncate(self, count: int) -> None:
         if count == len(self):
             return
@@ -258,7 +270,8 @@ class Transcript:
         return parser
 
     def _new_parser(self) -> Parser:
-        return Parser(self.plan.layout, self.plan.compiled.answer, self.plan.prompt.start)
+        plan = self.plan
+        return Parser(plan.layout, plan.compiled.answer, plan.prompt.start, plan.wants_marker)
 
     def _parse(self, token: int) -> None:
         parser, last, spelling, whole = self.parser, self.marks[-1], self._token_bytes[token], True

@@ -32,6 +32,7 @@ from wholeturn.turn.reasoning import can_still_answer, check_reasoning, end_reas
 from wholeturn.turn.resolving import Resolver
 from wholeturn.turn.respelling import Respeller
 from wholeturn.turn.scoring import scoring_job
+from wholeturn.turn.slips import SlipRepairer
 from wholeturn.turn.transcript import Transcript
 from wholeturn.turn.value import ValueTracker
 
@@ -68,6 +69,7 @@ class Turn:
         closer = Closer(transcript)
         self._fitter = BudgetFitter(transcript, closer)
         self._resolver = Resolver(transcript, self._value, self._outbox, self._corrections, limits)
+        self._slips = SlipRepairer(transcript, self._corrections, limits)
         self._loops = LoopGuard(transcript)
         self._finisher = Finisher(transcript, self._outbox, closer)
         self._observer = Observer(transcript, self._corrections)
@@ -167,7 +169,8 @@ class Turn:
             action = next(each for each in remedies if not isinstance(each, Steer) or self._steer(each))
             if not isinstance(action, Steer):
                 self._end(action)
-            remedies = self._review() if isinstance(action, Steer) and action.write else None
+                return
+            remedies = self._check_end() if action.ends else self._review() if action.write else None
 
     def _steer(self, steer: Steer) -> bool:
         transcript, takes_back = self._transcript, steer.keep < len(self)
@@ -245,6 +248,8 @@ class Turn:
         count, parser = len(transcript.tokens), transcript.parser
         if parser.whole_calls != self._outbox.valid_calls and (remedies := self._check_calls()):
             return remedies
+        if parser.slip:
+            return self._slips.restart_call(parser.slip)
         if parser.phase is Phase.REASONING:
             if remedies := check_reasoning(transcript):
                 return remedies
@@ -270,6 +275,8 @@ class Turn:
                 return remedies
             if call is not parser.calls[-1] and not tool.accepts(call.arguments.slice()):
                 return [Cut("invalid_output")]
+            if remedies := self._slips.check_strings(call, outbox.valid_calls):
+                return remedies
             outbox.send_through(len(self))
             outbox.offer_call(call.name, call.arguments.slice())
         if self._transcript.closing_steers:  # we closed a value so that this call could end; no more are owed
@@ -315,6 +322,10 @@ class Turn:
             transcript.finish(ended=False)
         if transcript.parser.whole_calls != outbox.valid_calls and (remedies := self._check_calls()):
             return remedies
+        if slip := transcript.parser.slip:
+            return self._slips.restart_call(slip)
+        if transcript.parser.phase is Phase.ARGUMENTS:
+            return self._slips.close_string()
         calls = outbox.valid_calls
         if calls < len(transcript.parser.calls) or (self._answer.must_call and not calls):
             return [Cut("invalid_output")]

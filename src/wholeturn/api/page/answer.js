@@ -16,6 +16,7 @@ const CAUSES = {
 const ACTIONS = {
   respelt: "It was respelt.",
   omitted: "It was left out.",
+  kept: "It looks like markup, but the model meant it or could not be asked.",
   rewritten: "The model was told why, and wrote it again.",
   forced: "A valid value was forced in its place.",
   declined: "It was declined, and not bent to fit.",

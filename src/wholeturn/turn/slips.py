@@ -1,0 +1,114 @@
+"""What is done about markup that the parser could not settle by itself."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from wholeturn.core.insight import Action, Correction
+from wholeturn.core.json_text import escape, lex
+from wholeturn.core.limits import Limits
+from wholeturn.formats.calls import ParsedCall
+from wholeturn.formats.value_schema import ValueSchema
+from wholeturn.parsing.content import Slip
+from wholeturn.parsing.suspects import suspect_markup
+from wholeturn.schema.complete.partial import members_of
+from wholeturn.turn.actions import Cut, Remedies, Steer
+from wholeturn.turn.corrections import Corrections
+from wholeturn.turn.prompts import question_about_markup
+from wholeturn.turn.rewriting import first_token
+from wholeturn.turn.transcript import Transcript
+
+_BETWEEN_TAGS = r"[\s}\])`]"
+_BRACKET = re.compile(r"[}\])]")
+_ENDING_CHARS = 128
+
+
+class _Suspect(NamedTuple):
+    """A string argument with markup in it that may be a slip."""
+
+    pointer: str  # as the caller is told it
+    value: str
+    tag: str
+    offset: int  # of the tag, in the call's JSON
+
+    @property
+    def rule(self) -> str:
+        return f"holds {self.tag}, which is markup of the model's tool calls"
+
+
+class SlipRepairer:
+    """Restarts calls that began in another form, closes strings, and asks about suspect ones."""
+
+    def __init__(self, transcript: Transcript, corrections: Corrections, limits: Limits) -> None:
+        self._plan = transcript.plan
+        self._transcript = transcript
+        self._corrections = corrections
+        self._limits = limits
+        self._asked: dict[str, _Suspect] = {}  # about the call in hand
+
+    @property
+    def _may_repair(self) -> bool:
+        return self._transcript.steer_counts["format"] < self._limits.max_rewinds
+
+    def restart_call(self, slip: Slip) -> Remedies:
+        """Take back a call that began in free text, and write its head. The grammar then holds the rest."""
+        if self._may_repair:
+            offset, head = self._transcript.text().rindex(slip.text), self._plan.layout.spell_head(slip.tool)
+            yield from self._replace(offset, head, "a call began in another form")
+        yield Cut("invalid_output")
+
+    def close_string(self) -> Remedies:
+        """The model ended its call and its turn inside a quoted string. The grammar places the quote."""
+        transcript, layout = self._transcript, self._plan.layout
+        text, tags = transcript.text(), [*layout.call_endings, *layout.markers.symbols.values()]
+        ending = re.compile(rf"(?:{_BETWEEN_TAGS}|{'|'.join(map(re.escape, tags))})+\Z")
+        if self._may_repair and (found := ending.search(text, max(len(text) - _ENDING_CHARS, 0))):
+            quote = "'" if text.count("'") % 2 and not text.count('"') % 2 else '"'
+            places = [found.start() + bracket.start() for bracket in _BRACKET.finditer(found[0])]
+            # The string may itself end in brackets, so first try the place that leaves just those owed.
+            for at in (*places[-self._brackets_owed() :][:1], *places):
+                steers = self._replace(at, quote + text[at:], "a string was left open", ends=True)
+                yield from (steer for steer in steers if steer.keep >= transcript.floor)
+            last, end_ids = tuple(transcript.tokens[-1:]), frozenset(self._plan.model.end_ids)
+            yield Steer("format", "the turn ended inside a call", len(transcript) - 1, last, ban=end_ids)
+        yield Cut("invalid_output")
+
+    def check_strings(self, call: ParsedCall, number: int) -> Remedies | None:
+        """For a valid call. The model is asked once about each suspect string, and its second try stands."""
+        transcript, suspects = self._transcript, {each.pointer: each for each in self._suspects(call, number)}
+        may_ask = self._plan.may_ask and transcript.steer_counts["ask"] < self._limits.max_asks
+        if may_ask and call is transcript.parser.calls[-1] and not transcript.closing_steers:
+            for suspect in (each for each in suspects.values() if each.pointer not in self._asked):
+                keep = first_token(transcript, suspect.offset, transcript.floor)
+                if keep < len(transcript) and transcript.value_length(keep) <= suspect.offset:
+                    self._asked[suspect.pointer] = suspect
+                    question = question_about_markup(call, suspect.pointer.split("/", 2)[2], suspect.tag)
+                    steer = Steer("ask", f"{suspect.pointer} {suspect.rule}", keep, tells=question)
+                    return [steer, Cut("invalid_output")]
+        for pointer, each in (self._asked | suspects).items():
+            action: Action = "kept" if pointer in suspects else "rewritten"
+            self._corrections.record(number, Correction(pointer, each.value, each.rule, action))
+        self._asked.clear()
+        return None
+
+    def _brackets_owed(self) -> int:
+        layout, (*_, string) = self._plan.layout, lex(self._transcript.value())
+        inner = string.depth - (not self._transcript.is_verbatim)  # only JSON spells the outermost braces
+        return inner + len(_BRACKET.findall((layout.tail + layout.calls_close).spell()))
+
+    def _suspects(self, call: ParsedCall, number: int) -> Iterator[_Suspect]:
+        layout = self._plan.layout
+        if not layout.has_raw_strings or "<" not in (text := call.arguments.slice()):
+            return
+        keys = ValueSchema.of(self._plan.compiled.answer.tools[call.name].normal).listed_keys
+        for pointer, member in members_of(text):
+            if isinstance(value := member.value, str) and (found := suspect_markup(layout, value, keys)):
+                before = escape(value[: found.start()].rstrip())
+                yield _Suspect(f"/{number}{pointer}", value, found[0], member.start + 1 + len(before))
+
+    def _replace(self, offset: int, onward: str, why: str, ends: bool = False) -> Iterator[Steer]:
+        """Make the turn's text go on with `onward` from `offset`, if that fits the budget."""
+        keep, kept = self._transcript.tokens_before(offset)
+        write = tuple(self._plan.encode(kept + onward))
+        if keep + len(write) <= self._plan.budget_tokens:
+            yield Steer("format", why, keep, write, ends=ends)

@@ -1,0 +1,89 @@
+"""What the turn does about markup that the parser cannot settle."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from tests import damage
+from tests.formats.test_as_meant import OSLO, TOOLS, calling
+from tests.support.fuzz import SCALE
+from tests.support.models import stand_in
+from tests.support.scripted import Script, tokens_of
+from tests.support.turns import drive, plan_for, replay, say
+from wholeturn.core.policy import Policy
+from wholeturn.core.request import Message
+from wholeturn.formats.catalog import families
+
+UNREADABLE = '{"name": "look", "arguments": {"town": "Oslo"}}'
+
+
+@pytest.mark.parametrize("group", [1, 3, 1000])
+@pytest.mark.parametrize("wrapped", [UNREADABLE, f"<tool_call>\n{UNREADABLE[:-4]}\n</tool_call>"])
+def test_a_call_with_no_reading_is_taken_back_and_held_to_the_format(wrapped, group):
+    model = stand_in("qwen3_xml")
+    script = Script(f"On it.\n{wrapped}", then=Script(f"On it.\n{calling(model, OSLO)}"))
+    outcome = say(plan_for(model, tools=TOOLS, start="closed"), script, group)
+    assert (outcome.text, outcome.calls, outcome.end.reason) == ("On it.", [OSLO], "tool_calls")
+    assert outcome.turn.resumes == {"format": 1}
+
+
+def test_a_stray_call_that_is_cut_is_withheld_and_is_no_text():
+    outcome = say(plan_for(stand_in("qwen3_xml"), tools=TOOLS, start="closed", max_tokens=14), UNREADABLE)
+    assert (outcome.text, outcome.calls, outcome.end.reason) == ("", [], "length")
+    assert [call.reason for call in outcome.end.closure.withheld] == ["unfinished"]
+
+
+@pytest.mark.parametrize("family", ["hermes", "llama3_json", "kimi_k2", "pythonic", "mistral_v3"])
+@pytest.mark.parametrize("place", ["Oslo", "{Oslo}"])
+def test_a_last_quote_that_the_model_forgot_is_put_in(family, place):
+    model, call = stand_in(family), ("look", {"place": place})
+    tokens = tokens_of(model, calling(model, call).replace(f'{place}"', place))
+    outcome = replay(plan_for(model, tools=TOOLS, start="closed"), [*tokens, model.end_ids[0]])
+    assert (outcome.calls, outcome.end.reason) == ([call], "tool_calls")
+
+
+@pytest.mark.parametrize("family", ["qwen3_xml", "glm47"])
+@pytest.mark.parametrize("insists", [True, False])
+def test_the_model_is_asked_once_about_suspect_markup_and_the_response_says_so(family, insists):
+    model = stand_in(family)
+    closer = model.layout.encoding.closer.as_text.spell().strip()
+    first = ("look", {"place": f"Oslo{closer} x"})
+    meant = first if insists else OSLO
+    script = Script(calling(model, first), then=Script(calling(model, meant)))
+    outcome = say(plan_for(model, tools=TOOLS, start="closed"), script)
+    ((_, error),) = outcome.told
+    assert outcome.calls == [meant] and closer in error.content
+    assert [(c.pointer, c.action) for c in outcome.end.corrections] == [
+        ("/0/place", "kept" if insists else "rewritten")
+    ]
+
+
+def test_suspect_markup_is_named_even_where_the_model_cannot_be_asked():
+    model, call = stand_in("qwen3_xml"), ("look", {"place": "Oslo\n</place>"})
+    plan = plan_for(model, tools=TOOLS, start="closed", policy=Policy(on_conflict="force"))
+    outcome = say(plan, calling(model, call))
+    assert (outcome.calls, [c.action for c in outcome.end.corrections]) == ([call], ["kept"])
+
+
+def test_a_client_that_explains_tools_by_hand_gets_their_markers():
+    model, answer = stand_in("hermes"), '<tool_call>\n{"name": "look"}\n</tool_call>'
+    plan = plan_for(model, start="closed")
+    assert "tool_call" not in say(plan, answer).text
+    explained = replace(plan.chat, messages=(Message("system", "Call in <tool_call></tool_call> tags."),))
+    assert say(replace(plan, request=replace(plan.request, prompt=explained)), answer).text == answer
+
+
+@pytest.mark.parametrize(
+    "name", [*families(), "no empty arguments", "padded elements", "the type before the key"]
+)
+def test_markup_that_is_damaged_in_one_place_never_reaches_the_caller(name):
+    model = damage.model_named(name)
+    # Where no marker announces a call, damage to its start can leave nothing that is one.
+    allowed = {*damage.GOOD, *["a call as text"] * model.layout.format.calls.only_at_start}
+    cases = list(damage.cases(model))
+    for case in random.Random(0).sample(cases, min(30 * SCALE, len(cases))):
+        kind, outcome = damage.judge(case)
+        assert kind in allowed, case.damaged
+        at_once = drive(plan_for(model, tools=damage.TOOLS, max_tokens=600), damage.Writer(case), 1000)
+        assert at_once.whole == outcome.whole, case.damaged

@@ -23,7 +23,7 @@ from wholeturn.schema.validate.patterns import Undecided
 FIRST_SEARCH_STEPS = 50_000
 LATER_SEARCH_STEPS = 3_000
 _CANDIDATES = 200
-_BACKTRACKING_TIMEOUT_S, _TIMEOUT_S_A_CHAR = 0.25, 2e-6
+_BACKTRACKING_TIMEOUT_S, _TIMEOUT_S_PER_CHAR = 0.25, 2e-6
 _TOO_HARD = (OutOfFuel, RecursionError)
 
 
@@ -61,7 +61,7 @@ class RegexChecker:
     def accepts(self, text: str) -> bool:
         if self._backtracking is not None:
             try:
-                timeout_s = _BACKTRACKING_TIMEOUT_S + _TIMEOUT_S_A_CHAR * len(text)
+                timeout_s = _BACKTRACKING_TIMEOUT_S + _TIMEOUT_S_PER_CHAR * len(text)
                 return self._backtracking.fullmatch(text, timeout=timeout_s) is not None
             except TimeoutError:
                 raise Undecided("The regex needs too much backtracking on this output: simplify it") from None

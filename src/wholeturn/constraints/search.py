@@ -28,7 +28,7 @@ _MARKS = frozenset(string.punctuation.encode() + b" \n")
 _MAX_PHRASES = 256
 _MAX_MOVES = 1000  # beyond those that close what is open
 _MAX_RUN = 64  # of one byte; a state that takes more is taken for a loop
-_DETOUR_BYTES_A_STEP = 4
+_DETOUR_BYTES_PER_STEP = 4
 _MAX_CUT_MOVES = 32
 _FREE_TEXT = 100  # bytes allowed at once, among which a bracket closes nothing
 
@@ -92,7 +92,7 @@ class _Walk:
                 return None
             if not (chosen := self.closing(matcher, state)):
                 # In an ambiguous grammar each byte costs more than the last, so a long detour costs extra.
-                self.fuel.burn(detour_bytes // _DETOUR_BYTES_A_STEP)
+                self.fuel.burn(detour_bytes // _DETOUR_BYTES_PER_STEP)
                 if not (chosen := self.exploring(matcher, state)):
                     return None
                 detour_bytes += min(len(chosen[0]), _MAX_RUN)

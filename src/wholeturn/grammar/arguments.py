@@ -21,7 +21,7 @@ from wholeturn.formats.pieces import BLANK, BLANK_PATTERN, SLOT_PATTERNS, Piece,
 from wholeturn.formats.value_schema import Node, ValueSchema, constant_object, kind_of, other_members
 from wholeturn.grammar.lark import ANYTHING, Lark, class_of, either, not_starting, pattern, text
 from wholeturn.grammar.raw_text import raw_strings, raw_text_rule
-from wholeturn.grammar.union_conflicts import rivalries
+from wholeturn.grammar.union_conflicts import union_conflicts
 from wholeturn.regex import writer
 from wholeturn.schema.compile.any_order import Once, any_order
 from wholeturn.schema.compile.grammar import ANY_BLANK, Style, write_grammar
@@ -105,10 +105,10 @@ def _members(
         return None
     members = [Once(pair(key, value), key in required) for key, value in values.items()]
     places = {key: place for place, key in enumerate(values)}
-    for key, rivalry in (rivalries(schema, node, values) if untyped else {}).items():
-        until = [places[settling] for settling in rivalry.settled_by]
+    for key, conflict in (union_conflicts(schema, node, values) if untyped else {}).items():
+        until = [places[settling] for settling in conflict.settled_by]
         members[places[key]] = replace(
-            members[places[key]], early=pair(key, rivalry.strings), early_until=until
+            members[places[key]], early=pair(key, conflict.strings), early_until=until
         )
     others = schema.child(other_members(node))
     other = pair(_Unlisted(list(listed)), others) if others.branches else ""

@@ -1,8 +1,8 @@
 """Unions whose alternatives disagree on whether a key holds raw text.
 
 The lexer follows raw text as far as it goes and never backs up, so an alternative that wants a number or a
-list there would be lost to its *rival*, which wants a string. It therefore admits strings too,
-until a member has ruled the rival out. The parser then reads the text as the alternative that is left.
+list there would be lost to another that wants a string. It therefore admits strings too,
+until a member has ruled the other out. The parser then reads the text as the alternative that is left.
 """
 
 from dataclasses import dataclass
@@ -13,14 +13,16 @@ _MOST_ALTERNATIVES = 32  # each is compared with every other
 
 
 @dataclass(frozen=True, slots=True)
-class Rivalry:
+class UnionConflict:
     """The strings that a key must also admit, until one of some keys has come."""
 
     strings: ValueSchema
     settled_by: list[str]  # keys
 
 
-def rivalries(union: ValueSchema, node: Node, values: dict[str, ValueSchema]) -> dict[str, Rivalry]:
+def union_conflicts(
+    union: ValueSchema, node: Node, values: dict[str, ValueSchema]
+) -> dict[str, UnionConflict]:
     """For the keys of the alternative `node` that need one. `values` are its members."""
     if len(union.objects) > _MOST_ALTERNATIVES:
         return {}
@@ -28,11 +30,13 @@ def rivalries(union: ValueSchema, node: Node, values: dict[str, ValueSchema]) ->
     theirs = [{key: other.member(key) for key in values} for other in others]
     found = {}
     for key, value in values.items():
-        rivals = [members for members in theirs if "string" in members[key].kinds]
-        if rivals and value.kinds != {"string"} and not value.accepts_any_string:
-            strings = [branch for members in rivals for branch in _strings(members[key])]
-            settled_by = [k for k in values if all(_are_apart(values[k], members[k]) for members in rivals)]
-            found[key] = Rivalry(union.child({"anyOf": strings}), settled_by)
+        taking_strings = [members for members in theirs if "string" in members[key].kinds]
+        if taking_strings and value.kinds != {"string"} and not value.accepts_any_string:
+            strings = [branch for members in taking_strings for branch in _strings(members[key])]
+            settled_by = [
+                k for k in values if all(_are_apart(values[k], members[k]) for members in taking_strings)
+            ]
+            found[key] = UnionConflict(union.child({"anyOf": strings}), settled_by)
     return found
 
 

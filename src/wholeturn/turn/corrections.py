@@ -46,8 +46,10 @@ class Corrections:
         if restated:
             self._entries = [entry._replace(start=-1) for entry in self._entries]
             return
-        while self._entries and (last := self._entries[-1]).calls == calls and last.start >= kept_length:
-            self.respelt.pop(self._entries.pop().correction.pointer, None)
+        gone = [each for each in self._entries if each.calls == calls and each.start >= kept_length]
+        for entry in gone:
+            self._entries.remove(entry)
+            self.respelt.pop(entry.correction.pointer, None)
 
     def delivered(self, calls: int, close: Close | None) -> tuple[Correction, ...]:
         """Those of the content, or of the first `calls` calls, and every refusal."""

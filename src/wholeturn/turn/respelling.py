@@ -45,7 +45,7 @@ class Respeller:
             return "refused"
         has_had_its_say = not plan.may_ask or misfit.pointer in tracker.watched
         spelling = respelling(misfit, plan.passages, drop_units=has_had_its_say)
-        is_invented_quote = misfit.is_quote and isinstance(misfit.meant, str) and misfit.whole
+        is_invented_quote = misfit.is_quote and misfit.whole and not plan.passages.passage(misfit.text)
         if spelling is None and (means_absent(misfit.meant) or is_invented_quote):
             if not misfit.fits(None):
                 return self._omit(tracker, misfit)

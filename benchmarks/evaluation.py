@@ -31,7 +31,7 @@ QUESTIONS = [
 ]
 
 
-def scores(folder: Path, model: str, **arguments: object) -> tuple[float, list[tuple[float, bool]]]:
+def scores(folder: Path, backend: str, **arguments: object) -> tuple[float, list[tuple[float, bool]]]:
     """The accuracy, and for each choice its log-likelihood and whether it is the greedy one."""
     task = {
         "task": "questions",
@@ -46,7 +46,7 @@ def scores(folder: Path, model: str, **arguments: object) -> tuple[float, list[t
     }
     manager = TaskManager(include_defaults=False)
     found = lm_eval.simple_evaluate(
-        model, arguments, [task], batch_size=4, device="cpu", task_manager=manager
+        backend, arguments, [task], batch_size=4, device="cpu", task_manager=manager
     )
     each = [tuple(pair) for sample in found["samples"]["questions"] for pair in sample["filtered_resps"]]
     return found["results"]["questions"]["acc,none"], each

@@ -1,14 +1,11 @@
 """Where each value of an answer stands in its input, with the words around it."""
 
 import json
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from wholeturn.core.insight import Source
 from wholeturn.extract.documents import Section
 from wholeturn.extract.rows import Place
-from wholeturn.schema.walk import pointer
+from wholeturn.values.passages import Passages, sources_of
 
 _CONTEXT_CHARS = 30  # on each side
 _PASSAGE_CHARS = 120
@@ -18,7 +15,7 @@ def places(answer: str, sections: Sequence[Section]) -> dict[str, Place | None]:
     """Only the input is searched, so a value that comes from the instruction or the schema has no place."""
     texts = [each.content if isinstance(each.content, str) else "" for each in sections]
     found: dict[str, Place | None] = {}
-    for source in sources_of(json.loads(answer), texts):
+    for source in sources_of(json.loads(answer), Passages(texts)):
         at, start, end = source.message, source.start or 0, source.end or 0
         found[source.pointer] = (
             None if at is None else Place(sections[at].name, start, end, _context(texts[at], start, end))
@@ -33,13 +30,3 @@ def _context(text: str, start: int, end: int) -> str:
     before = "…" * (start > _CONTEXT_CHARS) + text[max(start - _CONTEXT_CHARS, 0) : start]
     after = text[end : end + _CONTEXT_CHARS] + "…" * (end + _CONTEXT_CHARS < len(text))
     return " ".join(f"{before}[{passage}]{after}".split())
-
-
-def sources_of(value: Any, texts: Sequence[str], at: str = "") -> Iterator[Source]:
-    if isinstance(value, dict | list):
-        for step, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from sources_of(each, texts, pointer(at, step))
-    elif value is not None and value != "" and not isinstance(value, bool):
-        words = re.compile(r"(?<!\w)" + r"\s+".join(map(re.escape, str(value).split())) + r"(?!\w)", re.I)
-        hits = (Source(at, n, *hit.span()) for n, text in enumerate(texts) if (hit := words.search(text)))
-        yield next(hits, Source(at))

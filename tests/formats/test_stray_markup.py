@@ -10,6 +10,7 @@ from tests.support.fuzz import SCALE
 from tests.support.models import stand_in
 from tests.support.turns import plan_for, tool
 from wholeturn.formats.catalog import families
+from wholeturn.formats.quoting import is_quoted, shortened
 from wholeturn.parsing.parser import Parser
 from wholeturn.parsing.suspects import suspect_markup
 
@@ -173,3 +174,12 @@ def test_any_mix_of_text_and_markup_reads_the_same_however_it_is_grouped_and_los
         reasoning, content, calls, slip = whole = read([text])
         assert read(text) == whole, ascii(text)
         assert calls or slip or (reasoning + content).count("Last") == 1, ascii(text)
+
+
+def test_a_shortened_text_quotes_what_the_whole_one_does():
+    pieces = ["`", "``", "```", "````", "~", "~~~", "~~~~", "<", "\n", " ", "a word " * 9, "b" * 70]
+    for seed in range(2000 * SCALE):
+        chance = random.Random(seed)
+        text, more = ("".join(chance.choices(pieces, k=count)) for count in (60, 4))
+        assert is_quoted(shortened(text) + more) == is_quoted(text + more), seed
+        assert len(shortened(text)) < 520

@@ -31,7 +31,19 @@ QUOTE_CHARS = 128  # how far back `opening_quote` can reach
 _AFTER_QUOTE = re.compile(r"""(?:^|[\s(=\[])["'“‘(*]+\Z""")
 _IN_SENTENCE = re.compile(r"[\w,] \Z")
 _AFTER_SIGN = re.compile(r"\S \Z")
+_PLAIN_PAIR = re.compile("[^`~]{2}")
+# Each kind of code that a text may end in: a short text that does so too, and what ends that code.
+_OPEN_CODE = [("", ""), ("`x", "\n"), ("`<", "` ")]
+_OPEN_CODE += [(f"{fence}x", f"{fence} ") for fence in ("```", "````", "~~~", "~~~~")]
 _SIMILARITY = 0.75  # `</param>` resembles `</parameter>`, and `</think>` does not resemble `</invoke>`
+
+
+def shortened(text: str) -> str:
+    """A short text after which the same markup counts as quoted. It keeps the cost of a check level."""
+    if len(text) < 4 * QUOTE_CHARS or not (cut := _PLAIN_PAIR.search(text, len(text) - 2 * QUOTE_CHARS)):
+        return text
+    head, rest = text[: cut.start() + 1], text[cut.start() + 1 :]
+    return next((stub for stub, end in _OPEN_CODE if OUTSIDE_CODE.fullmatch(head + end)), head) + rest
 
 
 def is_quoted(before: str) -> bool:

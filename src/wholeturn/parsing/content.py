@@ -16,7 +16,7 @@ from typing import Protocol
 from wholeturn.formats.cursor import END, Cursor, Reading
 from wholeturn.formats.layout import Layout
 from wholeturn.formats.pieces import Piece, literal
-from wholeturn.formats.quoting import OUTSIDE_CODE, is_mention, is_quoted, resembles
+from wholeturn.formats.quoting import is_mention, is_quoted, resembles, shortened
 from wholeturn.grammar.answer import Answer
 from wholeturn.parsing.stray_calls import TAG, Head, StrayCalls
 
@@ -25,6 +25,7 @@ _CALL_MAY_FOLLOW = "\n.!?"  # a call may begin after one of these, and in some f
 _TAG = re.compile(TAG)
 _LEFTOVER = re.compile(rf"\s*(?:{TAG}|[}}\]),;]+(?=\s*(?:{TAG}|[{{\n{END}]|\"\W?name\"|[\w.-]+\()))")
 _LEFTOVER_CHARS = 64
+_MAX_HOLDS = 128  # in one turn; each reads all the text that is left
 _MAY_BE_LEFTOVER = re.compile(
     r"\s*(?:[}\]),;]+\s*(?:\"[{]?)?[\w.-]*)?(?:<[^<>\n\ud800-\udbff]*|\[/?[A-Z_]*)?"
 )
@@ -61,7 +62,8 @@ class ContentFilter:
         self._stray = StrayCalls(layout, answer.tools) if answer.tools else None
         stops = [*layout.markers.symbols.values(), END, *(_CALL_MAY_FOLLOW if answer.tools else "")]
         self._stop = re.compile("|".join(map(re.escape, stops)))
-        self._sent: list[str] = []  # since the last place that is known to be outside code
+        self._sent: list[str] = []
+        self._holds = 0
         self._has_text = self._line_mentions = self._call_follows = self._is_idle = False
         self._start(self._read_thought(layout.half_reasoning_open))
 
@@ -114,9 +116,7 @@ class ContentFilter:
 
     def _before(self) -> str:
         """The text so far, or as much of it as tells whether what comes is quoted."""
-        text = self._layout.markers.spell_out("".join(self._sent))
-        line = text.rfind("\n", 0, -1) + 1
-        self._sent = [text[line:] if OUTSIDE_CODE.fullmatch(text, 0, line) else text]
+        self._sent = [shortened(self._layout.markers.spell_out("".join(self._sent)))]
         return self._sent[0]
 
     def _hold_until(self, stop: Piece) -> Reading[str]:
@@ -203,6 +203,9 @@ class ContentFilter:
     def _finish_call(self, find_head: Callable[[str], Head | None], is_announced: bool) -> Reading[bool]:
         """Hold all the text that is left, and then decide. Unless it is a call, the text is put back."""
         assert self._stray
+        self._holds += 1
+        if self._holds > _MAX_HOLDS:
+            return False
         self.holding = self.in_call = True
         text = yield from self._hold_until(_END)
         self.holding = self.in_call = False

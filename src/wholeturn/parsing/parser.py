@@ -13,7 +13,7 @@ from wholeturn.formats.calls import CallReader, ParsedCall, Part
 from wholeturn.formats.cursor import END, Cursor, Reading, Sink
 from wholeturn.formats.layout import Closing, Layout, Start
 from wholeturn.formats.pieces import NEVER, Markers, Piece
-from wholeturn.formats.quoting import OUTSIDE_CODE, QUOTE_CHARS
+from wholeturn.formats.quoting import OUTSIDE_CODE, QUOTE_CHARS, shortened
 from wholeturn.grammar.answer import Answer
 from wholeturn.parsing.content import ContentFilter, Slip
 from wholeturn.parsing.held_calls import HeldCalls
@@ -298,7 +298,8 @@ class Parser:
             yield from cursor.until(layout.call_trigger, receive)
             marker = layout.call_trigger.pattern.match(cursor.unread)
             assert marker
-            if not OUTSIDE_CODE.fullmatch(layout.markers.spell_out("".join(stretch))):
+            stretch[:] = [shortened(layout.markers.spell_out("".join(stretch)))]
+            if not OUTSIDE_CODE.fullmatch(stretch[0]):
                 receive(cursor.skip(marker.end()))
                 continue
             self.phase, self._in_head = Phase.MARKUP, True

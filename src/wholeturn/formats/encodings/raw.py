@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import regex
 
@@ -16,6 +17,7 @@ from wholeturn.formats.cursor import END, Cursor, Reading, Sink
 from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Markers, Piece, literal, slot
 from wholeturn.formats.quoting import is_mention, is_quoted, resembles
 
+_MAX_CANDIDATES = 32  # for the place of a missed closer; each is judged by all of the string
 _LAST_TAG = re.compile(r"(<[^<>\n]{1,48}>?)\s*\Z")
 
 
@@ -112,7 +114,8 @@ class RawText:
     def _missed_ending(self, before: str, held: str, keys: Keys, turn_ended: bool) -> regex.Match[str] | None:
         """The markup in `held` that was meant as markup."""
         call = self.quoted_call.in_any_spelling.pattern.search(held)
-        for found in self._markup.pattern.finditer(held, endpos=call.start() if call else len(held)):
+        markups = self._markup.pattern.finditer(held, endpos=call.start() if call else len(held))
+        for found in islice(markups, _MAX_CANDIDATES):
             key, rest = _key_of(found), held[found.end() :]
             lacks_closer = len(self.closer.pattern.findall(rest)) == self.closer_opens
             if (

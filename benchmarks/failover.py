@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import itertools
 import json
+import operator
 import re
 import socket
 import tempfile
@@ -95,7 +96,8 @@ class Bench:
             async with self.front_end(*urls or (server.url for server in self.servers)) as http:
                 places = await asyncio.gather(*(converse(http, Path(folder, str(n))) for n in range(32)))
         hits = sum(last == this for each in places for last, this in itertools.pairwise(each))
-        busiest = max(Counter(itertools.chain(*places)).values()) / (320 / 3)
+        loads = Counter(itertools.chain(*places)).values()
+        busiest = max(loads) / (320 / (2 if urls else 3))
         print(
             f"32 conversations: {hits} of 288 later turns stayed; the busiest had {busiest:.2f} of the mean"
         )
@@ -115,35 +117,32 @@ class Bench:
     def turns(self, http):
         return asyncio.gather(*(chat(http, **fields) for fields in vllm.open_turns(self.model)))
 
-    async def longest_gap_s(self, http, number):
-        body = {"prompt": f"Go {number}", "stream": True, "max_tokens": 400}
-        body["vllm_xargs"] = vllm.xargs(self.model, Script(TEXT))
-        async with http.stream("POST", "/v1/completions", json=body) as response:
-            pieces = [
-                (time.monotonic(), line)
-                async for line in response.aiter_lines()
-                if line.startswith("data: {")
-            ]
-        assert "".join(json.loads(line[6:])["choices"][0]["text"] for _, line in pieces) == TEXT
-        return max(later[0] - earlier[0] for earlier, later in itertools.pairwise(pieces))
+    async def timed_turns(self, http):
+        async def timed(fields):
+            began = time.monotonic()
+            return await chat(http, **fields), time.monotonic() - began
+
+        return [*zip(*await asyncio.gather(*map(timed, vllm.open_turns(self.model))), strict=True)]
 
     async def rolling(self):
-        """Each server is stopped in another way, and has one other beside it."""
+        """Each server is stopped in another way, beside one other. A pause is what a turn took longer."""
         ways = ["SIGKILL", "SIGKILL to its scheduler", "SIGTERM"]
         for server, other, how in zip(self.servers, self.servers[1:] + self.servers, ways, strict=False):
             async with self.front_end(server.url, other.url) as http:
-                undisturbed = await self.turns(http)
-                gaps = asyncio.gather(*(self.longest_gap_s(http, number) for number in range(24)))
-                disturbed = self.turns(http) if how == "SIGTERM" else None
-                await asyncio.sleep(1.5)
+                await self.turns(http)
+                undisturbed, usual_s = await self.timed_turns(http)
+                disturbed = asyncio.create_task(self.timed_turns(http))
+                await asyncio.sleep(2)
                 server.kill(how)
-                pause_s, moves = max(await gaps), await metric(http, "wholeturn:moves_total")
-                assert disturbed is None or await disturbed == undisturbed
-                print(f"{how}: all arrived, {moves:g} turns moved, and the longest pause was {pause_s:.2f} s")
+                answers, took_s = await disturbed
+                assert answers == undisturbed, (answers, undisturbed)
+                pause_s = max(map(operator.sub, took_s, usual_s))
+                moves = await metric(http, "wholeturn:moves_total")
+                print(f"{how}: 24 equal answers, {moves:g} moved, and the longest pause was {pause_s:.2f} s")
                 await asyncio.to_thread(server.command.process.wait, 60)
                 server.start()
                 while await metric(http, "wholeturn:engine_healthy") < 2:
-                    assert await self.turns(http) == undisturbed
+                    assert tuple(await self.turns(http)) == undisturbed
 
     async def killer(self):
         fatal = {"vllm_xargs": vllm.xargs(self.model, Script(TEXT, fault="die", at=50))}

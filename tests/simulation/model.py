@@ -54,7 +54,8 @@ class _Prompts:
     def render(self, chat):
         thinking = chat.template_kwargs.get("enable_thinking")
         tail = {True: self.layout.reasoning_open, False: self.layout.reasoning_close}.get(thinking)
-        text = chat.messages[0].content + (tail.spell() if tail else "")
+        told = "told" * (len(chat.messages) // 2)  # why a value did not fit
+        text = chat.messages[0].content + told + (tail.spell() if tail else "")
         return Rendering(self.layout.markers.encode(text, encode))
 
 

@@ -17,9 +17,11 @@ SCHEMAS = [
     tool("_", ["a"], a={"type": "boolean"}, b={"type": "array", "items": DIGIT}).parameters,
     {"type": "array", "items": {"type": "string", "maxLength": 1}, "minItems": 2, "uniqueItems": True},
     {"type": "integer", "minimum": 1, "not": {"multipleOf": 2}},
+    tool("_", ["n"], n={"type": "integer", "minimum": 20, "maximum": 30}, e={"enum": ["A", "bc"]}).parameters,
     {"oneOf": [{"type": "string", "maxLength": 2}, {"type": "string", "pattern": "^[a-m]"}]},
 ]
 TOOLS = (tool("f", name=STRING), tool("fg", ["n"], n=DIGIT, xs=SCHEMAS[2]), Tool("h"))
+MANY_TOOLS = (*TOOLS, *(replace(TOOLS[n % 2], name=f"t{n}") for n in range(15)))  # so some are deferred
 # Each with a regex that says the same.
 PATTERNS = [
     (Constraint("regex", r"[a-z]+@é{1,2}"), r"[a-z]+@é{1,2}"),
@@ -49,9 +51,9 @@ def draw_request(chance, number, stormy):
         constraint = chance.choice([BROKEN, KILLS_ITS_WORKER])
     elif stormy and chance.random() < 0.1:
         fields["fault"] = chance.choice(engine.FAULTS)
-    tools = TOOLS if chance.random() < 0.35 else ()
+    tools = chance.choices([(), TOOLS, MANY_TOOLS], [65, 35, 0 if constraint else 10])[0]
     chat = Chat(
-        (Message("user", f'{habit}{number:06} "name": "a1a1'),),
+        (Message("user", f'{habit}{number:06} "name": "a1a1" 111 aaaa'),),
         tools,
         chance.choice(["auto", "none", "required", NamedTool("fg")]) if tools else "auto",
         chance.random() < 0.5,
@@ -63,14 +65,15 @@ def draw_request(chance, number, stormy):
         str(number),
         chat,
         constraint=constraint,
-        sampling=Sampling(temperature=chance.choice([0.0, 1.0]), seed=number),
+        sampling=Sampling(0.0) if tools is MANY_TOOLS else Sampling(chance.choice([0.0, 1.0]), seed=number),
         stopping=Stopping(('"',) if chance.random() < 0.1 else (), min_tokens=chance.choice([0, 0, 0, 4])),
         max_tokens=None if unbounded else chance.randint(4, 36 if tools else 16),
         n=2 if chance.random() < 0.03 else 1,
         on_limit=chance.choice(["report", "accept", "truncate"]),
+        policy={"on_conflict": pick(error=2, force=1)},
         engine_fields=fields,
         streamed=chance.random() < 0.5,
-        tenant=pick(**{"greedy": 85, "busy": 13, MODEST: 2}),
+        tenant=pick(**{"greedy": 97, MODEST: 3}),
     )
 
 

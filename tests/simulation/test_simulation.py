@@ -26,6 +26,7 @@ def test_the_promise_holds_through_every_kind_of_fault():
     endings = {
         f"ended as {code}" for code in ("cancelled", "too_complex", "generation_fault", "crashes_engine")
     }
+    endings |= {"ended as value_conflict", *(f"values {each}" for each in ("respelt", "rewritten", "forced"))}
     assert faults | closures | endings <= set(counts)
 
 

@@ -188,6 +188,7 @@ class _World:
                 judge(request, answer.events)
             except Exception as error:
                 raise AssertionError(f"{request} got {answer.events}: {error}") from error
+            self.counts.update(f"values {each.action}" for each in answer.end.corrections)
             self.counts[
                 f"closed for {answer.end.closure.cause}" if answer.end.closure else "left as written"
             ] += 1
@@ -207,6 +208,7 @@ class _World:
             WorkerLost: request.constraint is KILLS_ITS_WORKER,
             errors.GenerationFault: own_fault,
             errors.Cancelled: left,
+            errors.ValueConflict: request.policy["on_conflict"] == "error",
             errors.CrashesEngine: "killer" in request.engine_fields or fault == engine.LOST,
             errors.EngineStalled: fault == engine.LOST,
             errors.Overloaded: not calm and request.tenant != MODEST,

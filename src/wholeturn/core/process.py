@@ -106,8 +106,10 @@ async def supervise(
         began = now()
         news = await watch(running)
         delay_s = backoff.delay_s(now() - began)
+        said = None
         while True:
-            log.error("%s; next try in %g s", news, delay_s)
+            log.log(logging.DEBUG if news == said else logging.ERROR, "%s; next try in %g s", news, delay_s)
+            said = news
             await asyncio.sleep(delay_s)
             try:
                 running = await asyncio.wait_for(start(), timeout_s)

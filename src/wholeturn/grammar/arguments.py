@@ -28,7 +28,9 @@ from wholeturn.schema.compile.grammar import ANY_BLANK, Style, write_grammar
 from wholeturn.schema.compile.numbers import listed_number_regex, number_regex
 from wholeturn.schema.compile.strings import literal_terminal, raw_string_terminal, string_terminal
 
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT: Node = {"type": "object"}
+# These begin as any arguments do, and are far quicker to compile.
+DEFERRED_ARGUMENTS: Node = {"type": "object", "additionalProperties": {"enum": [None]}}
 _OBJECT_AS_TEXT = {"type": "string", "pattern": r"\s*\{[\s\S]*"}  # in normal form, so it matches whole
 _BRACKETS = {"array": "[", "object": "{"}
 _HEX = "[0-9a-fA-F]"
@@ -37,14 +39,14 @@ _ESCAPE = rf"\\(?:[^xuU]|x{_HEX}{{2}}|u{_HEX}{{4}}|U00(?:0{_HEX}|10){_HEX}{{4}}|
 _BARE_STRING = r"/[\w\/.#@][^,()\[\]{}<\n]*/"
 
 
-def arguments_rule(lark: Lark, encoding: Encoding, tool: JsonChecker, loose: bool = False) -> str:
-    """A `loose` tool may write any arguments."""
-    schema = ValueSchema.of(_ANY_OBJECT if loose else tool.masked.normal)
+def arguments_rule(lark: Lark, encoding: Encoding, tool: JsonChecker, instead: Node | None = None) -> str:
+    """`instead` takes the place of the tool's own schema."""
+    schema = ValueSchema.of(instead or tool.masked.normal)
     style = replace(tool.masked.style, tracked=False)
     match encoding:
         case JsonEncoding():
             return lark.embed(
-                {"lark_grammar": write_grammar(_ANY_OBJECT, style).lark if loose else tool.masked.lark}
+                {"lark_grammar": write_grammar(instead, style).lark if instead else tool.masked.lark}
             )
         case TaggedEncoding():
             return _TaggedValues(lark, style, encoding).arguments(schema)
@@ -145,7 +147,7 @@ class _TaggedValues:
 
     @cached_property
     def _any_object(self) -> str:
-        contents = ValueSchema.of(_ANY_OBJECT)
+        contents = ValueSchema.of(ANY_OBJECT)
         return self._json(contents, contents.branches)
 
     def _envelope(self, key: str, schema: ValueSchema) -> str:

@@ -15,7 +15,7 @@ from bisect import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import llguidance
 import numpy as np
@@ -204,6 +204,20 @@ class Guide:
             self.tokens.append(token)
             self._legal = None
         return legal
+
+    def advance_all(self, tokens: Sequence[int]) -> int:
+        """Take tokens until one is refused, and say how many. Ordinary ones cost a single call."""
+        taken, matcher, words = 0, self._matcher, self._vocabulary
+        plain = [
+            *takewhile(
+                lambda token: 0 <= token < len(words.token_bytes) and token not in self._rules.end_ids, tokens
+            )
+        ]
+        if plain and matcher is not None and not (self.ended or matcher.is_stopped()):
+            taken = matcher.try_consume_tokens(plain)
+            self.tokens += plain[:taken]
+            self._legal = None
+        return taken + sum(takewhile(bool, map(self.advance, tokens[taken:])))
 
     def _consume(self, matcher: llguidance.LLMatcher, token: int) -> bool:
         if matcher.try_consume_tokens([token]):

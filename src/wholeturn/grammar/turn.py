@@ -13,7 +13,7 @@ from wholeturn.formats.layout import Closing, Cue, Layout, Start
 from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Atom, Piece, Slot, begins_with_marker, names_tool
 from wholeturn.formats.quoting import OUTSIDE_CODE
 from wholeturn.grammar.answer import Answer
-from wholeturn.grammar.arguments import arguments_rule
+from wholeturn.grammar.arguments import ANY_OBJECT, DEFERRED_ARGUMENTS, arguments_rule
 from wholeturn.grammar.free_text import FreeTextRules
 from wholeturn.grammar.lark import ANYTHING, Lark, either, pattern, text
 
@@ -40,22 +40,34 @@ class TurnGrammar:
         return replace(self, rules=f"{self.rules}\n// {salt}\n", _serialised={})
 
 
-def build_grammar(layout: Layout, answer: Answer, loose: Collection[str] = ()) -> TurnGrammar:
-    """The `loose` tools may write any arguments, which leaves their schemas to the validator."""
-    lark = _Builder(layout, answer, loose).build()
+def build_grammar(
+    layout: Layout, answer: Answer, loose: Collection[str] = (), deferred: Collection[str] = ()
+) -> TurnGrammar:
+    """The `loose` tools may write any arguments, which leaves their schemas to the validator.
+
+    The `deferred` ones may only be named. A turn that names one goes on under another grammar.
+    """
+    lark = _Builder(layout, answer, loose, deferred).build()
     return TurnGrammar("\n".join(lark.lines), tuple(map(json.dumps, lark.subgrammars)))
 
 
 class _Builder:
-    def __init__(self, layout: Layout, answer: Answer, loose: Collection[str]) -> None:
+    def __init__(
+        self, layout: Layout, answer: Answer, loose: Collection[str], deferred: Collection[str]
+    ) -> None:
         self._layout = layout
         self._answer = answer
         self._lark = Lark()
         self._padding = BLANK if answer.skips_blanks else EMPTY
         self._arguments = {
-            name: arguments_rule(self._lark, layout.encoding, tool, loose=name in loose)
+            name: arguments_rule(self._lark, layout.encoding, tool, ANY_OBJECT if name in loose else None)
             for name, tool in answer.tools.items()
+            if name not in deferred
         }
+        if deferred:
+            tool = answer.tools[min(deferred)]
+            shared = arguments_rule(self._lark, layout.encoding, tool, DEFERRED_ARGUMENTS)
+            self._arguments = dict.fromkeys(answer.tools, shared) | self._arguments
         self._taking_nothing = [
             name for name, tool in answer.tools.items() if layout.bare_call and tool.accepts("{}")
         ]

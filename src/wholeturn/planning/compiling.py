@@ -41,6 +41,7 @@ class CompiledConstraint:
     shortest: Shortest | None = None  # None: nothing is owed, or no valid answer was found
     left_out: tuple[tuple[str, str], ...] = ()  # tools that cannot be served, and why
     may_be_cut: bool = False  # a caller's own grammar: a fragment is delivered if it cannot be closed
+    deferred: frozenset[str] = frozenset()  # tools that the grammar only names, until one is called
 
 
 def compile_constraint(
@@ -62,8 +63,10 @@ def compile_constraint(
     if not (spec.tools or content or layout.text_closing):
         return CompiledConstraint(answer)
     shortest = _shortest(answer, layout, model)
+    in_full = tools if spec.in_full is None else (*spec.in_full, shortest and shortest.tool)
+    deferred = frozenset(tools).difference(in_full)
     try:
-        grammar, guide = _compile(layout, answer, model, compiler)
+        grammar, guide = _compile(layout, answer, deferred, model, compiler)
         guide.mask()
         for token in shortest.tokens[:_TRIAL_MASKS] if shortest else ():
             if guide.advance(token):
@@ -72,14 +75,16 @@ def compile_constraint(
         param = spec.constraint.param if spec.constraint else "tools"
         raise RequestError(f"{param} cannot be served: {fault}", param) from fault
     may_be_cut = spec.constraint is not None and spec.constraint.kind != "json"
-    return CompiledConstraint(answer, grammar, shortest, left_out, may_be_cut)
+    return CompiledConstraint(answer, grammar, shortest, left_out, may_be_cut, deferred)
 
 
-def _compile(layout: Layout, answer: Answer, model: Model, compiler: Compiler) -> tuple[TurnGrammar, Guide]:
+def _compile(
+    layout: Layout, answer: Answer, deferred: frozenset[str], model: Model, compiler: Compiler
+) -> tuple[TurnGrammar, Guide]:
     """llguidance (1.7 to 1.9) holds 65,535 symbols. The tools past that are left to the validator."""
-    names, kept = list(answer.tools), len(answer.tools)
+    kept = len(names := [name for name in answer.tools if name not in deferred])
     while True:
-        grammar = build_grammar(layout, answer, loose=frozenset(names[kept:]))
+        grammar = build_grammar(layout, answer, frozenset(names[kept:]), deferred)
         try:
             return grammar, compiler.guide(MaskRules(model.end_ids, grammar.starting("undecided")))
         except GenerationFault as fault:

@@ -25,6 +25,7 @@ class ConstraintSpec:
     tool_choice: ToolChoice = "auto"
     parallel_calls: bool = True
     json_layout: JsonLayout = "natural"
+    in_full: tuple[str, ...] | None = None  # the tools whose arguments the grammar describes; None: all
 
     @classmethod
     def of(cls, request: Request, json_layout: JsonLayout = "natural") -> "ConstraintSpec":

@@ -5,7 +5,7 @@ A hit is quick, and so would show what others have sent. Each tenant therefore h
 
 import asyncio
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -14,7 +14,8 @@ from cachetools import LRUCache, TTLCache
 from wholeturn.constraints import JsonChecker
 from wholeturn.core.errors import RequestError
 from wholeturn.core.limits import Limits
-from wholeturn.core.request import NamedTool, Tool
+from wholeturn.core.policy import JsonLayout
+from wholeturn.core.request import Chat, NamedTool, Request, Tool
 from wholeturn.planning.compiling import CompiledConstraint
 from wholeturn.planning.tool_admission import ConstraintSpec
 from wholeturn.service.metrics import Metrics
@@ -33,6 +34,8 @@ from wholeturn.service.tasks import (
 _BYTES_PER_PICKLED_BYTE, _BYTES_PER_TOOL, _BYTES_PER_ENTRY = 16, 8 * 1024, 128 * 1024
 _TOOLS_PER_BATCH = 16  # long lists take turns at the workers, and what a caller leaves behind is kept
 _HEAVY_CPU_S, _TOOL_CPU_S = 0.1, 0.02  # many light tools do not make a heavy constraint
+# A long list of tools is compiled with only those that get called, until it has proved to be worth more.
+_FEW_TOOLS, _USES_BEFORE_IN_FULL = 16, 8
 _TOKEN_ALLOWANCE_S = 0.0005  # about ten times the usual
 _SLOW_OVERRUN_S, _MAX_OVERRUN_S = 0.05, 5.0
 
@@ -41,10 +44,10 @@ _SLOW_OVERRUN_S, _MAX_OVERRUN_S = 0.05, 5.0
 class CacheEntry:
     """A compiled constraint, and what its turns have cost."""
 
-    key: bytes
-    param: str
+    spec: ConstraintSpec
     compiled: CompiledConstraint
     size_bytes: int
+    uses: int = 0
     heavy: bool = False  # it was slow to compile, so its turns may be slow too
     slip_rate: float | None = None  # the share of its unmasked turns that wrote an illegal token lately
     overrun_s: float = 0.0  # CPU time that its turns took lately, beyond their allowance
@@ -98,6 +101,29 @@ class ConstraintCache:
         )
         self._pending: dict[bytes, _Pending] = {}
 
+    async def for_request(self, request: Request, json_layout: JsonLayout) -> CacheEntry:
+        """Deferring a tool cuts a job in two, which would change a seeded answer and show in a trace."""
+        spec, chat = ConstraintSpec.of(request, json_layout), request.prompt
+        steady = request.sampling.seed is not None or request.extras.trace
+        if (
+            isinstance(chat, Chat)
+            and len(self._callable(spec)) > _FEW_TOOLS
+            and not (steady or spec.constraint)
+        ):
+            if entry := self._ready.get(digest((request.tenant, spec))):
+                return entry
+            called = (call.name for message in chat.messages for call in message.calls)
+            entry = await self.with_tools(replace(spec, in_full=()), called, request.tenant)
+            entry.uses += 1
+            if entry.uses <= _USES_BEFORE_IN_FULL:
+                return entry
+        return await self.get(spec, request.tenant)
+
+    async def with_tools(self, spec: ConstraintSpec, names: Iterable[str], tenant: str) -> CacheEntry:
+        """The constraint with these tools in full too."""
+        in_full = {*(spec.in_full or ()), *names}.intersection(tool.name for tool in spec.tools)
+        return await self.get(replace(spec, in_full=tuple(sorted(in_full))), tenant)
+
     async def get(self, spec: ConstraintSpec, tenant: str = "") -> CacheEntry:
         """Callers with the same constraint share the work, which stops when the last of them leaves."""
         key = digest((tenant, spec))
@@ -136,8 +162,7 @@ class ConstraintCache:
         checkers = {name: tools[key].checker for name, key in result.tool_keys.items()}
         size_bytes = len(pickle.dumps(compiled)) * _BYTES_PER_PICKLED_BYTE + _BYTES_PER_ENTRY
         entry = CacheEntry(
-            key,
-            param,
+            spec,
             replace(compiled, answer=replace(compiled.answer, tools=checkers)),
             size_bytes + sum(kept.size_bytes for kept in tools.values()),  # it keeps them alive
             heavy=cpu_s > _HEAVY_CPU_S + _TOOL_CPU_S * len(spec.tools),

@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from wholeturn.core.errors import CrashesEngine, EngineUnavailable
+from wholeturn.core.errors import CrashesEngine, EngineUnavailable, ValueConflict
 from wholeturn.core.events import Failed, Finished
 from wholeturn.service.exposition import Load, Page, Report
 from wholeturn.service.pool import Member
@@ -74,6 +74,7 @@ class Metrics:
             "cause", "wholeturn:endings", "Choices ended, by finish reason or error code."
         )
         self._closures = self._by("cause", "wholeturn:closures", "Choices in which we intervened.")
+        self._corrections = self._by("action", "wholeturn:corrections", "Values that did not fit the schema.")
         self._withheld = self._by("reason", "wholeturn:withheld_calls", "Calls that were not delivered.")
         self._resumes = self._by("reason", "wholeturn:resumes", "Jobs begun in mid-turn.")
         for rare in (CrashesEngine, EngineUnavailable):  # or an alert would miss the first
@@ -88,9 +89,13 @@ class Metrics:
         if isinstance(ending, Failed):
             self._count(self._success, "abort")
             self._count(self._endings, ending.error.code)
+            if isinstance(ending.error, ValueConflict):
+                self._count(self._corrections, "declined")
         else:
             self._count(self._success, "length" if ending.reason == "length" else "stop")
             self._count(self._endings, ending.reason)
+            for correction in ending.corrections:
+                self._count(self._corrections, correction.action)
             if ending.overruled:
                 self._overruled_answers.inc()
                 self._overruled_values.inc(len(ending.overruled))

@@ -14,6 +14,7 @@ from cachetools import LRUCache, TTLCache
 
 from wholeturn.core.limits import Limits
 from wholeturn.planning.plan import Plan
+from wholeturn.planning.tool_admission import ConstraintSpec
 from wholeturn.service.tasks import digest
 
 _KEPT = 4096
@@ -27,13 +28,13 @@ class Fingerprint(NamedTuple):
     prompt: bytes
 
     @classmethod
-    def of(cls, plan: Plan, constraint_key: bytes) -> "Fingerprint":
+    def of(cls, plan: Plan, spec: ConstraintSpec) -> "Fingerprint":
         request, prompt = plan.request, plan.prompt
         limits = request.stopping, request.max_tokens
         settings = replace(plan.sampling, seed=None), limits, request.engine_fields, plan.adapter
         # Integers hash alike in every process, and a long prompt would be slow to pickle.
         told = hash(prompt.tokens), [image.file.digest for image in prompt.images], plan.sampling.seed
-        return cls(digest((request.tenant, constraint_key, settings)), digest(told))
+        return cls(digest((request.tenant, replace(spec, in_full=None), settings)), digest(told))
 
 
 class Quarantine:

@@ -28,7 +28,7 @@ from wholeturn.engines.threads import Offload, in_thread
 from wholeturn.grammar.guide import Compiler
 from wholeturn.service.admission import PATIENCE_S
 from wholeturn.service.choice import Choice
-from wholeturn.service.constraint_cache import CacheEntry
+from wholeturn.service.constraint_cache import CacheEntry, ConstraintCache
 from wholeturn.service.exposition import Load
 from wholeturn.service.failover import Failover
 from wholeturn.service.metrics import Metrics
@@ -56,6 +56,7 @@ class Runner:
         self,
         pool: Pool,
         compiler: Compiler,
+        constraints: ConstraintCache,
         state: SharedState,
         limits: Limits,
         metrics: Metrics,
@@ -65,6 +66,7 @@ class Runner:
         self._failover = Failover(pool, state.quarantine, limits)
         self._tuner = Tuner(limits)
         self._compiler = compiler
+        self._constraints = constraints
         self._state = state
         self._limits = limits
         self._metrics = metrics
@@ -116,7 +118,7 @@ class Runner:
                     self._emit(choice, await self._work(choice, turn.begin))
                 with contextlib.suppress(_Recalled):
                     while not turn.done:
-                        await self._run_job(choice, turn)
+                        await (self._add_tools if turn.to_compile else self._run_job)(choice, turn)
         if (
             choice.turn is not None
             and choice.turn.illegal_tokens > self._limits.max_faults
@@ -138,6 +140,13 @@ class Runner:
                     limit_s = 2 * time_limit_s(len(plan.compiled.answer.tools), self._limits)
                     return await self._off_loop(build, limit_s)
         return build()
+
+    async def _add_tools(self, choice: Choice, turn: Turn) -> None:
+        """The model has named a tool that its grammar had deferred."""
+        request = choice.request
+        entry = await self._constraints.with_tools(request.entry.spec, turn.to_compile, request.ticket.tenant)
+        limit_s = 2 * time_limit_s(len(request.entry.spec.tools), self._limits)
+        self._emit(choice, await self._off_loop(partial(turn.compiled, entry.compiled), limit_s))
 
     async def _run_job(self, choice: Choice, turn: Turn) -> None:
         """Run one job to its end. If the turn is not done by then, the next job resumes it."""

@@ -29,7 +29,6 @@ from wholeturn.planning.check import CheckReport
 from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt
 from wholeturn.planning.schema_prompt import add_schema_to_prompt
-from wholeturn.planning.tool_admission import ConstraintSpec
 from wholeturn.planning.truncation import truncated
 from wholeturn.service.admission import Ticket
 from wholeturn.service.checks import check_prompt_logprobs, check_request, check_token_ids
@@ -142,7 +141,7 @@ class Service:
             raise
         state, limits = self._state, self.limits
         runner = self._runner = Runner(
-            self._pool, compiler.result(), state, limits, self._metrics, self._offload
+            self._pool, compiler.result(), self._constraints, state, limits, self._metrics, self._offload
         )
         chores = [
             watch_engines(self._pool, runner.choices, limits),
@@ -194,7 +193,7 @@ class Service:
             )
         async with self._admitted(request, request.n) as admitted:
             plan, entry = await self._plan(request)
-            fingerprint = Fingerprint.of(plan, entry.key)
+            fingerprint = Fingerprint.of(plan, entry.spec)
             if subject := await self._state.quarantine.refusal(fingerprint):
                 raise CrashesEngine.of(subject)
             return self._launch(plan, entry, admitted, fingerprint, arrived)
@@ -325,7 +324,7 @@ class Service:
                 await asyncio.sleep(BEAT_S)
 
     async def _prepare(self, request: Request, policy: Policy) -> tuple[CacheEntry, Prompt]:
-        entry = await self._constraints.get(ConstraintSpec.of(request, policy.json_layout), request.tenant)
+        entry = await self._constraints.for_request(request, policy.json_layout)
         left_out = {name for name, _ in entry.compiled.left_out}
         request, placeholder = add_schema_to_prompt(request, policy), self.model.image_placeholder
         chat = request.prompt

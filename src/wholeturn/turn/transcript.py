@@ -48,6 +48,7 @@ class Transcript:
 
     def __init__(self, plan: Plan, compiler: Compiler) -> None:
         self.plan = plan
+        self._own_rules = plan.rules
         self.guide = compiler.guide(plan.rules)
         self.tokens = self.guide.tokens
         self.scores: list[TokenScore | None] = []
@@ -131,6 +132,20 @@ class Transcript:
         """What the engine's masks follow from here on, bans aside."""
         return self._rules_under(None if self.forcing and self.forcing.is_spent else self.forcing)
 
+    def guide_under(self, grammar: str) -> Guide:
+        """A guide for another grammar of the whole turn, which has taken as many of the tokens as it can."""
+        guide = self._compiler.guide(replace(self._own_rules, grammar=grammar))
+        guide.advance_all(self.tokens)
+        return guide
+
+    def change_grammar(self, grammar: str, guide: Guide) -> None:
+        assert guide.tokens == self.tokens
+        self._own_rules, self.guide, guide.tokens = (
+            replace(self._own_rules, grammar=grammar),
+            guide,
+            self.tokens,
+        )
+
     def engine_guide(self) -> Guide:
         """A guide of the caller's own, for the grammar that the engine has followed, as far as that goes."""
         if self.forcing is None:
@@ -140,7 +155,7 @@ class Transcript:
         return guide
 
     def _rules_under(self, forcing: Forcing | None) -> MaskRules:
-        rules = replace(self.plan.rules, excluded=self.excluded)
+        rules = replace(self._own_rules, excluded=self.excluded)
         return replace(rules, grammar=forcing.grammar, grammar_start=forcing.start) if forcing else rules
 
     def finish(self, ended: bool = False) -> None:

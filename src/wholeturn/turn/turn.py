@@ -17,6 +17,7 @@ from wholeturn.core.limits import Limits
 from wholeturn.core.request import Request
 from wholeturn.grammar.guide import Compiler
 from wholeturn.parsing.parser import Phase
+from wholeturn.planning.compiling import CompiledConstraint
 from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt
 from wholeturn.turn.actions import Abort, Cut, Ending, Remedies, Steer, Stop
@@ -45,6 +46,9 @@ class Turn:
 
     turn.begin()
     while not turn.done:
+        if turn.to_compile:
+            turn.compiled(compile(turn.to_compile))
+            continue
         if turn.to_render:
             turn.rendered(render(turn.to_render))
         for step in engine(turn.next_job()):
@@ -57,6 +61,10 @@ class Turn:
         self.done = False
         self.listening = False  # to the latest job
         self.illegal_tokens = 0
+        self.to_compile: frozenset[str] = (
+            frozenset()
+        )  # the tools that it calls, if the grammar has deferred one
+        self._deferred = plan.compiled.deferred
         self._plan = plan
         self._answer = plan.compiled.answer
         self._limits = limits
@@ -100,6 +108,18 @@ class Turn:
     def rendered(self, prompt: Prompt | None) -> None:
         """The prompt for `to_render`, or None if it could not be made."""
         self._prompts.take(prompt)
+
+    def compiled(self, constraint: CompiledConstraint) -> list[Event]:
+        """The constraint with the tools of `to_compile` in full."""
+        assert constraint.grammar
+        transcript, grammar = self._transcript, constraint.grammar.starting(self._plan.prompt.start)
+        self._deferred, self.to_compile = constraint.deferred, frozenset()
+        guide = transcript.guide_under(grammar)
+        if (legal := len(guide.tokens)) < len(self):
+            self._steer(Steer("release", "the token that ended the tool's name went too far", legal))
+        transcript.change_grammar(grammar, guide)
+        self._act(self._review())
+        return self._outbox.take()
 
     def next_job(self) -> Job:
         plan, transcript = self._plan, self._transcript
@@ -246,6 +266,9 @@ class Turn:
         """Look at the turn as it stands. This runs for every token, so each check has a cheap guard."""
         plan, transcript = self._plan, self._transcript
         count, parser = len(transcript.tokens), transcript.parser
+        if self._deferred and parser.calls and parser.calls[-1].name in self._deferred:
+            self.to_compile, self.listening = frozenset(call.name for call in parser.calls), False
+            return None
         if parser.whole_calls != self._outbox.valid_calls and (remedies := self._check_calls()):
             return remedies
         if parser.slip:

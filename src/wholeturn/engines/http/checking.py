@@ -34,11 +34,9 @@ def keeping_to_rules(
     """The job's steps, by the cheapest way that `job.masks` and the server allow."""
     if not job.rules.needs_masks:
         return client.complete(job)
-    # Bans and soft rules forbid what the model is likely to write, so a slip is certain enough.
-    wanted = job.masks == "now" or (
-        job.masks == "after_slip" and replace(job.rules, grammar=None).needs_masks
-    )
-    if wanted and client.masks:
+    # Bans and soft rules forbid what the model is likely to write, so under them a slip is likely.
+    likely = job.masks == "after_slip" and replace(job.rules, grammar=None).needs_masks
+    if client.masks and (job.masks == "now" or likely):
         return client.complete(replace(job, masks="now"))
     return _CheckedJob(job, client, compiler, limits).steps()
 
@@ -104,7 +102,9 @@ class _CheckedJob:
             return guide.allows(token) and guide.advance(token)
 
         wanted = tokens[: self._tokens_left(guide)]
-        return tuple(takewhile(legal if self._has_soft_rules else guide.advance, wanted))
+        return tuple(
+            takewhile(legal, wanted) if self._has_soft_rules else wanted[: guide.advance_all(wanted)]
+        )
 
     def _from_here(self, guide: Guide, rules: MaskRules, tokens: int) -> Job:
         generated = tuple(guide.tokens)

@@ -107,11 +107,11 @@ def try_the_examples(page, url):
 
     page.get_by_label("example").select_option(label="A fact that the schema cannot hold")
     page.get_by_role("button", name="Send").click()
-    expect(page.locator("#corrections")).to_contain_text("For /euros the model meant 250")
+    expect(page.locator("#corrections")).to_contain_text(re.compile('For /mg the model meant "?1000'))
     expect(page.get_by_role("status")).to_contain_text("Declined")
     photograph(page, "declined")
     page.get_by_label("If a fact does not fit").select_option("force")
-    assert json.loads(send(page))["euros"] <= 100
+    assert json.loads(send(page))["mg"] <= 500
     expect(page.locator("#corrections")).to_contain_text("forced")
 
     page.get_by_label("example").select_option(label="A fact in another spelling")

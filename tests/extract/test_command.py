@@ -276,7 +276,7 @@ def test_a_pydantic_class_and_its_validators(url, folder):
 
 def test_a_server_that_stays_down_leaves_the_rest_for_later(folder, monkeypatch, capsys):
     monkeypatch.setattr(asking, "_RETRY_FOR_S", 0.2)
-    service = echo_service()
+    service = echo_service(queue_timeout_s=0.2)
     with serving(service) as url:
         service.engine.healthy = False
         assert main(words(url)) == 2 and rows(folder) == []

@@ -8,6 +8,7 @@ from wholeturn.cli import probe
 SAMPLE = [
     "cut-json",
     "keyword-uniqueItems",
+    "fact-number",
     "schema-impossible",
     "tool-named",
     "stream-json",

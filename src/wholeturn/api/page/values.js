@@ -25,7 +25,7 @@ export function showValues(answer, confidence, sources) {
   const all = [...new Set([...scores.keys(), ...places.keys()])];
   const containers = new Set(all.filter(Boolean).map((pointer) => pointer.slice(0, pointer.lastIndexOf("/"))));
   const pointers = all.filter((pointer) => !containers.has(pointer));
-  byId("confidence").replaceChildren(table(["Field", "Value", "Confidence", "Found"], pointers.map(row)));
+  byId("confidence").replaceChildren(table(["Field", "Value", "Confidence", "In prompt"], pointers.map(row)));
   byId("confidence-part").hidden = !pointers.length;
 }
 

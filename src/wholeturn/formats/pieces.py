@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import dropwhile, product
+from itertools import dropwhile, product, takewhile
 
 import regex
 
@@ -25,6 +25,7 @@ SLOT_PATTERNS = {
     "key": r"[^<>/\n][^<>\n]*",  # as the name of an element
     "bare_key": r"[\w-]{1,64}",  # for readers only, as is the next
     "tag": r"<[^<>\n\ud800-\udbff]{1,48}>?",
+    "label": r"[!-;=-~]+",  # a name and the signs around it: cheaper to compile than a name
     "initial": "[a-zA-Z_]",  # of a name; for cues only
 }
 _SLOT_EXAMPLES = {"id": "000000000", "index": "0", "word": "0"}
@@ -118,6 +119,13 @@ class Piece:
     def triggers(self) -> "Piece":
         """Each alternative up to its first marker: where the free text before this piece ends."""
         return self.trimmed.each(lambda atoms: atoms[: first_marker(atoms) + 1])
+
+    @cached_property
+    def outline(self) -> "Piece":
+        """Of a head: the last marker before the name, and then any name. NEVER if it has no such marker."""
+        before = takewhile(lambda atom: atom != Slot("name"), self.alternatives[0] if self else ())
+        markers = [atom for atom in before if isinstance(atom, Marker)]
+        return Piece(((markers[-1], Slot("label")),)) if markers else NEVER
 
     @cached_property
     def cue(self) -> "Piece":

@@ -59,7 +59,7 @@ class LiteralEncoding:
             following=BLANK + literal(*",:=)]}"),
             next_key=(literal(",") | self.raw_quote) + key,
             tail=tail,
-            quoted_call=head.marked,
+            quoted_call=head.outline + literal("{"),
             closer_opens=True,
         )
         self.comma = ", " if self.python else ","

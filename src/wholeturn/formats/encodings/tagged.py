@@ -83,7 +83,7 @@ class TaggedEncoding:
             next_key=_union(tuple(key.open + slot("key") + key.close for key in self.keys)),
             tail=tail,
             usual_gap=rest.spell(),
-            quoted_call=head.marked + BLANK + key_open,
+            quoted_call=head.outline + literal("\n", "") + key_open,
             unclosed_end=literal("\n\n", "\n", "") + self.unclosed_end + last_token,
         )
         # Whitespace before text must be in that text's lexeme. Before a token it can stay with the value.

@@ -22,9 +22,7 @@ def test_a_wrong_guess_leaves_no_trace_in_later_masks():
 @pytest.mark.parametrize(
     ("written", "guessed"),
     [
-        ("", '{"city": "'),  # the quote is the model's to choose, but is as good as certain
         ('{"city": "L', "isbon"),  # the prompt has " Lisbon" as one token
-        ('{"city": "Lisbon",', ' "age": '),  # not " -"
         ('{"city": "Lisbon", "age": 4', "9"),
     ],
 )

@@ -96,7 +96,9 @@ def test_forced_tokens_get_the_models_own_scores():
         assert [other for other, _ in score.alternatives] == np.argsort(-logits)[:3].tolist()
 
 
-@pytest.mark.parametrize("one", [job(LONG, 40), job("x", 60, PERSON_GRAMMAR)], ids=["text", "grammar"])
+@pytest.mark.parametrize(
+    "one", [job(LONG, 40), job(LONG, 40, lark("start: /[ -~]+/"))], ids=["text", "grammar"]
+)
 def test_drafts_save_steps(one):
     fast, slow = Bench(), Bench(drafts=False)
     assert fast.run(one) == slow.run(one)

@@ -3,6 +3,6 @@
 import socket
 import sys
 
-from wholeturn.engines.local.worker import Worker
+from wholeturn.engines.local.worker import EngineCore
 
-Worker(socket.socket(fileno=int(sys.argv[1]))).serve()
+EngineCore(socket.socket(fileno=int(sys.argv[1]))).serve()

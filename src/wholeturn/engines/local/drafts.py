@@ -1,4 +1,4 @@
-"""Cheap guesses at the next token, from the text so far, the grammar and n-grams.
+"""Cheap guesses at the next token, from the schema's keys, the text so far and n-grams.
 
 A guess only decides what is fed to the model early. A wrong one costs time and changes nothing.
 """
@@ -15,17 +15,14 @@ from wholeturn.engines.local.ngrams import CONTEXT_TOKENS, NgramProposer
 _WINDOW_BYTES = 1 << 16  # how far back a match is looked for
 _TOKEN_BYTES = 20  # enough text to tell its first token
 _NOT_TEXT = b"\xff"
-_FEW_TOKENS = 1024  # a mask this small may be the ways to spell one text
-_FROM_GRAMMAR, _FROM_KEYS, _FROM_NGRAMS = 0, -1, None
-# How often a guess is right before a job has a record of its own, by kind: from the grammar, then
-# from a match of one token, of two, and so on, and last from the keys of the schema.
-_PRIOR_RATES = (0.9, 0.3, 0.45, 0.6, 0.7, 0.8, 0.9)
-_UNUSUAL = re.compile(rb"[\\\t\r\n]|  ")
+_FROM_KEYS, _FROM_NGRAMS = 0, None
+# How often a guess is right before a job has a record of its own, by kind: from the keys of the schema, and
+# then from a match of one token, of two, and so on.
+_PRIOR_RATES = (0.9, 0.3, 0.45, 0.6, 0.7, 0.8)
 _OPENS_VALUE = re.compile(rb'"?:? ?"')
 _ENDS_PHRASE = re.compile(rb"[,.:?]( [^\"]|\Z)")
 _PRIOR_WEIGHT = 4.0
-_NGRAM_ODDS = 0.5  # the grammar says what the text will be, but an n-gram says how the model cuts it
-_LONGEST_MATCH = len(_PRIOR_RATES) - 2
+_LONGEST_MATCH = len(_PRIOR_RATES) - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,15 +71,9 @@ class Drafter:
 
     def guess(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:
         """The likeliest token to follow the context and `ahead`."""
-        guess = (
-            self._from_keys(ahead, allowed)
-            or self._from_grammar(ahead, allowed)
-            or self._from_text(ahead, allowed)
-        )
+        guess = self._from_keys(ahead, allowed) or self._from_text(ahead, allowed)
         ngram = self._ngrams.likeliest([*self._recent, *ahead[-CONTEXT_TOKENS:]], allowed)
-        if ngram and (
-            guess is None or ngram[1] > guess.chance * (_NGRAM_ODDS if guess.kind == _FROM_GRAMMAR else 1)
-        ):
+        if ngram and (guess is None or ngram[1] > guess.chance):
             return Guess(ngram[0], _FROM_NGRAMS, ngram[1])
         return guess
 
@@ -121,31 +112,6 @@ class Drafter:
         found = self._text.rfind(text, 0, -1)
         start = found + len(text)
         return b"" if found < 0 else bytes(self._text[start : start + _TOKEN_BYTES]).partition(_NOT_TEXT)[0]
-
-    def _from_grammar(self, ahead: Sequence[int], allowed: TokenIds | None) -> Guess | None:
-        """The longest token that every choice agrees with.
-
-        The last token of a forced text is left to the model, which might merge it with what follows:
-        ` "` against ` "$`. It seldom does.
-        """
-        if allowed is None or len(allowed) > _FEW_TOKENS:
-            return None
-        spelled = [(self._spellings[token], token) for token in allowed.tolist()]
-        # Odd spacing and needless escapes are allowed, but are not likely. One space before a value is usual.
-        plain = [pair for pair in spelled if not _UNUSUAL.search(pair[0])]
-        spaced = [pair for pair in plain if pair[0].startswith(b" ")]
-        choices = sorted((spaced if self._last_byte(ahead) == b":" else []) or plain or spelled)
-        guess = None
-        # The longest choice always agrees with itself, so it counts only if it ends in a word or a quote.
-        is_usual = choices[-1][0][-1:].isalnum() or choices[-1][0].endswith(b'"')
-        for spelling, token in choices if is_usual else choices[:-1] or choices:
-            if not choices[-1][0].startswith(spelling):
-                break
-            guess = self._rated(token, _FROM_GRAMMAR)
-        return guess
-
-    def _last_byte(self, ahead: Sequence[int]) -> bytes:
-        return self._spell(ahead[-1])[-1:] if ahead else bytes(self._text[-1:])
 
     def _rated(self, token: int, kind: int) -> Guess:
         return Guess(token, kind, self._right[kind] / self._tried[kind])

@@ -6,6 +6,7 @@ tokens are remembered, so no job's words or numbers can show in another's guesse
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 from wholeturn.core.vocabulary import Vocabulary
 from wholeturn.engines.local.network import TokenIds, is_among
@@ -15,6 +16,7 @@ _WORD, _NUMBER = -1, -2  # stand for all the tokens that are not remembered
 _MAX_CONTEXTS = 1 << 14  # then it starts afresh
 _DOUBT = 0.7  # as if the model had done something else this many times
 _FOLLOWERS_KEPT = 6
+_SHAPES_KEPT = 1024
 
 
 class NgramProposer:
@@ -22,6 +24,7 @@ class NgramProposer:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self._shape = lru_cache(_SHAPES_KEPT)(self._shape_of)
         self._counts: dict[tuple[int | None, ...], Counter[int]] = {}
 
     def record(self, before: Sequence[int], allowed: TokenIds | None, token: int) -> None:
@@ -48,7 +51,7 @@ class NgramProposer:
         size = -1 if allowed is None else len(allowed)
         return [(size, *shapes), (size, *shapes[-1:]), (None, *shapes), (None, *shapes[-1:])]
 
-    def _shape(self, token: int) -> int:
+    def _shape_of(self, token: int) -> int:
         if token in self._vocabulary.control_ids or token >= len(self._vocabulary.token_bytes):
             return token
         spelling = self._vocabulary.token_bytes[token]

@@ -32,7 +32,7 @@ class LocalOptions:
     )
     kv_cache_memory_bytes: int | None = described(None, "size of the KV cache; by default chosen to fit")
     enable_prefix_caching: bool = described(True, "reuse the work done on a prompt's beginning")
-    drafts: bool = described(True, "guess tokens from the prompt and the grammar; output is unchanged")
+    drafts: bool = described(True, "guess tokens from the prompt and the schema; output is unchanged")
     model_impl: str = described("auto", "auto, or transformers to leave out the native CPU kernels")
     mm_processor_kwargs: dict[str, Any] | None = described(None, "settings of the image processor, as JSON")
     seed: int | None = described(None, "seeds the requests that bring no seed of their own")

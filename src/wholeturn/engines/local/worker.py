@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _SPARE_THREADS = 64
 
 
-class Worker:
+class EngineCore:
     """Serves the parent's calls. One thread reads them, and the main thread runs the model."""
 
     def __init__(self, parent: socket.socket) -> None:

@@ -2,8 +2,10 @@
 
 import asyncio
 import re
+import shutil
 import signal
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -129,6 +131,14 @@ async def test_turns_on_both_outlive_the_engine(server, clients):
         if "llama-server" in engine.name() or "wholeturn.engines.local" in engine.cmdline():
             engine.kill()
     assert await disturbed == undisturbed and await metric(watcher, "wholeturn:moves_total") > 0
+
+
+async def test_a_cleaner_may_remove_our_temporary_folders(server, clients):
+    ((_, http), _), _ = clients
+    words = [word for child in psutil.Process(server.process.pid).children() for word in child.cmdline()]
+    for folder in {Path(word).parent for word in words if word.endswith("engine.sock")}:
+        shutil.rmtree(folder)
+    assert [(await chat(http, max_tokens=1)).status for _ in range(2)] == [200, 200]
 
 
 async def test_nothing_hangs_while_the_supervisor_is_paused(server, clients):

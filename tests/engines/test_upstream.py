@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -19,7 +20,7 @@ from wholeturn.core.errors import (
 from wholeturn.core.job import Job, MaskRules, Step
 from wholeturn.core.limits import Limits
 from wholeturn.core.source import ModelSource
-from wholeturn.engines import EngineBusy, EngineCrashed, EngineStatus
+from wholeturn.engines import EngineBusy, EngineCrashed, EngineStatus, remote
 from wholeturn.engines.http import Upstream
 from wholeturn.engines.http.discovery import Discovery
 from wholeturn.engines.remote import RemoteEngine
@@ -45,7 +46,7 @@ class Imitation:
         self.url = f"unix:{path}"
         self.hooked = self.alive = self.working = True
         self.drops_kept, self.used = False, set()  # connections that have carried a job
-        self.too_old, self.headers = False, []
+        self.too_old, self.headers, self.polls = False, [], 0
         self.shift = 0  # of its vocabulary against ours
         self.pieces, self.bodies, self.probes, self.hiccups = [], [], 0, 0
 
@@ -68,6 +69,7 @@ class Imitation:
         if request.path == "/is_sleeping":
             return web.json_response({"detail": "Not Found"}, status=404)
         if request.path == "/health":
+            self.polls += 1
             if self.hiccups:
                 self.hiccups -= 1
                 return web.Response(status=502)
@@ -266,6 +268,24 @@ async def test_one_address_of_a_name_is_reached_under_that_name(vllm):
     await engine.stop()
     await runner.cleanup()
     assert vllm.headers[-1]["host"] == host
+
+
+async def test_a_server_is_not_polled_while_its_tokens_flow(vllm, engine, monkeypatch):
+    ticks, sleep = asyncio.Queue(), asyncio.sleep
+    monkeypatch.setattr(remote, "asyncio", SimpleNamespace(sleep=lambda _: ticks.get()))
+    gates = [asyncio.Event() for _ in range(40)]
+    vllm.pieces = [piece for gate in gates for piece in (tokens(7), gate)]
+    steps, watching = engine.generate(job()), asyncio.create_task(engine._instance.watch())
+    for gate in gates:
+        await anext(steps)
+        ticks.put_nowait(None)
+        await sleep(0)
+        gate.set()
+    assert vllm.polls == 0
+    for _ in range(8):
+        ticks.put_nowait(None)
+    await until(lambda: vllm.polls)
+    watching.cancel()
 
 
 async def test_a_stream_that_is_cut_only_ends_its_job_early(vllm, engine):

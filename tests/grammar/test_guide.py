@@ -74,7 +74,7 @@ def test_a_lexer_that_earlier_requests_filled_up_is_replaced(monkeypatch):
 
 
 def test_a_grammar_is_compiled_anew_before_it_wears_out(monkeypatch):
-    monkeypatch.setattr(guide_module, "_GUIDES_A_COMPILE", 3)
+    monkeypatch.setattr(guide_module, "_GUIDES_PER_COMPILE", 3)
     compiler, rules = Compiler(smollm2().vocabulary), lark('start: "yes" | "no"')
     kept = [compiler.guide(rules) and compiler.is_compiled(rules.grammar) for _ in range(4)]
     assert kept == [True, True, False, True]

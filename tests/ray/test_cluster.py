@@ -38,12 +38,13 @@ TEXT = " ".join(map(str, range(1000, 1040)))
 
 
 @contextmanager
-def cluster(config, args, python=sys.executable, gpus=0, environment=None):
+def cluster(config, args, python=sys.executable, gpus=0, environment=None, deployments=()):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     config = yaml.safe_load((vllm.ROOT / "deploy" / config).read_bytes())
     config["http_options"] = {"host": "127.0.0.1", "port": port}
     config["applications"][0]["args"] |= args | {"api_key": KEY}
+    config["applications"][0]["deployments"] = list(deployments)
     environment = LOOPBACK | {"RAY_AUTH_TOKEN": secrets.token_hex()} | (environment or {})
     head_script = Path(__file__).with_name("head.py")
     with (
@@ -55,7 +56,9 @@ def cluster(config, args, python=sys.executable, gpus=0, environment=None):
         words = Path(python).with_name("serve"), "run", "--address", address, file
         with running(*words, environment=environment) as driver:
             url = f"http://127.0.0.1:{port}"
-            driver.wait_for(lambda: status_of(f"{url}/health") == 200 and engines(url) == 2)
+            driver.wait_for(
+                lambda: status_of(f"{url}/health") == 200 and engines(url) == args.get("replicas", 2)
+            )
 
             @contextmanager
             def updated(**changes):
@@ -156,6 +159,19 @@ async def test_a_killed_engine_and_an_update_fail_nothing():
         wait_for(lambda: not before & set(replica_processes(head)) and status_of(f"{url}/health") == 200)
         async with open_streams(url, *at_least(2)):
             pass
+
+
+@pytest.mark.slow
+def test_the_autoscaler_counts_the_requests_that_wait():
+    scaling = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 3, "upscale_delay_s": 0}
+    scaling |= {"look_back_period_s": 2, "metrics_interval_s": 1}
+    deployments = [{"name": "wholeturn", "num_replicas": "auto", "autoscaling_config": scaling}]
+    args = {"model": SMOLLM2, "max_model_len": 512, "replicas": 1, "max_num_seqs": 1}
+    with cluster("smollm2.yaml", args, deployments=deployments) as (url, head, _):
+        body = {"prompt": "Go", "n": 8, "max_tokens": 400, "min_tokens": 400, "stream": True}
+        with httpx.stream("POST", f"{url}/v1/completions", json=body, headers={"x-api-key": KEY}, timeout=60):
+            wait_for(lambda: len(replica_processes(head)) == 2, 60)
+            assert metric(url, "vllm:num_requests_running") < 3
 
 
 @pytest.mark.slow

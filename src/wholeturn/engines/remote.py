@@ -44,7 +44,7 @@ _silent = logging.getLogger(f"{__name__}.shared")  # for a front end, whose supe
 _silent.disabled = True
 
 _CLIENTS = (LlamaClient, SglangClient, VllmClient)  # the first that recognises a model card is taken
-_TICK_S, _TICKS_PER_POLL, _IDLE_TICKS_PER_POLL = 0.5, 4, 20
+_TICK_S, _TICKS_PER_POLL, _IDLE_TICKS_PER_POLL = 0.5, 4, 10
 _SILENT_POLLS = 3  # in a row, with no token between, before an upstream counts as out of reach
 _VLLM_DIED = "EngineCore encountered an issue"
 _SILENT = "The engine does not answer"

@@ -12,11 +12,11 @@ from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt
 from wholeturn.service.admission import Ticket
 from wholeturn.service.constraint_cache import CacheEntry
-from wholeturn.service.pool import Member
+from wholeturn.service.pool import PoolMember
 from wholeturn.service.quarantine import Fingerprint
 from wholeturn.service.reply import Reply
 from wholeturn.service.routing import Lineage
-from wholeturn.service.telemetry import Span
+from wholeturn.service.telemetry import RequestSpan
 from wholeturn.turn.turn import Turn
 
 
@@ -30,7 +30,7 @@ class Submission:
     ticket: Ticket
     fingerprint: Fingerprint
     lineage: Lineage
-    span: Span
+    span: RequestSpan
     arrived: float
     prepared: float
     render: Callable[[Request], Awaitable[Prompt | None]]  # for a turn that tells its model of a fault
@@ -64,7 +64,7 @@ class Choice:
     masked: bool = False  # from its first token
     # Its job.
     routed: bool = False  # it has gone to `member`, which otherwise had the last job
-    member: Member | None = None
+    member: PoolMember | None = None
     cache: str | None = None  # the router's name for the member's rank
     alarm: asyncio.Timeout | None = None  # set while it waits for a step
     interruption: Exception | None = None  # why the alarm was rung early

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from wholeturn.core.errors import EngineUnavailable, WholeturnError
 from wholeturn.engines import Controllable, NoSuchRoute
-from wholeturn.service.pool import Member, Pool
+from wholeturn.service.pool import Pool, PoolMember
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,8 @@ class Control:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._loaded: dict[str, Any] = {}  # each adapter's request, by its name
-        self._given: dict[Member, int] = {}  # the restarts that an engine had when it last got them
+        self._given: dict[PoolMember, int] = {}  # the restarts that an engine had when it last got them
+        pool.is_prepared = lambda member: not self._loaded or self._has_them(member)
 
     async def call(self, route: str, body: Any = None) -> list[bytes]:
         """Each engine's answer. With no body it is a GET."""
@@ -35,8 +36,8 @@ class Control:
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
         answers = [outcome for outcome in outcomes if isinstance(outcome, bytes)]
         if answers and route == LOAD_ADAPTER:
+            self._given |= {member: member.engine.status().restarts for member in members if not self._loaded}
             self._loaded[body["lora_name"]] = body
-            self._given |= {m: m.engine.status().restarts for m in members if m not in self._given}
         if route in (LOAD_ADAPTER, UNLOAD_ADAPTER):
             await self.list_adapters()
         for outcome in outcomes:
@@ -47,12 +48,12 @@ class Control:
     async def list_adapters(self) -> None:
         """Ask the engines, since another front end may have loaded or unloaded one."""
 
-        async def ask(member: Member) -> None:
+        async def ask(member: PoolMember) -> None:
             with contextlib.suppress(WholeturnError, TimeoutError, ValueError, LookupError):
                 listing = await asyncio.wait_for(_call(member, "/v1/models"), _LISTING_TIMEOUT_S)
                 names = tuple(card["id"] for card in json.loads(listing)["data"] if card.get("parent"))
                 self._pool.set_adapters(member, names)
-                if self._given.get(member) == member.engine.status().restarts:
+                if self._has_them(member):
                     self._loaded = {name: body for name, body in self._loaded.items() if name in names}
 
         await asyncio.gather(*(ask(member) for member in self._pool.members.values() if member.healthy))
@@ -62,7 +63,7 @@ class Control:
             await asyncio.sleep(_CHECK_S)
             for member in list(self._pool.members.values()) if self._loaded else ():
                 restarts = member.engine.status().restarts
-                if member.healthy and self._given.get(member) != restarts:
+                if member.healthy and not self._has_them(member):
                     for name, body in list(self._loaded.items()):
                         try:
                             await _call(member, LOAD_ADAPTER, body)
@@ -71,8 +72,11 @@ class Control:
                     self._given[member] = restarts
                     await self.list_adapters()
 
+    def _has_them(self, member: PoolMember) -> bool:
+        return self._given.get(member) == member.engine.status().restarts
 
-async def _call(member: Member, route: str, body: Any = None) -> bytes:
+
+async def _call(member: PoolMember, route: str, body: Any = None) -> bytes:
     if not isinstance(member.engine, Controllable):
         raise NoSuchRoute.of(route)
     return await member.engine.control(route, body)

@@ -18,7 +18,7 @@ from wholeturn.core.job import Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines import EngineAway, EngineBusy, EngineCrashed
 from wholeturn.service.choice import Choice, Suspicion
-from wholeturn.service.pool import POLL_S, Member, Pool
+from wholeturn.service.pool import POLL_S, Pool, PoolMember
 from wholeturn.service.quarantine import Quarantine
 from wholeturn.service.routing import Router
 
@@ -45,7 +45,7 @@ class Failover:
         self._trials_began: float | None = None
 
     @asynccontextmanager
-    async def routed(self, choice: Choice, job: Job) -> AsyncIterator[tuple[Member, Job]]:
+    async def routed(self, choice: Choice, job: Job) -> AsyncIterator[tuple[PoolMember, Job]]:
         """Wait for an engine that may run the job, and count it in that engine's load."""
         choice.routed = False
         if suspicion := choice.suspicion:
@@ -132,7 +132,7 @@ class Failover:
                 return
             await asyncio.sleep(POLL_S)
 
-    async def _choose(self, choice: Choice) -> tuple[Member, int | None]:
+    async def _choose(self, choice: Choice) -> tuple[PoolMember, int | None]:
         caches, loads = {}, {}
         members = await self._pool.wait()
         with_room = [

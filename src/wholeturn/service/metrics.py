@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from wholeturn.core.errors import CrashesEngine, EngineUnavailable, ValueConflict
 from wholeturn.core.events import Failed, Finished
 from wholeturn.service.exposition import Load, Page, Report
-from wholeturn.service.pool import Member
+from wholeturn.service.pool import PoolMember
 from wholeturn.turn.turn import Turn
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640, 2560)
@@ -111,7 +111,7 @@ class Metrics:
     def counts(self) -> str:
         return generate_latest(self._registry).decode()
 
-    def render(self, report: Report, members: Sequence[Member], of_engines: Mapping[str, str]) -> str:
+    def render(self, report: Report, members: Sequence[PoolMember], of_engines: Mapping[str, str]) -> str:
         """Ours, then those of the engines' that we do not measure ourselves: they see jobs, not requests."""
         labels = {name: f"upstream={json.dumps(name, ensure_ascii=False)}" for name in of_engines if name}
         theirs = Page()
@@ -147,7 +147,7 @@ class _Present:
 
     labels: dict[str, str]
     load: Load
-    members: Sequence[Member]
+    members: Sequence[PoolMember]
 
     def collect(self) -> Iterator[Metric]:
         load = self.load

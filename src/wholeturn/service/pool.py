@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ _EXPAND_TRIES = 2
 
 
 @dataclass(eq=False, slots=True)
-class Member:
+class PoolMember:
     """One engine, and what this front end knows of it."""
 
     name: str  # empty for a lone engine
@@ -45,15 +45,16 @@ class Pool:
     """Starts the engines, follows their addresses, and says what they can do together."""
 
     def __init__(self, engines: Engine | EngineSource, limits: Limits, changed: Callable[[], None]) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, PoolMember] = {}
         self.info = EngineInfo(0, 0)
+        self.is_prepared: Callable[[PoolMember], bool] = lambda _: True  # for jobs, once it is healthy
         self._source = engines if callable(engines) else None
         self._limits = limits
         self._changed = changed
         self._tasks: set[asyncio.Task[None]] = set()
         self._healthy_at = -math.inf
         if not callable(engines):
-            self.members[""] = Member("", engines)
+            self.members[""] = PoolMember("", engines)
 
     async def start(self) -> None:
         """Return once one engine can generate. Those that are not up yet join when they are."""
@@ -96,11 +97,12 @@ class Pool:
     def restarts(self) -> int:
         return sum(member.engine.status().restarts for member in self.members.values())
 
-    def usable(self) -> list[Member]:
+    def usable(self) -> list[PoolMember]:
         now = _now()
-        return [m for m in self.members.values() if m.healthy and not m.retired and m.resting_until <= now]
+        up = (member for member in self.members.values() if member.healthy and not member.retired)
+        return [member for member in up if member.resting_until <= now and self.is_prepared(member)]
 
-    async def wait(self) -> list[Member]:
+    async def wait(self) -> list[PoolMember]:
         """The engines that can take a job, once there are any."""
         while not (members := self.usable()):
             if self.outage_s > (limit_s := self._limits.queue_timeout_s):
@@ -126,13 +128,13 @@ class Pool:
         while True:
             found = await source()
             for name in found.keys() - self.members.keys():
-                member = self.members[name] = Member(name, found[name]())
+                member = self.members[name] = PoolMember(name, found[name]())
                 self._spawn(self._tend(member))
             for name, member in self.members.items():
                 member.retired = name not in found
             await asyncio.sleep(_DISCOVERY_S)
 
-    async def _tend(self, member: Member) -> None:
+    async def _tend(self, member: PoolMember) -> None:
         """One engine's time in the pool, from the wait for it to its last job."""
         said = None
         while member.info is None and not member.retired:
@@ -140,7 +142,7 @@ class Pool:
                 await self._join(member)
             except SetupError as error:
                 if not (isinstance(error, EngineNotUp) or self._first.done()):
-                    return self._first.set_exception(error)
+                    raise
                 if said != (said := str(error)):
                     logger.warning("Waiting for %s: %s", member.name, error)
                 await asyncio.sleep(_RETRY_S if isinstance(error, EngineNotUp) else _MISFIT_RETRY_S)
@@ -149,9 +151,9 @@ class Pool:
         logger.info("%s has left the pool", member.name)
         del self.members[member.name]
         self._combine()
-        return await member.engine.stop()
+        await member.engine.stop()
 
-    async def _join(self, member: Member) -> None:
+    async def _join(self, member: PoolMember) -> None:
         began = _now()
         member.info = await member.engine.start()
         member.start_s, member.heard, self._healthy_at = _now() - began, _now(), _now()
@@ -172,7 +174,7 @@ class Pool:
             )
             self._changed()
 
-    def set_adapters(self, member: Member, adapters: tuple[str, ...]) -> None:
+    def set_adapters(self, member: PoolMember, adapters: tuple[str, ...]) -> None:
         if member.info and member.info.adapters != adapters:
             member.info = replace(member.info, adapters=adapters)
             self._combine()
@@ -182,9 +184,17 @@ class Pool:
             self._healthy_at = _now() if self.healthy else self._healthy_at
             await asyncio.sleep(min(_RETRY_S, self._limits.queue_timeout_s / 8))
 
-    def _spawn(self, work: Any) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()):
+            if self._first.done():
+                logger.error("A fault of ours took an engine out of the pool", exc_info=error)
+            else:
+                self._first.set_exception(error)
 
 
 def _now() -> float:

@@ -2,7 +2,6 @@
 
 import logging
 
-from wholeturn.core.errors import Cancelled
 from wholeturn.core.events import Failed, Finished
 from wholeturn.service.choice import Submission
 
@@ -30,8 +29,8 @@ def report(request: Submission, now: float) -> None:
     fields = {name: value for name, value in measured.items() if value is not None}
     # A 4xx may quote what the model wrote, and answers are never logged.
     faults = [error for error in errors if error.status >= 500]
-    level = logging.INFO if all(isinstance(error, Cancelled) for error in errors) else logging.WARNING
-    logger.log(level, "Request ended%s", f" ({faults[0]})" if faults else "", extra={"fields": fields})
+    level, cause = (logging.WARNING, f" ({faults[0]})") if faults else (logging.INFO, "")
+    logger.log(level, "Request ended%s", cause, extra={"fields": fields})
     standard = {
         "gen_ai.request.id": request.plan.request.id,
         "gen_ai.request.model": request.reply.model,

@@ -32,7 +32,7 @@ from wholeturn.service.constraint_cache import CacheEntry, ConstraintCache
 from wholeturn.service.exposition import Load
 from wholeturn.service.failover import Failover
 from wholeturn.service.metrics import Metrics
-from wholeturn.service.pool import Member, Pool
+from wholeturn.service.pool import Pool, PoolMember
 from wholeturn.service.reporting import report
 from wholeturn.service.shared_state import SharedState
 from wholeturn.service.tasks import time_limit_s
@@ -196,7 +196,12 @@ class Runner:
                 raise error
 
     async def _listen(
-        self, choice: Choice, turn: Turn, member: Member, steps: AsyncIterator[Step], alarm: asyncio.Timeout
+        self,
+        choice: Choice,
+        turn: Turn,
+        member: PoolMember,
+        steps: AsyncIterator[Step],
+        alarm: asyncio.Timeout,
     ) -> None:
         """Every token passes through this loop, so it sets no timer of its own for a step."""
         entry, deadline = choice.request.entry, choice.request.arrived + self._limits.request_timeout_s
@@ -223,7 +228,7 @@ class Runner:
             choice.alarm = None
             member.freed = self._now()
 
-    def _heard_from(self, choice: Choice, member: Member, step: Step) -> None:
+    def _heard_from(self, choice: Choice, member: PoolMember, step: Step) -> None:
         now, tokens, metrics, request = self._now(), len(step.tokens), self._metrics, choice.request
         if choice.first_token is None and tokens:
             choice.first_token, request.first_token = now, request.first_token or now

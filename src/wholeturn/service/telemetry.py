@@ -15,7 +15,7 @@ _PROTOCOL = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class RequestSpan:
     """A request's span. Without an endpoint there is none, and the caller's context goes on unchanged."""
 
     context: Mapping[str, str]  # the headers that continue the trace
@@ -38,9 +38,9 @@ class Telemetry:
     def __init__(self, endpoint: str | None = None) -> None:
         self._provider = _provider(endpoint) if endpoint else None
 
-    def begin(self, callers: Mapping[str, str], age_s: float) -> Span:
+    def begin(self, callers: Mapping[str, str], age_s: float) -> RequestSpan:
         if self._provider is None:
-            return Span(callers)
+            return RequestSpan(callers)
         from opentelemetry import propagate, trace
 
         span = self._provider.get_tracer("wholeturn").start_span(
@@ -50,7 +50,7 @@ class Telemetry:
             start_time=time.time_ns() - int(age_s * 1e9),
         )
         propagate.inject(context := dict[str, str](), trace.set_span_in_context(span))
-        return Span(context, span)
+        return RequestSpan(context, span)
 
     def close(self) -> None:
         """Send what is left."""

@@ -9,7 +9,7 @@ from typing import Literal
 from wholeturn.core.job import Job
 from wholeturn.core.limits import Limits
 from wholeturn.service.choice import Choice
-from wholeturn.service.pool import Member
+from wholeturn.service.pool import PoolMember
 
 # Turns begin with masks while over half of those that began without them have slipped. Masked turns show
 # nothing, so each lowers the estimate a little, until one is tried without again.
@@ -40,7 +40,7 @@ class Tuner:
         if choice.masked and entry.compiled.grammar:
             entry.slip_rate, self._slip_rate = rate * _DECAY, self._slip_rate * _DECAY
 
-    def tune(self, choice: Choice, job: Job, member: Member) -> Job:
+    def tune(self, choice: Choice, job: Job, member: PoolMember) -> Job:
         stride = 1 if choice.suspicion else self._stride(choice, member.loads.total())
         return replace(job, masks=self._masks(choice, job), stride=stride)
 

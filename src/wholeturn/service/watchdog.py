@@ -8,7 +8,7 @@ from typing import NoReturn
 from wholeturn.core.errors import EngineStalled, EngineUnavailable
 from wholeturn.core.limits import Limits
 from wholeturn.service.choice import Choice
-from wholeturn.service.pool import Member, Pool
+from wholeturn.service.pool import Pool, PoolMember
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ async def watch_engines(pool: Pool, choices: Collection[Choice], limits: Limits)
         await asyncio.gather(*(_check(member, choices, limits) for member in pool.members.values()))
 
 
-async def _check(member: Member, choices: Collection[Choice], limits: Limits) -> None:
+async def _check(member: PoolMember, choices: Collection[Choice], limits: Limits) -> None:
     clock, timeout_s = asyncio.get_running_loop().time, limits.stall_timeout_s
 
     def waiting() -> list[Choice]:

@@ -33,7 +33,7 @@ class Discovery:
             async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
                 host, loop = urlsplit(upstream.url).hostname, asyncio.get_running_loop()
                 records = await loop.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-        except OSError:
+        except (OSError, UnicodeError):
             return
         # A server with an IPv4 and an IPv6 address is one server, so only one family counts.
         by_family = (

@@ -23,7 +23,7 @@ from wholeturn.engines.http.client import HandshakeContext, check_vocabulary
 from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
 from wholeturn.engines.llama.characters import Characters
 from wholeturn.engines.llama.kv_semaphore import KvSemaphore
-from wholeturn.engines.llama.slots import LABEL, Slot, Slots, label_for, labels
+from wholeturn.engines.llama.slots import LABEL, ServerSlot, Slots, label_for, labels
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class LlamaClient:
                     slot.tenant = job.tenant
                     yield step
 
-    async def _forgets(self, slot: Slot) -> bool:
+    async def _forgets(self, slot: ServerSlot) -> bool:
         """Newer releases fill even a chosen slot from the prompts of all slots that they keep in RAM."""
         first, second = (random.choices(self._vocabulary.encode(_SAMPLE), k=16) for _ in range(2))
         for prompt in (first, second, first):

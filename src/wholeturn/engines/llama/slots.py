@@ -30,7 +30,7 @@ async def labels(http: Connection) -> dict[int, tuple[int | None, bool]]:
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class ServerSlot:
     """One of the server's sequences, and whose prompt it holds."""
 
     id: int
@@ -43,14 +43,14 @@ class Slots:
 
     def __init__(self, http: Connection, count: int) -> None:
         self._http = http
-        self._free = [Slot(number) for number in range(count)]  # least recently used first
+        self._free = [ServerSlot(number) for number in range(count)]  # least recently used first
         self._available = asyncio.Semaphore(count)
 
     @asynccontextmanager
-    async def lend(self, tenant: str, tokens: Sequence[int]) -> AsyncIterator[Slot]:
+    async def lend(self, tenant: str, tokens: Sequence[int]) -> AsyncIterator[ServerSlot]:
         """The caller sets the slot's tenant once the server has read the prompt, and not before."""
 
-        def shared_tokens(slot: Slot) -> int:
+        def shared_tokens(slot: ServerSlot) -> int:
             return sum(takewhile(bool, map(eq, slot.tokens, tokens))) if slot.tenant == tenant else 0
 
         async with self._available:

@@ -12,6 +12,7 @@ remote.py     a running server, in the place of a loaded model
 rows.py       a result as a row of JSON Lines, of CSV or of a workbook
 results.py    which rows are still to do, and when an earlier run's may be kept
 outputs.py    the output file, which changes only by growing or by being replaced whole
+              workbook_output.py is that for `.xlsx`
 journal.py    the `.job` file: which inputs are done, and what was written
 version_1.py  a `.job` file of version 1 -> a journal
 """

@@ -3,15 +3,17 @@
 import fcntl
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from wholeturn.core.errors import SetupError
 from wholeturn.extract import version_1
 from wholeturn.extract.inputs import Inputs
 from wholeturn.extract.journal import Journal, job_file
-from wholeturn.extract.outputs import MAX_SHEET_ROWS, Output, TextOutput, WorkbookOutput
+from wholeturn.extract.outputs import Output, TextOutput
 from wholeturn.extract.rows import (
     COLUMNS,
     CsvRows,
@@ -24,6 +26,7 @@ from wholeturn.extract.rows import (
 from wholeturn.library import Result
 
 SUFFIXES = (".jsonl", ".ndjson", ".csv", ".xlsx")
+_MAX_SHEET_ROWS = 1_048_575  # below the header
 _ADVICE = "Give another --output, or delete that file"
 
 
@@ -82,52 +85,61 @@ def results_in(
 ) -> Iterator[Results]:
     """Open an output to go on with it. `settings` holds whatever must not differ from the last time."""
     suffix = path.suffix.lower()
-    if suffix == ".xlsx" and len(digests) > MAX_SHEET_ROWS:
-        raise SetupError(f"a workbook holds {MAX_SHEET_ROWS:,} rows at most: write a .jsonl or .csv file")
+    if suffix == ".xlsx" and len(digests) > _MAX_SHEET_ROWS:
+        raise SetupError(f"a workbook holds {_MAX_SHEET_ROWS:,} rows at most: write a .jsonl or .csv file")
     with ExitStack() as stack:
         try:
             fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SetupError(f"another extraction is writing to {path}") from None
-        journal = stack.enter_context(closing(_journal_of(path, inputs, digests)))
-        # A try that ended before its first good row, as for a wrong option, leaves nothing to keep.
-        if journal.is_empty:
-            journal.begin({**settings, "columns": COLUMNS})
-        changed = [name for name in settings if journal.settings.get(name) != settings[name]]
-        if changed := changed + ["input"] * journal.has_rows_outside(digests):
-            raise SetupError(f"{path} holds the results of another {' and '.join(changed)}. {_ADVICE}")
-
-        columns = journal.settings["columns"]
-        rows: RowFormat
-        output: Output
-        if suffix == ".xlsx":
-            rows, output = SheetRows(keys, columns), WorkbookOutput(path.resolve(), journal)
-        else:
-            rows = lines = CsvRows(keys, columns) if suffix == ".csv" else JsonRows()
-            output = TextOutput(path.resolve(), lines, journal)
-        stack.enter_context(closing(output))
+        journal = stack.enter_context(closing(_journal_of(path, settings, inputs, digests)))
+        _require_same(path, journal.settings, settings, not journal.has_rows_outside(digests))
+        rows, open_output = _format_of(path, keys, journal)
+        output = stack.enter_context(closing(open_output()))
         for number, piece in enumerate(output.pieces()):
             if not journal.wrote(number, piece):
                 where = "" if suffix == ".xlsx" else f": see row {number + 1}"
                 raise SetupError(f"{path} has been changed since it was written{where}. {_ADVICE}")
-        if suffix == ".xlsx" and not path.stat().st_size:  # an empty file would make the next run start again
-            with closing(WorkbookOutput(path.resolve(), journal)) as empty:
+        if output.replaces and not path.stat().st_size:  # an empty file would make the next run start again
+            with closing(open_output()) as empty:
                 empty.write(rows.header)
                 empty.publish()
             fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
         yield Results(output, rows, journal, digests)
 
 
-def _journal_of(path: Path, inputs: Inputs, digests: Sequence[int]) -> Journal:
+def _format_of(path: Path, keys: Sequence[str], journal: Journal) -> tuple[RowFormat, Callable[[], Output]]:
+    columns, suffix = journal.settings["columns"], path.suffix.lower()
+    if suffix == ".xlsx":
+        from wholeturn.extract.workbook_output import WorkbookOutput  # needs the `files` extra
+
+        return SheetRows(keys, columns), partial(WorkbookOutput, path.resolve(), journal)
+    rows = CsvRows(keys, columns) if suffix == ".csv" else JsonRows()
+    return rows, partial(TextOutput, path.resolve(), rows, journal)
+
+
+def _journal_of(path: Path, settings: Mapping[str, str], inputs: Inputs, digests: Sequence[int]) -> Journal:
     job = job_file(path)
     if not path.stat().st_size:
         job.unlink(missing_ok=True)
     elif not job.exists():
         raise SetupError(f"{path} exists, and has no {job.name} to say what it holds. {_ADVICE}")
-    elif (earlier := version_1.job_in(job)) and not version_1.upgrade(path, earlier, inputs, digests):
-        raise SetupError(f"{path} holds the results of another input, or its rows were changed. {_ADVICE}")
+    elif earlier := version_1.job_in(job):
+        if version_1.has_values(path):
+            _require_same(path, earlier, settings, version_1.is_of(path, earlier, inputs))
+        version_1.upgrade(path, earlier, inputs, digests)
     job.touch(path.stat().st_mode)  # it holds the same rows, so it is no less private
     try:
-        return Journal(job)
+        journal = Journal(job)
     except sqlite3.Error as error:
         raise SetupError(f"{job} cannot be used: {error}. {_ADVICE}") from error
+    # A try that ended before its first good row, as for a wrong option, leaves nothing to keep.
+    if journal.is_empty:
+        journal.begin({**settings, "columns": COLUMNS})
+    return journal
+
+
+def _require_same(path: Path, earlier: Mapping[str, Any], now: Mapping[str, str], same_input: bool) -> None:
+    changed = [name for name in now if earlier.get(name) != now[name]] + ([] if same_input else ["input"])
+    if changed:
+        raise SetupError(f"{path} holds the results of another {' and '.join(changed)}. {_ADVICE}")

@@ -26,14 +26,15 @@ from wholeturn.extract.rows import CsvRows, JsonRows
 
 _COLUMNS = ("confidence", "least_sure", "closure", "overruled", "error", "value")
 _LARGEST_FILE_BYTES = 32 * MIB
+_EVERY_ROW = TableOptions(keep_lines=range(sys.maxsize))
 
 
 @dataclass(frozen=True, slots=True)
 class _Row:
     data: bytes
     id: Id
-    unread: bool  # its input could not be read, and may have been mended since
-    good: bool
+    code: str | None  # of its error
+    whole: bool
 
 
 class _TextColumnAlone(Inputs):
@@ -49,14 +50,18 @@ def job_in(file: Path) -> dict[str, Any] | None:
     return None
 
 
-def upgrade(output: Path, job: Mapping[str, Any], inputs: Inputs, digests: Sequence[int]) -> bool:
-    """False, with nothing changed, if the output's rows are not those of these inputs."""
-    every_row = replace(inputs, table=TableOptions(keep_lines=range(sys.maxsize)))
-    if any(row.good for row in _rows(output)) and not any(
-        _input_digest(output, replace(every_row, encoding=encoding)) == job.get("input")
-        for encoding in {inputs.encoding, None}  # the option may be new, on an error's advice
-    ):
-        return False
+def has_values(output: Path) -> bool:
+    return any(not row.code for row in _rows(output))
+
+
+def is_of(output: Path, job: Mapping[str, Any], inputs: Inputs) -> bool:
+    """Whether the output's rows are those of these inputs, in their order."""
+    encodings = {inputs.encoding, None}  # the option may be new, on an error's advice
+    readings = (replace(inputs, encoding=encoding, table=_EVERY_ROW) for encoding in encodings)
+    return any(_input_digest(output, reading) == job.get("input") for reading in readings)
+
+
+def upgrade(output: Path, job: Mapping[str, Any], inputs: Inputs, digests: Sequence[int]) -> None:
     part, wanted = part_file(job_file(output)), set(digests)
     part.unlink(missing_ok=True)
     part.touch(output.stat().st_mode)
@@ -64,11 +69,12 @@ def upgrade(output: Path, job: Mapping[str, Any], inputs: Inputs, digests: Seque
         journal.begin({name: job.get(name) for name in ("schema", "prompt", "model")} | {"columns": _COLUMNS})
         for number, piece in enumerate(_pieces(output)):
             journal.will_write(number, piece)
-        for row, item in zip(_rows(output), every_row, strict=False):
-            if row.good and (digest := inputs.digest(item)) in wanted:  # a total is no longer wanted
+        for row, item in zip(_rows(output), replace(inputs, table=_EVERY_ROW), strict=False):
+            if (
+                row.whole and not row.code and (digest := inputs.digest(item)) in wanted
+            ):  # a total is no longer wanted
                 journal.save(digest, row.data)
     part.replace(job_file(output))
-    return True
 
 
 def _pieces(output: Path) -> Iterator[bytes]:
@@ -95,7 +101,7 @@ def _rows(output: Path) -> Iterator[_Row]:
             whole = not closure or closure["cause"] == "reasoning"  # that release kept cut rows as good ones
         except (ValueError, LookupError, TypeError, csv.Error) as error:
             raise SetupError(f"{output} has been changed since it was written ({error})") from error
-        yield _Row(data, own_id, code == "bad_input", whole and not code)
+        yield _Row(data, own_id, code, whole)
 
 
 def _input_digest(output: Path, inputs: Inputs) -> str | None:
@@ -109,7 +115,7 @@ def _input_digest(output: Path, inputs: Inputs) -> str | None:
             if item is None:
                 return None
             same = row is None or row.id in (item.id, f"'{item.id}") or (row.id, item.id) == ("", None)
-            if row and row.unread:
+            if row and row.code == "bad_input":  # its input may have been mended since
                 running.update(json.dumps([item.id if same else row.id or None, ""]).encode())
             elif same:
                 running.update(json.dumps([item.id, _content(item, inputs.encoding)]).encode())

@@ -120,6 +120,21 @@ def test_a_declined_row_is_an_error_that_names_the_value(folder, capsys):
     assert service.requests[0].policy["on_conflict"] == "error"
 
 
+def test_the_schema_may_be_widened_for_a_declined_row(url, service, folder, capsys):
+    def run(**rule):
+        properties = SCHEMA["properties"] | {"said": {"type": "string", **rule}}
+        (folder / "schema.json").write_text(json.dumps(SCHEMA | {"properties": properties}))
+        service.engine.jobs.clear()
+        return main(words(url))
+
+    write_inputs(folder, ["ORD-123456", "ORD-77123456"])
+    assert run(pattern="^ORD-[0-9]{6}$") == 1 and rows(folder)[1]["error"]["code"] == "value_conflict"
+    assert run(pattern="^ORD-[0-9]{8}$") == 2 and "another schema" in capsys.readouterr().err
+    assert run(pattern="^ORD-[0-9]+$") == 0 and len(service.engine.jobs) == 1
+    assert [row["value"]["said"] for row in rows(folder)] == ["ORD-123456", "ORD-77123456"]
+    assert run() == 2
+
+
 def test_following_an_error_s_advice_redoes_only_the_rows_that_failed(url, service, folder):
     table = "id,text\n1,Zoë\n".encode() + "2,Köln\n3,a,b\n".encode("cp1252")
     (folder / "in.csv").write_bytes(table)

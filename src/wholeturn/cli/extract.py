@@ -1,8 +1,6 @@
 """`wholeturn extract`: one record for each row of a file, or each file of a folder."""
 
 import argparse
-import hashlib
-import json
 import os
 import pkgutil
 import sqlite3
@@ -31,7 +29,7 @@ from wholeturn.extract.inputs import Inputs
 from wholeturn.extract.layout import TableOptions
 from wholeturn.extract.reader import DocumentReader
 from wholeturn.extract.remote import RemoteBackend
-from wholeturn.extract.results import SUFFIXES, Results, own_files, results_in
+from wholeturn.extract.results import SUFFIXES, Results, Task, own_files, results_in
 from wholeturn.extract.rows import Outcome
 from wholeturn.extract.running import Survey, outcomes, survey
 from wholeturn.library import LLM, Result
@@ -178,12 +176,8 @@ def _extract(
             llm = server or stack.enter_context(LLM(assemble(args.settings)))
             return llm.map(prompts, output=output, **options)
 
-        settings = {
-            "schema": _digest(schema),
-            "prompt": _digest([args.system, args.instruction]),
-            "model": model,
-        }
-        results = stack.enter_context(results_in(args.output, _keys(output), settings, inputs, seen.digests))
+        task = Task(schema, _keys(output), [args.system, args.instruction], model)
+        results = stack.enter_context(results_in(args.output, task, inputs, seen.digests))
         reader = stack.enter_context(closing(DocumentReader(args.encoding)))
         items = (item.loaded(reader) for item, done in zip(inputs, results.done, strict=False) if not done)
         with closing(_shown(outcomes(items, args.instruction, ask), results)) as shown:
@@ -236,8 +230,12 @@ def _summary(output: Path, count: int, errors: Counter[str]) -> str:
     if not errors:
         return summary
     kinds = ", ".join(f"{number:,} {_KINDS.get(code, code)}" for code, number in errors.most_common())
-    advice = "Raise --max-tokens, and run" if errors.keys() & {"answer_cut", "answer_filled"} else "Run"
-    return f"{summary}: {kinds}. {advice} the command again to redo only those."
+    advice = (
+        "Raise --max-tokens"
+        if errors.keys() & {"answer_cut", "answer_filled"}
+        else "Follow the errors' advice"
+    )
+    return f"{summary}: {kinds}. {advice}, and run the command again to redo only those rows."
 
 
 def _schema(name: str, limits: Limits | None) -> tuple[object, dict[str, Any]]:
@@ -282,7 +280,3 @@ def _imported(name: str) -> object:
         return getattr(module, attribute)
     except Exception as error:  # the user's own code runs here
         raise RequestError(f"It cannot be imported: {type(error).__name__}: {error}") from error
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

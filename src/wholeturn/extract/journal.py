@@ -7,14 +7,14 @@ was written to the output, so that a file which someone has edited since is neve
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 _VERSION = 2
 _SCHEMA = f"""
 CREATE TABLE job (settings);
-CREATE TABLE rows (input INTEGER PRIMARY KEY, row);
+CREATE TABLE rows (input INTEGER PRIMARY KEY, row, answer);
 CREATE TABLE written (digest INTEGER PRIMARY KEY);
 PRAGMA user_version = {_VERSION};
 """
@@ -61,13 +61,18 @@ class Journal:
     def is_empty(self) -> bool:
         return not self._execute("SELECT 1 FROM rows").fetchone()
 
-    def begin(self, settings: Mapping[str, Any]) -> None:
+    def update(self, settings: Mapping[str, Any]) -> None:
+        merged = json.dumps({**self.settings, **settings})
         self._execute("DELETE FROM job")
-        self._execute("INSERT INTO job VALUES (?)", [json.dumps(settings)])
+        self._execute("INSERT INTO job VALUES (?)", [merged])
         self.commit()
 
-    def save(self, input_digest: int, row: bytes) -> None:
-        self._execute("REPLACE INTO rows VALUES (?, ?)", [input_digest, row])
+    def save(self, input_digest: int, row: bytes, answer: str | None) -> None:
+        """`answer` is the model's own text, where that is known."""
+        self._execute("REPLACE INTO rows VALUES (?, ?, ?)", [input_digest, row, answer])
+
+    def answers(self) -> Iterator[str | None]:
+        return (answer for (answer,) in self._execute("SELECT answer FROM rows"))
 
     def row(self, input_digest: int) -> bytes | None:
         found = self._execute("SELECT row FROM rows WHERE input = ?", [input_digest]).fetchone()

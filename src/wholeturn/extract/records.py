@@ -26,9 +26,13 @@ def read_json_lines(lines: Iterable[str]) -> Iterator[Record]:
         if not line.strip():
             continue
         try:
-            yield Record(f"Line {number}", _parsed(line.lstrip("\ufeff")))  # joined files have a mark each
+            yield Record(
+                f"Line {number}", _parsed(line.lstrip("\ufeff").strip())
+            )  # joined files have a mark each
         except (ValueError, RecursionError) as error:
-            reason = error.msg if isinstance(error, json.JSONDecodeError) else "it is too deep or too long"
+            reason = "it is too deep or too long"
+            if isinstance(error, json.JSONDecodeError):
+                reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
             yield Record(f"Line {number}", fault=f"is not valid JSON: {reason}")
 
 

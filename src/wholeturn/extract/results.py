@@ -1,15 +1,21 @@
 """The results of one job: its output and its journal, and the rules by which a later run may go on."""
 
 import fcntl
+import json
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from wholeturn.core.errors import SetupError
+from wholeturn.constraints import admit
+from wholeturn.core.errors import SetupError, ValueConflict
+from wholeturn.core.limits import Limits
+from wholeturn.core.request import Constraint
 from wholeturn.extract import version_1
 from wholeturn.extract.inputs import Inputs
 from wholeturn.extract.journal import Journal, job_file
@@ -28,6 +34,24 @@ from wholeturn.library import Result
 SUFFIXES = (".jsonl", ".ndjson", ".csv", ".xlsx")
 _MAX_SHEET_ROWS = 1_048_575  # below the header
 _ADVICE = "Give another --output, or delete that file"
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """What is asked of every input."""
+
+    schema: dict[str, Any]
+    keys: list[str]  # of a value, as it is written out
+    prompt: list[str | None]  # the system message and the instruction
+    model: str
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """What must not differ from one run to the next."""
+        schema, prompt = (
+            sha256(json.dumps(each).encode()).hexdigest() for each in (self.schema, self.prompt)
+        )
+        return {"schema": schema, "prompt": prompt, "model": self.model}
 
 
 class Results:
@@ -58,6 +82,7 @@ class Results:
                 self._output.publish()
             raise
         self._output.publish()
+        self._journal.update({"declined": ValueConflict.code in self.errors})
 
     def _new_row(self, digest: int, outcome: Outcome | None) -> bytes:
         if outcome is None:
@@ -68,8 +93,10 @@ class Results:
             row = self._rows.spell(outcome := Outcome(outcome.id, Result(error=error)))
         if outcome.result.error:
             self.errors[outcome.result.error.code] += 1
+            if isinstance(outcome.result.error, ValueConflict):
+                self._journal.update({"declined": True})
         else:
-            self._journal.save(digest, row)
+            self._journal.save(digest, row, outcome.result.text)
         return row
 
 
@@ -80,10 +107,8 @@ def own_files(output: Path) -> set[Path]:
 
 
 @contextmanager
-def results_in(
-    path: Path, keys: Sequence[str], settings: Mapping[str, str], inputs: Inputs, digests: Sequence[int]
-) -> Iterator[Results]:
-    """Open an output to go on with it. `settings` holds whatever must not differ from the last time."""
+def results_in(path: Path, task: Task, inputs: Inputs, digests: Sequence[int]) -> Iterator[Results]:
+    """Open an output to go on with it."""
     suffix = path.suffix.lower()
     if suffix == ".xlsx" and len(digests) > _MAX_SHEET_ROWS:
         raise SetupError(f"a workbook holds {_MAX_SHEET_ROWS:,} rows at most: write a .jsonl or .csv file")
@@ -92,9 +117,11 @@ def results_in(
             fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SetupError(f"another extraction is writing to {path}") from None
-        journal = stack.enter_context(closing(_journal_of(path, settings, inputs, digests)))
-        _require_same(path, journal.settings, settings, not journal.has_rows_outside(digests))
-        rows, open_output = _format_of(path, keys, journal)
+        journal = stack.enter_context(closing(_journal_of(path, task.settings, inputs, digests)))
+        adopted = {"schema": task.settings["schema"]} if _is_widened(journal, task) else {}
+        _require_same(path, journal.settings | adopted, task.settings, not journal.has_rows_outside(digests))
+        journal.update({**adopted, "keys": task.keys})
+        rows, open_output = _format_of(path, task.keys, journal)
         output = stack.enter_context(closing(open_output()))
         for number, piece in enumerate(output.pieces()):
             if not journal.wrote(number, piece):
@@ -135,8 +162,21 @@ def _journal_of(path: Path, settings: Mapping[str, str], inputs: Inputs, digests
         raise SetupError(f"{job} cannot be used: {error}. {_ADVICE}") from error
     # A try that ended before its first good row, as for a wrong option, leaves nothing to keep.
     if journal.is_empty:
-        journal.begin({**settings, "columns": COLUMNS})
+        journal.update({**settings, "columns": COLUMNS})
     return journal
+
+
+def _is_widened(journal: Journal, task: Task) -> bool:
+    """Whether the schema was changed as a declined row advises, and the other rows still meet it."""
+    earlier = journal.settings
+    if (
+        earlier["schema"] == task.settings["schema"]
+        or not earlier.get("declined")
+        or earlier["keys"] != task.keys
+    ):
+        return False
+    checker = admit(Constraint("json", task.schema), Limits())
+    return all(answer and checker.accepts(answer) for answer in journal.answers())
 
 
 def _require_same(path: Path, earlier: Mapping[str, Any], now: Mapping[str, str], same_input: bool) -> None:

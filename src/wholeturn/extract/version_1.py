@@ -66,14 +66,16 @@ def upgrade(output: Path, job: Mapping[str, Any], inputs: Inputs, digests: Seque
     part.unlink(missing_ok=True)
     part.touch(output.stat().st_mode)
     with closing(Journal(part)) as journal:
-        journal.begin({name: job.get(name) for name in ("schema", "prompt", "model")} | {"columns": _COLUMNS})
+        journal.update(
+            {name: job.get(name) for name in ("schema", "prompt", "model")} | {"columns": _COLUMNS}
+        )
         for number, piece in enumerate(_pieces(output)):
             journal.will_write(number, piece)
         for row, item in zip(_rows(output), replace(inputs, table=_EVERY_ROW), strict=False):
             if (
                 row.whole and not row.code and (digest := inputs.digest(item)) in wanted
             ):  # a total is no longer wanted
-                journal.save(digest, row.data)
+                journal.save(digest, row.data, None)
     part.replace(job_file(output))
 
 

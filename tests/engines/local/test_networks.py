@@ -322,6 +322,23 @@ def test_files_are_read_as_transformers_reads_them(change, tmp_path):
     np.testing.assert_allclose(run(network, texts(60), [60])[0], expected, atol=5e-4)
 
 
+def test_an_fp8_checkpoint_loads(tmp_path):
+    from safetensors.torch import save_file
+
+    model, tensors = make_model("qwen3", torch.bfloat16), {}
+    for name, weight in model.state_dict().items():
+        if name.endswith("proj.weight"):
+            scales = torch.full([size // 32 for size in weight.shape], 2.0**-8)
+            tensors[f"{name}_scale_inv"], narrow = scales, (weight * 2**8).to(torch.float8_e4m3fn)
+            weight.copy_(narrow.float() / 2**8)
+        tensors[name] = narrow if f"{name}_scale_inv" in tensors else weight
+    save_file(tensors, tmp_path / "model.safetensors")
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    model.config.save_pretrained(tmp_path)
+    network = load_network(ModelSource(str(tmp_path)), LocalOptions(device="cpu"))[0]
+    assert error(run(network, texts(20), [9])[0], plain_logits(model.float(), *texts(20))) < 0.05
+
+
 def test_a_gpu_is_chosen_when_there_is_one(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)

@@ -98,7 +98,7 @@ MODELS = {
     ),
     "qwen3_5": (TransformersNetwork, HYBRID, QWEN_EYE, {}, patches, "mm_token_type_ids"),
 }
-IMAGE = [OPEN, *[IMAGE] * 16, CLOSE]
+IMAGE_TOKENS = [OPEN, *[IMAGE] * 16, CLOSE]
 
 
 class Processor:
@@ -110,7 +110,7 @@ class Processor:
         self._process = process
 
     def __call__(self, images, **_):
-        return BatchFeature({"input_ids": torch.tensor([IMAGE]), **self._process(images[0].width)})
+        return BatchFeature({"input_ids": torch.tensor([IMAGE_TOKENS]), **self._process(images[0].width)})
 
 
 def png(width):
@@ -127,7 +127,7 @@ def test_two_images_among_text_give_the_logits_of_generate(name):
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
     if name == "gemma3":  # it starts as zeros, which would make all images alike
         model.model.multi_modal_projector.mm_input_projection_weight.normal_()
-    prompt = torch.tensor([[5, 6, 7, *IMAGE, 8, 9, *IMAGE, 10, 11]])
+    prompt = torch.tensor([[5, 6, 7, *IMAGE_TOKENS, 8, 9, *IMAGE_TOKENS, 10, 11]])
     inputs = {key: torch.cat([process(1)[key], process(2)[key]]) for key in process(1)}
     inputs |= {types: (prompt == IMAGE).long()} if types else {}
     greedy = {"do_sample": False, "max_new_tokens": 4, "eos_token_id": None, "suppress_tokens": [IMAGE]}
@@ -138,7 +138,9 @@ def test_two_images_among_text_give_the_logits_of_generate(name):
     network = choose_network(model, LocalOptions(dtype="float32"))
     network.allocate(8)
     vision = TransformersVision(model, Processor(process), {})
-    seen = [ImageSpan(start, start + len(IMAGE), vision.encode(png(n))) for n, start in ((1, 3), (2, 23))]
+    seen = [
+        ImageSpan(start, start + len(IMAGE_TOKENS), vision.encode(png(n))) for n, start in ((1, 3), (2, 23))
+    ]
     tokens, start, rows = expected.sequences[0, :-1].tolist(), 0, []
     while start < len(tokens):  # in chunks that would cut the images
         end = min(network.span_end(start + 7, seen), len(tokens))

@@ -27,7 +27,7 @@ class BuildFailed(Exception):
     """The C kernels could not be compiled or loaded."""
 
 
-class Format(enum.IntEnum):
+class WeightFormat(enum.IntEnum):
     """How a matrix's numbers are stored."""
 
     FLOAT32 = 0

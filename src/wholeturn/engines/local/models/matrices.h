@@ -6,7 +6,7 @@
  *
  *   format   inputs in a group   a weight   an input
  *   INT16    64                  13.5 bits  13.5 bits   finer than bfloat16, which has 8
- *   INT8     64                  8 bits     16 bits
+ *   INT8     64                  8 bits     8 bits with VNNI, which multiplies bytes twice as fast; else 16
  *   INT4     32                  4 bits     8 bits
  */
 
@@ -37,8 +37,14 @@ INLINE long line_bytes(Format f) { return PANEL * (f == FLOAT32 ? 4 : 2); }
 INLINE long group_inputs(Format f) { return f == INT4 ? 32 : 64; }
 INLINE long groups_in(Format f, long inputs) { return (inputs - 1) / group_inputs(f) + 1; }
 INLINE long group_bytes(Format f) { return line_bytes(BFLOAT16) + PANEL * (f == INT16 ? 128 : f == INT8 ? 64 : 16); }
-/* A group of one row of rounded inputs is its numbers, then its scale, then where INT4's sums start. */
-INLINE long input_words(Format f) { return f == INT4 ? 8 : 32; }
+/* Products of bytes take unsigned weights, which are stored too high by this much. 0: inputs have 16 bits. */
+#ifdef VNNI
+INLINE int weight_offset(Format f) { return f == INT4 ? 8 : f == INT8 ? 128 : 0; }
+#else
+INLINE int weight_offset(Format f) { return f == INT4 ? 8 : 0; }
+#endif
+/* A group of one row of rounded inputs is its numbers, then its scale, then where its sums of bytes start. */
+INLINE long input_words(Format f) { return group_inputs(f) / (weight_offset(f) ? 4 : 2); }
 INLINE long record_words(Format f) { return input_words(f) + 2; }
 
 long sixteen_bits(void) { return SIXTEEN_BITS; }
@@ -123,7 +129,7 @@ static vec four_bit_scale(vec (*weights)[2], int half, vec peak) {
     return best;
 }
 
-static void pack_group(Format format, vec (*weights)[2], char *group) {
+INLINE void pack_group(Format format, vec (*weights)[2], char *group) {
     ivec *lines = (ivec *)group + 1;
     memset(group, 0, group_bytes(format));
     for (int half = 0; half < 2; half++) {
@@ -135,11 +141,26 @@ static void pack_group(Format format, vec (*weights)[2], char *group) {
         if (half) lines[-1] |= (ivec)scale;
         else lines[-1] |= (ivec)scale >> 16 & 0xffff;
         vec inverse = reciprocal(scale);
+#pragma GCC unroll 4
         for (int k = 0; k < group_inputs(format); k++) {
             vec level = weights[k][half] * inverse;
             if (format == INT16) lines[k / 2 * 2 + half] |= (nearest(level) & 0xffff) << k % 2 * 16;
+            else if (format == INT8 && weight_offset(INT8)) lines[k / 4 * 2 + half] |= (nearest(level) + 128) << k % 4 * 8;
             else if (format == INT8) lines[k / 2] |= (nearest(level) & 0xff) << (k % 2 * 16 + half * 8);
             else lines[k / 4] |= (four_bits(level) + 8) << (k % 4 * 8 + half * 4);
+        }
+    }
+}
+
+/* Read 2 * LANES bfloat16 weights from each row of a panel, a vector at a time. */
+INLINE void read_block(const char *const *rows, long first, vec (*weights)[2]) {
+    for (int half = 0; half < 2; half++) {
+        ivec pairs[LANES];
+        for (int i = 0; i < LANES; i++) memcpy(pairs + i, rows[half * LANES + i] + 2 * first, sizeof *pairs);
+        transpose(pairs);
+        for (int k = 0; k < LANES; k++) {
+            weights[2 * k][half] = (vec)(pairs[k] << 16);
+            weights[2 * k + 1][half] = (vec)(pairs[k] & ~0xffff);
         }
     }
 }
@@ -150,10 +171,12 @@ INLINE void pack_panel(const Matrix *m, long panel, const char *const *rows, For
         vec weights[64][2];
         long count = MIN(size, m->inputs - first);
         memset(weights + count, 0, (size - count) * sizeof *weights);
+        long read = 0;
+        for (; source == BFLOAT16 && read + PANEL <= count; read += PANEL) read_block(rows, first + read, weights + read);
         for (long i = 0; i < PANEL; i++)
-            for (long k = 0; k < count; k++) ((float *)weights)[k * PANEL + i] = read_number(source, rows[i], first + k);
+            for (long k = read; k < count; k++) ((float *)weights)[k * PANEL + i] = read_number(source, rows[i], first + k);
         if (m->format >= INT16)
-            pack_group(m->format, weights, lines + first / size * group_bytes(m->format));
+            WITH_FORMAT(m->format, pack_group(F, weights, lines + first / size * group_bytes(F)))
         else if (m->format == FLOAT32)
             memcpy(lines + first * sizeof *weights, weights, count * sizeof *weights);
         else
@@ -176,7 +199,7 @@ void pack(const Matrix *m, const char *const *rows, long source, long first, lon
 
 INLINE void round_row(Format format, const float *x, long inputs, word *records) {
     const long size = group_inputs(format);
-    const float limit = format == INT4 ? 127 : format == INT8 ? 32767 : INT16_LIMIT;
+    const float limit = weight_offset(format) ? 127 : format == INT8 ? 32767 : INT16_LIMIT;
     for (long first = 0; first < inputs; first += size, records += ROWS * record_words(format)) {
         float padded[64];
         const vec *values = (const vec *)(x + first);
@@ -187,12 +210,12 @@ INLINE void round_row(Format format, const float *x, long inputs, word *records)
         for (int i = 0; i < LANES; i++) peak = ((ivec)peaks)[i] > peak ? ((ivec)peaks)[i] : peak;
         vec scale = (vec)spread(peak) / limit, inverse = reciprocal(scale);
         for (int i = 0; i < size / LANES; i++) ((ivec *)levels)[i] = nearest(values[i] * inverse);
-        if (format == INT4) {
-            int8_t bytes[32];
+        if (weight_offset(format)) {
+            int8_t bytes[64];
             int32_t sum = 0;
             for (int k = 0; k < size; k++) bytes[k] = levels[k], sum += levels[k];
-            memcpy(records, bytes, sizeof bytes);
-            records[input_words(format) + 1] = byte_sum_of(-8 * sum); /* weights are stored 8 too high */
+            memcpy(records, bytes, size);
+            records[input_words(format) + 1] = byte_sum_of(-weight_offset(format) * sum);
         } else {
             int16_t shorts[64];
             for (int k = 0; k < size; k++) shorts[k] = levels[k];
@@ -206,22 +229,23 @@ INLINE void accumulate_group(Format format, int rows, vec sums[ROWS][2], const w
                              const char *ahead, long ahead_step) {
     const long words = input_words(format), stride = record_words(format);
     const ivec *lines = (const ivec *)group + 1;
+    const int bytes = weight_offset(format), two_lines = format == INT16 || (format == INT8 && bytes);
     ivec exact[ROWS][2];
-    EACH_ROW(r, rows) exact[r][0] = exact[r][1] = spread(format == INT4 ? records[r * stride + words + 1] : 0);
+    EACH_ROW(r, rows) exact[r][0] = exact[r][1] = spread(bytes ? records[r * stride + words + 1] : 0);
 #pragma GCC unroll 8
     for (long k = 0; k < words; k++) {
         ivec low, high;
-        if (format == INT16) low = lines[2 * k], high = lines[2 * k + 1];
+        if (two_lines) low = lines[2 * k], high = lines[2 * k + 1];
         else if (format == INT8) low = (ivec)((svec)lines[k] << 8 >> 8), high = (ivec)((svec)lines[k] >> 8);
         else low = lines[k] & 0x0f0f0f0f, high = lines[k] >> 4 & 0x0f0f0f0f;
         /* One fetch for each cache line that is read. */
-        const long read_bytes = sizeof(ivec) * (format == INT16 ? 2 : 1);
+        const long read_bytes = sizeof(ivec) * (two_lines ? 2 : 1);
         if (k * read_bytes % 64 == 0) __builtin_prefetch(ahead + k * ahead_step, 0, 2);
         if (read_bytes > 64) __builtin_prefetch(ahead + k * ahead_step + ahead_step / 2, 0, 2);
         EACH_ROW(r, rows) {
             ivec x = spread(records[r * stride + k]);
-            exact[r][0] = (format == INT4 ? add_byte_products : add_short_products)(exact[r][0], low, x);
-            exact[r][1] = (format == INT4 ? add_byte_products : add_short_products)(exact[r][1], high, x);
+            exact[r][0] = (bytes ? add_byte_products : add_short_products)(exact[r][0], low, x);
+            exact[r][1] = (bytes ? add_byte_products : add_short_products)(exact[r][1], high, x);
         }
     }
     vec scales[2];
@@ -230,7 +254,7 @@ INLINE void accumulate_group(Format format, int rows, vec sums[ROWS][2], const w
         vec scale = (vec)spread(records[r * stride + words]);
 #pragma GCC unroll 2
         for (int half = 0; half < 2; half++) {
-            ivec whole = format == INT4 ? whole_byte_sums(exact[r][half]) : exact[r][half];
+            ivec whole = bytes ? whole_byte_sums(exact[r][half]) : exact[r][half];
             sums[r][half] += floats(whole) * (scales[half] * scale);
         }
     }

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wholeturn.core.limits import MIB
-from wholeturn.engines.local.models.kernels import Format, Matrix
+from wholeturn.engines.local.models.kernels import Matrix, WeightFormat
 from wholeturn.engines.local.network import TokenIds
 
 Stored = NDArray[Any]  # of float32, float16, or uint16 that holds bfloat16
 Floats = NDArray[np.float32]
 
-_SOURCES = {"float32": Format.FLOAT32, "float16": Format.FLOAT16, "uint16": Format.BFLOAT16}
+_SOURCES = {"float32": WeightFormat.FLOAT32, "float16": WeightFormat.FLOAT16, "uint16": WeightFormat.BFLOAT16}
 _CACHE_LINE_BYTES = 64
 _ARENA_BYTES = 256 * MIB
 _PIECE_BYTES = 16 * MIB  # of original weights, which are in memory only while they are being packed
@@ -40,7 +40,7 @@ class Matrices:
         self.kernels = kernels
         self.threads = threads
         self.panel: int = kernels.panel_size()
-        self._format = kernels.sixteen_bits() if precision == "bfloat16" else Format[precision.upper()]
+        self._format = kernels.sixteen_bits() if precision == "bfloat16" else WeightFormat[precision.upper()]
         self._kept: list[NDArray[Any]] = []
         self._free = zeros(0)
         self._rounded = zeros(0)
@@ -76,7 +76,7 @@ class Matrices:
         rows, inputs, panels = rows[order].astype(np.uintp), weights[0].shape[1], len(order) // self.panel
         bias = self.vector(np.concatenate([widened(each) for each in biases])[order]) if biases else None
         # Errors in the output layer go straight into the choice of a token.
-        format = Format.INT8 if is_head and self._format == Format.INT4 else self._format
+        format = WeightFormat.INT8 if is_head and self._format == WeightFormat.INT4 else self._format
         lines = self._take(panels * self.kernels.panel_bytes(format, inputs))
         matrix = Matrix(lines, bias, inputs, len(order), format, gain)
         source, piece = (

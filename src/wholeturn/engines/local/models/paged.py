@@ -17,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from wholeturn.engines.local.models.linears import scoring_only
-from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, image_rows, sees, showing
+from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, alone_on, image_rows, sees, showing
 from wholeturn.engines.local.network import ImageSpan, Logits, Span, TokenIds
 
 _ATTENTION = "wholeturn"
@@ -85,17 +85,28 @@ def _pick(states: Tensor, indices: Tensor) -> Tensor:
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
+    """The heads that share a key head attend as one, with their queries end to end.
+
+    On CUDA, `enable_gqa` with a mask would take the kernel that keeps every score, which needs gigabytes.
+    """
     scale, cap, sinks = options.get("scaling"), options.get("softcap"), options.get("s_aux")
+    spans, heads, count, size = query.shape
+    kv_heads = keys.shape[1]
+    query, mask = query.reshape(spans, kv_heads, -1, size), mask.repeat(1, 1, heads // kv_heads, 1)
     if cap is None and sinks is None:
-        return scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
-    keys, values = (states.repeat_interleave(query.shape[1] // keys.shape[1], 1) for states in (keys, values))
-    scores: Tensor = (query @ keys.mT).float() * (scale or query.shape[-1] ** -0.5)
-    if cap is not None:
-        scores = torch.tanh(scores / cap) * cap
-    scores = scores.masked_fill(~mask, -torch.inf)
-    if sinks is not None:  # a key for each head that takes weight and has no value
-        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
-    return scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
+        attended = scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+        return attended.reshape(spans, heads, count, -1)
+    parts = []
+    for head in range(kv_heads):  # one at a time, since here all its scores are in memory
+        scores = (query[:, head] @ keys[:, head].mT).float() * (scale or size**-0.5)
+        if cap is not None:
+            scores = torch.tanh(scores / cap) * cap
+        scores = scores.masked_fill(~mask[:, 0], -torch.inf)
+        if sinks is not None:  # a key for each head that takes weight and has no value
+            own = sinks.view(kv_heads, -1)[head].repeat_interleave(count)
+            scores = torch.cat([scores, own[None, :, None].expand(spans, -1, 1)], -1)
+        parts.append(scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values[:, head])
+    return torch.stack(parts, 1).reshape(spans, heads, count, -1)
 
 
 AttentionInterface.register(_ATTENTION, _attention)
@@ -182,6 +193,10 @@ class PagedNetwork:
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> list[list[Logits]]:
+        with alone_on(self._model.device):
+            return self._forward(spans)
+
+    def _forward(self, spans: Sequence[Span]) -> list[list[Logits]]:
         device = self._model.device
         tokens: list[int] = []
         positions: list[int] = []

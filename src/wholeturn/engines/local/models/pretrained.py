@@ -217,6 +217,8 @@ def _load_model(source: ModelSource, options: LocalOptions, device: torch.device
     if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
         # A checkpoint may have been saved without its vision encoder.
         kinds = [AutoModelForImageTextToText, *kinds[: type(config) in MODEL_FOR_CAUSAL_LM_MAPPING]]
+    if getattr(config, "quantization_config", None) and device != _CPU:
+        where["device_map"] = device  # FP8 and MXFP4 weights are laid out for the device that they load on
     for kind in kinds:
         model, report = kind.from_pretrained(
             name, config=config, dtype=dtype, output_loading_info=True, **where

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, Encoded, image_rows, showing
+from wholeturn.engines.local.models.vision import TOKEN_TYPE_NAMES, Encoded, alone_on, image_rows, showing
 from wholeturn.engines.local.network import ImageSpan, Logits, Span
 
 # transformers has renamed the argument, and recurrent models have had names of their own.
@@ -54,7 +54,8 @@ class TransformersNetwork:
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> list[list[Logits]]:
-        return [self._forward(span) for span in spans]
+        with alone_on(self._model.device):
+            return [self._forward(span) for span in spans]
 
     def _forward(self, span: Span) -> list[Logits]:
         if span.start == 0:

@@ -52,6 +52,32 @@ INLINE vec larger_magnitude(vec magnitude, vec v) {
     return pick(other > (ivec)magnitude, (vec)other, magnitude);
 }
 
+/* The listed numbers of two vectors laid end to end. Clang has no such built-in. */
+INLINE ivec shuffled(ivec a, ivec b, ivec places) {
+#ifdef __clang__
+    ivec result;
+    for (int i = 0; i < LANES; i++) result[i] = places[i] < LANES ? a[places[i]] : b[places[i] - LANES];
+    return result;
+#else
+    return __builtin_shuffle(a, b, places);
+#endif
+}
+
+/* Swap the rows and columns of LANES vectors, by zipping the first half with the second, log2(LANES) times. */
+INLINE void transpose(ivec rows[LANES]) {
+    ivec first, zipped[LANES];
+    for (int i = 0; i < LANES; i++) first[i] = i / 2 + i % 2 * LANES;
+#pragma GCC unroll 4
+    for (int width = 1; width < LANES; width *= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < LANES / 2; i++) {
+            zipped[2 * i] = shuffled(rows[i], rows[LANES / 2 + i], first);
+            zipped[2 * i + 1] = shuffled(rows[i], rows[LANES / 2 + i], first + LANES / 2);
+        }
+        memcpy(rows, zipped, sizeof zipped);
+    }
+}
+
 #if LANES == 16 && defined(__AVX512BW__)
 #define X86(name, ...) _mm512_##name(__VA_ARGS__)
 typedef __m512i x86_vec;
@@ -86,8 +112,8 @@ INLINE ivec add_short_products(ivec sums, ivec a, ivec b) {
 #endif
 }
 
-/* To each word's sum, add the four products of the bytes in its place. Those of `small` are 0 to 15.
- * Without VNNI such a sum is two halves of 16 bits, from `byte_sum_of` until `whole_byte_sums`. */
+/* To each word's sum, add the four products of the bytes in its place. Those of `small` are unsigned.
+ * Without VNNI they must be below 16, and such a sum is two halves of 16 bits, from `byte_sum_of` until `whole_byte_sums`. */
 INLINE ivec add_byte_products(ivec sums, ivec small, ivec b) {
 #ifdef VNNI
     return (ivec)X86(dpbusd_epi32, (x86_vec)sums, (x86_vec)small, (x86_vec)b);

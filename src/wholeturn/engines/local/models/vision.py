@@ -6,8 +6,9 @@ tokens, whichever network runs the decoder.
 
 import inspect
 import io
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from wholeturn.engines.local.network import Span
 
 _SEPARATE_TILES = ("idefics3", "smolvlm")  # no tile's rows depend on another's
 TOKEN_TYPE_NAMES = frozenset({"token_type_ids", "mm_token_type_ids"})  # arguments that mark the image tokens
+_mps_lock = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +53,11 @@ class TransformersVision:
 
     @torch.inference_mode()
     def encode(self, file: bytes) -> Encoded:
-        inputs = self._process(file).to(device=self._device, dtype=self._dtype)
+        inputs = self._process(file)
+        with alone_on(self._device):
+            return self._encode(inputs.to(device=self._device, dtype=self._dtype))
+
+    def _encode(self, inputs: Any) -> Encoded:
         taken = inspect.signature(self._encoder.get_image_features).parameters
         pixels = {name: value for name, value in inputs.items() if name in taken}
         parts = [pixels]
@@ -81,6 +87,11 @@ class TransformersVision:
             )
         except ValueError as error:
             raise RequestError(f"the model's processor refused it ({str(error)[:300]})") from error
+
+
+def alone_on(device: torch.device) -> AbstractContextManager[object]:
+    """The encoder has a thread of its own, and two threads that use MPS at once can abort the process."""
+    return _mps_lock if device.type == "mps" else nullcontext()
 
 
 def sees(model: Any) -> bool:

@@ -59,7 +59,7 @@ class Transcript:
         self.excluded: tuple[int, ...] = ()
         self.forcing: Forcing | None = None
         self._compiler = compiler
-        self._has_edits = False
+        self.has_edits = False
         self._bans: dict[int, frozenset[int]] = {}
         self._closed_tokens = 0  # through the last ending that we wrote, which the closure reports
         vocabulary, markers = plan.model.vocabulary, plan.layout.markers
@@ -215,7 +215,7 @@ class Transcript:
     def edit(self, start: int, end: int, text: str) -> None:
         """Replace characters of the value. They count as written at once, by the token that ended them."""
         self.value_part.replace(start, end, text)
-        self._has_edits, marks, field = True, self.marks, "arguments" if self.parser.calls else "text"
+        self.has_edits, marks, field = True, self.marks, "arguments" if self.parser.calls else "text"
         first = len(marks)
         while self.value_length(first - 1) > start:
             first -= 1
@@ -249,9 +249,9 @@ class Transcript:
 
     # Parsing
 
-    def text(self) -> str:
-        """What the parser was given, with a symbol for each marker token."""
-        return "".join(self._texts)
+    def text(self, count: int | None = None) -> str:
+        """What the parser was given for the first `count` tokens, with a symbol for each marker token."""
+        return "".join(self._texts[:count])
 
     def tokens_before(self, offset: int) -> tuple[int, str]:
         """How many tokens lie wholly before an offset into `text`, and the text from those up to it."""
@@ -277,7 +277,7 @@ class Transcript:
         parser, mark = self._new_parser(), self.marks[count]
         for at in range(0, count, _REPARSE_TOKENS):
             parser.feed("".join(self._texts[at : min(at + _REPARSE_TOKENS, count)]))
-        if self._has_edits:
+        if self.has_edits:
             parser.text.replace(0, parser.text.length, self.parser.text.slice(0, mark.text))
             for call, edited in zip(parser.calls, self.parser.calls, strict=False):
                 end = mark.arguments if call is parser.calls[-1] else None

@@ -10,6 +10,7 @@ from wholeturn.turn.actions import Close, Steer
 from wholeturn.turn.corrections import Corrections, overrules
 from wholeturn.turn.insight.answers import Spelled, spelled_values
 from wholeturn.turn.insight.confidence import confidences, with_containers
+from wholeturn.turn.insight.delivered import delivered_tokens
 from wholeturn.turn.insight.sources import sources
 from wholeturn.turn.insight.tracing import Tracer
 from wholeturn.turn.transcript import Transcript
@@ -93,7 +94,8 @@ class Observer:
             if extras.trace:
                 finished = replace(finished, trace=self._tracer.trace(self._pointers(values)))
             if extras.return_token_ids:
-                finished = replace(finished, tokens=self._tracer.standing())
+                tokens = delivered_tokens(self._tracer.standing(), self._transcript, close, calls)
+                finished = replace(finished, tokens=tokens)
         return finished
 
     def _read(self, close: Close | None, calls: int) -> list[Spelled]:

@@ -203,3 +203,12 @@ def test_a_comma_after_the_last_number_groups_its_digits_only_if_the_conversatio
         return json.loads(say(plan, Script('{"total": 12,000}', then=Script('{"total": 12}'))).text)["total"]
 
     assert (total("It comes to 12,000."), total("It comes to 12, for 3 of them.")) == (12000, 12)
+
+
+def test_a_whole_number_loses_its_point_only_where_the_draft_takes_none():
+    schema = record(n=INTEGER)
+    old = schema | {"$schema": "http://json-schema.org/draft-04/schema#"}
+    assert [say(plan_for(smollm2(), each), '{"n": 12.0}').text for each in (schema, old)] == [
+        '{"n": 12.0}',
+        '{"n": 12}',
+    ]

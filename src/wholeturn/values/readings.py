@@ -63,6 +63,8 @@ def _spellings(misfit: Misfit, passages: Passages, drop_units: bool) -> Iterator
     if isinstance(misfit.meant, str):
         yield from map(_number, numbers[:1])
     yield quote(text)
+    if isinstance(misfit.meant, float) and misfit.meant.is_integer():
+        yield str(int(Decimal(text)))
     yield from _listed(text, misfit.shapes)
     if word := _BOOLEANS.get(text.lower()):
         yield word

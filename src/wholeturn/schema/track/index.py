@@ -51,6 +51,17 @@ class NodeInfo:
         self.any_of_type = {kind for shape in self._shapes for kind in _whole_types(shape)}
         self._has_quotes = any(isinstance(shape, Strings) and shape.quote for shape in self._shapes)
 
+    def refuses_point(self, value: Any) -> bool:
+        """Draft 4 takes no `12.0` for an integer, though the later drafts that judge each part do."""
+        numbers = self.of_kind["number"]
+        return (
+            isinstance(value, float)
+            and self._index.algebra.graph.draft == 4
+            and all(
+                isinstance(each, Numbers) and each.step and each.step.denominator == 1 for each in numbers
+            )
+        )
+
     def needs_passage(self, value: Any) -> bool:
         """Whether this value, which is valid, may stand only as a quotation."""
         return (

@@ -218,7 +218,9 @@ class MisfitTracker(Tracker):
 
     def _fits(self, places: list[NodeInfo], value: Any) -> bool:
         return any(
-            self._holds(place.goal, value) and (not place.needs_passage(value) or self._is_passage(value))
+            self._holds(place.goal, value)
+            and not place.refuses_point(value)
+            and (not place.needs_passage(value) or self._is_passage(value))
             for place in dict.fromkeys(places)
         )
 

@@ -53,14 +53,8 @@ class NodeInfo:
 
     def refuses_point(self, value: Any) -> bool:
         """Draft 4 takes no `12.0` for an integer, though the later drafts that judge each part do."""
-        numbers = self.of_kind["number"]
-        return (
-            isinstance(value, float)
-            and self._index.algebra.graph.draft == 4
-            and all(
-                isinstance(each, Numbers) and each.step and each.step.denominator == 1 for each in numbers
-            )
-        )
+        is_old = self._index.algebra.graph.draft == 4
+        return is_old and isinstance(value, float) and all(map(_is_integral, self.of_kind["number"]))
 
     def needs_passage(self, value: Any) -> bool:
         """Whether this value, which is valid, may stand only as a quotation."""
@@ -176,6 +170,12 @@ def _is_plain(shape: Shape) -> bool:
         case Strings():
             return not (shape.patterns or shape.formats or shape.not_patterns or shape.not_values)
     return True
+
+
+def _is_integral(shape: Shape) -> bool:
+    if isinstance(shape, Values):
+        return all(isinstance(value, int) for value in shape.values)
+    return isinstance(shape, Numbers) and shape.step is not None and shape.step.denominator == 1
 
 
 def _whole_types(shape: Shape) -> tuple[type, ...]:

@@ -32,7 +32,12 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": WRITE}} f
 
 def launch(playwright):
     if os.environ.get("BROWSER") == "firefox":  # the system's own, which is driven over WebDriver BiDi
-        return playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which("firefox-esr"))
+        # Playwright does not notice a page that comes back from Firefox's cache.
+        preferences = {"browser.sessionhistory.max_total_viewers": 0, "browser.chrome.site_icons": False}
+        program = shutil.which("firefox-esr") or shutil.which("firefox")
+        return playwright.firefox.launch(
+            channel="moz-firefox", executable_path=program, firefox_user_prefs=preferences
+        )
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None:
         pytest.skip("run scripts/setup-browser, or put Chromium or Chrome on the PATH")
@@ -263,7 +268,7 @@ def test_work_outlasts_an_example_a_reload_back_and_a_restart(page):
         expect(prompt).to_have_value("Other words")
         page.get_by_label("example").select_option(label="Yours: My own words")
         page.goto("about:blank")
-        page.evaluate("history.back()")
+        page.go_back()
         expect(prompt).to_have_value("My own words")
         assert send(page) == "7"
 

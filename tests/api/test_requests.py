@@ -217,7 +217,7 @@ def test_reasoning_budget_and_prefill():
         (CHAT, {"on_limit": "cut"}, "on_limit", "truncate"),
         (CHAT, {"best_of": 3}, "best_of", "not supported"),
         (CHAT, {"use_beam_search": True}, "use_beam_search", "not supported"),
-        (CHAT, {"prompt_logprobs": 0, "stream": True}, "prompt_logprobs", "stream"),
+        (CHAT, {"prompt_logprobs": 1, "stream": True}, "prompt_logprobs", "stream"),
         ("/v1/responses", {"prompt_logprobs": 0}, "prompt_logprobs", "not supported"),
         (CHAT, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "1 or more"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template", "--chat-template"),

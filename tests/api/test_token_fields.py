@@ -85,6 +85,16 @@ async def test_token_ids_spell_the_answer_as_delivered_and_say_who_wrote_them(st
     assert scored == [f"token_id:{t}" for t, origin in zip(ids, origins, strict=True) if origin != "written"]
 
 
+async def test_the_operator_may_have_tokens_spelled_as_ids():
+    async with served("Hi", return_tokens_as_token_ids=True) as http:
+        for fields, spelled in [
+            ({}, f"token_id:{ids_of('Hi')[0]}"),
+            ({"return_tokens_as_token_ids": False}, "Hi"),
+        ]:
+            answer = (await http.ask(TEXT, prompt="a", logprobs=0, **fields)).json()
+            assert answer["choices"][0]["logprobs"]["tokens"] == [spelled]
+
+
 async def test_the_end_token_is_given_apart():
     async with served("Hi") as http:
         choice = (await http.ask(TEXT, prompt="a", logprobs=0, return_token_ids=True)).json()["choices"][0]

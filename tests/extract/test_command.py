@@ -14,6 +14,8 @@ from tests.api.fake import FakeService
 from tests.extract.files import pdf, scanned_pdf
 from tests.support.commands import running
 from tests.support.echo import SCHEMA, echo_service
+from tests.support.models import smolvlm
+from tests.support.scripted import Script, scripted_service
 from tests.support.server import serving
 from wholeturn.api import HttpOptions
 from wholeturn.cli import main
@@ -198,6 +200,17 @@ def test_a_scan_is_refused_by_name_and_costs_only_its_row(url, folder):
     scan, letter = rows(folder / "in")
     assert "a.pdf is a scan (page 1" in scan["error"]["message"]
     assert letter["sources"]["/said"] == {"in": "page 2", "start": 0, "end": 10, "context": "[Yours, Ann]"}
+
+
+def test_a_model_that_sees_is_shown_a_scan(folder):
+    (folder / "a.pdf").write_bytes(scanned_pdf())
+    service = scripted_service(Script('{"said": "blank", "id": 1}'), smolvlm())
+    with serving(service) as url:
+        assert main(["extract", "a.pdf", *words(url)[2:]]) == 0
+    assert len(service.engine.jobs[0].images) == 1 and rows(folder)[0]["sources"] == {
+        "/said": None,
+        "/id": None,
+    }
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])

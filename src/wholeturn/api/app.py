@@ -51,7 +51,7 @@ def create_app(
     service: "Service", options: HttpOptions = HttpOptions(), store: Store | None = None
 ) -> FastAPI:
     """The ASGI app that serves `service`. `store` takes the place of the one that the options describe."""
-    routes = _Routes(service, store or open_store(options.store))
+    routes = _Routes(service, store or open_store(options.store), options)
     table: list[tuple[str, str, _Handler, type[WireModel] | None]] = [
         ("POST", "/v1/chat/completions", routes.chat_completions, ChatBody),
         ("POST", "/v1/completions", routes.completions, completions.CompletionBody),
@@ -127,29 +127,26 @@ class _Body:
 
 
 class _Routes:
-    def __init__(self, service: "Service", store: Store | None) -> None:
+    def __init__(self, service: "Service", store: Store | None, options: HttpOptions) -> None:
         self.release = version("wholeturn")
         self._service = service
         self._store = store
+        self._defaults = {"return_tokens_as_token_ids": options.return_tokens_as_token_ids}
         self._started_s = int(time.time())
         self._huge_body = asyncio.Lock()
 
     async def chat_completions(self, http: HttpRequest) -> Response:
-        return Delivery(self._service, await self._decoded(await self._read(http), chat.decode))
+        return await self._complete(await self._read(http), is_chat=True)
 
     async def completions(self, http: HttpRequest) -> Response:
-        decode = partial(completions.decode, service=self._service)
-        return Delivery(self._service, await self._decoded(await self._read(http), decode))
+        return await self._complete(await self._read(http), is_chat=False)
 
     async def invocations(self, http: HttpRequest) -> Response:
         """SageMaker's one route, where the body shows which format it is in."""
         body = await self._read(http)
         if "messages" not in body.json and "prompt" not in body.json:
             raise refusal("", "should have messages, as a chat completion does, or a prompt")
-        decode = (
-            chat.decode if "messages" in body.json else partial(completions.decode, service=self._service)
-        )
-        return Delivery(self._service, await self._decoded(body, decode))
+        return await self._complete(body, is_chat="messages" in body.json)
 
     async def responses(self, http: HttpRequest) -> Response:
         return Delivery(self._service, await self._decoded_response(http))
@@ -243,6 +240,11 @@ class _Routes:
 
     async def is_sleeping(self, http: HttpRequest) -> Response:
         return await control.is_sleeping(self._service)
+
+    async def _complete(self, body: _Body, is_chat: bool) -> Response:
+        decode = chat.decode if is_chat else partial(completions.decode, service=self._service)
+        unset = {name: value for name, value in self._defaults.items() if body.json.get(name) is None}
+        return Delivery(self._service, await self._decoded(replace(body, json=body.json | unset), decode))
 
     async def _decoded_response(self, http: HttpRequest) -> DecodedRequest:
         body, store = await self._read(http), self._scoped_store(http)

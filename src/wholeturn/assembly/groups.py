@@ -63,6 +63,7 @@ class AppFlags:
     )
     root_path: str = described("", "the prefix under which a proxy serves us")
     page: bool = described(True, "serve the page for trying requests in a browser")
+    return_tokens_as_token_ids: bool = described(False, "by default, spell tokens in logprobs as token_id:ID")
     log_level: _Level = described("info", "critical, error, warning, info or debug")
     log_format: Literal["text", "json"] = described("text", "text, or json for one object on each line")
 

@@ -80,7 +80,15 @@ def take_http_options(options: Options, app: AppFlags) -> HttpOptions:
     if options.get("store") is False:  # YAML's reading of `off`, in Ray's files too
         options["store"] = "off"
     store = _positive(take(options, StoreOptions))
-    return HttpOptions(app.api_key, app.allowed_origins, app.root_path, store, app.page, app.allowed_hosts)
+    return HttpOptions(
+        app.api_key,
+        app.allowed_origins,
+        app.root_path,
+        store,
+        app.page,
+        app.allowed_hosts,
+        app.return_tokens_as_token_ids,
+    )
 
 
 def read_settings(options: Options, keyed: bool = False) -> Settings:

@@ -83,7 +83,7 @@ REFUSED = _because(
         "and give that to --tool-call-parser",
         "exclude-tools-when-tool-choice-none": "leave the tools out of such requests",
         "reasoning-effort-map anthropic-disabled-thinking-effort": "use --default-chat-template-kwargs",
-        "response-role return-tokens-as-token-ids tokens-only": "responses have one shape",
+        "response-role tokens-only": "responses have one shape",
         "max-tokenize-tokens": "use --max-body-bytes",
         "tool-server": "tools run in the client",
         "scheduler-cls": "wholeturn's own scheduler class supplies the masks",

@@ -25,3 +25,4 @@ class HttpOptions:
     store: StoreOptions = StoreOptions()
     page: bool = True
     allowed_hosts: tuple[str, ...] = ()  # more names for a keyless server on loopback; "*" allows any
+    return_tokens_as_token_ids: bool = False  # the default of the request field

@@ -138,7 +138,7 @@ class GenerationFields(ConstraintFields):
             raise refusal("best_of", "is not supported; ask for n choices and pick one")
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise refusal("min_tokens", f"is {self.min_tokens}, more than the {max_tokens} tokens allowed")
-        if self.stream and self.prompt_logprobs is not None:
+        if self.stream and self.prompt_logprobs:  # vLLM takes a 0, and sends nothing for it
             raise refusal("prompt_logprobs", "cannot be combined with stream")
         engine_fields = {
             "priority": self.priority,

@@ -100,6 +100,17 @@ def test_a_string_may_quote_whole_calls(family, ids):
     assert suspect_markup(model.layout, quoting[1]["place"], ["place", "days"]) is None
 
 
+@pytest.mark.parametrize("ids", [True, False])
+@pytest.mark.parametrize("family", RAW_FAMILIES[:-1])
+def test_a_string_may_hold_a_series_of_its_formats_own_arguments(family, ids):
+    model = stand_in(family, ids)
+    series = spelled(model).encoding.write('{"depth": "3", "width": 4}').strip()
+    quoting = ("look", {"place": f"<job>\n{series}\n</job>\n{series}", "days": 3})
+    assert heard(model, calling(model, quoting, REST))[2] == [quoting, REST]
+    unpaired = ("look", {"place": "a\n" + series.partition("3")[0].strip() + "b", "days": 3})
+    assert heard(model, calling(model, unpaired, REST))[2] == [unpaired, REST]
+
+
 @pytest.mark.parametrize("wrong", ["", "</place>", "</param>"])
 @pytest.mark.parametrize("family", ["qwen3_xml", "minimax_m2"])
 def test_a_closer_that_is_missed_or_misnamed_ends_its_string_all_the_same(family, wrong):

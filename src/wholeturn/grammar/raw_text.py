@@ -6,7 +6,7 @@ begin as that markup does.
 
 from collections.abc import Sequence
 
-from wholeturn.formats.encodings.raw import RawText
+from wholeturn.formats.encodings.raw import QUOTES, RawText
 from wholeturn.formats.pieces import Marker, Piece, slot
 from wholeturn.formats.value_schema import Node
 from wholeturn.grammar.lark import (
@@ -65,12 +65,8 @@ class _RawRules:
         self._markup = lark.as_text(raw.following.as_text)
         # Any text may come before a closer, so one with no text of its own stands for all.
         self._closer_of_any = raw.closer.where(lambda atoms: len(atoms) == 1) or raw.closer
-        # A quoted call, up to its tail.
-        heads, self._tail = (
-            lark.as_text(raw.quoted_call.as_text),
-            either(lark.as_text(raw.tail.trimmed.as_text)),
-        )
-        self._call = heads and f"{either(heads)} ({ANYTHING} & ~({ANYTHING} {self._tail} {ANYTHING}))"
+        self._nest = lark.as_text(raw.nest.as_text)
+        self._nest_end = either(lark.as_text(raw.nest_end.as_text))
 
     def closed(self, body: str) -> str:
         return self._lark.piece(slot("value") + self._raw.closer, value=body)
@@ -85,7 +81,7 @@ class _RawRules:
         tag = [text(self._raw.usual_gap + first) for first in firsts]
         after_plain = self._lark.rule(f"{self._stretches(tag)} {self.going_on()}", '""')
         tagged = [f"({without(ANYTHING, self.spelled)} & ~{plain})", avoiding(self.spelled, "+")]
-        tagged += before_tag_ends(self.spelled) + self._quoting_calls()
+        tagged += before_tag_ends(self.spelled) + self._with_nests()
         return self._lark.rule(
             f"{self._stretch(plain)} {after_plain}",
             f"{either(map(self._stretch, tagged))} {self.going_on()}",
@@ -106,17 +102,21 @@ class _RawRules:
     def _bodies(self) -> list[str]:
         """Text up to a closer. The last of these only makes masks cheap."""
         if self.spelled:
-            return [without(ANYTHING, self.spelled), *self._quoting_calls(), avoiding(self.spelled)]
-        if not self._call:
+            return [without(ANYTHING, self.spelled), *self._with_nests(), avoiding(self.spelled)]
+        if not self._nest:
             return [ANYTHING]
-        # While a quoted call is open the lexeme cannot end, so the closer's token is taken for text.
-        openers = [Piece((atoms[:1],)).as_text.spell() for atoms in self._raw.quoted_call.alternatives]
-        return [f"{ANYTHING} & ~({ANYTHING} {self._call})", avoiding(list(dict.fromkeys(openers)))]
+        # While a nest is open the lexeme cannot end, so the closer's token is taken for text.
+        firsts = self._raw.nest.each(lambda atoms: atoms[:1]).as_text.alternatives
+        return [f"{ANYTHING} & ~({self._open_nest(ANYTHING)})", avoiding([str(first) for (first,) in firsts])]
 
-    def _quoting_calls(self) -> list[str]:
-        """Text with whole calls in it. The lexer is greedy, so it follows this past the closers in those."""
+    def _with_nests(self) -> list[str]:
+        """The lexer is greedy, so it follows this text past the closers of its nests."""
         plain = without(ANYTHING, self.spelled)
-        return [f"({plain} {self._call} {self._tail})+ {plain}"] if self._call else []
+        return [f"({self._open_nest(plain)} {self._nest_end})+ {plain}"] if self._nest else []
+
+    def _open_nest(self, before: str) -> str:
+        inside = f"({ANYTHING} & ~({ANYTHING} {self._nest_end} {ANYTHING}))"
+        return f"({before} /[^{class_of(QUOTES)}]/)? {either(self._nest)} {inside}"
 
     def _stretch(self, body: str) -> str:
         return self._lark.piece(slot("value") + self._closer_of_any, value=f"({body})")

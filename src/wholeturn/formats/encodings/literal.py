@@ -59,7 +59,9 @@ class LiteralEncoding:
             following=BLANK + literal(*",:=)]}"),
             next_key=(literal(",") | self.raw_quote) + key,
             tail=tail,
-            quoted_call=head.outline + literal("{"),
+            quoted_call=(call := head.outline + literal("{")),
+            nest=call,
+            nest_end=tail.trimmed,
             closer_opens=True,
         )
         self.comma = ", " if self.python else ","

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from typing import NamedTuple
 
 import regex
 
@@ -17,6 +18,7 @@ from wholeturn.formats.cursor import END, Cursor, Reading, Sink
 from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Markers, Piece, literal, slot
 from wholeturn.formats.quoting import is_mention, is_quoted, resembles
 
+QUOTES = "\"'`"
 _MAX_CANDIDATES = 32  # for the place of a missed closer; each is judged by all of the string
 _LAST_TAG = re.compile(r"(<[^<>\n]{1,48}>?)\s*\Z")
 
@@ -30,6 +32,14 @@ class Keys:
     required: Collection[str] = ()
 
 
+class _Stops(NamedTuple):
+    """Where reading pauses, in each state."""
+
+    before_doubt: Piece
+    in_doubt: Piece
+    in_nest: Piece
+
+
 @dataclass(frozen=True)
 class RawText:
     """Text that ends at a `closer` which markup follows. Any other closer is part of it."""
@@ -40,7 +50,10 @@ class RawText:
     next_key: Piece  # the markup that opens another argument
     tail: Piece  # the markup that ends the call
     usual_gap: str = ""  # after the closer
-    quoted_call: Piece = NEVER  # begins a call inside the string, where no closer counts up to its tail
+    quoted_call: Piece = NEVER  # begins a whole call that the string holds
+    # After a `nest` that is behind no quote, no closer counts until `nest_end` has come.
+    nest: Piece = NEVER
+    nest_end: Piece = NEVER
     unclosed_end: Piece = NEVER  # ends a string that has held no tag, and its call, with no closer
     closer_opens: bool = False  # the closer is a quote, which also begins a string
 
@@ -58,11 +71,9 @@ class RawText:
         return literal("\n\n", "\n", "") + (slot("tag") + BLANK | EMPTY) + self._markup
 
     @cached_property
-    def _stops(self) -> tuple[Piece, Piece, Piece]:
-        """Where reading pauses: before any doubt, after one, and inside a quoted call."""
-        call, end = self.quoted_call.in_any_spelling, literal(END)
-        tail = self.tail.trimmed.in_any_spelling
-        return self._ending | self._doubt | call, self._ending | call | end, tail | end
+    def _stops(self) -> _Stops:
+        nests, end = self._ending | self.nest.in_any_spelling, literal(END)
+        return _Stops(nests | self._doubt, nests | end, self.nest_end.in_any_spelling | end)
 
     def read(self, cursor: Cursor, sink: Sink, keys: Keys = Keys()) -> Reading[bool]:
         """Reads the closer too, but not what follows it. True if the string ran on into its next markup."""
@@ -73,17 +84,18 @@ class RawText:
             sink(text)
 
         while True:
-            yield from cursor.until(self._stops[0], send)
+            yield from cursor.until(self._stops.before_doubt, send)
             if self._ending.pattern.match(cursor.unread):
                 yield from cursor.take(self.closer)
                 return False
-            if _key_of(self._doubt.pattern.match(cursor.unread)) in (None, *keys.unwritten):
+            key = _key_of(self._doubt.pattern.match(cursor.unread))
+            if key in (None, *keys.unwritten) or not self.closer_opens:  # a comma and a word are common text
                 break
             send(cursor.skip(1))
         before = self.markers.spell_out("".join(sent))
         if "<" not in before and (yield from cursor.peek(self.unclosed_end)):
             return False
-        held = yield from self._read_to_end(cursor)
+        held = yield from self._read_to_end(cursor, before)
         turn_ended = cursor.unread == END
         found = self._missed_ending(before, held, keys, turn_ended)
         if found is None:
@@ -100,16 +112,20 @@ class RawText:
         yield from cursor.take(self.closer)
         return True
 
-    def _read_to_end(self, cursor: Cursor) -> Reading[str]:
+    def _read_to_end(self, cursor: Cursor, before: str) -> Reading[str]:
         """Up to the closer at which the grammar ends the string, or else to the end of the turn."""
-        held: list[str] = []
-        cursor.in_doubt = True
-        yield from cursor.until(self._stops[1], held.append)
-        while cursor.unread != END and not self._ending.pattern.match(cursor.unread):
-            yield from cursor.until(self._stops[2], held.append)
-            yield from cursor.until(self._stops[1], held.append)
+        held, cursor.in_doubt = [before[-1:]], True
+        while True:
+            yield from cursor.until(self._stops.in_doubt, held.append)
+            if cursor.unread == END or self._ending.pattern.match(cursor.unread):
+                break
+            if not held[-1].endswith(tuple(QUOTES)):
+                yield from cursor.until(self._stops.in_nest, held.append)
+            if cursor.unread != END:
+                nest_end = self._stops.in_nest.pattern.match(cursor.unread)
+                held.append(cursor.skip(nest_end.end() if nest_end else 1))
         cursor.in_doubt = False
-        return "".join(held)
+        return "".join(held[1:])
 
     def _missed_ending(self, before: str, held: str, keys: Keys, turn_ended: bool) -> regex.Match[str] | None:
         """The markup in `held` that was meant as markup."""
@@ -124,16 +140,16 @@ class RawText:
                 return found
         if not turn_ended:
             return None
-        # A quoted call that had no tail of its own took in the real one.
+        # A nest with no end of its own took in the real one.
         endings = [*self._ending.pattern.finditer(held)] or [*self.tail.trimmed.pattern.finditer(held)]
         return endings[-1] if endings else None
 
     def _without_closer(self, before: str, text: str, key: str) -> str:
         """Take off a tag that was meant as the closer, and the line breaks that go with one."""
-        closer = self.closer.as_text.spell()
+        closer, text = self.closer.as_text.spell(), self.markers.spell_out(text)
         breaks = (closer + self.usual_gap).count("\n")
         if last := _LAST_TAG.search(text):
-            tag = self.markers.spell_out(last[1])
+            tag = last[1]
             is_named_after_key = tag == f"</{key}>" and f"<{key}" not in before + text
             if is_named_after_key or resembles(tag, [closer.strip()]):
                 text, breaks = text[: last.start()], closer.count("\n")

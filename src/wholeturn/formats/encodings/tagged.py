@@ -84,6 +84,8 @@ class TaggedEncoding:
             tail=tail,
             usual_gap=rest.spell(),
             quoted_call=head.outline + literal("\n", "") + key_open,
+            nest=_union(tuple(key.open + slot("label") + key.close for key in self.keys)),
+            nest_end=self.closer,
             unclosed_end=literal("\n\n", "\n", "") + self.unclosed_end + last_token,
         )
         # Whitespace before text must be in that text's lexeme. Before a token it can stay with the value.

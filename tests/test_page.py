@@ -1,4 +1,4 @@
-"""The page, in a real browser. `BROWSER=firefox` takes Firefox, and `SCREENSHOTS=FOLDER` keeps pictures."""
+"""The page, in a real browser. `BROWSER=firefox` takes Firefox, or `SCREENSHOTS=FOLDER` keeps pictures."""
 
 import base64
 import json
@@ -59,9 +59,7 @@ def page(request):
 
 def photograph(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
-        page.screenshot(
-            path=f"{folder}/{name}.png", caret="initial"
-        )  # hiding it would break the page's policy
+        page.screenshot(path=f"{folder}/{name}.png")
 
 
 def prompt_of(service):

@@ -110,6 +110,7 @@ ORDERS = "a1,Kettle,10.50\na2,Lamp,20.00\na3,Desk,1000.00\n"
         ("", ",,1030.5\n", "price"),
         ("", "Subtotal,,1030.50\nTotal,,1030.50\n\nSource: the shop,,\n", "price"),
         ("", "id,item,price\n", "price"),
+        ("--,----,-----\nID,Item,Price\n", "Σ,,1030.50\n", "price"),
         (",,EUR\n", "", "price (EUR)"),
         (",,$\n", "", "price ($)"),
         ("-,-,[kg]\n", "", "price (kg)"),
@@ -122,6 +123,11 @@ def test_totals_units_and_notes_are_no_records(tmp_path, above, below, price):
     assert items[0].text == f"item: Kettle\n{price}: 10.50"
 
 
+def test_a_second_table_is_not_read_under_the_first_one_s_header(tmp_path):
+    with pytest.raises(SetupError, match="line 5 may be the header of another table"):
+        read(tmp_path, "id,item,price\n1,Lamp,5\n2,Desk,7\n\nname,city\nAnn,Oslo\n")
+
+
 def test_two_header_rows_are_joined(tmp_path):
     items = read(tmp_path, "id,price,\n,net,gross\n1,10,12\n2,20,24\n")
     assert items[0] == Read("1", "price net: 10\nprice gross: 12") and len(items) == 2
@@ -132,6 +138,7 @@ def test_two_header_rows_are_joined(tmp_path):
     [
         (f"id,item,price\n{ORDERS}Total,,99\n", 5),
         (f"id,item,price\n{ORDERS}Total,3 items,\n", 5),
+        (f"id,item,price\n{ORDERS}All,,1030.50\n", 5),
         (f"id,item,price\nNummer,Artikel,Preis\n{ORDERS}", 2),
     ],
 )

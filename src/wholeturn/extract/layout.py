@@ -28,8 +28,9 @@ _UNIT = re.compile(
 )
 _TOTAL = re.compile(
     r"(?i)\b(?:grand |sub-? ?|sous-)?(?:total[es]?|totaal|sum|summe|zwischensumme|gesamt(?:summe)?|summa|"
-    r"suma|somme|average|mean|итого|всего|合计|合計|总计)\b"
+    r"suma|somme|overall|average|mean|Σ|итого|всего|合计|合計|总计)\b"
 )
+_RULE = re.compile(r"[-=_:+]{4,}")
 _NOTE = re.compile(r"(?i)[#*©]|(?:sources?|notes?|generated|exported|printed|end of)\b")
 
 
@@ -208,40 +209,54 @@ def _without_footer(rows: Iterator[Row], width: int, options: TableOptions) -> I
 
 
 def _without_totals(header: Row, rows: Iterator[Row], options: TableOptions) -> Iterator[Row]:
-    """Leave out repeated headers, and rows that add up all the rows above or those since the last total."""
+    """Leave out dashes, repeated headers, and rows that add up all above or all since the last total."""
     ids = [at for at, name in enumerate(header.cells) if name.lower() == options.id_column.lower()]
-    whole, part, previous, count = _Sums(), _Sums(), None, 0
+    names = [name.lower() for name in _filled(header)]
+    whole, part, previous = _Sums(), _Sums(), None
     for row, following in pairwise(chain(rows, [None])):
         assert row
-        filled = _filled(row)
-        has_id = any(
-            _has_digit(cell) and not _TOTAL.search(cell) for at in ids for cell in row.cells[at : at + 1]
-        )
-        if row.line not in options.keep_lines and len(header.cells) > 1 and not has_id:
-            if filled == _filled(header):
-                options.note("The header stands more than once, and its repeats are skipped.")
+        own_ids = (cell for at in ids for cell in row.cells[at : at + 1])
+        has_id = any(_has_digit(cell) and not _TOTAL.search(cell) for cell in own_ids)
+        if not (has_id or row.line in options.keep_lines or len(header.cells) == 1):
+            if [cell.lower() for cell in _filled(row)] == names or _RULE.fullmatch("".join(_filled(row))):
+                options.note("Repeats of the header and lines of dashes are skipped.")
                 continue
-            words = [cell for cell in filled if not (_NUMBER.fullmatch(cell) or _NO_VALUE.fullmatch(cell))]
-            # A total's label stands before its figures. Some have none, and show only in their empty cells.
-            label = (
-                filled[0] if filled and len(words) <= 2 and _TOTAL.search(filled[0][:_LABEL_CHARS]) else None
-            )
-            bare = (
-                not (words or following) and count > 1 and previous and len(filled) < len(_filled(previous))
-            )
-            if (label or bare) and (whole.match(row) or part.match(row)) and (count > 1 or _is_plain(label)):
+            adds_up = whole.match(row) or part.match(row)
+            if _is_total(row, previous, adds_up, whole.count, is_last=following is None):
                 options.note(f"Line {row.line} is read as a total, and skipped.")
                 part = _Sums()
                 continue
-            lacks_cells = previous and len(filled) < len(_filled(previous))
-            if (_is_plain(label) and (len(words) == 1 or not following)) or (
-                label and lacks_cells and not following
-            ):
-                raise _ambiguous(row, "a total")
+            if previous and following and _starts_another_table(row, previous):
+                raise _ambiguous(row, "the header of another table")
         whole.add(row)
         part.add(row)
-        previous, count = row, count + 1
+        previous = row
         yield row
+
+
+def _is_total(row: Row, previous: Row | None, adds_up: bool, rows_above: int, is_last: bool) -> bool:
+    """A total's label stands before its figures. Raises `SetupError` if only some of the signs are there."""
+    filled = _filled(row)
+    words = [cell for cell in filled if not (_NUMBER.fullmatch(cell) or _NO_VALUE.fullmatch(cell))]
+    label = filled[0] if filled else ""
+    is_plain = bool(_TOTAL.fullmatch(label.strip(" :*")))  # unlike the name of a film or a firm
+    is_labelled = is_plain or (len(words) <= 2 and bool(_TOTAL.search(label[:_LABEL_CHARS])))
+    is_sparse_end = is_last and previous is not None and len(filled) < len(_filled(previous))
+    sums_several = adds_up and rows_above > 1  # a row that equals the only one above it shows nothing
+    if (is_plain and adds_up) or (sums_several and (is_labelled or (is_sparse_end and not words))):
+        return True
+    if (is_plain and (len(words) == 1 or is_last)) or (is_sparse_end and (is_labelled or sums_several)):
+        raise _ambiguous(row, "a total")
+    return False
+
+
+def _starts_another_table(row: Row, previous: Row) -> bool:
+    """Whether it follows an empty line, has another width, and holds only words where there were figures."""
+    gap = row.line > previous.line + 1 + sum(cell.count("\n") for cell in previous.cells)
+    if not gap or len(_filled(row)) in (1, len(_filled(previous))) or any(map(_has_digit, row.cells)):
+        return False
+    pairs = zip(previous.cells, row.cells, strict=False)
+    return any(_is_figure(above.strip()) and not _NO_VALUE.fullmatch(cell) for above, cell in pairs)
 
 
 class _Sums:
@@ -249,8 +264,10 @@ class _Sums:
 
     def __init__(self) -> None:
         self._sums: dict[tuple[int, str], float] = defaultdict(float)
+        self.count = 0
 
     def add(self, row: Row) -> None:
+        self.count += 1
         for key, number in _numbers(row):
             self._sums[key] += number
 
@@ -270,11 +287,6 @@ def _numbers(row: Row) -> Iterator[tuple[tuple[int, str], float]]:
                         (at, mark),
                         float(digits.replace(",", ".")) * (-1 if "-" in cell or "(" in cell else 1),
                     )
-
-
-def _is_plain(label: str | None) -> bool:
-    """Whether it says "total" and no more, unlike the name of a film or a firm."""
-    return bool(label and _TOTAL.fullmatch(label.strip(" :*")))
 
 
 def _is_figure(cell: str) -> bool:

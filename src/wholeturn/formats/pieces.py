@@ -24,7 +24,7 @@ SLOT_PATTERNS = {
     "word": "[a-zA-Z0-9_.:-]{1,48}",
     "key": r"[^<>/\n][^<>\n]*",  # as the name of an element
     "bare_key": r"[\w-]{1,64}",  # for readers only, as is the next
-    "tag": r"<[^<>\n\ud800-\udbff]{1,48}>?",
+    "tag": r"<[^<>\n]{1,48}>?",
     "label": r"[!-;=-~]+",  # a name and the signs around it: cheaper to compile than a name
     "initial": "[a-zA-Z_]",  # of a name; for cues only
 }
@@ -268,6 +268,7 @@ def _atom_pattern(atom: Atom) -> str:
         case str(text) | Marker(text):
             return regex.escape(text)
         case Slot(name):
-            return f"(?P<{name}>{SLOT_PATTERNS[name]})"
+            # What may not hold a tag's text may not hold its symbol either.
+            return f"(?P<{name}>{SLOT_PATTERNS[name]})".replace("[^<", r"[^\ud800-\udbff<")
         case Blank():
             return BLANK_PATTERN

@@ -9,6 +9,7 @@ from tests.support.scripted import Script
 from tests.support.turns import plan_for, say, tool
 from wholeturn.core.events import ArgumentsDelta, Failed
 from wholeturn.core.policy import Policy
+from wholeturn.formats.catalog import families
 
 STRING, INTEGER, NUMBER = ({"type": kind} for kind in ("string", "integer", "number"))
 DATE, MOMENT = ({"type": "string", "format": name} for name in ("date", "date-time"))
@@ -212,3 +213,14 @@ def test_a_whole_number_loses_its_point_only_where_the_draft_takes_none():
         '{"n": 12.0}',
         '{"n": 12}',
     ]
+
+
+@pytest.mark.parametrize("family", sorted(families()))
+def test_stray_backslashes_line_breaks_and_null_are_read_in_every_family(family):
+    plan = plan_for(
+        stand_in(family), tools=(tool("f", ["a", "b"], a=STRING, b=STRING, n=INTEGER),), start="closed"
+    )
+    text = call_text(plan, {"a": r"D:\Music\d+", "n": None, "b": "all:\n\tcc"})
+    text = text.replace("\\\\", "\\").replace("\\n\\t", "\n\t")
+    outcome = say(plan, text)
+    assert (outcome.calls, outcome.turn.resumes) == ([("f", {"a": r"D:\Music\d+", "b": "all:\n\tcc"})], {})

@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from wholeturn.schema.complete.partial import skip_blanks
-from wholeturn.schema.track.misfits import DoubtfulEscapes, Misfit, MisfitTracker, Slip
+from wholeturn.schema.track.misfits import DoubtfulEscapes, Misfit, MisfitTracker, MissingEscape
 from wholeturn.turn.corrections import Corrections
 from wholeturn.turn.transcript import Transcript
 from wholeturn.values.readings import literal_escapes, means_absent, respelling
@@ -21,9 +21,9 @@ class Respeller:
         self._transcript = transcript
         self._corrections = corrections
 
-    def mend(self, tracker: MisfitTracker, pause: Slip | DoubtfulEscapes | Misfit) -> Outcome:
+    def mend(self, tracker: MisfitTracker, pause: MissingEscape | DoubtfulEscapes | Misfit) -> Outcome:
         match pause:
-            case Slip():
+            case MissingEscape():
                 self._transcript.edit(*pause)
             case DoubtfulEscapes():
                 self._escape_backslashes(pause)

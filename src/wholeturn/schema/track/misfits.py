@@ -29,7 +29,7 @@ _WORDS = {True: "true", False: "false", None: "null"}
 _CONTROL = re.compile(r"[\b\f\n\r\t]")
 
 
-class Slip(NamedTuple):
+class MissingEscape(NamedTuple):
     """Characters of a string that JSON would have escaped, and how."""
 
     start: int
@@ -80,7 +80,7 @@ class Misfit:
         return any(isinstance(shape, Strings) and shape.quote for shape in self.shapes)
 
 
-Pause = Slip | DoubtfulEscapes | StrayComma | Misfit
+Pause = MissingEscape | DoubtfulEscapes | StrayComma | Misfit
 
 
 class _Paused(Exception):
@@ -167,7 +167,7 @@ class MisfitTracker(Tracker):
                 self._stray_in, written = string.start, text[at : at + 2]
             else:
                 self._broken_in, written = string.start, text[at]
-            self.pause = Slip(offset, offset + len(written), escape(written))
+            self.pause = MissingEscape(offset, offset + len(written), escape(written))
             self.length, string.escape = offset, ""
             raise _Paused from None
 

@@ -142,6 +142,13 @@ class Bench:
                 f"{spent[side]['repairs'] / count:.2f} repairs a request. Wrong: {wrong[side]}"
             )
 
+    def values(self):
+        run = runpy.run_path(str(self.args.data / "values/run_values.py"))["run"]
+        cases = list(map(json.loads, (self.args.data / "values/values.jsonl").read_bytes().splitlines()))
+        cases = cases[:: len(cases) // (self.args.count or len(cases))]
+        for side in self.args.sides:
+            print(side, sorted(run(self.urls[side], cases).items()))
+
     def probe(self):
         for side in self.args.sides:
             words = sys.executable, "-m", "wholeturn", "probe", self.urls[side], "--strict-tools", "--risky"
@@ -179,7 +186,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("engine", choices=["llama", "sglang", "vllm"])
     parser.add_argument("model")
-    parser.add_argument("parts", nargs="+", choices=["budgets", "blind", "calls", "probe"])
+    parser.add_argument("parts", nargs="+", choices=["budgets", "blind", "calls", "values", "probe"])
     parser.add_argument("--data", type=Path, required=True, help="the folder with schemas/ and calls/")
     parser.add_argument("--count", type=int, help="schemas or tasks")
     parser.add_argument("--clients", type=int, default=4, help="for calls, and llama-server's slots")

@@ -1,6 +1,7 @@
 import json
 import random
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from tests.engines.local.fakes import (
 )
 from wholeturn.core.errors import GenerationFault, RequestError
 from wholeturn.core.limits import Limits
+from wholeturn.engines.local.blocks import BlockPool
 
 LONG = "the quick brown fox jumps over the lazy dog, " * 3
 GRAMMARS = [None, None, PERSON_GRAMMAR, lark('start: "name: " /[a-c ]{3,40}/ " the end"')]
@@ -218,3 +220,23 @@ def test_grammar_work_past_its_deadline_ends_the_job(call, limit_s):
     bench.now_s = limit_s + 0.1
     bench.run()
     assert f"{limit_s:g} s" in str(stuck.error)
+
+
+def test_a_sparing_pool_keeps_few_idle_blocks_until_it_misses_one():
+    pool, used = BlockPool(256, sparing=True), set()
+
+    def converse(name):
+        """Returns how many of its four blocks were cached."""
+        digests = [f"{name} {n}".encode() for n in range(4)]
+        blocks = list(takewhile(lambda block: block is not None, map(pool.share, digests)))
+        cached = len(blocks)
+        for digest in digests[cached:]:
+            blocks.append(pool.allocate())
+            pool.publish(blocks[-1], digest)
+        used.update(blocks)
+        pool.release(blocks)
+        return cached
+
+    assert sum(map(converse, range(100))) == 0 and len(used) <= 256 // 8 + 4
+    rounds = [sum(converse(f"agent {n}") for n in range(14)) for _ in range(3)]
+    assert rounds[-1] == 14 * 4

@@ -9,6 +9,9 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
+_FIRST_SHARE = 8  # of a sparing pool's blocks, one in this many may be idle at first
+_IDLE_CONVERSATIONS = 4  # or this many times the longest sequence
+
 
 def chain_digest(before: bytes, tokens: Sequence[int]) -> bytes:
     """Names a block by its tokens and by everything that precedes them."""
@@ -16,10 +19,16 @@ def chain_digest(before: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class BlockPool:
-    """Hands out KV blocks, counts their holders, and finds full ones by their content."""
+    """Hands out KV blocks, counts their holders, and finds full ones by their content.
 
-    def __init__(self, count: int) -> None:
+    A `sparing` pool is one whose blocks take memory only once they are used. It reuses idle blocks before it
+    takes new ones, and keeps twice as many whenever it finds that it let go of one too soon.
+    """
+
+    def __init__(self, count: int, sparing: bool = False) -> None:
         self.count = count
+        self._most_idle = count // _FIRST_SHARE if sparing else count
+        self._let_go: set[bytes] = set()  # to spare memory
         self._holders = [0] * count
         self._free = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -37,6 +46,11 @@ class BlockPool:
     def allocate(self) -> int:
         if not self._free:
             self.withdraw(next(iter(self._idle)))
+        elif len(self._idle) > self._most_idle:
+            if len(self._let_go) > self.count:
+                self._let_go.clear()
+            self._let_go.add(self._digests[oldest := next(iter(self._idle))])
+            self.withdraw(oldest)
         block = self._free.pop()
         self._holders[block] = 1
         return block
@@ -47,6 +61,9 @@ class BlockPool:
         if block is not None:
             self._idle.pop(block, None)
             self._holders[block] += 1
+        elif digest in self._let_go:
+            self._most_idle *= 2
+            self._let_go.clear()
         return block
 
     def publish(self, block: int, digest: bytes) -> None:
@@ -63,6 +80,7 @@ class BlockPool:
             self._free.append(block)
 
     def release(self, blocks: Sequence[int]) -> None:
+        self._most_idle = max(self._most_idle, _IDLE_CONVERSATIONS * len(blocks))
         # Last first, so that a prefix outlives its continuations.
         for block in reversed(blocks):
             assert self._holders[block] > 0, "a block was released twice"

@@ -67,6 +67,7 @@ class Scheduler:
         limits: Limits,
         max_model_len: int,
         encoder_cache: EncoderCache | None = None,
+        spares_memory: bool = False,
     ) -> None:
         assert max_model_len <= network.block_count * network.block_tokens, "one job alone must always fit"
         self.counters = Counters()
@@ -77,7 +78,7 @@ class Scheduler:
         self._options = options
         self._limits = limits
         self._max_model_len = max_model_len
-        self._pool = BlockPool(network.block_count)
+        self._pool = BlockPool(network.block_count, spares_memory)
         self._shares_prefixes = options.enable_prefix_caching and network.paged
         # One for each tenant, since the speed of a right guess would show what others have written.
         self._ngrams = lru_cache(_TENANTS_KEPT)(lambda _tenant: NgramProposer(compiler.vocabulary))

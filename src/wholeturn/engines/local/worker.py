@@ -17,6 +17,7 @@ from wholeturn.core.link import CallAnswer, frame, read_message
 from wholeturn.engines.local import metrics
 from wholeturn.engines.local.encoder_cache import EncoderCache
 from wholeturn.engines.local.models.load import load_network
+from wholeturn.engines.local.models.native import NativeNetwork
 from wholeturn.engines.local.options import EngineConfig
 from wholeturn.engines.local.scheduler import Scheduler, Threads, typed
 from wholeturn.grammar.guide import Compiler
@@ -63,8 +64,9 @@ class EngineCore:
         self._model = config.source.model
         self._encoder_cache = EncoderCache(vision, limits.image_cache_bytes)
         threads = Threads(executor, time.monotonic)
+        spares = isinstance(network, NativeNetwork) and options.kv_cache_memory_bytes is None
         self._scheduler = Scheduler(
-            network, compiler.result(), threads, options, limits, max_model_len, self._encoder_cache
+            network, compiler.result(), threads, options, limits, max_model_len, self._encoder_cache, spares
         )
         heap.settle()
         gc.enable()

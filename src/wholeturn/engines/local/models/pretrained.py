@@ -111,7 +111,7 @@ def choose_network(model: Any, options: LocalOptions, device: torch.device = _CP
     except UnsupportedByPaging as reason:
         logger.info("no batching, drafts or prefix cache for this model: %s", reason)
     else:
-        if device == _CPU and not repacked:
+        if device == _CPU and not repacked and model.dtype == torch.float32:  # in bfloat16 it is slower
             linears.pack_for_onednn(model)
         return paged
     stock = TransformersNetwork(model)

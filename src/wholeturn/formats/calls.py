@@ -11,7 +11,7 @@ from wholeturn.formats.layout import Cue, Layout
 from wholeturn.formats.value_schema import Node, ValueSchema
 
 
-class Part:
+class TextBuffer:
     """Text that grows. Adding, slicing and changing its end cost no more when it is long."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class ParsedCall:
     """A call as far as it has been read."""
 
     name: str
-    arguments: Part = field(default_factory=Part)  # as JSON, whatever the encoding
+    arguments: TextBuffer = field(default_factory=TextBuffer)  # as JSON, whatever the encoding
 
 
 @dataclass(frozen=True, slots=True)

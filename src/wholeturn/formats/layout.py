@@ -18,7 +18,7 @@ from wholeturn.formats.pieces import (
     Marker,
     Markers,
     Piece,
-    Slot,
+    Placeholder,
     begins_with_marker,
     is_token,
     literal,
@@ -28,7 +28,7 @@ from wholeturn.formats.quoting import opening_quote
 
 # Where the prompt leaves the model: inside reasoning, past it, free to begin it, or in mid-answer.
 Start = Literal["open", "closed", "undecided", "text"]
-_NAME = Slot("name")
+_NAME = Placeholder("name")
 _TAG_START = re.compile(r"[<\[]\W*\w")
 _TAG = re.compile(r"<[^<>\n]+>")
 

@@ -43,7 +43,7 @@ class Marker:
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class Placeholder:
     """A place in markup for text that varies, such as a tool's name."""
 
     name: str
@@ -56,7 +56,7 @@ class Blank:
     usual: str = ""
 
 
-Atom = str | Marker | Slot | Blank
+Atom = str | Marker | Placeholder | Blank
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Piece:
         return _spell(self.alternatives[0], slots)
 
     def fill(self, name: str, text: str) -> "Piece":
-        hole = Slot(name)
+        hole = Placeholder(name)
         return self.each(lambda atoms: (text if atom == hole else atom for atom in atoms))
 
     @cached_property
@@ -123,9 +123,9 @@ class Piece:
     @cached_property
     def outline(self) -> "Piece":
         """Of a head: the last marker before the name, and then any name. NEVER if it has no such marker."""
-        before = takewhile(lambda atom: atom != Slot("name"), self.alternatives[0] if self else ())
+        before = takewhile(lambda atom: atom != Placeholder("name"), self.alternatives[0] if self else ())
         markers = [atom for atom in before if isinstance(atom, Marker)]
-        return Piece(((markers[-1], Slot("label")),)) if markers else NEVER
+        return Piece(((markers[-1], Placeholder("label")),)) if markers else NEVER
 
     @cached_property
     def cue(self) -> "Piece":
@@ -150,7 +150,7 @@ class Piece:
         """Whether a match could still grow with more text."""
         spellings = {"".join(_spell(atoms, {}).split()) for atoms in self.alternatives}
         ends = [atoms[-1] if atoms else Blank() for atoms in self.alternatives]
-        loose_end = any(isinstance(end, Blank | Slot) and end != Slot("initial") for end in ends)
+        loose_end = any(isinstance(end, Blank | Placeholder) for end in set(ends) - {Placeholder("initial")})
         spaced_end = len(ends) > 1 and any(isinstance(end, str) and end[-1:].isspace() for end in ends)
         return (
             loose_end or spaced_end or any(a != b and b.startswith(a) for a in spellings for b in spellings)
@@ -171,7 +171,7 @@ def first_marker(atoms: tuple[Atom, ...]) -> int:
 
 
 def names_tool(atoms: tuple[Atom, ...]) -> bool:
-    return Slot("name") in atoms
+    return Placeholder("name") in atoms
 
 
 def is_token(atom: Atom) -> bool:
@@ -183,7 +183,7 @@ def literal(*texts: str) -> Piece:
 
 
 def slot(name: str) -> Piece:
-    return Piece(((Slot(name),),))
+    return Piece(((Placeholder(name),),))
 
 
 class Markers:
@@ -225,7 +225,7 @@ class Markers:
             return self.by_spelling[part]
         if not self._atoms.fullmatch(part):
             return part
-        return Blank(part[1:]) if part[0] == "~" else Slot(part[1:])
+        return Blank(part[1:]) if part[0] == "~" else Placeholder(part[1:])
 
 
 def _spellings(atom: Atom) -> tuple[Atom, ...]:
@@ -238,7 +238,7 @@ def _spell(atoms: tuple[Atom, ...], slots: Mapping[str, str]) -> str:
         match atom:
             case str(text) | Marker(text) | Blank(text):
                 parts.append(text)
-            case Slot(name):
+            case Placeholder(name):
                 parts.append(slots.get(name, _SLOT_EXAMPLES.get(name, "")))
     return "".join(parts)
 
@@ -248,8 +248,8 @@ def _cue(atoms: tuple[Atom, ...]) -> Iterator[Atom]:
     wanted = _CUE_CHARS
     opener = first_marker(atoms) if begins_with_marker(atoms) else -1
     for position, atom in enumerate(atoms):
-        if isinstance(atom, Slot):
-            yield Slot("initial") if atom.name == "name" else atom
+        if isinstance(atom, Placeholder):
+            yield Placeholder("initial") if atom.name == "name" else atom
             return
         if isinstance(atom, Blank) or is_token(atom) or position == opener:
             yield atom
@@ -267,7 +267,7 @@ def _atom_pattern(atom: Atom) -> str:
     match atom:
         case str(text) | Marker(text):
             return regex.escape(text)
-        case Slot(name):
+        case Placeholder(name):
             # What may not hold a tag's text may not hold its symbol either.
             return f"(?P<{name}>{SLOT_PATTERNS[name]})".replace("[^<", r"[^\ud800-\udbff<")
         case Blank():

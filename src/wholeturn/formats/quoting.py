@@ -30,7 +30,7 @@ OUTSIDE_CODE = re.compile(_outside_code())
 QUOTE_CHARS = 128  # how far back `opening_quote` can reach
 _AFTER_QUOTE = re.compile(r"""(?:^|[\s(=\[])["'“‘(*]+\Z""")
 _IN_SENTENCE = re.compile(r"[\w,] \Z")
-_AFTER_SIGN = re.compile(r"\S \Z")
+_AFTER_SIGN = re.compile(r"[^\s.!?] \Z")
 _PLAIN_PAIR = re.compile("[^`~]{2}")
 # Each kind of code that a text may end in: a short text that does so too, and what ends that code.
 _OPEN_CODE = [("", ""), ("`x", "\n"), ("`<", "` ")]

@@ -171,7 +171,7 @@ class Guide:
         self._call_endings = tuple(text.encode() for text in rules.call_endings)
         self._last_bytes = tuple(text[-1:] for text in self._call_endings)
         self._allowed = None if rules.allowed_ids is None else _pack(rules.allowed_ids, vocabulary.size)
-        self._has_wishes = replace(rules, grammar=None, banned=()).needs_masks
+        self._has_soft_rules = replace(rules, grammar=None, banned=()).needs_masks
         self._not_excluded = ~_pack(rules.excluded, vocabulary.size) if rules.excluded else None
 
     @property
@@ -189,7 +189,7 @@ class Guide:
         return self._matcher is not None and self._matcher.is_stopped() and self.may_end
 
     def advance(self, token: int) -> bool:
-        """Take a token if the grammar allows it. Wishes and bans only shape masks."""
+        """Take a token if the grammar allows it. Soft rules and bans only shape masks."""
         if self.ended or not 0 <= token < len(self._vocabulary.token_bytes):
             return False
         if token in self._rules.end_ids:
@@ -243,7 +243,7 @@ class Guide:
         return fork
 
     def legal(self) -> Mask:
-        """The tokens that the grammar allows, before bans and wishes."""
+        """The tokens that the grammar allows, before bans and soft rules."""
         if self._legal is None:
             self._legal = self._compute_legal()
         return self._legal
@@ -270,7 +270,7 @@ class Guide:
             empty = not mask.any()
         if empty:
             raise GenerationFault("the grammar allows no token here")
-        if not self._has_wishes:
+        if not self._has_soft_rules:
             return mask
         for wanted in (self._allowed, self._not_excluded):
             if wanted is not None and (narrowed := mask & wanted).any():
@@ -284,7 +284,7 @@ class Guide:
         return mask
 
     def allows(self, token: int) -> bool:
-        """Whether `mask` would allow `token`. It makes no mask unless a wish or a ban is against it."""
+        """Whether `mask` would allow `token`. It makes no mask unless a soft rule or a ban forbids it."""
         rules = self._rules
         if not 0 <= token < len(self._vocabulary.token_bytes):
             return False

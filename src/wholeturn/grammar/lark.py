@@ -11,7 +11,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, takewhile
 from typing import Any
 
-from wholeturn.formats.pieces import BLANK_PATTERN, SLOT_PATTERNS, Atom, Blank, Marker, Piece, Slot, is_token
+from wholeturn.formats.pieces import (
+    BLANK_PATTERN,
+    SLOT_PATTERNS,
+    Atom,
+    Blank,
+    Marker,
+    Piece,
+    Placeholder,
+    is_token,
+)
 from wholeturn.schema.compile.grammar import ANY_BLANK, Style
 from wholeturn.schema.compile.strings import lark_string
 
@@ -144,7 +153,7 @@ class Lark:
                 return text(value)
             case Blank():
                 return pattern(BLANK_PATTERN)
-            case Slot(name):
+            case Placeholder(name):
                 return slots.get(name) or pattern(SLOT_PATTERNS[name])
 
     def _shared(self, prefix: str, body: str) -> str:

@@ -10,7 +10,16 @@ from dataclasses import dataclass, field, replace
 
 from wholeturn.constraints import JsonChecker
 from wholeturn.formats.layout import Closing, Cue, Layout, Start
-from wholeturn.formats.pieces import BLANK, EMPTY, NEVER, Atom, Piece, Slot, begins_with_marker, names_tool
+from wholeturn.formats.pieces import (
+    BLANK,
+    EMPTY,
+    NEVER,
+    Atom,
+    Piece,
+    Placeholder,
+    begins_with_marker,
+    names_tool,
+)
 from wholeturn.formats.quoting import OUTSIDE_CODE
 from wholeturn.grammar.answer import Answer
 from wholeturn.grammar.arguments import ANY_OBJECT, DEFERRED_ARGUMENTS, arguments_rule
@@ -207,7 +216,7 @@ class _Builder:
     def _is_bare(self, atoms: tuple[Atom, ...]) -> bool:
         """Whether a head, whatever has been put before it or taken off its start, is a whole call."""
         return names_tool(atoms) and any(
-            atoms[atoms.index(Slot("name")) :] == bare[bare.index(Slot("name")) :]
+            atoms[atoms.index(Placeholder("name")) :] == bare[bare.index(Placeholder("name")) :]
             for bare in self._layout.bare_call.alternatives
         )
 

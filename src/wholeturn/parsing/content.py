@@ -23,9 +23,11 @@ from wholeturn.parsing.stray_calls import TAG, Head, StrayCalls
 _END = literal(END)
 _CALL_MAY_FOLLOW = "\n.!?"  # a call may begin after one of these, and in some formats with no space
 _TAG = re.compile(TAG)
+# A tag, or brackets and separators that markup, a line's end or another call follows.
 _LEFTOVER = re.compile(rf"\s*(?:{TAG}|[}}\]),;]+(?=\s*(?:{TAG}|[{{\n{END}]|\"\W?name\"|[\w.-]+\()))")
 _LEFTOVER_CHARS = 64
 _MAX_HOLDS = 128  # in one turn; each reads all the text that is left
+# What more text could still make a leftover.
 _MAY_BE_LEFTOVER = re.compile(
     r"\s*(?:[}\]),;]+\s*(?:\"[{]?)?[\w.-]*)?(?:<[^<>\n\ud800-\udbff]*|\[/?[A-Z_]*)?"
 )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from wholeturn.constraints import JsonChecker
-from wholeturn.formats.calls import CallReader, ParsedCall, Part
+from wholeturn.formats.calls import CallReader, ParsedCall, TextBuffer
 from wholeturn.formats.cursor import END, Cursor, Reading, Sink
 from wholeturn.formats.layout import Closing, Layout, Start
 from wholeturn.formats.pieces import NEVER, Markers, Piece
@@ -18,7 +18,7 @@ from wholeturn.grammar.answer import Answer
 from wholeturn.parsing.content import ContentFilter, Slip
 from wholeturn.parsing.held_calls import HeldCalls
 
-__all__ = ["ParsedCall", "Parser", "Part", "Phase"]
+__all__ = ["ParsedCall", "Parser", "Phase", "TextBuffer"]
 _NAME_ENDS = re.compile(r"""[\s"'\[(]""")
 
 
@@ -37,7 +37,7 @@ class _Writer:
     """Fills a part. Whitespace waits for more text, because next to a marker it is markup."""
 
     def __init__(self, markers: Markers, trims_start: bool, trims_end: bool) -> None:
-        self.part = Part()
+        self.part = TextBuffer()
         self.write: Sink = self._add
         self.trims_start = trims_start
         self._markers = markers

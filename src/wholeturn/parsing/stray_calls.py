@@ -15,6 +15,7 @@ from wholeturn.constraints import JsonChecker
 from wholeturn.formats.catalog import families
 from wholeturn.formats.cursor import END, Cursor, Reading
 from wholeturn.formats.layout import Layout
+from wholeturn.formats.quoting import resembles
 from wholeturn.formats.value_schema import ValueSchema
 
 _TOKEN = "[\ud800-\udbfe]"
@@ -24,19 +25,23 @@ _TAGS = rf"(?:(?:{TAG}){_BLANK}){{0,4}}"
 _NAME = r"(?P<name>[\w.:/@#$+-]{1,128})"
 _QUOTE = "[\"']"
 _SIGNS = r"[^\w<\ud800-\udbff]"
+# `{"name": "look", "arguments":`, perhaps in a list, or after a type, an id or a "function" key.
 _AS_JSON = (
     rf"{_SIGNS}{{1,40}}(?:(?:type|id)\": ?\"[\w-]{{0,64}}{_SIGNS}{{1,24}}|function{_SIGNS}{{1,24}}){{0,3}}"
     rf"\w{{0,16}}{_SIGNS}{{1,8}}?{_NAME}{_SIGNS}{{1,24}}(?:\w{{0,16}}(?:ments|meters)|args|input){_SIGNS}"
 )
-_AS_TAG = rf"<[^<>\n]{{1,32}}[= ]{_QUOTE}?{_NAME}{_QUOTE}?(?:> *[<{{\ud800-\udbff]|>? *[\n{END}])"
+# `<function=look>` or `<invoke name="look">`, and then more markup.
+_AS_TAG = rf"(?P<tag><[^<>\n]{{1,32}})[= ]{_QUOTE}?{_NAME}{_QUOTE}?(?:> *[<{{\ud800-\udbff]|>? *[\n{END}])"
+# `call:look{`, `[look(place=`, or the name and then a tag.
 _AS_WORD = (
     rf"{_SIGNS}{{0,3}}?(?:\w{{1,12}}{_SIGNS}{{1,2}}?)??{_NAME}"
-    rf"(?:\n{{0,2}}(?:{TAG})|[^\w\s(]?\{{|(?P<python>\((?:\)|[\w-]{{1,64}}=)))"
+    rf"(?:\n{{0,2}}(?P<tag>{TAG})|[^\w\s(]?\{{|(?P<python>\((?:\)|[\w-]{{1,64}}=)))"
 )
 _STARTS = [regex.compile(_TAGS + shape) for shape in (_AS_JSON, _AS_TAG, _AS_WORD)]
 _ONLY_TAGS = regex.compile(_TAGS + END)
 _OPENING_SIGNS = '<[{"_'
 _PREFIXES = ("call:", "functions.")
+_CALL_WORDS = re.compile("(?i)fun|invoke|tool|call|arg|param")
 _SENTENCE = re.compile("[a-zA-Z]+ [a-zA-Z]+ [a-zA-Z]")
 _OBJECT = regex.compile(r"""\{\s*(?:["'}]|\w+:)""")
 _SCHEMA = re.compile(r'\{\s*(?:"type":\s*"object"|"properties":\s*\{)')
@@ -97,11 +102,19 @@ class StrayCalls:
 
     def _head_of(self, start: regex.Match[str]) -> Head | None:
         """None unless it names an offered tool, perhaps behind a prefix or before a number."""
-        word = start["name"]
+        word, tag = start["name"], start.groupdict().get("tag")
+        if tag and not self._is_call_tag(tag, start[0]):  # as in HTML that happens to hold the name
+            return None
         found = _first_name(word, self._tools)
         if found and re.fullmatch(r"(?:[\w:]*[.:])?(?::\d+)?", word.replace(found.name, "", 1)):
             return Head(found.name, start.start("name") + found.end, bool(start.groupdict().get("python")))
         return None
+
+    def _is_call_tag(self, tag: str, start: str) -> bool:
+        layout = self._layout
+        own = layout.opening_tags | layout.closing_tags | layout.value_tags
+        is_announced = any(layout.markers.spell_out(start).startswith(each) for each in own)
+        return is_announced or bool(_CALL_WORDS.search(tag)) or resembles(layout.markers.spell_out(tag), own)
 
     def head_after_marker(self, text: str) -> Head | None:
         """After a marker that opens a call, anything but a sentence may stand before the name."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from wholeturn.constraints import Checker, JsonChecker
 from wholeturn.core.insight import SteerReason
 from wholeturn.core.job import MaskRules, TokenScore
-from wholeturn.formats.calls import Part
+from wholeturn.formats.calls import TextBuffer
 from wholeturn.grammar.guide import Compiler, Guide
 from wholeturn.parsing.parser import Parser, Phase
 from wholeturn.planning.plan import Plan
@@ -202,7 +202,7 @@ class Transcript:
         return mark.text if not calls else mark.arguments if mark.calls == calls else 0
 
     @property
-    def value_part(self) -> Part:
+    def value_part(self) -> TextBuffer:
         return self.parser.calls[-1].arguments if self.parser.calls else self.parser.text
 
     def value(self, count: int | None = None) -> str:

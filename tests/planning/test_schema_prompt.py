@@ -42,3 +42,7 @@ def test_a_long_schema_keeps_its_keys_and_their_rules(each):
 
 def test_of_very_many_keys_the_first_are_shown():
     assert "key300" in shown(holding(50_000, {"type": "string"}))["properties"]
+
+
+def test_the_mark_of_a_quotation_is_not_shown():
+    assert shown(holding(2, {"type": "string", "x-quote": True})) == holding(2, {"type": "string"})

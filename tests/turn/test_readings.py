@@ -45,6 +45,7 @@ def record(required=None, /, **properties):
         (pattern(r"^\d{10}$"), '"303.555.0171"', "3035550171"),
         (pattern(r"^\(\d{3}\) \d{3}-\d{4}$"), '"415 555 0134"', "(415) 555-0134"),
         (pattern(r"^ORD-\d{6}$"), '"ord 482913"', "ORD-482913"),
+        (pattern(r"^ORD-\d{6}$"), "482913", "ORD-482913"),
         (pattern(r"^[A-Z]{3}$"), '"eur"', "EUR"),
         (INTEGER, '"12"', 12),
         (INTEGER, "1,200", 1200),

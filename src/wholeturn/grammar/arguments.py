@@ -62,16 +62,16 @@ def scalar_grammar(encoding: Encoding | None, normal: Node, depth: int, tenant: 
     It admits a few signs after the scalar, since one token often ends a value and begins the next.
     The tenant's name keeps it apart in every cache.
     """
-    lark, value = Lark(), ValueSchema.of(normal)
+    lark, value, style = Lark(), ValueSchema.of(normal), Style(every_escape=False)
     match encoding:
         case TaggedEncoding() if depth == 1:
-            rule, after = _TaggedValues(lark, Style(), encoding).scalar(value), r"\n"
+            rule, after = _TaggedValues(lark, style, encoding).scalar(value), r"\n"
         case ElementEncoding() if depth == 1 or encoding.item:
-            rule, after = _ElementValues(lark, Style(), encoding).scalar(value), r"\n"
+            rule, after = _ElementValues(lark, style, encoding).scalar(value), r"\n"
         case LiteralEncoding():
             rule, after = f'" "? {_LiteralValues(lark, encoding).value(value)}', r"[)\]}]{1,8},?|,"
         case _:
-            rule = f'" "? {lark.embed({"lark_grammar": write_grammar(normal).lark})}'
+            rule = f'" "? {lark.embed({"lark_grammar": write_grammar(normal, style).lark})}'
             after = r'[ \t\r\n,\]}][ \t\r\n,\[\]{}"]{0,200}'
     start = {
         "lark_grammar": "\n".join([f"start: {rule} /{after}/?", *lark.lines, f"// {json.dumps(tenant)}"])
@@ -349,7 +349,7 @@ class _LiteralValues:
             ]
         elif {"pattern", "format"} & node.keys():
             raw = f"({raw_string_terminal(node)})"
-            quoted = [string_terminal(node, every_escape=True), rf""""'" ({raw} & /[^'\\\n]*/) "'" """]
+            quoted = [string_terminal(node, every_escape=False), rf""""'" ({raw} & /[^'\\\n]*/) "'" """]
         else:
             raw, quoted = f"({raw_string_terminal(node)})", _python_strings(node)
         options = list(map(lark.terminal, quoted))

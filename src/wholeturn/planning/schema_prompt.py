@@ -12,6 +12,7 @@ from wholeturn.conversation.notes import with_note
 from wholeturn.core.fuel import Fuel, OutOfFuel
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, Request
+from wholeturn.schema.read.graph import QUOTE
 from wholeturn.schema.walk import DEFINITIONS, HOLDERS, mapped
 
 _INSTRUCTION = "Answer with JSON that follows this JSON Schema:\n"
@@ -49,10 +50,18 @@ def add_schema_to_prompt(request: Request, policy: Policy) -> Request:
     shown = json.dumps(schema, ensure_ascii=False, default=dict)
     if len(shown) > _MAX_SHOWN_CHARS:
         shown = _shortened(dict(schema))
+    elif QUOTE in shown:  # the mark means nothing to a model, and makes a small one fill in more keys
+        shown = json.dumps(_unmarked(dict(schema)), ensure_ascii=False, default=dict)
     # A small model that sees images tends to copy from the schema. Only descriptions are worth that risk.
     if any(message.images for message in chat.messages) and '"description":' not in shown:
         return request
     return replace(request, prompt=replace(chat, messages=with_note(chat.messages, _INSTRUCTION + shown)))
+
+
+def _unmarked(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    return mapped({word: value for word, value in schema.items() if word != QUOTE}, _unmarked)
 
 
 def _shortened(schema: dict[str, Any]) -> str:

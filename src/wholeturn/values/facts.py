@@ -23,6 +23,7 @@ _RECENT_CHARS = {1: 300, 2: 10_000}
 _TIME_FORMATS = {"date", "time", "date-time"}
 _CATCH_ALLS = {"other", "others", "unknown", "none", "misc", "miscellaneous", "general", "n/a"}
 _IDENTIFIER = re.compile(r"[0-9@]|\w[./_]\w")
+_SERIAL_NUMBER = re.compile(r"[0-9]{5,}")  # it marks an identifier as copied, whatever stands around it
 _CODE = re.compile(r"[A-Z]{1,4}|\S*[0-9]\S*")
 _NAME = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
 _IN_SENTENCE = re.compile(r"[^\W\d_],? \Z")
@@ -54,7 +55,9 @@ def is_same_fact(first: Misfit, second: Any, passages: Passages) -> bool:
     if _holds_number(first) and digits_of(text):
         return _same_number(first, second, passages)
     if isinstance(second, str) and digits_of(text) and (_holds_moment(first) or moments_of(second)):
-        return _same_moment(text, second)
+        # A model that has put something else in a date's place may put the conversation's date there.
+        is_misplaced = len(parts_of(text)) == 1 and text != digits_of(text) and not moments_of(text)
+        return _same_moment(text, second) or (is_misplaced and passages.find(second) is not None)
     if _IDENTIFIER.search(text):
         return _same_characters(text, second)
     # A word may be put into the schema's terms, as "California" into "CA", but it may not be cut or dropped.
@@ -66,7 +69,8 @@ def _origin(misfit: Misfit, passages: Passages) -> Span | None:
     text = misfit.text.strip()
     if means_absent(misfit.meant) or len(text.split()) > _FACT_WORDS or _is_free(misfit):
         return None
-    if (span := next(filter(None, map(passages.find, [misfit.meant, *_quantities(misfit)])), None)) is None:
+    parts = [misfit.meant, *_quantities(misfit), *_SERIAL_NUMBER.findall(text)]
+    if (span := next(filter(None, map(passages.find, parts)), None)) is None:
         return None
     reach = _RECENT_CHARS.get(span.end - span.start)
     return span if reach is None or passages.chars_after(span) <= reach else None

@@ -23,6 +23,7 @@ _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=\w)|(?<=\d)[\s_-]+(?=[^\W\d
 _SEPARATORS = re.compile(r"(?<=[\w)])[\s./-]+(?=[\w(])|[()]")
 _DECIMAL = re.compile(r"[^\w]*[0-9]+[.,][0-9]+[^0-9]*")
 _GROUPINGS = ("", "-", " ", "(", ") ", ")")  # never a point or a colon, which would change a number
+_FIXED_PREFIX = re.compile(r"\^([A-Za-z#_-]+)(?![*?{A-Za-z#_-])[^|]*\Z")  # of a pattern
 _PHONE_DIGITS = 7  # fewer, as in 12-15 or 1/2, may be a range or a fraction
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:\\|\.{1,2}\\")
 _CONTROL_ESCAPES = str.maketrans({char: quote(char)[1:-1] for char in "\b\f\n\r\t"})
@@ -105,6 +106,8 @@ def _codes(text: str, shapes: Sequence[Shape]) -> Iterator[str]:
         for cased in dict.fromkeys((bare, bare.upper(), bare.lower())):
             yield quote(cased)
             yield quote(_grouped(cased, shape))
+        if text == digits_of(text) and (prefix := _FIXED_PREFIX.match(next(iter(shape.patterns), ""))):
+            yield quote(prefix[1] + text)
 
 
 def _grouped(bare: str, shape: Strings) -> str:

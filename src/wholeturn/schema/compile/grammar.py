@@ -45,6 +45,8 @@ class Style:
     tracked: bool = False
     # Strings and numbers may be spelled as JSON does not allow, since a `MisfitTracker` will read them.
     lenient: bool = False
+    # Without this a letter has no escape. A model that is being forced would take `\u0052` for a way out.
+    every_escape: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +111,7 @@ class _Rules:
             case "string" if self.style.lenient and "pattern" not in node:
                 return self.terminal([lenient_string_terminal(node)])
             case "string":
-                return self.terminal([string_terminal(node, every_escape=True)])
+                return self.terminal([string_terminal(node, self.style.every_escape)])
             case "number" | "integer":
                 self.loose |= node != {"type": "number"}
                 return self.terminal([f"/{number_regex(node, self.style.lenient)}/"])
@@ -124,7 +126,7 @@ class _Rules:
 
         def spellings(value: Any) -> str:
             if isinstance(value, str):
-                return literal_terminal(value, few)
+                return literal_terminal(value, few and self.style.every_escape)
             if value is None or isinstance(value, bool):
                 return lark_string({None: "null", True: "true", False: "false"}[value])
             return f"/{listed_number_regex(value)}/"

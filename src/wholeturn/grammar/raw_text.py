@@ -116,7 +116,9 @@ class _RawRules:
 
     def _open_nest(self, before: str) -> str:
         inside = f"({ANYTHING} & ~({ANYTHING} {self._nest_end} {ANYTHING}))"
-        return f"({before} /[^{class_of(QUOTES)}]/)? {either(self._nest)} {inside}"
+        unquoted = f"({ANYTHING} /[^{class_of(QUOTES)}]/)?"
+        lead = unquoted if before == ANYTHING else f"(({unquoted}) & {before})"
+        return f"{lead} {either(self._nest)} {inside}"
 
     def _stretch(self, body: str) -> str:
         return self._lark.piece(slot("value") + self._closer_of_any, value=f"({body})")

@@ -103,9 +103,9 @@ class StrayCalls:
     def _head_of(self, start: regex.Match[str]) -> Head | None:
         """None unless it names an offered tool, perhaps behind a prefix or before a number."""
         word, tag = start["name"], start.groupdict().get("tag")
-        if tag and not self._is_call_tag(tag, start[0]):  # as in HTML that happens to hold the name
-            return None
         found = _first_name(word, self._tools)
+        if found and tag and not self._is_call_tag(tag, start[0]):  # as in HTML that holds the name
+            return None
         if found and re.fullmatch(r"(?:[\w:]*[.:])?(?::\d+)?", word.replace(found.name, "", 1)):
             return Head(found.name, start.start("name") + found.end, bool(start.groupdict().get("python")))
         return None
@@ -113,8 +113,9 @@ class StrayCalls:
     def _is_call_tag(self, tag: str, start: str) -> bool:
         layout = self._layout
         own = layout.opening_tags | layout.closing_tags | layout.value_tags
-        is_announced = any(layout.markers.spell_out(start).startswith(each) for each in own)
-        return is_announced or bool(_CALL_WORDS.search(tag)) or resembles(layout.markers.spell_out(tag), own)
+        tags = [layout.markers.spell_out(each) for each in (tag, *re.findall(TAG, start))]
+        is_key = not start.startswith("<") and self.lists(tag.strip("<>"))
+        return is_key or bool(_CALL_WORDS.search(tag)) or any(resembles(each, own) for each in tags)
 
     def head_after_marker(self, text: str) -> Head | None:
         """After a marker that opens a call, anything but a sentence may stand before the name."""

@@ -47,6 +47,16 @@ def prepare_prefill_inputs_cpu(out, next_tokens, slots, starts, tokens, prompt_l
 
 
 @_kernel
+def get_prompt_logprobs_token_ids_cpu(count, starts, slots, computed, tokens):
+    following = torch.zeros(count, dtype=torch.int64)
+    for slot, start, end in _spans(slots, starts):
+        first = int(computed[slot]) + 1
+        own = tokens[slot, first : first + end - start]
+        following[start : start + len(own)] = own
+    return following
+
+
+@_kernel
 def prepare_pos_seq_lens_cpu(slots, starts, computed, positions, lengths):
     lengths.zero_()
     for row, (slot, start, end) in enumerate(_spans(slots, starts)):

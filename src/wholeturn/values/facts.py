@@ -7,13 +7,14 @@ choose again: a label, prose, or something that it made up.
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
 from wholeturn.schema.read.shapes import Strings, Values
 from wholeturn.schema.track.misfits import Misfit
 from wholeturn.values.moments import DATE, moments_of, parts_of
-from wholeturn.values.numerals import digits_of, is_scaled, numbers_of, quantities_of
+from wholeturn.values.numerals import NUMERAL, digits_of, is_scaled, numbers_of, quantities_of
 from wholeturn.values.passages import Passages, Span
 from wholeturn.values.readings import means_absent
 
@@ -51,13 +52,17 @@ def is_same_fact(first: Misfit, second: Any, passages: Passages) -> bool:
     """Whether the valid `second` may stand for `first`, which was copied. None also stands for no value."""
     text = first.text
     if _chooses_label(first):
-        return not _is_name_or_code(first, passages) or _same_characters(text, second)
+        is_named = second in text.split() or _same_characters(text, second)
+        return is_named or not _is_name_or_code(first, passages)
     if _holds_number(first) and digits_of(text):
         return _same_number(first, second, passages)
     if isinstance(second, str) and digits_of(text) and (_holds_moment(first) or moments_of(second)):
         # A model that has put something else in a date's place may put the conversation's date there.
         is_misplaced = len(parts_of(text)) == 1 and text != digits_of(text) and not moments_of(text)
-        return _same_moment(text, second) or (is_misplaced and passages.find(second) is not None)
+        dated = DATE.search(text) if not moments_of(text) else None
+        return _same_moment(dated[0] if dated else text, second) or (
+            is_misplaced and passages.find(second) is not None
+        )
     if _IDENTIFIER.search(text):
         return _same_characters(text, second)
     # A word may be put into the schema's terms, as "California" into "CA", but it may not be cut or dropped.
@@ -66,14 +71,32 @@ def is_same_fact(first: Misfit, second: Any, passages: Passages) -> bool:
 
 
 def _origin(misfit: Misfit, passages: Passages) -> Span | None:
-    text = misfit.text.strip()
-    if means_absent(misfit.meant) or len(text.split()) > _FACT_WORDS or _is_free(misfit):
+    if means_absent(misfit.meant) or _is_free(misfit):
         return None
-    parts = [misfit.meant, *_quantities(misfit), *_SERIAL_NUMBER.findall(text)]
-    if (span := next(filter(None, map(passages.find, parts)), None)) is None:
-        return None
+    spans = filter(None, map(passages.find, _cores(misfit)))
+    return next((span for span in spans if _is_recent(span, passages)), None)
+
+
+def _cores(misfit: Misfit) -> Iterator[Any]:
+    """The value, and those parts of it that are of its place's kind, such as the number in "1000 mg"."""
+    text = misfit.text
+    if len(text.split()) <= _FACT_WORDS:
+        yield misfit.meant
+        yield from _quantities(misfit)
+        yield from _SERIAL_NUMBER.findall(text)
+    if _holds_number(misfit):
+        yield from _numerals(text)
+    if _holds_moment(misfit):
+        yield from DATE.findall(text)
+
+
+def _is_recent(span: Span, passages: Passages) -> bool:
     reach = _RECENT_CHARS.get(span.end - span.start)
-    return span if reach is None or passages.chars_after(span) <= reach else None
+    return reach is None or passages.chars_after(span) <= reach
+
+
+def _numerals(text: str) -> list[Decimal]:
+    return [number for numeral in NUMERAL.findall(text) for number in numbers_of(numeral)]
 
 
 def _is_free(misfit: Misfit) -> bool:
@@ -116,7 +139,7 @@ def _only_too_long(misfit: Misfit) -> bool:
 def _is_name_or_code(misfit: Misfit, passages: Passages) -> bool:
     """Whether the value is one more of the enum's own kind, as CHF is beside EUR, and Dave beside Ann."""
     words = [misfit.text, *map(str, _members(misfit))]
-    if all(map(_CODE.fullmatch, words)):
+    if all(map(_CODE.fullmatch, words[1:])) and any(map(_CODE.fullmatch, misfit.text.split())):
         return True
     span = _origin(misfit, passages)
     if span is None or not all(_NAME.fullmatch(word) and word[0].isupper() for word in words):
@@ -135,7 +158,8 @@ def _same_number(first: Misfit, second: Any, passages: Passages) -> bool:
     if isinstance(second, str | bool | None | list | dict):
         return _same_characters(first.text, second)
     number, meant = Decimal(repr(second)), _quantities(first)
-    if number in meant or (not meant and digits_of(first.text) == digits_of(repr(second))):
+    is_only_digits = digits_of(first.text) == digits_of(repr(second))
+    if number in meant or (not meant and (is_only_digits or number in _numerals(first.text))):
         return True
     span = _origin(first, passages)
     after = passages.around(span, 16)[1] if span else ""

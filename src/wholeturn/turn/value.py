@@ -93,6 +93,7 @@ class ValueTracker:
         assert checker is not None
         prefix = value[: point.offset] if point else value
         suffix = checker.suffix(prefix, shortest=True)
+        self._next_reading += len(suffix.text) // _THINNING if suffix else 0  # a long one is dear to count
         doubtful = suffix is None or (point and not point.plain)
         if doubtful and (violation := checker.violation(self._judged_text())):
             return violation

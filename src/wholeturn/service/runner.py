@@ -159,7 +159,7 @@ class Runner:
                 asyncio.timeout_at(request.arrived + self._limits.request_timeout_s) as alarm,
                 self._failover.routed(choice, job) as (member, job),
             ):
-                choice.heard, choice.job_started = self._now(), False
+                choice.heard, choice.job_started, choice.interruption = self._now(), False, None
                 job = self._tuner.tune(choice, job, member)
                 async with aclosing(member.engine.generate(job)) as steps:
                     await self._listen(choice, turn, member, steps, alarm)
@@ -168,8 +168,7 @@ class Runner:
             elif turn.listening and len(turn) == len(job.generated):
                 raise GenerationFault("the engine ended the job before the turn had ended")
         except Exception as error:
-            interruption, choice.interruption = choice.interruption, None
-            await self._recover(choice, turn, job, interruption or error)
+            await self._recover(choice, turn, job, (choice.routed and choice.interruption) or error)
 
     async def _recover(self, choice: Choice, turn: Turn, job: Job, error: Exception) -> None:
         """Return if the turn has ended or can go on, and raise if it must fail."""

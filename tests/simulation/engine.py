@@ -27,11 +27,11 @@ ILLEGAL_ONCE, ILLEGAL_ALWAYS, UNMASKED_DRAFTS, LOST, BROKEN_GRAMMAR = FAULTS = (
 
 
 class SimulatedEngine:
-    def __init__(self, model, limits, capacity, block_count, fired):
+    def __init__(self, model, limits, capacity, block_count, fired, spent_nans):
         self.kills = Counter()  # by the killer's name
         self._killers = {}  # by key: the name, and the tokens until it kills
         self._model, self._limits, self._capacity, self._block_count = model, limits, capacity, block_count
-        self._fired = fired
+        self._fired, self._spent_nans = fired, spent_nans
         self._now = asyncio.get_running_loop().time
         self._keys = itertools.count()
         self._mailboxes = {}
@@ -129,7 +129,7 @@ class SimulatedEngine:
         return step
 
     def _boot(self):
-        runner = HostileRunner(self._model, self._block_count, self._fired)
+        runner = HostileRunner(self._model, self._block_count, self._fired, self._spent_nans)
         threads, options = (
             Threads(AtOnce(), self._now, patience_s=0),
             LocalOptions(max_num_seqs=self._capacity),

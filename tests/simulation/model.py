@@ -78,11 +78,11 @@ class HostileRunner:
     block_tokens = 8
     paged = True
 
-    def __init__(self, model, block_count, fired):
+    def __init__(self, model, block_count, fired, spent_nans):
         self.block_count = block_count
         self._cache = np.zeros((block_count, self.block_tokens), dtype=np.uint8)
         self._fired = fired
-        self._spent_nans = set()
+        self._spent_nans = spent_nans  # of all engines, or a turn that moves would meet its one NaN again
         words = model.vocabulary
         self._noise = _NOISE[:, : words.size]
         closers = [token for token, text in enumerate(words.token_bytes) if any(c in text for c in b'"}]),')]

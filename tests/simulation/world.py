@@ -11,6 +11,7 @@ import logging
 import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 from unittest.mock import patch
 
 from tests.simulation import engine, model
@@ -61,7 +62,7 @@ class _World:
         tiny = model.tiny_model(FAMILIES[seed % len(FAMILIES)])
         # The fewest blocks hold exactly one full context.
         capacity, blocks = self.chance.choice([4, 32, 32]), self.chance.choice([40, 40, 400])
-        self.new_engine = lambda: engine.SimulatedEngine(tiny, LIMITS, capacity, blocks, self.counts)
+        self.new_engine = partial(engine.SimulatedEngine, tiny, LIMITS, capacity, blocks, self.counts, set())
         self.engines = [self.new_engine() for _ in range(self.chance.choice([1, 2, 3]))]
         self.listed = dict(enumerate(self.engines))  # what a look-up of the pool's name gives
         self.killer = None  # the client of the latest

@@ -73,7 +73,10 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     limits = settings.limits
 
     def deployment(kind: type, name: str, **more: Any) -> Any:
-        return serve.deployment(kind, name=name, max_ongoing_requests=_MAX_ONGOING_REQUESTS, **more)
+        quiet = {"enable_access_log": False}  # or each job and each poll would be a line
+        return serve.deployment(
+            kind, name=name, max_ongoing_requests=_MAX_ONGOING_REQUESTS, logging_config=quiet, **more
+        )
 
     free = {"num_cpus": 0}
     coordinator = deployment(Coordinator, "wholeturn-store", ray_actor_options=free).bind(http.store, limits)

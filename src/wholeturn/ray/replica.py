@@ -26,7 +26,7 @@ from wholeturn.service.fair_queue import FairQueue
 
 logger = logging.getLogger(__name__)
 
-_ROUTING_TIMEOUT_S, _POLL_S = 10.0, 1.0
+_DOWN_AFTER_S, _POLL_S = 10.0, 1.0
 _OTHER_SESSIONS = 12  # that are tried in turn, to reach another replica than one whose engine is down
 
 
@@ -132,7 +132,7 @@ class Replicas:
         """Each replica sees to that."""
 
     def status(self) -> EngineStatus:
-        healthy = asyncio.get_running_loop().time() - self._healthy_at < _ROUTING_TIMEOUT_S
+        healthy = asyncio.get_running_loop().time() - self._healthy_at < _DOWN_AFTER_S
         return EngineStatus(healthy, sum(self._restarts.values()))
 
     async def generate(self, job: Job) -> AsyncGenerator[Step, None]:
@@ -142,7 +142,7 @@ class Replicas:
             )
             taken = False
             try:
-                if taken := await asyncio.wait_for(anext(items), _ROUTING_TIMEOUT_S) is None:
+                if taken := await self._first_of(items) is None:
                     async for item in items:
                         if isinstance(item, Exception):
                             raise item
@@ -173,6 +173,17 @@ class Replicas:
         with contextlib.suppress(EngineUnavailable):
             return str(await ask(self._coordinator.pages))
         return ""
+
+    async def _first_of(self, items: Any) -> object:
+        """Ray holds a call until it has a replica for it, so the wait ends only if there is none."""
+        first = asyncio.ensure_future(anext(items))
+        try:
+            while not (await asyncio.wait([first], timeout=_POLL_S))[0]:
+                if not self.status().healthy:
+                    raise TimeoutError
+            return first.result()
+        finally:
+            first.cancel()
 
     async def _poll(self, session: str = "") -> EngineInfo | None:
         with contextlib.suppress(EngineUnavailable):

@@ -119,7 +119,9 @@ class Metrics:
             theirs.add(text, labels.get(name, ""))
         load = report.load
         # Of the choices that have no token yet, only the engine knows which are having their prompt read.
-        if (waiting := theirs.total("vllm:num_requests_waiting")) is not None:
+        # A fair engine has a further queue, which its count leaves out.
+        waiting = theirs.total("vllm:num_requests_waiting")
+        if waiting is not None and not any(member.info and member.info.fair for member in members):
             prefilling = max(load.starting - int(waiting), 0)
             load = load._replace(starting=load.starting - prefilling, running=load.running + prefilling)
         present = generate_latest(_Present(self._labels, load, members)) + generate_latest(self._process)

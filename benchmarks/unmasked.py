@@ -19,6 +19,7 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -145,9 +146,18 @@ class Bench:
     def values(self):
         run = runpy.run_path(str(self.args.data / "values/run_values.py"))["run"]
         cases = list(map(json.loads, (self.args.data / "values/values.jsonl").read_bytes().splitlines()))
+
+        def scored(url, case):
+            try:
+                return run(url, [case])
+            except httpx.HTTPStatusError:
+                return Counter({(case["kind"], "server error"): 1})
+
         cases = cases[:: len(cases) // (self.args.count or len(cases))]
         for side in self.args.sides:
-            print(side, sorted(run(self.urls[side], cases).items()))
+            with ThreadPoolExecutor(self.args.clients) as pool:
+                counts = sum(pool.map(partial(scored, self.urls[side]), cases), Counter())
+            print(side, sorted(counts.items()))
 
     def probe(self):
         for side in self.args.sides:

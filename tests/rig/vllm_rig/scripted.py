@@ -122,6 +122,9 @@ class Worker:
             raise AttributeError(name)
         return lambda *_, **__: None
 
+    def add_lora(self, request):
+        return True
+
     def get_kv_cache_spec(self):
         return {}
 

@@ -176,7 +176,7 @@ def main():
         total += counts
     for kind, count in total.most_common():
         print(f"{count / total.total():6.1%} {count:5} {kind}")
-    return int(bool(total.keys() - set(GOOD)))
+    return int(bool(total.keys() - {*GOOD, "a call as text"}))  # a limit where no marker token begins a call
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ BACK_ENDS = [
         (f"our kernels, {bits or 'bfloat16'}", {"quantization": bits}, None)
         for bits in (None, "int8", "int4")
     ),
-    *((f"oneDNN, {dtype}", TORCH | {"dtype": dtype}, None) for dtype in ("float32", "bfloat16")),
+    ("oneDNN, float32", TORCH | {"dtype": "float32"}, None),
     *(
         (f"plain torch, {dtype}", TORCH | {"dtype": dtype}, WITHOUT_ONEDNN)
         for dtype in ("float32", "bfloat16")

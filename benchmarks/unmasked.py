@@ -1,7 +1,7 @@
 """wholeturn in front of an engine that applies no masks, beside that engine alone, on real weights.
 
-    python -m benchmarks.unmasked llama MODEL.gguf budgets blind probe --data ../shared
-    python -m benchmarks.unmasked vllm MODEL calls --data ../shared
+    python -m benchmarks.unmasked llama MODEL.gguf budgets blind probe --data DATA
+    python -m benchmarks.unmasked vllm MODEL calls --data DATA
 
 One engine serves both sides. Cost is the CPU time of all processes, on one thread of the engine.
 """

@@ -26,8 +26,8 @@ from wholeturn.model.loading import load_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    page.name: page
-    for page in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+    str(page.relative_to(ROOT)).removeprefix("docs/"): page
+    for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 }
 
 
@@ -35,8 +35,14 @@ def read(name):
     return PAGES[name].read_text(encoding="utf-8")
 
 
+def with_reference(name):
+    """A guide and its reference, whose examples may build on the guide's."""
+    return read(name) + (read(f"reference/{name}") if f"reference/{name}" in PAGES else "")
+
+
 def examples(name, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", read(name))
+    text = "" if name.startswith("reference/") else with_reference(name)
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", text)
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if examples(name, "python")])
@@ -109,8 +115,8 @@ def test_every_limit_and_family_is_in_its_table():
     for limit in dataclasses.fields(Limits):
         default = f"{limit.default // MIB} MiB" if limit.name.endswith("bytes") else f"{limit.default:.10g}"
         row = f"| `--{limit.name.replace('_', '-')}` | {default} |"
-        assert row in read("operations.md").replace(",", "")
-    assert all(f"`{family}`" in read("models.md") for family in families())
+        assert row in with_reference("operations.md").replace(",", "")
+    assert all(f"`{family}`" in with_reference("models.md") for family in families())
 
 
 def test_the_example_family_reads_the_example_turn(tmp_path):
@@ -118,6 +124,6 @@ def test_the_example_family_reads_the_example_turn(tmp_path):
     model = load_model(
         ModelSource(str(stand_in_folder(tmp_path, "generic", "{{ messages }}")), format=str(file))
     )
-    turn = re.search(r"That reads `(.*)<\|done\|>`", read("models.md"))[1].replace(r"\n", "\n")
+    turn = re.search(r"That reads `(.*)<\|done\|>`", with_reference("models.md"))[1].replace(r"\n", "\n")
     outcome = say(plan_for(model, tools=(tool("look", place={"type": "string"}),)), turn)
     assert (outcome.reasoning, outcome.text, outcome.calls) == ("Hm.", "Sure.", [("look", {"place": "Oslo"})])

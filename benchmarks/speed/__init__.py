@@ -1,1 +1,1 @@
-"""The embedded engine against llama.cpp and transformers. docs/measurements.md has the commands and results."""
+"""The embedded engine against llama.cpp and transformers. docs/measurements.md has the results."""

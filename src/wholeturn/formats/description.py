@@ -1,4 +1,4 @@
-"""The data that describes a family. `docs/models.md` explains each field with an example.
+"""The data that describes a family. `docs/reference/models.md` explains each field.
 
 A *spelling* is markup as the model writes it, or a list of alternatives with the usual one first.
 In it, `~` is optional whitespace, and any whitespace right after the `~` is what usually stands there.

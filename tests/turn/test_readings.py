@@ -29,6 +29,7 @@ def record(required=None, /, **properties):
     [
         (LEVEL, '"HIGH"', "high"),
         (LEVEL, '" In Progress"', "in_progress"),
+        (INTEGER, '"forty-one"', 41),
         (DATE, '"21 July 2024"', "2024-07-21"),
         (DATE, '"9th of May 2022"', "2022-05-09"),
         (DATE, '"Monday, March 3, 2025"', "2025-03-03"),

@@ -14,7 +14,7 @@ from typing import Any
 from wholeturn.schema.read.shapes import Strings, Values
 from wholeturn.schema.track.misfits import Misfit
 from wholeturn.values.moments import DATE, moments_of, parts_of
-from wholeturn.values.numerals import NUMERAL, digits_of, is_scaled, numbers_of, quantities_of
+from wholeturn.values.numerals import NUMERAL, digits_of, numbers_of, quantities_of, scale_of
 from wholeturn.values.passages import Passages, Span
 from wholeturn.values.readings import means_absent
 
@@ -54,7 +54,7 @@ def is_same_fact(first: Misfit, second: Any, passages: Passages) -> bool:
     if _chooses_label(first):
         is_named = second in text.split() or _same_characters(text, second)
         return is_named or not _is_name_or_code(first, passages)
-    if _holds_number(first) and digits_of(text):
+    if _holds_number(first) and (digits_of(text) or _quantities(first)):
         return _same_number(first, second, passages)
     if isinstance(second, str) and digits_of(text) and (_holds_moment(first) or moments_of(second)):
         # A model that has put something else in a date's place may put the conversation's date there.
@@ -73,8 +73,8 @@ def is_same_fact(first: Misfit, second: Any, passages: Passages) -> bool:
 def _origin(misfit: Misfit, passages: Passages) -> Span | None:
     if means_absent(misfit.meant) or _is_free(misfit):
         return None
-    spans = filter(None, map(passages.find, _cores(misfit)))
-    return next((span for span in spans if _is_recent(span, passages)), None)
+    places = ((core, passages.find(core)) for core in _cores(misfit))
+    return next((span for core, span in places if span and _is_recent(core, span, passages)), None)
 
 
 def _cores(misfit: Misfit) -> Iterator[Any]:
@@ -90,8 +90,8 @@ def _cores(misfit: Misfit) -> Iterator[Any]:
         yield from DATE.findall(text)
 
 
-def _is_recent(span: Span, passages: Passages) -> bool:
-    reach = _RECENT_CHARS.get(span.end - span.start)
+def _is_recent(value: Any, span: Span, passages: Passages) -> bool:
+    reach = _RECENT_CHARS.get(min(len(str(value)), span.end - span.start))
     return reach is None or passages.chars_after(span) <= reach
 
 
@@ -165,15 +165,11 @@ def _same_number(first: Misfit, second: Any, passages: Passages) -> bool:
     after = passages.around(span, 16)[1] if span else ""
     if re.search(r"%|per ?cent", first.text + after[:9]) and 100 * number in meant:
         return True
-    if is_scaled(first.text) or is_scaled(first.text + re.split(r"[0-9]", after)[0]):
-        return any(abs(number) > abs(each) and _figures(number) == _figures(each) for each in meant)
+    if (scale := max(scale_of(first.text), scale_of(first.text + re.split(r"[0-9]", after)[0]))) > 1:
+        return number / scale in meant
     # If its bare number would fit, the schema is not what changed it: the model has converted a unit.
     has_unit = isinstance(first.meant, str) and not numbers_of(first.meant)
     return has_unit and any(first.fits(float(each)) for each in meant)
-
-
-def _figures(number: Decimal) -> tuple[int, ...]:
-    return number.normalize().as_tuple().digits
 
 
 def _same_moment(first: str, second: str) -> bool:

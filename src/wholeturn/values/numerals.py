@@ -1,7 +1,10 @@
-"""Numbers as people write them: `1,200.50`, `1.200,50`, `1 200`, `007`, `$250`, `1.5 million`."""
+"""Numbers as people write them: `1,200.50`, `1.200,50`, `1 200`, `$250`, `1.5 million`, `forty-one`."""
 
 import re
+from collections.abc import Iterator
 from decimal import Decimal
+
+from text_to_num import alpha2digit
 
 MAX_NUMERAL_CHARS = 64
 _GAP = "[ \u00a0\u202f'’_]"
@@ -24,13 +27,30 @@ _QUANTITY = re.compile(
     r"\s*(?P<minus>[-−]?)(?:[A-Z]{0,3}[^\w\s<>≤≥~−-]?\s?)"  # a currency
     rf"(?P<number>[-−]?(?:{SPACED_NUMERAL.pattern}|{NUMERAL.pattern}))\s*(?P<unit>[^0-9]{{0,16}})"
 )
-_SCALE = re.compile(r"[kKMB]\b|(?i:bn|mio|thousand|million|billion|trillion|hundred|dozen|lakh|crore)\b")
+_FACTORS = {
+    "dozen": 12,
+    "hundred": 100,
+    "lakh": 10**5,
+    "crore": 10**7,
+    "trillion": 10**12,
+    **dict.fromkeys(("k", "thousand"), 10**3),
+    **dict.fromkeys(("m", "mio", "million"), 10**6),
+    **dict.fromkeys(("b", "bn", "billion"), 10**9),
+}
+# Of the single letters, a small m is metres and a small b bits.
+_SCALE = re.compile(rf"(?![mb]\b)(?ai:{'|'.join(_FACTORS)})\b")
+_SCALED = re.compile(rf"(?<![0-9.,'’])(?P<number>(?>{NUMERAL.pattern})) ?(?P<scale>{_SCALE.pattern})")
+_WORD = (
+    r"(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|hundred|thousand|[mb]illion"
+    r"|(?:twen|thir|fou?r|fif|six|seven|eigh|nine)(?:teen|ty))\b"
+)
+_WORDS = re.compile(rf"(?<![0-9] )\b{_WORD}(?:(?:[ -]| and | point ){_WORD}){{0,16}}", re.IGNORECASE)
 
 
 def numbers_of(text: str) -> list[Decimal]:
     """Every number that the whole text may mean. The reading with a decimal point comes first."""
-    signed = _SIGNED.fullmatch(text) if len(text) <= MAX_NUMERAL_CHARS else None
-    if signed is None or not NUMERAL.search(text):
+    signed = _SIGNED.fullmatch(_in_digits(text))
+    if signed is None or not NUMERAL.search(signed["digits"]):
         return []
     sign = "-" if signed["sign"] in ("-", "−") else ""
     found = filter(None, (notation.fullmatch(signed["digits"]) for notation in _NOTATIONS))
@@ -39,14 +59,25 @@ def numbers_of(text: str) -> list[Decimal]:
 
 def quantities_of(text: str) -> list[Decimal]:
     """The same for a text that holds one number beside a currency or a unit."""
-    found = _QUANTITY.fullmatch(text) if len(text) <= MAX_NUMERAL_CHARS else None
+    found = _QUANTITY.fullmatch(_in_digits(text))
     return numbers_of(found["minus"] + found["number"]) if found else []
 
 
-def is_scaled(text: str) -> bool:
-    """Whether a word such as "million" says that the digits are not the number."""
-    found = _QUANTITY.fullmatch(text) if len(text) <= MAX_NUMERAL_CHARS else None
-    return bool(found and _SCALE.match(found["unit"]))
+def scale_of(text: str) -> int:
+    """What a word such as "million" multiplies the text's digits by."""
+    found = _QUANTITY.fullmatch(_in_digits(text))
+    scale = _SCALE.match(found["unit"]) if found else None
+    return _FACTORS[scale[0].lower()] if scale else 1
+
+
+def numbers_in_words(text: str) -> Iterator[tuple[Decimal, tuple[int, int]]]:
+    """Each number of a running text that is written wholly or partly in English words, and its place."""
+    for found in _SCALED.finditer(text):
+        factor = _FACTORS[found["scale"].lower()]
+        yield from ((number * factor, found.span()) for number in numbers_of(found["number"]))
+    for found in _WORDS.finditer(text):
+        numerals = NUMERAL.findall(alpha2digit(found[0], "en", 0))
+        yield from ((Decimal(numeral), found.span()) for numeral in numerals)
 
 
 def has_decimal_commas(text: str) -> bool:
@@ -56,3 +87,10 @@ def has_decimal_commas(text: str) -> bool:
 
 def digits_of(text: str) -> str:
     return re.sub("[^0-9]", "", text)
+
+
+def _in_digits(text: str) -> str:
+    """A text that is too long to be one number gives none."""
+    if len(text) > MAX_NUMERAL_CHARS:
+        return ""
+    return text if digits_of(text) else _WORDS.sub(lambda found: alpha2digit(found[0], "en", 0), text)

@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 from wholeturn.core.insight import Source
 from wholeturn.schema.walk import pointer
 from wholeturn.values.moments import DATE, moments_of
-from wholeturn.values.numerals import NUMERAL, SPACED_NUMERAL, digits_of, has_decimal_commas, numbers_of
+from wholeturn.values.numerals import (
+    NUMERAL,
+    SPACED_NUMERAL,
+    digits_of,
+    has_decimal_commas,
+    numbers_in_words,
+    numbers_of,
+)
 
 _WORD = re.compile(r"\S+")
 _CELL = re.compile(r"[^,]+")
@@ -113,6 +120,7 @@ class Passages:
         numbers: dict[Decimal, Span] = {}
         readings = cache(numbers_of)
         for index, text in enumerate(self.texts):
+            numbers |= {number: Span(index, *place) for number, place in numbers_in_words(text)}
             for found in (*SPACED_NUMERAL.finditer(text), *NUMERAL.finditer(text)):
                 # A comma may also part two numbers, as in a row of a table.
                 for each in (*_CELL.finditer(text, *found.span()), found):

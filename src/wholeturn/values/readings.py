@@ -11,7 +11,7 @@ from wholeturn.schema.complete.scalars import automaton_of
 from wholeturn.schema.read.shapes import Shape, Strings, Values
 from wholeturn.schema.track.misfits import Misfit
 from wholeturn.values.moments import DATE, moments_of
-from wholeturn.values.numerals import digits_of, is_scaled, numbers_of, quantities_of
+from wholeturn.values.numerals import digits_of, numbers_of, quantities_of, scale_of
 from wholeturn.values.passages import Passages
 
 _MAX_READ_CHARS = 256
@@ -56,7 +56,7 @@ def literal_escapes(text: str, passages: Passages) -> str:
 
 def _spellings(misfit: Misfit, passages: Passages, drop_units: bool) -> Iterator[str]:
     text = misfit.text.strip()
-    numbers = quantities_of(text) if drop_units and not is_scaled(text) else numbers_of(text)
+    numbers = quantities_of(text) if drop_units and scale_of(text) == 1 else numbers_of(text)
     if len(numbers) > 1 and passages.has_decimal_commas:
         numbers = []
     if re.match("0[0-9]", text):  # a code, which keeps its zeros if it can

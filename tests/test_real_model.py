@@ -189,7 +189,7 @@ def test_the_masks_leave_what_the_model_meant(server_url, row):
 
 
 @pytest.mark.parametrize(("kind", "overruled"), [("string", None), ("integer", ["/city"])])
-def test_a_mask_that_overrules_the_model_is_reported_unasked(server_url, kind, overruled):
+def test_a_fact_is_overruled_only_by_force_and_that_is_reported_unasked(server_url, kind, overruled):
     schema = {"type": "object", "properties": {"city": {"type": kind}}, "required": ["city"]}
     body = {
         "messages": [{"role": "user", "content": 'Copy this JSON exactly:\n{"city": "Oslo"}'}],
@@ -198,8 +198,10 @@ def test_a_mask_that_overrules_the_model_is_reported_unasked(server_url, kind, o
         "temperature": 0,
         "max_tokens": 20,
     }
-    answer = httpx.post(f"{server_url}/v1/chat/completions", json=body, timeout=300).json()
-    assert answer["choices"][0].get("overruled") == overruled
+    url = f"{server_url}/v1/chat/completions"
+    assert httpx.post(url, json=body, timeout=300).status_code == (422 if overruled else 200)
+    forced = httpx.post(url, json=body | {"on_conflict": "force"}, timeout=300).json()
+    assert forced["choices"][0].get("overruled") == overruled
 
 
 def test_health_and_tokens(server_url):

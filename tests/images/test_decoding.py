@@ -100,7 +100,7 @@ def test_a_huge_image_is_shrunk_to_what_a_processor_would_keep():
     assert read(saved(Image.new("1", (8192, 2304)))).size == pytest.approx((7723, 2172), abs=2)
 
 
-def test_damage_anywhere_gives_a_image_or_a_refusal():
+def test_damage_anywhere_gives_an_image_or_a_refusal():
     rng, outcomes = random.Random(0), set()
     for _ in range(300):
         data = bytearray(rng.choice(list(FILES.values()))[0])

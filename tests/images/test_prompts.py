@@ -70,7 +70,7 @@ async def test_counts_and_the_context_check_take_in_the_expanded_prompt(seeing):
     assert used > IMAGE_TOKENS and full.json()["error"]["code"] == "context_length_exceeded"
 
 
-async def test_beside_a_image_a_schema_is_shown_only_if_it_describes_something(seeing):
+async def test_beside_an_image_a_schema_is_shown_only_if_it_describes_something(seeing):
     async with seeing() as http:
         for schema in ({"enum": ["red"]}, {"enum": ["red"], "description": "The wall's colour"}):
             await http.ask(CHAT, messages=[user(part(RED))], structured_outputs={"json": schema})
@@ -84,7 +84,7 @@ async def test_text_that_spells_the_placeholder_stays_text(seeing):
     assert http.engine.jobs[-1].prompt.count(smolvlm().image_placeholder) == IMAGE_TOKENS
 
 
-async def test_a_image_is_known_by_its_bytes_and_prepared_once(seeing):
+async def test_an_image_is_known_by_its_bytes_and_prepared_once(seeing):
     async with seeing() as http:
         history = [user(part(RED) | {"uuid": "same"})]
         await http.ask(CHAT, messages=history)

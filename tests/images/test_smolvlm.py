@@ -134,7 +134,7 @@ async def test_an_answer_resumes_after_an_illegal_token(http, service, monkeypat
     assert len(jobs) == 2 and jobs[1].generated and jobs[1].images == jobs[0].images
 
 
-async def test_a_image_that_claims_to_be_vast_is_refused_beside_a_neighbour(http):
+async def test_an_image_that_claims_to_be_vast_is_refused_beside_a_neighbour(http):
     vast = http.post(CHAT, json={"messages": [user(part(claiming(50_000, 50_000)))]})
     neighbour, refused = await asyncio.gather(ask(http), vast)
     assert refused.status_code == 400 and "--max-image-pixels" in refused.text

@@ -17,7 +17,7 @@ class Recorder:
     async def json(self, path, body):
         return {"count": self._count}
 
-    async def events(self, path, body):
+    async def events(self, path, body, headers):
         self.body = body
         yield [b"[DONE]"]
 
@@ -30,11 +30,12 @@ class Recorder:
         (lambda: mistral("spm"), 3, (1, 10, 12, 2, 10, 13, 3)),
     ],
 )
-async def test_a_image_is_expanded_exactly_once(model, tokens_in_a_mark, sent):
-    http, file = Recorder(tokens_in_a_mark), ImageFile(b"\x89PNG", b"")
+async def test_an_image_is_expanded_exactly_once(model, tokens_in_a_mark, sent):
+    http, file = Recorder(tokens_in_a_mark), ImageFile(b"\x89PNG", b"\x07")
     client = VllmClient(HandshakeContext(http, model().tokenizer, Limits(), None), [{"max_model_len": 99}])
     images = PlacedImage(file, 1, 3, 10), PlacedImage(file, 4, 6, 10)
     job = Job("a", (1, 10, 12, 2, 10, 13), (3,), 5, MaskRules((0,)), Sampling(), images=images)
     assert [step async for step in client.complete(job)] == []
     assert http.body["token_ids"] == sent
-    assert http.body["content_parts"] == [{"type": "image_url", "url": "data:image/png;base64,iVBORw=="}] * 2
+    part = {"type": "image_url", "url": "data:image/png;base64,iVBORw==", "uuid": "07"}
+    assert http.body["content_parts"] == [part] * 2

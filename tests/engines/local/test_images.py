@@ -54,7 +54,7 @@ def finish(bench, *outcomes):
     wait_for(lambda: bench.step(20) or all(outcome.done for outcome in outcomes), 60)
 
 
-def test_others_go_on_while_a_image_is_encoded_and_a_bad_one_ends_its_own_job(bench, vision):
+def test_others_go_on_while_an_image_is_encoded_and_a_bad_one_ends_its_own_job(bench, vision):
     bad, good, text = bench.add(showing(b"bad")), bench.add(showing(b"red")), bench.add(job())
     finish(bench, text)
     assert not (bad.done or good.tokens)

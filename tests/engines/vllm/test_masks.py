@@ -29,7 +29,7 @@ def factory():
 
 def order(lark="start: /[1-3]{3}/", banned=(), **changes):
     setup = wire.Setup("hf", wire.fingerprint(smollm2().vocabulary), 8, 5.0)
-    rules = MaskRules(smollm2().end_ids, llguidance.LLMatcher.grammar_from_lark(lark), tuple(banned))
+    rules = MaskRules(smollm2().end_ids, llguidance.LLMatcher.grammar_from_lark(lark), banned=tuple(banned))
     return wire.MASK_REQUEST.dump_json(wire.MaskRequest(replace(setup, **changes), rules, 0)).decode()
 
 
@@ -117,7 +117,8 @@ def test_the_version_is_raised_when_the_messages_change():
     """An older hook would ignore a new rule in silence, so change `wire.KEY` along with this list."""
     names = [field.name for kind in (wire.MaskRequest, wire.Setup, MaskRules) for field in fields(kind)]
     assert (wire.KEY, " ".join(names)) == (
-        "wholeturn_v2",
+        "wholeturn_v3",
         "setup rules resumed_tokens tokenizer_mode fingerprint grammar_cache_entries step_timeout_s "
-        "end_ids grammar banned min_tokens allowed_ids bad_words excluded marker_ids",
+        "end_ids grammar grammar_start banned min_tokens allowed_ids bad_words excluded marker_ids "
+        "call_endings",
     )

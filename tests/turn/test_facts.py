@@ -70,6 +70,7 @@ def answer(schema, says, *values, **options):
         (ORDER, "Delete order 4821.", "ORD-4821", "ORD-004821", DECLINED),
         (pattern(r"^\d{10}$"), "Call +44 (20) 7946 0958", "+442079460958", "2079460958", DECLINED),
         (CURRENCY, "Total due: CHF 2450", "CHF", "EUR", DECLINED),
+        (CURRENCY, "Total due: ¥8000", "JPY", "JPY", DECLINED),
         ({"enum": ["Ann", "Bob"]}, "Send 20 euros to Dave.", "Dave", "Bob", DECLINED),
         ({"enum": ["red", "green"]}, "Paint it blue.", "blue", "blue", DECLINED),
         ({"enum": [250, 500]}, "Metformin 1000 mg", 1000, 500, DECLINED),
@@ -84,7 +85,7 @@ def answer(schema, says, *values, **options):
         # The same fact, in the schema's form.
         (DATE, "Due on 03/04/2025.", "03/04/2025", "2025-04-03", "2025-04-03"),
         (DATE, "Due on 3 March.", "3 March", "2025-03-03", "2025-03-03"),
-        (DATE, "Fällig am 3. März 2025", "3. März 2025", "2025-03-03", "2025-03-03"),
+        (DATE, "Termin: 3 marca 2025", "3 marca 2025", "2025-03-03", "2025-03-03"),
         (MOMENT, "At 2025-03-03 14:00", "2025-03-03 14:00", "2025-03-03T14:00:00Z", "2025-03-03T14:00:00Z"),
         (ORDER, "Delete order #482913.", "#482913", "ORD-482913", "ORD-482913"),
         (DATE, "Invoice K-1 of 3 March 2025", "K-1", "2025-03-03", "2025-03-03"),

@@ -31,6 +31,8 @@ def record(required=None, /, **properties):
         (LEVEL, '" In Progress"', "in_progress"),
         (INTEGER, '"forty-one"', 41),
         (DATE, '"21 July 2024"', "2024-07-21"),
+        (DATE, '"15. März 2024"', "2024-03-15"),
+        (DATE, '"3 de agosto de 2021"', "2021-08-03"),
         (DATE, '"9th of May 2022"', "2022-05-09"),
         (DATE, '"Monday, March 3, 2025"', "2025-03-03"),
         (DATE, '"19/08/2025"', "2025-08-19"),

@@ -1,8 +1,8 @@
 """Which values are facts, and whether a second try is the same fact.
 
-A *fact* is a value that the model copied from the conversation, or a number or a date that it keeps after
-being told that it does not fit. A fact may be respelt, but never replaced. Any other value is the model's to
-choose again: a label, prose, or something that it made up.
+A *fact* is a value that the model copied from the conversation, or a number, a date or a code that it keeps
+after being told that it does not fit. A fact may be respelt, but never replaced. Any other value is the
+model's to choose again: a label, prose, or something that it made up.
 """
 
 import re
@@ -26,6 +26,7 @@ _CATCH_ALLS = {"other", "others", "unknown", "none", "misc", "miscellaneous", "g
 _IDENTIFIER = re.compile(r"[0-9@]|\w[./_]\w")
 _SERIAL_NUMBER = re.compile(r"[0-9]{5,}")  # it marks an identifier as copied, whatever stands around it
 _CODE = re.compile(r"[A-Z]{1,4}|\S*[0-9]\S*")
+_CAPITALS = re.compile(r"[A-Z]{2,4}")
 _NAME = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
 _IN_SENTENCE = re.compile(r"[^\W\d_],? \Z")
 
@@ -39,11 +40,11 @@ def must_decline(first: Misfit, second: Misfit, passages: Passages) -> bool:
     """The model was told why `first` does not fit, and `second` fits no better."""
     if is_copied(first, passages):
         return True
+    is_kept = first.meant == second.meant and first.whole and second.whole
     if _chooses_label(first):
-        return False
+        return is_kept and _is_unlisted_code(first)
     if is_copied(second, passages):
         return True
-    is_kept = first.meant == second.meant and first.whole and second.whole
     is_date = bool(DATE.search(first.text) or moments_of(first.text))
     return is_kept and (first.meant is None or is_date or bool(_holds_number(first) and _quantities(first)))
 
@@ -134,6 +135,12 @@ def _only_too_long(misfit: Misfit) -> bool:
         for shape in misfit.shapes
         if shape.kind != "null"
     )
+
+
+def _is_unlisted_code(misfit: Misfit) -> bool:
+    """Whether the value and the enum's members are capitals of one length, as JPY and EUR are."""
+    words = [misfit.text, *map(str, _members(misfit))]
+    return all(_CAPITALS.fullmatch(word) and len(word) == len(misfit.text) for word in words)
 
 
 def _is_name_or_code(misfit: Misfit, passages: Passages) -> bool:

@@ -19,14 +19,36 @@ _ZONE = re.compile(
 )
 _NAMED_ZONE = re.compile(r"\b(?![AP]M\b)[A-Z]{2,4}T\s*\Z")
 _DAY = r"[0-9]{1,2}(?:st|nd|rd|th|\.)?"
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+# In English, German, French, Spanish, Italian, Portuguese and Dutch. No name stands for two months.
+_MONTH_NAMES = (
+    "jan january januar janvier enero gennaio janeiro januari",
+    "feb february februar février febrero febbraio fevereiro februari",
+    "mar march märz mars marzo março maart",
+    "apr april avril abril aprile",
+    "may mai mayo maggio maio mei",
+    "jun june juni juin junio giugno junho",
+    "jul july juli juillet julio luglio julho",
+    "aug august août agosto augustus",
+    "sep sept september septembre septiembre settembre setembro",
+    "oct october okt oktober octobre octubre ottobre outubro",
+    "nov november novembre noviembre novembro",
+    "dec december dez dezember décembre diciembre dicembre dezembro",
+)
+_MONTH = rf"(?:{'|'.join(' '.join(_MONTH_NAMES).split())})\.?"
 # A whole date in running text.
 DATE = re.compile(
     rf"(?<![0-9a-z])(?:[0-9]{{4}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}|[0-9]{{1,2}}[-/.][0-9]{{1,2}}[-/.][0-9]{{4}}"
-    rf"|(?:{_DAY}(?: of)?[ -]{_MONTH}|{_MONTH} {_DAY}),?[ -][0-9]{{4}})(?![0-9])",
+    rf"|(?:{_DAY}(?: of| de)?[ -]{_MONTH}|{_MONTH} {_DAY})(?:,| de)?[ -][0-9]{{4}})(?![0-9])",
     re.IGNORECASE,
 )
-_MONTHS = parser.parserinfo()
+
+
+class _DateWords(parser.parserinfo):
+    MONTHS = [tuple(names.split()) for names in _MONTH_NAMES]  # type: ignore[misc]  # noqa: RUF012
+    JUMP = [*parser.parserinfo.JUMP, "de"]  # noqa: RUF012
+
+
+_WORDS = _DateWords()
 
 
 class Moment(NamedTuple):
@@ -62,13 +84,15 @@ def moments_of(text: str) -> list[Moment]:
 def parts_of(text: str) -> list[int]:
     """The numbers in a date or a time, whole or not. The name of a month counts as its number."""
     words = re.findall(r"[0-9]{1,9}|[^\W\d_]+", text)
-    parts = (int(word) if word.isascii() and word.isdigit() else _MONTHS.month(word) for word in words)
+    parts = (int(word) if word.isascii() and word.isdigit() else _WORDS.month(word) for word in words)
     return [part for part in parts if part is not None]
 
 
 def _parse(text: str, day_first: bool, has_clock: bool, zone: str) -> Moment | None:
     try:
-        one, other = (parser.parse(text, default=d, dayfirst=day_first, ignoretz=True) for d in _DEFAULTS)
+        one, other = (
+            parser.parse(text, _WORDS, default=d, dayfirst=day_first, ignoretz=True) for d in _DEFAULTS
+        )
     except (ValueError, OverflowError, ArithmeticError):
         return None
     if (one.time() == other.time()) != has_clock:

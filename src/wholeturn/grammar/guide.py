@@ -163,6 +163,7 @@ class Guide:
         self._matcher_tokens = matcher_tokens
         self._quotable = matcher_tokens.quotable(rules.marker_ids, rules.end_ids)
         self._rules = rules
+        self._ends = frozenset(rules.end_ids)
         self._compiled = compiled
         self._matcher = compiled.matcher.deep_copy() if compiled else None
         self._legal: Mask | None = None  # at this position, once it has been asked for
@@ -205,19 +206,20 @@ class Guide:
             self._legal = None
         return legal
 
+    def are_text(self, tokens: Sequence[int]) -> bool:
+        """Whether there are tokens, and each is an ordinary one of the vocabulary."""
+        in_range = bool(tokens) and min(tokens) >= 0 and max(tokens) < len(self._vocabulary.token_bytes)
+        return in_range and self._vocabulary.control_ids.isdisjoint(tokens) and self._ends.isdisjoint(tokens)
+
     def advance_all(self, tokens: Sequence[int]) -> int:
         """Take tokens until one is refused, and say how many. Ordinary ones cost a single call."""
-        taken, matcher, words = 0, self._matcher, self._vocabulary
-        plain = [
-            *takewhile(
-                lambda token: 0 <= token < len(words.token_bytes) and token not in self._rules.end_ids, tokens
-            )
-        ]
-        if plain and matcher is not None and not (self.ended or matcher.is_stopped()):
-            taken = matcher.try_consume_tokens(plain)
-            self.tokens += plain[:taken]
-            self._legal = None
-        return taken + sum(takewhile(bool, map(self.advance, tokens[taken:])))
+        matcher = self._matcher
+        if matcher is None or self.ended or matcher.is_stopped() or not self.are_text(tokens):
+            return sum(takewhile(bool, map(self.advance, tokens)))
+        taken = matcher.try_consume_tokens([*tokens])
+        self.tokens += tokens[:taken]
+        self._legal = None
+        return taken
 
     def _consume(self, matcher: llguidance.LLMatcher, token: int) -> bool:
         if matcher.try_consume_tokens([token]):

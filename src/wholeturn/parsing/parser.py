@@ -107,6 +107,7 @@ class Parser:
         self._cursor = Cursor()
 
         self.phase = Phase.UNDECIDED
+        self.only_copies = False  # once `text` has begun, ASCII that is fed is added to it as it is
         self.reasoning = self._reasoning.part
         self.text = self._text.part
         self.calls: list[ParsedCall] = []
@@ -126,6 +127,9 @@ class Parser:
         return self._filter.slip if self._filter else None
 
     def feed(self, text: str) -> None:
+        if self.only_copies and self.text.length and text.isascii():
+            self.text.add(text)
+            return
         self._cursor.unread += text
         if self.phase is Phase.HELD:
             self.phase = Phase.TEXT
@@ -254,6 +258,7 @@ class Parser:
             yield from self._read_prose()
         else:
             self._release_held_calls()
+            self.only_copies = not (answer.free_text or layout.trailer)
             yield from self._cursor.until(NEVER, self._write_text)
 
     def _sink_for(self, writer: _Writer) -> Sink:

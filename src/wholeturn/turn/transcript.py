@@ -84,6 +84,25 @@ class Transcript:
         self._parse(token)
         return True
 
+    def extend(self, tokens: Sequence[int]) -> int:
+        """Add these at a stroke, as far as they are legal, if all are plain ASCII content. Say how many.
+
+        The outcome is that of a `push` for each, at half the cost.
+        """
+        last, guide = self.marks[-1], self.guide
+        if not (self.parser.only_copies and last.text and last.whole_character and guide.are_text(tokens)):
+            return 0
+        spellings = [*map(self._token_bytes.__getitem__, tokens)]
+        if not all(map(bytes.isascii, spellings)):
+            return 0
+        texts = [*map(bytes.decode, spellings[: guide.advance_all(tokens)])]
+        self.parser.feed("".join(texts))
+        self._texts += texts
+        self.scores += [None] * len(texts)
+        before, after, lengths = last[:3], last[4:], accumulate(map(len, texts))
+        self.marks += [tuple.__new__(Mark, (*before, last.text + length, *after)) for length in lengths]
+        return len(texts)
+
     def commit(self, checkpoint: Checkpoint) -> None:
         if checkpoint.tokens >= self.committed.tokens:
             self.committed = checkpoint

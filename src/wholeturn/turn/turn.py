@@ -150,13 +150,20 @@ class Turn:
         if step.cached_tokens and self._jobs == 1:
             self._cached_tokens = min(step.cached_tokens, self._plan.prompt.length)
         overruled = dict(step.overruled)
-        for index, token in enumerate(step.tokens):
-            if not self.listening:
-                break
+        index, count = 0, len(step.tokens)
+        may_skim = count > 1 and not (overruled or step.scores) and self._answer.content is not None
+        while index < count and self.listening:
             # Each is noted only when its token is reached, since a steer drops the rest of the step.
             if overruled and (position := len(self._transcript)) in overruled:
                 self._observer.overruled(position, overruled[position])
-            if remedies := self._take(token, (step.scores[index] or _UNSCORED) if step.scores else None):
+            if may_skim and (
+                taken := self._transcript.extend(step.tokens[index : index + self._until_due()])
+            ):
+                index, remedies = index + taken, self._review()
+            else:
+                score = (step.scores[index] or _UNSCORED) if step.scores else None
+                index, remedies = index + 1, self._take(step.tokens[index], score)
+            if remedies:
                 self._act(remedies)
         if not self.done:
             self._observer.catch_up()
@@ -256,6 +263,11 @@ class Turn:
         unmasked = 0 <= token < plan.model.vocabulary.size and not plan.rules.grammar
         fault = GenerationFault(f"the model wrote token {token}, which is not allowed there")
         return self._after_fault(fault, ban=frozenset([token] if unmasked else ()))
+
+    def _until_due(self) -> int:
+        """How many tokens of content may come before `_review` has anything to look at."""
+        due = min(self._next_check, self._loops.next_check, self._plan.budget_tokens)
+        return 0 if self._transcript.forcing else max(due - len(self), 0)
 
     def _may_stop(self) -> bool:
         """The caller's stop tokens act only on free text."""

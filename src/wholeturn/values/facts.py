@@ -15,7 +15,7 @@ from wholeturn.schema.read.shapes import Strings, Values
 from wholeturn.schema.track.misfits import Misfit
 from wholeturn.values.moments import DATE, moments_of, parts_of
 from wholeturn.values.numerals import NUMERAL, digits_of, numbers_of, quantities_of, scale_of
-from wholeturn.values.passages import Passages, Span
+from wholeturn.values.passages import Passages, TextRange
 from wholeturn.values.readings import means_absent
 
 _FACT_WORDS = 6  # more are prose
@@ -64,6 +64,8 @@ def is_same_fact(first: Misfit, second: Any, passages: Passages) -> bool:
         return _same_moment(dated[0] if dated else text, second) or (
             is_misplaced and passages.find(second) is not None
         )
+    if isinstance(second, str) and "." in second and numbers_of(text) and numbers_of(second):
+        return numbers_of(second)[0] in numbers_of(text)
     if _IDENTIFIER.search(text):
         return _same_characters(text, second)
     # A word may be put into the schema's terms, as "California" into "CA", but it may not be cut or dropped.
@@ -71,7 +73,7 @@ def is_same_fact(first: Misfit, second: Any, passages: Passages) -> bool:
     return second is not None and not is_shorter
 
 
-def _origin(misfit: Misfit, passages: Passages) -> Span | None:
+def _origin(misfit: Misfit, passages: Passages) -> TextRange | None:
     if means_absent(misfit.meant) or _is_free(misfit):
         return None
     places = ((core, passages.find(core)) for core in _cores(misfit))
@@ -91,7 +93,7 @@ def _cores(misfit: Misfit) -> Iterator[Any]:
         yield from DATE.findall(text)
 
 
-def _is_recent(value: Any, span: Span, passages: Passages) -> bool:
+def _is_recent(value: Any, span: TextRange, passages: Passages) -> bool:
     reach = _RECENT_CHARS.get(min(len(str(value)), span.end - span.start))
     return reach is None or passages.chars_after(span) <= reach
 

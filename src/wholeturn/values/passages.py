@@ -28,7 +28,7 @@ _FIRST_UNSPACED_SCRIPT = "\u0e00"  # Thai; from here on, words are mostly writte
 _MAX_HITS = 1000  # inside longer words, in one text
 
 
-class Span(NamedTuple):
+class TextRange(NamedTuple):
     """Characters of one text."""
 
     text: int
@@ -44,7 +44,7 @@ class Passages:
         self._squeezed = cache(lambda index: _squeeze(texts[index]))
         self._words = cache(lambda index: _word_starts(texts[index]))
 
-    def find(self, value: Any) -> Span | None:
+    def find(self, value: Any) -> TextRange | None:
         """A string as a passage, a date or a code. A number in any notation, and with either sign."""
         if isinstance(value, str):
             return self.passage(value) or self._date(value) or self._code(value)
@@ -52,16 +52,16 @@ class Passages:
             return None
         return self._numbers.get(abs(Decimal(str(value)))) or self._code(str(value))
 
-    def passage(self, quote: str) -> Span | None:
+    def passage(self, quote: str) -> TextRange | None:
         """It must begin and end where words do: "art" is no passage of "party"."""
         wanted = _squeeze(quote)
         spans = (span for index in reversed(range(len(self.texts))) for span in self._hits(index, wanted))
         return next(filter(self._is_whole, spans), None) if wanted else None
 
-    def chars_after(self, span: Span) -> int:
+    def chars_after(self, span: TextRange) -> int:
         return sum(map(len, self.texts[span.text :])) - span.end
 
-    def around(self, span: Span, chars: int) -> tuple[str, str]:
+    def around(self, span: TextRange, chars: int) -> tuple[str, str]:
         text = self.texts[span.text]
         return text[max(span.start - chars, 0) : span.start], text[span.end : span.end + chars]
 
@@ -69,62 +69,62 @@ class Passages:
     def has_decimal_commas(self) -> bool:
         return any(map(has_decimal_commas, self.texts))
 
-    def _hits(self, index: int, wanted: str) -> Iterator[Span]:
+    def _hits(self, index: int, wanted: str) -> Iterator[TextRange]:
         squeezed = self._squeezed(index)
         end = len(squeezed)
         for _ in range(_MAX_HITS):
             if (at := squeezed.rfind(wanted, 0, end)) < 0:
                 return
             end = at + len(wanted) - 1
-            yield Span(index, self._unsqueezed(index, at), self._unsqueezed(index, end) + 1)
+            yield TextRange(index, self._unsqueezed(index, at), self._unsqueezed(index, end) + 1)
 
     def _unsqueezed(self, index: int, offset: int) -> int:
         starts, squeezed_starts = self._words(index)
         word = bisect_right(squeezed_starts, offset) - 1
         return starts[word] + offset - squeezed_starts[word]
 
-    def _is_whole(self, span: Span) -> bool:
+    def _is_whole(self, span: TextRange) -> bool:
         text = self.texts[span.text]
         edges = (text[at - 1 : at + 1] for at in (span.start, span.end) if 0 < at < len(text))
         return not any(
             (edge.isalpha() and max(edge) < _FIRST_UNSPACED_SCRIPT) or edge.isdigit() for edge in edges
         )
 
-    def _date(self, text: str) -> Span | None:
+    def _date(self, text: str) -> TextRange | None:
         days = [moment.day for moment in moments_of(text)] if DATE.match(text) else []
         return self._dates.get(days[0]) if len(days) == 1 else None
 
-    def _code(self, text: str) -> Span | None:
+    def _code(self, text: str) -> TextRange | None:
         """The same letters and digits with other separators, as in a phone number."""
         if not _CODE.fullmatch(text) or len(digits_of(text)) < _CODE_DIGITS:
             return None
         pattern = re.compile(r"[\s()./-]{0,3}".join(filter(str.isalnum, text)), re.IGNORECASE)
         spans = (
-            Span(index, *found.span())
+            TextRange(index, *found.span())
             for index in reversed(range(len(self.texts)))
             for found in reversed(list(islice(pattern.finditer(self.texts[index]), _MAX_HITS)))
         )
         return next(filter(self._is_whole, spans), None)
 
     @cached_property
-    def _dates(self) -> dict[date | None, Span]:
+    def _dates(self) -> dict[date | None, TextRange]:
         return {
-            moment.day: Span(index, *found.span())
+            moment.day: TextRange(index, *found.span())
             for index, text in enumerate(self.texts)
             for found in DATE.finditer(text)
             for moment in moments_of(found[0])
         }
 
     @cached_property
-    def _numbers(self) -> dict[Decimal, Span]:
-        numbers: dict[Decimal, Span] = {}
+    def _numbers(self) -> dict[Decimal, TextRange]:
+        numbers: dict[Decimal, TextRange] = {}
         readings = cache(numbers_of)
         for index, text in enumerate(self.texts):
-            numbers |= {number: Span(index, *place) for number, place in numbers_in_words(text)}
+            numbers |= {number: TextRange(index, *place) for number, place in numbers_in_words(text)}
             for found in (*SPACED_NUMERAL.finditer(text), *NUMERAL.finditer(text)):
                 # A comma may also part two numbers, as in a row of a table.
                 for each in (*_CELL.finditer(text, *found.span()), found):
-                    numbers |= dict.fromkeys(readings(each[0]), Span(index, *each.span()))
+                    numbers |= dict.fromkeys(readings(each[0]), TextRange(index, *each.span()))
         return numbers
 
 

@@ -128,6 +128,27 @@ def test_a_second_try_stands_unless_it_replaces_a_fact(schema, says, first, seco
         assert (outcome.end.overruled, outcome.end.corrections[-1].meant) == (("/v",), first)
 
 
+@pytest.mark.parametrize(
+    ("schema", "ramble", "second"),
+    [
+        ({"type": "boolean"}, "1" + ".1:1" * 200, True),
+        ({"type": "boolean"}, f"1.{7**900}", True),
+        (UP_TO_100, str(7**900), 7),
+        (INTEGER, f"1.{7**900}e-3", 7),
+        (STRING, "1" + " and so on" * 200, "one"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_scalar_without_quotes_that_never_ends_is_asked_for_again(schema, ramble, second):
+    plan = plan_for(smollm2(), record(v=schema), max_tokens=200)
+    outcome = say(plan, tries(f'{{"v": {ramble}}}', json.dumps({"v": second})))
+    assert (json.loads(outcome.text), outcome.end.closure) == ({"v": second}, None)
+
+
+def test_a_long_number_that_fits_is_left_alone():
+    assert json.loads(answer(INTEGER, "", 7**200).text)["v"] == 7**200
+
+
 def test_the_model_is_told_its_attempt_and_the_rule_and_usage_counts_that():
     outcome = answer(UP_TO_100, "Rate this film.", 250, 80)
     ((attempt, complaint),) = outcome.told

@@ -12,7 +12,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from wholeturn.core.json_text import escape
-from wholeturn.schema.complete.partial import Container, Malformed, Scalar, finished, pointer_into
+from wholeturn.schema.complete.partial import (
+    Container,
+    Malformed,
+    Scalar,
+    finished,
+    is_open_number,
+    pointer_into,
+)
 from wholeturn.schema.read.graph import FALSE
 from wholeturn.schema.read.shapes import Arrays, Goal, Objects, Shape, Strings, Values
 from wholeturn.schema.track.index import NodeInfo, SchemaIndex
@@ -23,6 +30,7 @@ _BARE = r'[^,\[\]{}"\r\n]*+'
 _NUMERAL = re.compile(rf"-?[0-9]{_BARE}")
 _GROUPED_NUMERAL = re.compile(rf"-?[0-9]{_BARE}(?:,[0-9]{_BARE})*+")  # in an object no key begins so
 _OVERRUN_CHARS = 64  # an open string is judged from this length on
+_BARE_OVERRUN_CHARS = 40  # and one without quotes, which a mask would cut not long after
 _DOUBTFUL_CHARS = 256  # a string whose escapes may not be meant is held back up to here
 _DOUBTFUL = re.compile(r"\S*[\n\r\t]|[^\b\f]*[\b\f]")
 _WORDS = {True: "true", False: "false", None: "null"}
@@ -66,7 +74,7 @@ class Misfit:
     shapes: list[Shape]  # of the scalars that are allowed
     fits: Callable[[Any], bool]
     written: str = ""  # how a value without quotes was spelled
-    whole: bool = True  # False for a string that is still open, and already too far gone
+    whole: bool = True  # False for a scalar that is still open, or may have been cut, and is too far gone
     member_start: int | None = None  # where its key begins, if the member may be left out
     previous_end: int | None = None  # of the member before it
     closers: str = ""  # the brackets that are open around it
@@ -178,6 +186,8 @@ class MisfitTracker(Tracker):
             return super()._read_word(text, start, end, base)
         self._written = word = found[0].rstrip()
         if found.end() == len(text) or (in_object and text[found.end() :] == ","):
+            if len(word) > _BARE_OVERRUN_CHARS and not self._is_fitting_number(word):
+                self._pause_at(word, base + start, base + len(text), word, whole=False)
             self._begin(Scalar("number", base + start, word))
             self._unread = text[start:]
             return len(text)
@@ -186,10 +196,15 @@ class MisfitTracker(Tracker):
         if "," in word and self._is_full() and not any(map(self._is_passage, (word, word.replace(",", "")))):
             self._go_back(StrayComma(base + start, word), base + start)
         elif number is None or number[1] < len(word):
-            self._pause_at(word, base + start, base + end, word)
+            self._pause_at(word, base + start, base + end, word, whole=len(word) <= _BARE_OVERRUN_CHARS)
         else:
             self._take(number[0], base + start, base + end)
         return end
+
+    def _is_fitting_number(self, word: str) -> bool:
+        """As far as it goes. A model may write digits without end, and is stopped once they do not fit."""
+        number = finished(word.rstrip(".eE+-"), 0) if is_open_number(word) else None
+        return number is not None and (not self._places() or self._fits(self._places(), number[0]))
 
     def _is_full(self) -> bool:
         """Whether the object in hand can take no key after this one."""

@@ -56,7 +56,7 @@ def word(paragraph, table=(), header=""):
     return file.getvalue()
 
 
-def workbook(*sheets, at=(0, 0), merged=None):
+def workbook(*sheets, at=(0, 0), merged=None, bold=()):
     """A sheet is a list of rows. A cell is a value, or a value and its number format."""
     with xlsxwriter.Workbook(file := io.BytesIO(), {"default_date_format": "dd/mm/yy"}) as book:
         for rows in sheets:
@@ -64,6 +64,7 @@ def workbook(*sheets, at=(0, 0), merged=None):
             if merged:
                 sheet.merge_range(merged, "")
             for row, cells in enumerate(rows, at[0]):
+                sheet.set_row(row, None, book.add_format({"bold": row + 1 in bold}))
                 for column, cell in enumerate(cells, at[1]):
                     value, *form = cell if isinstance(cell, tuple) else [cell]
                     sheet.write(row, column, value, *(book.add_format({"num_format": each}) for each in form))

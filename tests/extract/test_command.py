@@ -167,7 +167,7 @@ def test_a_redo_that_is_stopped_loses_no_row(url, folder, monkeypatch, name):
     assert main(words(url, output=name)) == 0 and len(table_of(folder / name)) == 4
 
 
-def test_a_workbook_holds_text_as_text_and_is_not_replaced_once_edited(url, folder, capsys):
+def test_a_workbook_holds_text_as_text_and_a_finished_one_is_left_to_its_user(url, folder):
     texts = ["=1+1", "007", "#N/A", "<r>a</r>", "a\x01_x0041_", "1-2"]
     write_inputs(folder, texts)
     assert main(words(url, output="out.xlsx")) == 0
@@ -179,8 +179,24 @@ def test_a_workbook_holds_text_as_text_and_is_not_replaced_once_edited(url, fold
 
     cells[0].value = "checked"
     workbook.save(folder / "out.xlsx")
-    assert main(words(url, output="out.xlsx")) == 2 and "has been changed" in capsys.readouterr().err
+    assert main(words(url, output="out.xlsx")) == 0
     assert table_of(folder / "out.xlsx")[0]["said"] == "checked"
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.xlsx"])
+def test_an_output_that_a_spreadsheet_has_saved_goes_on_and_that_version_is_kept(url, service, folder, name):
+    write_inputs(folder, ["one", "word " * 40])
+    main(words(url, "--max-tokens", "24", output=name))
+    if name == "out.csv":
+        (folder / name).write_bytes((folder / name).read_bytes().replace(b'","', b'";"'))
+    else:
+        (workbook := load_workbook(folder / name)).active["Z1"] = "checked"
+        workbook.save(folder / name)
+    saved = (folder / name).read_bytes()
+    service.engine.jobs.clear()
+    assert main(words(url, output=name)) == 0 and len(service.engine.jobs) == 1
+    assert [row["said"][:4] for row in table_of(folder / name)] == ["one", "word"]
+    assert [file.read_bytes() for file in folder.glob("out.saved-*")] == [saved]
 
 
 def test_a_workbook_never_rounds_a_long_number_or_cuts_a_long_text():

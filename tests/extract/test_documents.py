@@ -3,7 +3,11 @@ import zipfile
 from contextlib import closing
 from email.message import EmailMessage
 
+import docx
 import pytest
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
+from fpdf import FPDF
 from PIL import Image
 
 from tests.extract.files import Read, pdf, read_path, scanned_pdf, word, workbook
@@ -65,6 +69,7 @@ def test_a_mail_s_attachments_are_read_or_named():
         ("a.docx", word("Zoë & Co", [["Lamp", "20"]], header="Acme"), "Acme\nZoë & Co\nLamp | 20"),
         ("a.html", b"<style>p{}</style><script>x()</script><p>Zo&euml;<br>5&nbsp;km</p>", "Zoë\n5\xa0km"),
         ("a.htm", '<meta charset="iso-8859-1"><p>Zoë €</p>'.encode("cp1252"), "Zoë €"),
+        ("a.html", b"<table><tr><td>Tall lamp<td><td>12<sup>50</sup></table>", "Tall lamp | | 12^50"),
         ("a.xlsx", workbook([["no", (7, "000")]]), "Sheet: Sheet1\nno | 007"),
         ("a.md", "één\r\ntwee".encode("utf-16"), "één\ntwee"),
     ],
@@ -72,6 +77,82 @@ def test_a_mail_s_attachments_are_read_or_named():
 )
 def test_a_document_is_read_as_its_text(name, data, text):
     assert text_of(name, data).replace("\xa0", " ") == text.replace("\xa0", " ")
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "text"),
+    [
+        ("text/plain; charset=us-ascii", "Köln".encode(), "Köln"),
+        ("text/plain; charset=gb2312", "喆".encode("gbk"), "喆"),
+        ("text/plain; charset=unknown-8bit; format=flowed; delsp=yes", b"ORD-12 \r\n34", "ORD-1234"),
+        (
+            "multipart/alternative; boundary=b",
+            b"--b\n\nHi\n--b\nContent-Type: text/html\n\n<p></p>\n--b--",
+            "Hi",
+        ),
+        ("message/rfc822\nContent-Transfer-Encoding: base64", b"U3ViamVjdDogaW4KCkhp", "Subject: in\nHi"),
+    ],
+)
+def test_a_mail_that_bends_the_standards_is_read(kind, body, text):
+    assert (
+        text_of("a.eml", f"To: all:;, <\nContent-Type: {kind}\n\n".encode() + body) == f"To: all:;, <\n{text}"
+    )
+
+
+def test_a_damaged_attachment_is_named():
+    message = mail("See the invoice.")
+    message.add_attachment(b"%PDF-", "application", "pdf", filename="invoice.pdf")
+    with pytest.raises(Unreadable, match=r"'invoice.pdf', which is damaged"):
+        text_of("a.eml", message.as_bytes())
+
+
+def test_a_pdf_is_read_as_it_looks():
+    document = FPDF()
+    document.set_font("helvetica")
+    document.add_page()
+    # Bold is made by drawing twice, and a form's values are drawn after all its labels.
+    for x, y, text in [(20, 20, "Bill 15"), (20.1, 20, "Bill 15"), (20, 30, "To"), (20, 40, "Sum")]:
+        document.text(x, y, text)
+    document.text(60, 30.5, "Ann")
+    document.text(60, 40.5, "12.50")
+    document.add_page()
+    with document.rotation(90, 100, 200):
+        document.text(100, 200, "Sideways 1234.50")
+    assert text_of("a.pdf", bytes(document.output())) == "Bill 15\nTo | Ann\nSum | 12.50\nSideways 1234.50"
+
+
+def test_what_was_typed_into_a_pdf_is_read():
+    form = b"""%PDF-1.4
+    1 0 obj<</Type/Catalog/Pages 2 0 R/AcroForm<</Fields[4 0 R]>>>>endobj
+    2 0 obj<</Type/Pages/Kids[3 0 R]/Count 1>>endobj
+    3 0 obj<</Type/Page/Parent 2 0 R/MediaBox[0 0 200 200]/Annots[4 0 R 5 0 R]>>endobj
+    4 0 obj<</Subtype/Widget/FT/Tx/T(name)/V(Ann Lee)/Rect[9 9 99 29]>>endobj
+    5 0 obj<</Subtype/FreeText/Contents(Paid 12.50)/Rect[9 39 99 59]>>endobj
+    trailer<</Root 1 0 R>>"""
+    assert text_of("a.pdf", form) == "name: Ann Lee\nPaid 12.50"
+
+
+def test_a_word_file_is_read_as_it_looks():
+    document = docx.Document()
+    paragraph = document.add_paragraph()
+    for xml in (
+        "<w:r {}><w:t>AB</w:t><w:noBreakHyphen/><w:t>12</w:t></w:r>",
+        "<w:del {}><w:r><w:delText>deleted</w:delText></w:r></w:del>",
+        "<w:moveFrom {}><w:r><w:t>moved</w:t></w:r></w:moveFrom>",
+    ):
+        paragraph._p.append(parse_xml(xml.format(nsdecls("w"))))
+    paragraph.add_run("50").font.superscript = True
+    table = document.add_table(2, 2)
+    table.cell(0, 0).merge(table.cell(1, 0)).text = "Lamp"
+    table.cell(0, 1).text, table.cell(1, 1).text = "5", "7\neach"
+    document.save(file := io.BytesIO())
+    assert text_of("a.docx", file.getvalue()) == "AB-12^50\nLamp | 5\nLamp | 7 each"
+
+
+def test_an_encoding_leaves_the_utf_8_files_of_a_folder_alone(tmp_path):
+    for encoding in ("cp1252", "utf-16", "utf-8"):
+        (tmp_path / f"{encoding}.txt").write_text("Köln €", encoding)
+    assert [item.text for item in read_path(tmp_path, encoding="cp1252")] == ["Köln €"] * 3
 
 
 def test_scans_become_images_page_by_page():

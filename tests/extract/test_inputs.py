@@ -66,6 +66,8 @@ def test_a_first_line_that_may_be_no_header_is_pointed_out(tmp_path):
     ("table", "first"),
     [
         ("Ann,34\nBob,51\n", "column 1: Ann\ncolumn 2: 34"),
+        ("A-1001,Lamp\nA-1002,Desk\n", "column 1: A-1001\ncolumn 2: Lamp"),
+        ("Ann,ann@x.no\nBob,bob@y.it\n", "column 1: Ann\ncolumn 2: ann@x.no"),
         ("Ann lives in Oslo.\nBob moved away, sadly.\n", "Ann lives in Oslo."),
     ],
 )
@@ -109,6 +111,11 @@ ORDERS = "a1,Kettle,10.50\na2,Lamp,20.00\na3,Desk,1000.00\n"
         ("", '\nSumme (3),,"1,030.50"\n', "price"),
         ("", ",,1030.5\n", "price"),
         ("", "Subtotal,,1030.50\nTotal,,1030.50\n\nSource: the shop,,\n", "price"),
+        ("", "Total,,99\n", "price"),
+        ("", "Total,3 items,\n", "price"),
+        ("", "All,,1030.50\n", "price"),
+        ("", ",Subtotal,1030.50\n,VAT 19%,195.80\n,To pay,1226.30\n\nPrinted by:,Ann,\n", "price"),
+        ("", ",Average,343.50\n,Max,1000\n(3 rows)\n", "price"),
         ("", "id,item,price\n", "price"),
         ("--,----,-----\nID,Item,Price\n", "Σ,,1030.50\n", "price"),
         (",,EUR\n", "", "price (EUR)"),
@@ -123,22 +130,68 @@ def test_totals_units_and_notes_are_no_records(tmp_path, above, below, price):
     assert items[0].text == f"item: Kettle\n{price}: 10.50"
 
 
-def test_a_second_table_is_not_read_under_the_first_one_s_header(tmp_path):
+def test_the_totals_of_groups_are_no_records(tmp_path):
+    table = "region,item,n\nEast,a,5\nEast Total,,5\nWest,b,2\nWest,c,4\nWest Total,,6\nGrand Total,,11\n"
+    assert [item.text[-1] for item in read(tmp_path, table)] == ["5", "2", "4"]
+
+
+@pytest.mark.parametrize("second", ["name,city\nAnn,Oslo\n", "city,mayor,people\nOslo,Ann,700\n"])
+def test_a_second_table_is_not_read_under_the_first_one_s_header(tmp_path, second):
     with pytest.raises(SetupError, match="line 5 may be the header of another table"):
-        read(tmp_path, "id,item,price\n1,Lamp,5\n2,Desk,7\n\nname,city\nAnn,Oslo\n")
+        read(tmp_path, f"no,item,price\n1,Lamp,5\n2,Desk,7\n\n{second}")
 
 
-def test_two_header_rows_are_joined(tmp_path):
-    items = read(tmp_path, "id,price,\n,net,gross\n1,10,12\n2,20,24\n")
-    assert items[0] == Read("1", "price net: 10\nprice gross: 12") and len(items) == 2
+@pytest.mark.parametrize(
+    ("header", "rows", "first"),
+    [
+        ("id,price,\n,net,gross", "1,10,12\n2,20,24", "price net: 10\nprice gross: 12"),
+        (",price,\nid,net,gross", "1,10,12\n2,20,24", "price net: 10\nprice gross: 12"),
+        (",price,price\n,net,gross\nid,,", "1,10,12\n2,20,24", "price net: 10\nprice gross: 12"),
+        ("id,sales,\n,2023,2024", "1,10,12\n2,20,24", "sales 2023: 10\nsales 2024: 12"),
+        ("id,area,pulse\nunit,m2,bpm", "1,10,12\n2,20,24", "area (m2): 10\npulse bpm: 12"),
+        (
+            "Who,Home,\n,Road,Place",
+            "Ann,Main St,Oslo\nBo,High St,Rome",
+            "Who: Ann\nHome Road: Main St\nHome Place: Oslo",
+        ),
+        (
+            "name,phone,phone",
+            "Ann,555 1234,555 9876\nBo,555 1111,",
+            "name: Ann\nphone: 555 1234\nphone (2): 555 9876",
+        ),
+    ],
+)
+def test_each_column_gets_one_name_of_its_own(tmp_path, header, rows, first):
+    one, _ = read(tmp_path, f"{header}\n{rows}\n")
+    assert (str(one.id), one.text) == ("1", first)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Konto;DE89 3704\nSaldo;1.200,00 EUR\n\nno;note;n\nA;one, two, three;5\nB;x;7\n",
+        "Reviews\n\nno;note;n\nA;one, two, three;5\nB;four, five, six, seven;7\n",
+        'Orders,,14.03.2025\nno,note,n\nA,"one, two, three",5\nB,x,7\n',
+        'Report\nno, note, n\nA, "one, two, three", 5\nB, "x\ny", 7\n',
+    ],
+)
+def test_titles_do_not_decide_the_separator_or_the_header(tmp_path, table):
+    first, _ = read(tmp_path, table)
+    assert first == Read(1, "no: A\nnote: one, two, three\nn: 5")
+
+
+def test_a_cell_of_a_tsv_file_may_begin_with_a_quote(tmp_path):
+    assert read(tmp_path, 'id\ttext\n1\t"Hi" she said\n', "in.tsv") == [Read("1", '"Hi" she said')]
 
 
 @pytest.mark.parametrize(
     ("table", "line"),
     [
-        (f"id,item,price\n{ORDERS}Total,,99\n", 5),
-        (f"id,item,price\n{ORDERS}Total,3 items,\n", 5),
-        (f"id,item,price\n{ORDERS}All,,1030.50\n", 5),
+        ("item,price\nLamp,5\nDesk,7\nBed,9\nTotal,99\n", 5),
+        ("item,price\nLamp,50\nDesk,7\nBed,9\nYhteensä,66\n", 5),
+        (f"id,item,price\n{ORDERS}Yhteensä,,1030.50\n", 5),
+        ("Kunde,Ort\nCustomer,City\nAnn,Oslo\nBob,Rome\nCy,Bern\n", 2),
+        ("name,mail\nWho,How to reach\nAnn,a@x.no\nBob,b@x.it\nCy,c@x.ch\n", 2),
         (f"id,item,price\nNummer,Artikel,Preis\n{ORDERS}", 2),
     ],
 )
@@ -157,6 +210,9 @@ def test_a_row_that_may_be_no_record_stops_the_run_until_the_user_says(tmp_path,
         "film,stars\nAlien,1\nTotal Recall,5\nJaws,2\n",
         "firm,country,staff\nShell,UK,10\nTotal,France,20\nEni,Italy,5\n",
         "id,name,fee\na1,Ann,waived\na2,Bob,5\na3,Cy,7\n",
+        "name,code\nAnn,none yet\nBob,A12\nCy,B7\n",
+        "name,n\nAnn,100\nBob,200\nCy,300\n",
+        "name,city,note\nAnn,,\nBob,Rome,\n\nCy Lee,,\n",
         "a,b,c\n1,1,1\n2,2,2\n3,3,3\n",
     ],
 )
@@ -174,6 +230,10 @@ NAMED = [Read("007", "name: Zoë\nkm: 5"), Read("008", "name: Bo\nkm: 7")]
         RECORDS,
         {"count": 2, "results": RECORDS},
         {"data": {"rows": RECORDS}},
+        {"took": 1, "hits": {"total": 2, "hits": RECORDS}},
+        {"data": RECORDS, "links": [{"rel": "next"}]},
+        {"range": "A1:C4", "values": [["Runs"], ["id", "name", "km"], ["007", "Zoë", 5], ["008", "Bo", 7]]},
+        {"columns": ["name", "km"], "index": ["007", "008"], "data": [["Zoë", 5], ["Bo", 7]]},
         [list(RECORDS[0]), *(list(each.values()) for each in RECORDS)],
         {"columns": list(RECORDS[0]), "index": [0, 1], "data": [list(each.values()) for each in RECORDS]},
         {key: [each[key] for each in RECORDS] for key in RECORDS[0]},
@@ -183,6 +243,11 @@ NAMED = [Read("007", "name: Zoë\nkm: 5"), Read("008", "name: Bo\nkm: 7")]
 )
 def test_json_reads_the_same_in_the_shapes_that_programs_give_it(tmp_path, document):
     assert read(tmp_path, json.dumps(document, indent=2).encode("utf-16"), "in.json") == NAMED
+
+
+def test_one_record_is_not_taken_for_the_list_that_it_holds(tmp_path):
+    order = '{"id": 5, "to": "Ann", "items": [{"n": 1}]}'
+    assert read(tmp_path, order, "in.json") == [Read(5, 'to: Ann\nitems: [{"n": 1}]')]
 
 
 def test_json_lines_by_another_name_and_parquet(tmp_path):
@@ -209,7 +274,8 @@ def test_json_lines(tmp_path):
     ("content", "options", "words"),
     [
         ("a,b\n1,2\n", {"columns": ["body"]}, "no column 'body'"),
-        ("text,text\n1,2\n", {}, "two columns named 'text'"),
+        ("id,id\n1,2\n", {}, "two columns named 'id'"),
+        ("<table>", {"name": "in.xls"}, "as .xlsx"),
         ("PK", {"name": "in.xlsx"}, "not a zip file"),
         ('{"a": [{"x": 1}], "b": [{"x": 2}]}', {"name": "in.json"}, "any of"),
         ("Größe,text\n".encode("cp1252"), {}, "--encoding"),

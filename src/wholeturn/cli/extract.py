@@ -91,7 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--keep-line", "is a record, whatever it looks like"),
     ):
         add(name, type=int, action="append", default=[], metavar="N", help=f"a line or row that {meaning}")
-    add("--encoding", help="the input's, such as cp1252 (default: UTF-8)")
+    add("--encoding", help="the encoding of input that is not UTF-8, such as cp1252")
     add("--instruction", default="Extract the data.", help="goes with each input (default: %(default)s)")
     add("--system", help="a system prompt")
     add("--max-tokens", type=int, help="the budget of each answer")
@@ -178,6 +178,8 @@ def _extract(
 
         task = Task(schema, _keys(output), [args.system, args.instruction], model)
         results = stack.enter_context(results_in(args.output, task, inputs, seen.digests))
+        if results is None:
+            return Counter()
         reader = stack.enter_context(closing(DocumentReader(args.encoding)))
         items = (item.loaded(reader) for item, done in zip(inputs, results.done, strict=False) if not done)
         with closing(_shown(outcomes(items, args.instruction, ask), results)) as shown:

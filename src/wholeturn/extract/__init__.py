@@ -2,9 +2,9 @@
 
 inputs.py     a file or folder -> items, each a prompt or an error of its own
 tables.py     CSV -> rows of cells; sheets.py does the same for a workbook
-layout.py     which of those rows are the header, the records, and neither
-records.py    JSON, JSON Lines and Parquet -> records
-documents.py  PDF, Word, mail and HTML -> text and images
+layout.py     those rows; headers.py and totals.py tell the records among them from the rest
+records.py    rows, JSON, JSON Lines and Parquet -> records
+documents.py  Word, mail and HTML -> text and images; pdf.py does the same for PDF
 reader.py     runs those parsers in a process with limits
 running.py    items -> results
 places.py     where in its input each value stands

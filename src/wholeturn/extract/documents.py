@@ -1,26 +1,46 @@
 """A file as the text and images that a model is shown. `reader` runs this code under limits."""
 
+import base64
+import codecs
 import email
+import email.headerregistry
 import email.policy
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from io import BytesIO
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import PurePath
 from typing import Any
+from zipfile import ZipFile
 
 from PIL import Image
 
 from wholeturn.images.decoding import page_numbers
 
 IMAGES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff")
-_SCAN_PIXELS = 1650  # on the long side: 150 to the inch on a letter page
-_STAMP_CHARS = 200  # a scanner may add this much text to a page that is an image
+UNDECODED = re.compile("[\udc80-\udcff\0]")  # what `surrogateescape` leaves of a bad byte, and binary data
+_MAIL_HEADERS = ("From", "To", "Cc", "Date", "Subject")
 _MIME_HEADERS = re.compile(rb"(?i)(?:[\w-]+:.*\n(?:[ \t].*\n)*+)*?MIME-Version:")
 _MARKED_UP = (b"{\\rtf", b"From - ", b"From MAILER-DAEMON")  # RTF and mailboxes, which only look like text
 _HTML_CHARSET = re.compile(rb"""(?i)<meta[^>]+charset=["']?([\w-]+)""")
+# docx2python 3.7 reads a text box twice and moved text at its old place, drops a non-breaking hyphen, and
+# runs raised digits into the number before them.
+_DOCX_MENDS = {
+    rb"(?s)<(mc:Fallback|w:moveFrom)(?: [^>]*[^/])?>.*?</\1>": b"",
+    rb"<w:noBreakHyphen/>": b"<w:t>-</w:t>",
+    rb'"superscript"/>(?:<[^>]*/>)*</w:rPr><w:t(?: [^>]*)?>(?=\d)': rb"\g<0>^",
+}
+# Text that claims one of these charsets is often in Windows' superset of it, as browsers know.
+_SUPERSETS = {
+    "ascii": "cp1252",
+    "iso8859-1": "cp1252",
+    "gb2312": "gb18030",
+    "euc_kr": "cp949",
+    "shift_jis": "cp932",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +65,33 @@ def undecodable(encoding: str | None) -> str:
     return f"is not {encoding or 'UTF-8'} text: name its encoding, as in --encoding cp1252"
 
 
+def reason(error: Exception, encoding: str | None) -> str:
+    """What a parser's error says of its file. Each parser has its own types."""
+    match error:
+        case Unreadable():
+            return str(error)
+        case ImportError():
+            return needs_extra(error)
+        case UnicodeDecodeError():
+            return undecodable(encoding)
+        case MemoryError():
+            return "takes too much memory to read: split it"
+    return f"is damaged, too large, or locked with a password ({type(error).__name__}: {error!s:.200})"
+
+
 def encoding_of(start: bytes, encoding: str | None) -> str:
     """A byte-order mark outranks the option, as it does in browsers."""
     marked = json.detect_encoding(start[:4])  # UTF-8, unless the first bytes say UTF-16 or 32
     return encoding if marked == "utf-8" and encoding else marked
+
+
+def _decoded(data: bytes, encoding: str | None) -> str:
+    """`encoding` is for text that is not UTF-8, since a folder holds both, and mails mislabel theirs."""
+    if not data.isascii():
+        with suppress(UnicodeDecodeError):
+            return data.decode("utf-8-sig")
+    name = codecs.lookup(encoding_of(data, encoding)).name
+    return data.decode(_SUPERSETS.get(name, name))
 
 
 def sections(name: str, data: bytes, encoding: str | None) -> Iterator[Section]:
@@ -61,11 +104,12 @@ def sections(name: str, data: bytes, encoding: str | None) -> Iterator[Section]:
 
 
 def _plain(data: bytes, encoding: str | None) -> Iterator[Section]:
-    encoding = encoding_of(data, encoding)
     # Fixed-width exports pad with NULs.
-    if data.startswith(_MARKED_UP) or "\0" in data.decode(encoding, "replace").rstrip("\0"):
+    if data.startswith(_MARKED_UP) or "\0" in data.decode(encoding_of(data, encoding), "replace").rstrip(
+        "\0"
+    ):
         raise Unreadable("is not of a kind that can be read: save it as PDF, .docx, .xlsx, .eml or text")
-    yield Section(_tidy(data.decode(encoding).rstrip("\0")))
+    yield Section(_tidy(_decoded(data, encoding).rstrip("\0")))
 
 
 def _image(data: bytes, _: str | None) -> Iterator[Section]:
@@ -82,60 +126,53 @@ def _image(data: bytes, _: str | None) -> Iterator[Section]:
 
 
 def _pdf(data: bytes, _: str | None) -> Iterator[Section]:
-    import pdfplumber
+    from wholeturn.extract.pdf import pages
 
-    with pdfplumber.open(BytesIO(data)) as pdf:
-        for page in pdf.pages:
-            text = "\n".join([page.extract_text(), *_form_fields(page)]).strip()
-            if _is_scan(page, text):
-                image = page.to_image(72 * _SCAN_PIXELS / max(page.width, page.height), antialias=True)
-                image.original.convert("RGB").save(scan := BytesIO(), "JPEG", quality=90)
-                yield Section(scan.getvalue(), f"page {page.page_number}")
-            elif text:
-                yield Section(text, f"page {page.page_number}")
-            page.close()
-
-
-def _is_scan(page: Any, text: str) -> bool:
-    """Whether only an image of the page would show what it says."""
-    covered = sum(image["width"] * image["height"] for image in page.images) / page.width / page.height
-    if not text:  # a logo alone does not count, and letters that are drawn as curves do
-        return bool(covered > 0.1 or len(page.curves) > 100)
-    unmapped = text.count("(cid:") * 20 > len(text)  # "(cid:" stands for a glyph that has no character
-    return unmapped or bool(len(text) < _STAMP_CHARS and covered > 0.5)
-
-
-def _form_fields(page: Any) -> Iterator[str]:
-    """What was typed into a form. It is not among the page's own text."""
-    from pdfminer.utils import decode_text
-
-    for annotation in page.annots:
-        field = annotation["data"].get("Parent") or {}
-        field = (field if isinstance(field, dict) else {}) | annotation["data"]
-        if isinstance(name := field.get("TU") or field.get("T"), bytes) and (value := field.get("V")):
-            said = decode_text(value) if isinstance(value, bytes) else getattr(value, "name", value)
-            yield f"{decode_text(name)}: {said}"
+    return (Section(content, f"page {number}") for number, content in enumerate(pages(data), 1) if content)
 
 
 def _docx(data: bytes, _: str | None) -> Iterator[Section]:
     from docx2python import docx2python
 
-    with docx2python(BytesIO(data), duplicate_merged_cells=False) as document:
+    with docx2python(_mended_docx(data)) as document:
         rows = (row for table in document.document for row in table)  # the header, body, footer and notes
-        lines = (" | ".join(("\n" if len(row) == 1 else " ").join(cell) for cell in row) for row in rows)
-        yield Section(_tidy(re.sub(r"----media/[^\n]*?----", "", "\n".join(lines))))
+        text = "\n".join("\n".join(row[0]) if len(row) == 1 else _table_row(row) for row in rows)
+    yield Section(_tidy(re.sub(r'----media/[^\n]*?----|<a href="[^"]*">|</a>', "", text)))
+
+
+def _mended_docx(data: bytes) -> BytesIO:
+    with ZipFile(BytesIO(data)) as given, ZipFile(file := BytesIO(), "w") as mended:
+        for name in given.namelist():
+            xml = given.read(name) if name.endswith((".xml", ".rels")) else b""
+            for pattern, replacement in _DOCX_MENDS.items():
+                xml = re.sub(pattern, replacement, xml)
+            mended.writestr(name, xml)
+    return file
+
+
+def _table_row(row: list[list[str]]) -> str:
+    """A merged cell comes once for each column. A long one is given only once."""
+    cells = [" ".join(" ".join(paragraphs).split()) for paragraphs in row]
+    return " | ".join(
+        "" if cell == left and len(cell) > 20 else cell for left, cell in pairwise(["", *cells])
+    )
 
 
 def _html(data: bytes, encoding: str | None) -> Iterator[Section]:
-    if declared := _HTML_CHARSET.search(data[:4096]):
-        encoding = declared[1].decode()
-    yield Section(_html_text(data.decode(encoding_of(data, _as_browsers_read(encoding)))))
+    declared = _HTML_CHARSET.search(data[:4096])
+    encoding = _declared(declared[1].decode() if declared else None, encoding)
+    yield Section(_html_text(_decoded(data, encoding)))
 
 
 def _html_text(markup: str) -> str:
     from inscriptis import get_text
+    from inscriptis.css_profiles import CSS_PROFILES
+    from inscriptis.model.config import ParserConfig
+    from inscriptis.model.html_element import HtmlElement
 
-    return _tidy(get_text(markup))
+    css = CSS_PROFILES["strict"] | {"sup": HtmlElement(prefix="^")}  # or a price of 12.50 might read 1250
+    text = get_text(markup, ParserConfig(css, table_cell_separator=" | "))
+    return _tidy(re.sub(r"(?m)^[ |]+$| +$| (?= )", "", text))  # tables are padded to line up
 
 
 def _xlsx(data: bytes, _: str | None) -> Iterator[Section]:
@@ -145,30 +182,44 @@ def _xlsx(data: bytes, _: str | None) -> Iterator[Section]:
 
 
 def _eml(data: bytes, encoding: str | None) -> Iterator[Section]:
-    message = email.message_from_bytes(data.removeprefix(b"\xef\xbb\xbf"), policy=email.policy.default)
+    # These are read as plain text, since Python's parsers fail on a malformed address or date.
+    headers = email.headerregistry.HeaderRegistry()
+    for name in _MAIL_HEADERS:
+        headers.map_to_type(name, email.headerregistry.UnstructuredHeader)  # type: ignore[arg-type]
+    policy = email.policy.default.clone(header_factory=headers)
+    message = email.message_from_bytes(data.removeprefix(codecs.BOM_UTF8), policy=policy)
     if not message.keys():
         return _plain(data, encoding)
     return _mail_part(message, encoding)
 
 
 def _mail_part(part: Any, encoding: str | None) -> Iterator[Section]:
-    for header in ("From", "To", "Cc", "Date", "Subject"):
+    for header in _MAIL_HEADERS:
         if value := part[header]:
             yield Section(str(value), header, f"{header}: ")
-    if part.is_multipart():
-        inner = part.get_payload()
-        if part.get_content_subtype() == "alternative":  # the last is the fullest
-            inner = [each for each in inner if each.get_content_subtype() != "calendar"][-1:]
-        yield from chain.from_iterable(_mail_part(each, encoding) for each in inner)
-        return
+    if not part.is_multipart():
+        yield from _mail_content(part, encoding)
+    elif part.get_content_subtype() == "alternative":  # the last is the fullest, unless it is empty
+        forms = (each for each in part.get_payload()[::-1] if each.get_content_subtype() != "calendar")
+        read = (list(_mail_part(each, encoding)) for each in forms)
+        yield from next((found for found in read if any(each.content for each in found)), ())
+    elif part.get_content_maintype() == "message" and part["Content-Transfer-Encoding"] == "base64":
+        yield from _eml(base64.b64decode(part.get_payload(0).get_payload()), encoding)
+    else:
+        yield from chain.from_iterable(_mail_part(each, encoding) for each in part.get_payload())
+
+
+def _mail_content(part: Any, encoding: str | None) -> Iterator[Section]:
     data, name, kind = part.get_payload(decode=True), part.get_filename(), part.get_content_type()
-    encoding = _as_browsers_read(part.get_content_charset()) or encoding
+    encoding = _declared(part.get_content_charset(), encoding)
     if kind in ("text/plain", "text/html") and not name:
-        text = data.decode(encoding or "utf-8")
+        text = _decoded(data, encoding)
+        if part.get_param("delsp", "").lower() == "yes":  # a space ends each line that was broken to fit
+            text = re.sub(" \r?\n", "", text)
         yield Section(_html_text(text) if kind == "text/html" else _tidy(text), "body")
     elif part.get_content_maintype() != "image":
         yield from _attachment(name or kind, data, encoding)
-    elif part.is_attachment():  # other images are logos and the like
+    elif part.is_attachment() or not part["Content-ID"]:  # other images are logos and the like
         yield _left_out(name or kind, "is an image: to have it read, save it as a file")
 
 
@@ -177,17 +228,22 @@ def _attachment(name: str, data: bytes, encoding: str | None) -> Iterator[Sectio
         found = list(sections(name, data, encoding))
     except Unreadable as error:  # such as a signature or a calendar
         found = [_left_out(name, str(error))]
+    except Exception as error:  # the mail's answer may well stand in it
+        raise Unreadable(f"has the attachment {name!r}, which {reason(error, encoding)}") from error
     yield Section("", heading=f"Attachment {name}:")
     yield from (replace(each, name=", ".join(filter(None, (name, each.name)))) for each in found)
 
 
-def _left_out(name: str, reason: str) -> Section:
-    return Section("", heading=f"[{name} was not read.]", warning=f"The attachment {name!r} {reason}.")
+def _left_out(name: str, why: str) -> Section:
+    return Section("", heading=f"[{name} was not read.]", warning=f"The attachment {name!r} {why}.")
 
 
-def _as_browsers_read(charset: str | None) -> str | None:
-    """Files that claim ASCII or Latin-1 are often in Windows' superset of them."""
-    return "cp1252" if charset and charset.lower() in ("us-ascii", "iso-8859-1", "latin1") else charset
+def _declared(charset: str | None, encoding: str | None) -> str | None:
+    """The charset that a file declares. UTF-8 is tried anyway, so that claim leaves the option in force."""
+    with suppress(LookupError):
+        if charset and not codecs.lookup(charset).name.startswith(("utf-8", "utf-16")):
+            return charset
+    return encoding
 
 
 def _tidy(text: str) -> str:

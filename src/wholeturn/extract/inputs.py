@@ -5,24 +5,23 @@ import hashlib
 import json
 import os
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TextIO
 
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import MIB, Limits
-from wholeturn.extract.documents import Section, Unreadable, encoding_of, needs_extra, undecodable
+from wholeturn.extract.documents import UNDECODED, Section, Unreadable, encoding_of, needs_extra, undecodable
 from wholeturn.extract.journal import digest
-from wholeturn.extract.layout import Row, TableOptions, records
+from wholeturn.extract.layout import TableOptions
 from wholeturn.extract.reader import DocumentReader
-from wholeturn.extract.records import Record, read_json, read_json_lines, read_parquet
+from wholeturn.extract.records import Record, as_text, read_json, read_json_lines, read_parquet, read_table
 from wholeturn.extract.tables import is_table, read_csv
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
+_OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 _MAX_BYTES = 256 * MIB  # of a file that is read whole
-UNDECODED = re.compile("[\udc80-\udcff\0]")  # what `surrogateescape` leaves of a bad byte, and binary data
 
 Id = str | int | float | None
 
@@ -90,99 +89,63 @@ class Inputs:
         return self.columns
 
     def _of_path(self) -> Iterator[Item]:
-        asked = [*self.columns, *filter(None, [self.id_column])]
-        known = {name.lower() for name in asked} or self.table.known
-        options = replace(self.table, known=known, id_column=self.id_column or "id")
-        suffix = self.path.suffix.lower()
-        if self.path.exists() and not self.path.is_file():
+        named = [*self.columns, *filter(None, [self.id_column])]
+        options = replace(self.table, columns=named, id_column=self.id_column or "id")
+        suffix, size = self.path.suffix.lower(), self.path.stat().st_size
+        csv.field_size_limit(Limits().max_body_bytes)
+        if not self.path.is_file():
             raise SetupError(f"{self.path} is neither a plain file nor a folder")
-        if suffix in (".xlsx", ".xlsm"):
-            from wholeturn.extract.sheets import read_sheet
+        if suffix in _OTHER_WORKBOOKS:
+            raise SetupError(f"{suffix} files are not read: save {self.path} as .xlsx")
+        if suffix == ".json" and size > _MAX_BYTES:
+            raise SetupError(f"{self.path} is over {_MAX_BYTES // MIB} MiB: save it as JSON Lines")
+        with self._open() as file:
+            if suffix in (".xlsx", ".xlsm"):
+                from wholeturn.extract.sheets import read_sheet
 
-            yield from self._of_table(read_sheet(self.path, self.sheet, options), options, asked)
-        elif suffix == ".parquet":
-            yield from self._of_records(read_parquet(self.path))
-        elif suffix in (".jsonl", ".ndjson", ".json"):
-            with self._open() as file:
-                if suffix == ".json" and self.path.stat().st_size > _MAX_BYTES:
-                    raise SetupError(f"{self.path} is over {_MAX_BYTES // MIB} MiB: save it as JSON Lines")
-                found = read_json(file.read(), options) if suffix == ".json" else read_json_lines(file)
-                yield from self._of_records(found)
-        elif suffix in (".csv", ".tsv") or (suffix == ".txt" and (asked or self._looks_like_table(options))):
-            csv.field_size_limit(Limits().max_body_bytes)
-            with self._open() as file:
-                yield from self._of_table(read_csv(file, options), options, asked)
-        else:
-            self.path.stat()  # a missing file is the command's mistake, and not a row's
-            yield _of_file(self.path.name, self.path)
+                records = read_table(read_sheet(self.path, self.sheet, options), options, ragged=True)
+            elif suffix == ".parquet":
+                records = read_parquet(self.path)
+            elif suffix == ".json":
+                records = read_json(file.read(), options)
+            elif suffix in (".jsonl", ".ndjson"):
+                records = read_json_lines(file)
+            elif suffix in (".csv", ".tsv", ".tab") or (suffix == ".txt" and self._is_table(options)):
+                records = read_table(read_csv(file, options), options)
+            else:
+                yield _of_file(self.path.name, self.path)
+                return
+            yield from (self._of_record(record, count) for count, record in enumerate(records, 1))
 
     def _open(self) -> TextIO:
         with self.path.open("rb") as file:
             return self.path.open(encoding=encoding_of(file.read(4), self.encoding), errors="surrogateescape")
 
-    def _looks_like_table(self, options: TableOptions) -> bool:
+    def _is_table(self, options: TableOptions) -> bool:
         with self._open() as file:
-            return options.header_line is not None or is_table(file, options)
+            return bool(options.columns) or options.header_line is not None or is_table(file, options)
 
-    def _of_records(self, found: Iterable[Record]) -> Iterator[Item]:
-        for count, record in enumerate(found, 1):
-            if isinstance(record.value, dict):
-                yield self._of_fields(record.value, count, record.where)
-            elif isinstance(record.value, str):
-                yield self._of_fields({"text": record.value}, count, record.where, whole=True)
-            else:
-                yield Item(
-                    None, error=f"{record.where} {record.fault or 'is neither an object nor a string'}"
-                )
-
-    def _of_table(self, rows: Iterator[Row], options: TableOptions, asked: Sequence[str]) -> Iterator[Item]:
-        if (first := next(rows, None)) is None:
-            return
-        header, rows = records(first, rows, options)
-        if UNDECODED.search("".join(header)):
-            raise SetupError(f"the header of {self.path} {undecodable(self.encoding)}")
-        if missing := [name for name in asked if key_named(header, name) is None]:
-            raise SetupError(f"{self.path} has no column {missing[0]!r}. Its header is {header!r:.500}")
-        names = [name or f"column {number}" for number, name in enumerate(header, 1)]
-        if twice := [name for name, count in Counter(names).items() if count > 1]:
-            raise SetupError(f"{self.path} has two columns named {twice[0]!r}: rename one")
-        if options.header_line is None and not any(key_named(names, name) for name in options.known):
-            options.note(f"The header is {names!r:.500}")
-
-        short = None
-        for count, row in enumerate(rows, 1):
-            where = f"Line {row.line}"
-            fields = dict.fromkeys(names, "") | dict(zip(names, row.cells, strict=False))
-            item = self._of_fields(fields, count, where)
-            if row.fault:
-                yield Item(item.id, error=f"{where} {row.fault}")
-            elif any(map(str.strip, row.cells[len(names) :])):
-                advice = "a separator in a cell needs quotes"
-                yield Item(item.id, error=f"{where} has more cells than the header: {advice}")
-            else:
-                if not (short or item.error) and any(header[len(row.cells) :]):
-                    short = (
-                        f"{where} is the first with fewer cells than the header. Its last are read as empty."
-                    )
-                    options.note(short)
-                yield item
-
-    def _of_fields(self, fields: Mapping[str, Any], count: int, where: str, whole: bool = False) -> Item:
-        """`whole` is for a record that is one string, and has no columns to choose from."""
+    def _of_record(self, record: Record, count: int) -> Item:
+        where, is_string = record.where, isinstance(record.value, str)
+        fields = {"text": record.value} if is_string else record.value
+        if not isinstance(fields, dict):
+            return Item(None, error=f"{where} {record.fault or 'is neither an object nor a string'}")
         id_key = key_named(fields, self.id_column or "id")
-        if id_key is None and self.id_column and not whole:
+        if id_key is None and self.id_column and not is_string:
             return Item(None, error=f"{where} has no {self.id_column!r}")
         given = count if id_key is None else fields[id_key]
-        own_id = given if isinstance(given, int | float | None) else _as_text(given).strip()
+        own_id = given if isinstance(given, int | float | None) else as_text(given).strip()
+        if record.fault:
+            return Item(own_id, error=f"{where} {record.fault}")
 
-        columns = () if whole else self.chosen(fields)
+        columns = () if is_string else self.chosen(fields)
         keys = [key_named(fields, name) for name in columns]
         if None in keys:
             return Item(own_id, error=f"{where} has no {columns[keys.index(None)]!r}")
         chosen = [key for key in keys if key is not None] or [key for key in fields if key != id_key]
         # Fixed-width exports pad with NULs.
-        texts = {key: _as_text(fields[key]).rstrip("\0").strip() for key in chosen}
-        if UNDECODED.search("".join(texts.values())):
+        texts = {key: as_text(fields[key]).rstrip("\0").strip() for key in chosen}
+        if UNDECODED.search("".join([*texts, *texts.values()])):
             return Item(own_id, error=f"{where} {undecodable(self.encoding)}")
         filled = {key: text for key, text in texts.items() if text}
         # A lone column needs no name, whatever empty and unnamed ones a spreadsheet has left beside it.
@@ -219,11 +182,3 @@ def _item(own_id: Id, sections: Sequence[Section], where: str) -> Item:
 def key_named(keys: Collection[str], name: str) -> str | None:
     """The key that is spelled so, or else so in another case."""
     return name if name in keys else next((key for key in keys if key.lower() == name.lower()), None)
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, bool | dict | list):
-        return json.dumps(value, ensure_ascii=False, default=_as_text)
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    return "" if value is None else str(value)

@@ -11,7 +11,7 @@ from subprocess import DEVNULL
 from wholeturn.core.limits import MIB, Limits
 from wholeturn.core.link import frame, read_message
 from wholeturn.core.process import Child, describe_exit, python, spawn
-from wholeturn.extract.documents import Section, Unreadable, needs_extra, sections, undecodable
+from wholeturn.extract.documents import Section, Unreadable, reason, sections
 
 _MAX_BYTES = Limits().max_body_bytes  # of what is read from one file
 _MAX_SCANS = 100
@@ -62,10 +62,7 @@ def _serve(connection: socket.socket) -> None:
             with suppress(ValueError):  # a lower limit is already in force
                 resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
             signal.alarm(time_limit_s)
-            try:
-                answer = _sections_or_reason(path, encoding)
-            except MemoryError:
-                answer = f"takes over {memory_bytes // MIB:,} MiB of memory to read: split it"
+            answer = _sections_or_reason(path, encoding)
             signal.alarm(0)
             connection.sendall(frame(answer))
 
@@ -78,16 +75,8 @@ def _sections_or_reason(path: Path, encoding: str | None) -> list[Section] | str
             size, scans = size + len(section.content), scans + isinstance(section.content, bytes)
             if size > _MAX_BYTES or scans > _MAX_SCANS:
                 return f"holds more than {_MAX_BYTES // MIB} MiB or {_MAX_SCANS} scanned pages: split it"
-    except MemoryError:
-        raise
-    except Unreadable as error:
-        return str(error)
-    except ImportError as error:
-        return needs_extra(error)
-    except UnicodeDecodeError:
-        return undecodable(encoding)
-    except Exception as error:  # each parser has its own types
-        return f"is damaged, too large, or locked with a password ({type(error).__name__}: {error!s:.200})"
+    except Exception as error:
+        return reason(error, encoding)
     return found
 
 

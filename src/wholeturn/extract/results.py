@@ -1,8 +1,13 @@
 """The results of one job: its output and its journal, and the rules by which a later run may go on."""
 
 import fcntl
+import glob
 import json
+import shutil
 import sqlite3
+import sys
+import time
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -31,7 +36,8 @@ from wholeturn.extract.rows import (
 )
 from wholeturn.library import Result
 
-SUFFIXES = (".jsonl", ".ndjson", ".csv", ".xlsx")
+_SPREADSHEETS = (".csv", ".xlsx")
+SUFFIXES = (".jsonl", ".ndjson", *_SPREADSHEETS)
 _MAX_SHEET_ROWS = 1_048_575  # below the header
 _ADVICE = "Give another --output, or delete that file"
 
@@ -82,7 +88,8 @@ class Results:
                 self._output.publish()
             raise
         self._output.publish()
-        self._journal.update({"declined": ValueConflict.code in self.errors})
+        complete = None if self.errors else _digest_of_all(self._digests)
+        self._journal.update({"declined": ValueConflict.code in self.errors, "complete": complete})
 
     def _new_row(self, digest: int, outcome: Outcome | None) -> bytes:
         if outcome is None:
@@ -103,12 +110,13 @@ class Results:
 def own_files(output: Path) -> set[Path]:
     """Those that an extraction makes, which are no inputs if they lie in the input's folder."""
     job = job_file(output)
-    return {each.resolve() for each in (output, job, job.with_name(f"{job.name}-wal"))}
+    copies = output.parent.glob(f"{glob.escape(output.stem)}.saved-*{output.suffix}")
+    return {each.resolve() for each in (output, job, job.with_name(f"{job.name}-wal"), *copies)}
 
 
 @contextmanager
-def results_in(path: Path, task: Task, inputs: Inputs, digests: Sequence[int]) -> Iterator[Results]:
-    """Open an output to go on with it."""
+def results_in(path: Path, task: Task, inputs: Inputs, digests: Sequence[int]) -> Iterator[Results | None]:
+    """Open an output to go on with it. None stands for a finished one that its user has since worked on."""
     suffix = path.suffix.lower()
     if suffix == ".xlsx" and len(digests) > _MAX_SHEET_ROWS:
         raise SetupError(f"a workbook holds {_MAX_SHEET_ROWS:,} rows at most: write a .jsonl or .csv file")
@@ -123,16 +131,34 @@ def results_in(path: Path, task: Task, inputs: Inputs, digests: Sequence[int]) -
         journal.update({**adopted, "keys": task.keys})
         rows, open_output = _format_of(path, task.keys, journal)
         output = stack.enter_context(closing(open_output()))
-        for number, piece in enumerate(output.pieces()):
-            if not journal.wrote(number, piece):
-                where = "" if suffix == ".xlsx" else f": see row {number + 1}"
-                raise SetupError(f"{path} has been changed since it was written{where}. {_ADVICE}")
+        pieces = enumerate(output.pieces(), 1)
+        changed = next((number for number, piece in pieces if not journal.wrote(number - 1, piece)), None)
+        if changed and suffix not in _SPREADSHEETS:
+            raise SetupError(f"{path} has been changed since it was written: see row {changed}. {_ADVICE}")
+        if changed and journal.settings.get("complete") == _digest_of_all(digests):
+            yield None
+            return
+        if changed:
+            print(
+                f"{path} has been saved since it was written. That version is kept as {_copied(path)}.",
+                file=sys.stderr,
+            )
         if output.replaces and not path.stat().st_size:  # an empty file would make the next run start again
             with closing(open_output()) as empty:
                 empty.write(rows.header)
                 empty.publish()
             fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
         yield Results(output, rows, journal, digests)
+
+
+def _copied(path: Path) -> Path:
+    """A spreadsheet rewrites a file that it saves, so an edit cannot be told from a mere save."""
+    saved = time.strftime("%Y%m%d-%H%M%S", time.localtime(path.stat().st_mtime))
+    return Path(shutil.copy2(path, path.with_stem(f"{path.stem}.saved-{saved}")))
+
+
+def _digest_of_all(digests: Sequence[int]) -> str:
+    return sha256(array("q", digests)).hexdigest()
 
 
 def _format_of(path: Path, keys: Sequence[str], journal: Journal) -> tuple[RowFormat, Callable[[], Output]]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from datetime import date, datetime, time, timedelta
 from decimal import ROUND_HALF_UP, Decimal
 from io import BytesIO
-from itertools import chain, islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -15,34 +15,28 @@ from zipfile import ZipFile
 from openpyxl import load_workbook
 from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.utils import range_boundaries
+from openpyxl.utils.datetime import from_excel
 from openpyxl.utils.escape import unescape
 
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import MIB
-from wholeturn.extract.layout import TITLE_LINES, Row, TableOptions, find_header
+from wholeturn.extract.headers import TOP_ROWS
+from wholeturn.extract.layout import Row, TableOptions
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 # A quoted text, an escaped character, a currency, something that shows nothing, or a single character.
 _FORMAT_PART = re.compile(r'"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*]|\[[^]]*]|[_*].|(.)')
+_EAST_ASIAN_DATES = {*range(27, 32), 36, *range(50, 59)}
+_WORKBOOK = "xl/workbook.xml"
 _READ_WHOLE = ("sharedStrings.xml", "styles.xml", "workbook.xml")
 _MAX_HELD_BYTES = 512 * MIB
 _NO_VALUE = "has a formula whose value was never saved: open the file in a spreadsheet, and save it"
 
 
 def read_sheet(path: Path, name: str | None, options: TableOptions) -> Iterator[Row]:
-    """The header of the sheet that holds the table, and then its rows that are not empty."""
+    """The rows of the sheet that holds the table."""
     with closing(_open(path, data_only=True)) as workbook:
-        rows = _rows(path, _chosen(path, workbook, name, options))
-        if top := list(islice(rows, TITLE_LINES + (options.header_line or 0))):
-            width = max(len(row.cells) for row in top)
-            margin = min(next((at for at, cell in enumerate(row.cells) if cell), 0) for row in top)
-            padded = [Row(row.line, (row.cells + [""] * width)[margin:width]) for row in top]
-            start = find_header(padded, options).line
-            header, *below = (row for row in top if row.line >= start)
-            yield Row(start, header.cells + [""] * (width - len(header.cells)))
-            yield from (
-                Row(r.line, r.cells + [""] * (width - len(r.cells)), r.fault) for r in chain(below, rows)
-            )
+        yield from _rows(path, _chosen(path, workbook, name, options))
 
 
 def workbook_text(data: bytes) -> str:
@@ -79,37 +73,40 @@ def _chosen(path: Path, workbook: Any, name: str | None, options: TableOptions) 
             raise SetupError(f"{path} has no sheet {name!r}. It has {workbook.sheetnames!r:.500}")
         return workbook[name]
 
-    def likelihood(sheet: Any) -> int:
+    def likelihood(sheet: Any) -> tuple[bool, bool, bool]:
         sheet.reset_dimensions()
-        top = islice(sheet.iter_rows(values_only=True), 2 * TITLE_LINES)
-        rows = [cells for row in top if (cells := [str(cell).lower() for cell in row if cell is not None])]
-        is_table = sum(len(row) > 1 for row in rows) > 1 or any(set(row) & set(options.known) for row in rows)
-        return 2 if is_table else min(len(rows), 1)
+        top = islice(sheet.iter_rows(values_only=True), TOP_ROWS)
+        rows = [cells for row in top if (cells := [str(cell) for cell in row if cell is not None])]
+        return any(map(options.known_among, rows[:-1])), sum(len(row) > 1 for row in rows) > 1, bool(rows)
 
     scores = {sheet.title: likelihood(sheet) for sheet in _visible(workbook)}
     first, *others = [title for title, score in scores.items() if score == max(scores.values())]
-    if others and scores[first]:
+    if others and any(scores[first]):
         raise SetupError(f"{path} has several tables: choose among {[first, *others]!r:.500} with --sheet")
-    if sum(map(bool, scores.values())) > 1:
-        options.note(f"The sheet {first!r} is read, since the others hold no table.")
+    if unread := [title for title, score in scores.items() if any(score) and title != first]:
+        options.note(f"The sheet {first!r} is read, and not {unread!r:.200}. Choose another with --sheet.")
     return workbook[first]
 
 
 def _rows(source: Path | bytes, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # some programs write wrong ones, which would hide rows
     merged, carried = _merged_downwards(sheet), dict[int, tuple[int, str]]()
+    # XlsxWriter saves 0 as the value of each formula, and asks the spreadsheet to compute them all.
+    unsaved = (None, 0) if b'fullCalcOnLoad="1"' in sheet.parent._archive.read(_WORKBOOK) else (None,)
     with ExitStack() as stack:
         formulas: Iterator[tuple[int, Any]] | None = None
         for line, row in enumerate(sheet.iter_rows(), 1):
-            cells, fault = [shown(cell.value, cell.number_format or "General") for cell in row], None
+            cells, fault = [_text(cell) for cell in row], None
             # Only a second reading, with formulas, tells an empty cell from one that was never computed.
-            if blank := [at for at, cell in enumerate(row) if _may_be_formula(cell)]:
+            if blank := [at for at, cell in enumerate(row) if _may_be_formula(cell, unsaved)]:
                 if formulas is None:
                     written = stack.enter_context(closing(_open(source, data_only=False)))[sheet.title]
                     written.reset_dimensions()
                     formulas = enumerate(written.iter_rows(values_only=True), 1)
                 same = next(values for number, values in formulas if number == line)
-                fault = _NO_VALUE if any(same[at] is not None for at in blank) else None
+                for at in blank:
+                    if same[at] != row[at].value:
+                        cells[at], fault = "", _NO_VALUE
 
             carried = {at: (last, text) for at, (last, text) in carried.items() if line <= last}
             carried |= {at: (last, cells[at]) for at, last in merged.get(line, ()) if at < len(cells)}
@@ -119,11 +116,24 @@ def _rows(source: Path | bytes, sheet: Any) -> Iterator[Row]:
                     cells[at] = text
                 while cells and not cells[-1]:
                     cells.pop()
-                yield Row(line, cells, fault)
+                yield Row(line, cells, fault, all(_is_bold(cell) for cell in row if cell.value is not None))
 
 
-def _may_be_formula(cell: Any) -> bool:
-    return cell is not EMPTY_CELL and cell.value is None and cell.data_type == "n"
+def _text(cell: Any) -> str:
+    if cell.data_type != "n" or cell.value is None:
+        return shown(cell.value, cell.number_format or "General")
+    # Of Excel's built-in formats, openpyxl 3.1 lacks the East Asian dates, and garbles "Accounting".
+    if cell.style_array.numFmtId in _EAST_ASIAN_DATES:
+        return shown(from_excel(cell.value, cell.parent.parent.epoch), "y-m-d")
+    return shown(cell.value, cell.number_format.replace("_)_(", "_);_("))
+
+
+def _may_be_formula(cell: Any, unsaved: tuple[int | None, ...]) -> bool:
+    return cell is not EMPTY_CELL and cell.value in unsaved and cell.data_type == "n"
+
+
+def _is_bold(cell: Any) -> bool:
+    return bool(cell.has_style and cell.font.b)
 
 
 def _merged_downwards(sheet: Any) -> dict[int, set[tuple[int, int]]]:
@@ -148,6 +158,8 @@ def shown(value: object, number_format: str) -> str:
             return str(value).upper()
         case int() | float():
             return _number(value, number_format)
+        case datetime() if re.fullmatch(r"(?i)[^dh]*m[^dh]*y[^dh]*|[^dh]*y[^dh]*m[^dh]*", number_format):
+            return f"{value:%Y-%m}"
         case datetime() if value.time() == time() or not re.search("[hH]", number_format):
             return value.date().isoformat()
         case datetime():
@@ -165,8 +177,10 @@ def _number(value: float, number_format: str) -> str:
     general = str(value) if isinstance(value, int) else f"{value:.15g}"
     if number_format in ("General", "@"):
         return general
-    parts = _FORMAT_PART.findall(number_format.rpartition("]")[2] if "[<" in number_format else number_format)
-    parts = parts[: next((at for at, part in enumerate(parts) if part[3] == ";"), None)]
+    while bound := re.match(r"\[<=?(\d+)]([^;]*);", number_format):  # as for phone numbers of two lengths
+        number_format = bound[2] if value <= int(bound[1]) else number_format[bound.end() :]
+    parts = _FORMAT_PART.findall(number_format.replace("General", "0.###############"))
+    parts = list(takewhile(lambda part: part[3] != ";", parts))  # a negative number keeps a plain minus
     code = "".join(part[3] or " " for part in parts)
     if not re.search("[0#?]", code) or re.search(r"[Ee][+-]|/|,(?![0#?])", code) or abs(value) >= 1e15:
         return general  # scientific notation, a fraction, or thousands that stand for units
@@ -175,7 +189,7 @@ def _number(value: float, number_format: str) -> str:
     decimals = re.findall("[0#?]", code[point:])
     exact = abs(Decimal(general)) * 100 ** code.count("%")
     whole, _, fraction = f"{exact.quantize(Decimal(10) ** -len(decimals), ROUND_HALF_UP):f}".partition(".")
-    digits = list(whole.zfill(code[:point].count("0")))
+    digits = list(whole.zfill(len(re.sub("^[^0]*|[^0#?]", "", code[:point]))))
     fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
     places = [at for at in range(point) if code[at] in "0#?"] or [point]
     texts = ["" if part[3] and part[3] in "0#?,." else "".join(part) for part in parts] + [""]

@@ -1,74 +1,72 @@
-"""CSV as spreadsheets save it, as a header and rows. A broken row costs only itself."""
+"""CSV as spreadsheets save it, as rows. A broken row costs only itself."""
 
 import csv
 import re
-from collections import deque
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, tee
 
-from wholeturn.core.errors import SetupError
-from wholeturn.extract.layout import TITLE_LINES, Row, TableOptions, find_header
+from wholeturn.extract.headers import TOP_ROWS, find_header
+from wholeturn.extract.layout import Row, TableOptions
 
-_SEPARATORS = ",;\t|"
+_SEPARATORS = "\t;|,"  # the comma comes last, since text and numbers hold it too
+_NO_SEPARATOR = "\x1f"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\n?')  # Excel's way to name it
+
+_Lines = Iterator[tuple[int, str]]
 
 
 def read_csv(lines: Iterable[str], options: TableOptions) -> Iterator[Row]:
-    """The header, and then the rows that are not empty."""
-    numbered = enumerate(lines, 1)
-    top = list(islice((each for each in numbered if each[1].strip()), 1))
-    separators = _SEPARATORS
-    if top and (named := _SEPARATOR_LINE.fullmatch(top[0][1])):
-        top, separators = [], named[1]
-    top += islice(numbered, TITLE_LINES + (options.header_line or 0))
-
-    splits = {number: _split(line, separators) for number, line in top}
-    if not (filled := [Row(number, cells) for number, (_, cells) in splits.items() if any(cells)]):
-        return
-    prose = {number for number, line in top if f"{splits[number][0]} " in line}
-    start = find_header(filled, options, prose).line
-    separator, cells = splits[start]
-    if len(cells) == 1 and len(separators) > 1:
-        # One column has no separator, so a comma is text whether or not the cell is quoted.
-        separator = "\x1f"
-
-    rows = _rows(chain((each for each in top if each[0] >= start), numbered), separator)
-    header = next(rows)
-    if header.fault:
-        raise SetupError(f"the header in line {header.line} {header.fault}")
-    yield Row(header.line, [cell.strip() for cell in header.cells])
-    yield from rows
+    numbered: _Lines = enumerate(lines, 1)
+    first = list(islice((each for each in numbered if each[1].strip()), 1))
+    if first and (named := _SEPARATOR_LINE.fullmatch(first[0][1])):
+        return _rows(numbered, named[1])
+    numbered, ahead = tee(chain(first, numbered))
+    return _rows(numbered, _separator(ahead, options))
 
 
 def is_table(lines: Iterable[str], options: TableOptions) -> bool:
     """Whether a `.txt` file is a table: its header names a known column, or its rows are all as wide."""
-    lines = list(islice(lines, 2 * TITLE_LINES))
-    try:
-        header, *rows = read_csv(lines, TableOptions(options.known))
-    except (SetupError, ValueError):
+    if len(top := list(islice(read_csv(lines, options), TOP_ROWS))) < 2:
         return False
-    names = {cell.lower() for cell in header.cells}
-    if len(names) == 1:
-        return names <= set(options.known) and not "".join(lines[: header.line - 1]).strip()
-    is_prose = re.search("[,;] ", lines[header.line - 1]) or len(names - {""}) < 2
-    regular = all(len(row.cells) == len(header.cells) for row in rows if not row.fault)
-    return bool(rows) and (names >= set(options.known) or (regular and not is_prose))
+    at = find_header(top, options)
+    header, rows = top[at], top[at + 1 :]
+    known = options.known_among(header.cells)
+    if len(header.cells) == 1:
+        return bool(known) and at == 0
+    is_prose = header.is_prose or len(header.filled) < 2
+    is_regular = all(len(row.cells) == len(header.cells) for row in rows if not row.fault)
+    return bool(rows) and (known == options.known or (is_regular and not is_prose))
 
 
-def _split(line: str, separators: str) -> tuple[str, list[str]]:
-    """By the separator that gives the most cells."""
-    ways = ((separator, _leniently(line, separator)) for separator in separators)
-    return max(ways, key=lambda way: len(way[1]))
+def _separator(numbered: _Lines, options: TableOptions) -> str:
+    """The one that shows a known column, or else gives the most rows of one width."""
+    copies = tee(numbered, len(_SEPARATORS))
+    count = TOP_ROWS + (options.header_line or 0)
+    tops = {
+        each: list(islice(_rows(copy, each), count)) for each, copy in zip(_SEPARATORS, copies, strict=True)
+    }
+
+    def fit(separator: str) -> tuple[bool, int]:
+        rows = [row.cells for row in tops[separator] if len(row.cells) > 1 and not row.fault]
+        return any(map(options.known_among, rows)), max(Counter(map(len, rows)).values(), default=0)
+
+    separator = max(_SEPARATORS, key=fit)
+    # One column has no separator, so a comma in it is text whether or not the cell is quoted.
+    return _NO_SEPARATOR if tops[separator] and _is_one_column(tops[separator], options) else separator
 
 
-def _leniently(line: str, separator: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    except csv.Error:
-        return []
+def _is_one_column(top: Sequence[Row], options: TableOptions) -> bool:
+    """A row of one cell above wider ones is a title, or else the header of texts that hold commas."""
+    header, *below = top[find_header(top, options) :]
+    width = len(header.cells)
+    if width == 1 or len(top[0].cells) > 1 or options.known_among(header.cells) or options.header_line:
+        return width == 1
+    is_regular = all(len(row.cells) == width for row in below[: 3 if header.is_prose else 1])
+    return not is_regular or (header.is_prose and width == 2)
 
 
-def _rows(numbered: Iterator[tuple[int, str]], separator: str) -> Iterator[Row]:
+def _rows(numbered: _Lines, separator: str) -> Iterator[Row]:
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
 
@@ -81,16 +79,16 @@ def _rows(numbered: Iterator[tuple[int, str]], separator: str) -> Iterator[Row]:
         taken.clear()
         reader = csv.reader(iter(next_line, None), delimiter=separator, skipinitialspace=True, strict=True)
         try:
-            cells = next(reader, None)
+            cells, fault = next(reader, None), None
         except csv.Error as error:
             # A quote that is never closed has swallowed the lines after it, which may be good rows.
             again.extendleft(reversed(taken[1:]))
-            number, line = taken[0]
-            yield Row(
-                number, _leniently(line, separator), f"is not valid CSV, often for a stray quote: {error}"
-            )
-            continue
+            cells, fault = taken[0][1].split(separator), f"is not valid CSV, often for a stray quote: {error}"
+            if separator == "\t" and taken[0][1].count('"') % 2 == 0:
+                fault = None  # Google Sheets quotes no cell of a .tsv, so a text may begin with a quote
+            else:
+                cells = [cell.strip().strip('"') for cell in cells]
         if cells is None:
             return
-        if any(map(str.strip, cells)):
-            yield Row(taken[0][0], cells)
+        if fault or any(map(str.strip, cells)):
+            yield Row(taken[0][0], cells, fault, is_prose=f"{separator} " in taken[0][1])

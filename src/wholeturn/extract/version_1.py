@@ -17,8 +17,8 @@ from typing import Any
 
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import MIB
-from wholeturn.extract.documents import IMAGES, encoding_of
-from wholeturn.extract.inputs import UNDECODED, Id, Inputs, Item, key_named
+from wholeturn.extract.documents import IMAGES, UNDECODED, encoding_of
+from wholeturn.extract.inputs import Id, Inputs, Item, key_named
 from wholeturn.extract.journal import Journal, job_file
 from wholeturn.extract.layout import TableOptions
 from wholeturn.extract.outputs import part_file
@@ -72,9 +72,8 @@ def upgrade(output: Path, job: Mapping[str, Any], inputs: Inputs, digests: Seque
         for number, piece in enumerate(_pieces(output)):
             journal.will_write(number, piece)
         for row, item in zip(_rows(output), replace(inputs, table=_EVERY_ROW), strict=False):
-            if (
-                row.whole and not row.code and (digest := inputs.digest(item)) in wanted
-            ):  # a total is no longer wanted
+            # A total was a record in that release, and is no longer wanted.
+            if row.whole and not row.code and (digest := inputs.digest(item)) in wanted:
                 journal.save(digest, row.data, None)
     part.replace(job_file(output))
 

@@ -1,0 +1,212 @@
+"""Finds a table's header below its titles, and joins a header of several rows into one name a column."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, pairwise, repeat, zip_longest
+from statistics import median_high
+
+from wholeturn.core.errors import SetupError
+from wholeturn.extract.layout import NO_VALUE, Row, TableOptions, ambiguous, has_digit, is_figure
+
+TOP_ROWS = 40  # hold the titles, the header, and enough records to show what each column's values look like
+
+_PERIOD = re.compile(r"(?:[A-Z][a-z]{2,8}[ -])(?:\d\d){1,2}|(?:19|20)\d\d(?:-\d\d)?")  # may head a column
+_SENTENCE = re.compile(r"(?s)(?:\S+\s+){2,}\S*[.!]")
+_CODE = re.compile(r"(?=\S*(?:\d|@|://))\S+")  # also a mail address or a URL
+_UNIT = re.compile(
+    r"[(\[].{1,15}[)\]]|(?:in )?(?:[A-Z]{3}|[%$€£¥]|°[CF]|[kcmµ]?[gmlsWVA][23²³]?(?:/\w+)?|kWh|"
+    r"h|min|t|ft|in|lbs?|oz|pcs|units?|years?|days?)|[YMDymd]{2,4}[-/.][YMDymd/.-]+"
+)
+_COLUMN_NAME = re.compile(
+    r"(?i)(?:\w+[ _]){0,2}(?:(?:sur|vor|nach)?name|nom|nombre|customer|kunde|client|company|firma|address|"
+    r"adresse|street|city|town|ort|stadt|ville|ciudad|country|land|pays|país|e-?mail|phone|title|subject|"
+    r"description|beschreibung|comments?|kommentar|commentaire|comentario|notes?|notiz|remarks?|bemerkung|"
+    r"message|nachricht|text|string|category|status)"
+)
+
+
+def find_header(top: Sequence[Row], options: TableOptions) -> int:
+    """The header's index among a table's first rows. In a table that has none, that of the first record."""
+    if options.header_line:
+        lines = [row.line for row in top]
+        if options.header_line not in lines:
+            raise SetupError(f"--header-line {options.header_line} is empty, or past the end of the table")
+        return lines.index(options.header_line)
+    if options.header_line == 0:
+        return 0
+    return next(chain(_by_name(top, options), _after_preamble(top), _below_titles(top)), 0)
+
+
+def split_header(rows: Iterator[Row], options: TableOptions) -> tuple[Row, Iterator[Row]]:
+    """The header as one row, and the rows below it. A table that has none gets one without names."""
+    rows = (row for row in rows if row.line not in options.skip_lines)
+    top = list(islice(rows, TOP_ROWS + (options.header_line or 0)))
+    if not top or options.header_line == 0:
+        return Row(0, [""] * max((len(row.cells) for row in top), default=0)), chain(top, rows)
+    at = find_header(top, options)
+    titles, header, below = top[:at], top[at], top[at + 1 :]
+    if header.fault:
+        raise SetupError(f"the header in line {header.line} {header.fault}")
+    names = [cell.strip() for cell in header.cells]
+    if not (options.header_line or header.line in options.keep_lines):
+        if _may_be_a_record(header, below, options):
+            raise SetupError(
+                f"line {header.line} may be a record, and not the header: {', '.join(names)!r:.200}. "
+                f"Give --header-line 0 if there is no header, or --header-line {header.line} if that is it"
+            )
+        if titles and _names_groups(titles[-1], header):
+            options.note(f"Line {titles[-1].line} is read as a part of the header.")
+            names = _joined(titles.pop().cells, names, options)
+    if titles and not options.header_line:
+        options.note(f"Line {header.line} is read as the header, and the text above it is skipped.")
+    while below and below[0].line not in options.keep_lines and _extends(names, below, options):
+        options.note(f"Line {below[0].line} is read as a part of the header.")
+        names = _joined(names, below.pop(0).cells, options)
+    return Row(header.line, names), chain(below, rows)
+
+
+def _by_name(rows: Sequence[Row], options: TableOptions) -> Iterator[int]:
+    """Rows that name a known column. Inside a table, one such word may be a value, so it takes two."""
+    for at, row in enumerate(rows):
+        full = (above for above in rows[:at] if len({0, *above.filled}) >= len(row.filled))
+        needed = 2 if any(map(_may_head, full, repeat(row))) else 1
+        if len(options.known_among(row.cells)) >= min(needed, len(options.known)):
+            yield at
+
+
+def _after_preamble(rows: Sequence[Row]) -> Iterator[int]:
+    """A row of words above figures, after an empty line and pairs such as "Account", "DE89"."""
+    for at, (above, row, below) in enumerate(zip(rows, rows[1:], rows[2:], strict=False), 1):
+        if len(above.filled) > 2:
+            return
+        is_words = len(row.filled) > 2 and not any(map(has_digit, row.cells))
+        if is_words and row.stands_apart_from(above) and any(map(is_figure, below.cells)):
+            yield at
+
+
+def _below_titles(rows: Sequence[Row]) -> Iterator[int]:
+    """The first row that is more than half as full as most below it, unless that is plainly a record."""
+    for at, row in enumerate(rows[:-1]):
+        usual = median_high(len(below.filled) for below in rows[at + 1 :])
+        is_dated = len(row.filled) < usual and any(map(_is_value, row.filled.values()))
+        is_title = row.is_labelled_value or is_dated or (row.is_prose and len(row.cells) < usual)
+        if len(row.filled) > max(1, usual / 2) and not is_title:
+            if not (row.first[0].isdigit() or any(map(_may_head, rows[:at], repeat(row)))):
+                yield at
+            return
+
+
+def _may_head(above: Row, row: Row) -> bool:
+    """Whether `above` is a row of words that reaches as far to the right, and so may be the header."""
+    if len(above.filled) < 2 or above.is_labelled_value or any(map(_is_value, above.filled.values())):
+        return False
+    return max(above.filled) >= max(row.filled, default=0)
+
+
+def _is_value(cell: str) -> bool:
+    return is_figure(cell) and not _PERIOD.fullmatch(cell)
+
+
+def _may_be_a_record(header: Row, below: Sequence[Row], options: TableOptions) -> bool:
+    """Whether one of its cells is of the same kind as all that stand below it."""
+    if options.known_among(header.cells):
+        return False
+    for at, name in header.filled.items():
+        values = _column(below, at)
+        if not values or _PERIOD.fullmatch(name) or name == str(at):  # pandas numbers unnamed columns
+            continue
+        if is_figure(name):
+            alike = all(map(is_figure, values)) and _marks(name) in map(_marks, values)
+        elif _CODE.fullmatch(name):
+            alike = len({"@" in cell or re.sub(r"\d", "0", cell) for cell in (name, *values)}) == 1
+        else:
+            alike = all(map(_SENTENCE.fullmatch, (name, *values)))
+        if alike:
+            return True
+    return False
+
+
+def _marks(figure: str) -> str:
+    """Tells a date from a number."""
+    return re.sub(r"[^-/:]", "", figure.lstrip("-"))
+
+
+def _names_groups(above: Row, header: Row) -> bool:
+    """Whether the row above the header is no title, and names groups of columns, as "Price" over "net"."""
+    if header.stands_apart_from(above) or above.is_labelled_value or set(above.filled) - set(header.filled):
+        return False
+    edges = [*above.filled, max(header.filled) + 1]
+    each_spans = all(end - start > 1 for start, end in pairwise(edges))
+    return each_spans and edges[:-1] != [min(header.filled)]
+
+
+def _extends(names: list[str], rows: Sequence[Row], options: TableOptions) -> bool:
+    """Whether the first of these rows holds units or more names. Raises `SetupError` if it only may."""
+    row, *below = rows
+    above = dict(enumerate(names))
+    # A cell that is merged with the one above it repeats that.
+    cells = {at: cell for at, cell in row.filled.items() if cell.lower() != above.get(at, "").lower()}
+    ids = [at for at, name in above.items() if name.lower() == options.id_column.lower()]
+    if row.fault or not (below and cells) or any(has_digit(cells.get(at, "")) for at in ids):
+        return False
+    if any(map(_is_value, cells.values())):
+        return False
+    if row.is_bold and len(cells) > 1 and not any(each.is_bold for each in below[:1]):
+        return True
+
+    misfits = {at for at, cell in cells.items() if _is_misfit(cell, _column(below, at), at in ids)}
+    has_gaps = any(at not in cells and len(_column(below, at)) == len(below) for at in range(len(names)))
+    units = {at for at, cell in cells.items() if _UNIT.fullmatch(cell) or cell == "-"}
+    # One name above two of these cells leaves the second without a name, or is repeated.
+    divides_a_name = any(
+        above.get(at - 1)
+        and at - 1 in cells
+        and above.get(at, "") in ("", above[at - 1])
+        and _column(below, at)
+        for at in cells
+    )
+    if has_gaps and (divides_a_name or misfits & units or misfits == set(cells)):
+        return True
+    if misfits and (divides_a_name or units == set(cells) or len(misfits) == len(cells) > 1):
+        return True
+    if any(map(is_figure, cells.values())):
+        return False
+    reads_as_names = _reads_as_names(row, names) and not _reads_as_names(below[0], names)
+    if divides_a_name or reads_as_names or misfits & units or (misfits and len(below) > 1):
+        raise ambiguous(row, "a second header or a row of units")
+    return False
+
+
+def _is_misfit(cell: str, values: Sequence[str], is_id: bool) -> bool:
+    """Whether it is a word or a unit, in a column that otherwise holds figures, ids or mail addresses."""
+    is_word = not (_CODE.fullmatch(cell) or has_digit(cell) or NO_VALUE.fullmatch(cell))
+    if not values or not (is_word or _UNIT.fullmatch(cell)):
+        return False
+    return all(is_figure(each) or (_CODE.fullmatch(each) and (is_id or "@" in each)) for each in values)
+
+
+def _reads_as_names(row: Row, names: Sequence[str]) -> bool:
+    """Whether half of its cells are usual names of columns, or repeat their own, as "Full name" does."""
+    count = sum(
+        bool(_COLUMN_NAME.fullmatch(cell.strip())) or name.lower() in re.findall(r"\w+", cell.lower())[:6]
+        for name, cell in zip(names, row.cells, strict=False)
+    )
+    return count >= max(2, len(row.filled) / 2)
+
+
+def _column(rows: Sequence[Row], at: int) -> list[str]:
+    return [cell for row in rows if not NO_VALUE.fullmatch(cell := row.filled.get(at, ""))]
+
+
+def _joined(upper: Sequence[str], lower: Sequence[str], options: TableOptions) -> list[str]:
+    """Two header rows as one. A name above several columns stands only over the first of them."""
+    names, group = [], ""
+    for above, below in zip_longest(map(str.strip, upper), map(str.strip, lower), fillvalue=""):
+        group = above or (group if below else "")
+        if kept := [name for name in (above, below) if name.lower() in {*options.known, "id"}]:
+            names.append(kept[0])  # the options find a column by this name
+        elif below in ("", "-", above):
+            names.append(group)
+        else:
+            names.append(f"{group} ({below.strip('()[]')})" if _UNIT.fullmatch(below) else f"{group} {below}")
+    return [name.strip() for name in names]

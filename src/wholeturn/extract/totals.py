@@ -26,7 +26,7 @@ _TOTAL = re.compile(
 )
 _RULE = re.compile(r"[-=_:+]{4,}")
 _NOTE = re.compile(
-    r"(?i)[#*©]|(?:sources?|notes?|generated|exported|printed|end of|page \d+|\(?\d+ (?:rows?|records?))\b"
+    r"(?i)[#*©`]|(?:sources?|notes?|generated|exported|printed|end of|page \d+|\(?\d+ (?:rows?|records?))\b"
 )
 
 

@@ -105,6 +105,7 @@ def answer(schema, says, *values, **options):
         (MOOD, "What a wonderful film!", "wonderful", "positive", "positive"),
         ({"enum": ["Good", "Bad"]}, "Wonderful film!", "Wonderful", "Good", "Good"),
         (UP_TO_100, "Rate this film.", 250, 80, 80),
+        (INTEGER, "Give one example.", "The hours for course 1", 3, 3),
         (UP_TO_100, "In row 0 we found this. " + "Much later. " * 40, 0, 1, 1),
         ({"type": "integer", "minimum": 2}, "That is one way. " + "Much later. " * 40, 1, 2, 2),
         (

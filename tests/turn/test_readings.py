@@ -210,6 +210,13 @@ def test_a_comma_after_the_last_number_groups_its_digits_only_if_the_conversatio
     assert (total("It comes to 12,000."), total("It comes to 12, for 3 of them.")) == (12000, 12)
 
 
+@pytest.mark.parametrize("groups", [",2000000000000" * 6, ",200" * 6])
+def test_digits_that_a_mask_draws_out_after_a_stray_comma_cost_no_question(groups):
+    plan = plan_for(smollm2(), record(n=INTEGER), max_tokens=40)
+    outcome = say(plan, Script(f'{{"n": 2{groups}}}', then=Script('{"n": 2}')))
+    assert (outcome.text, outcome.end.closure, outcome.turn.resumes) == ('{"n": 2}', None, {"number": 1})
+
+
 def test_a_whole_number_loses_its_point_only_where_the_draft_takes_none():
     schema = record(n=INTEGER)
     old = schema | {"$schema": "http://json-schema.org/draft-04/schema#"}

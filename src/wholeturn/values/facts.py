@@ -88,7 +88,7 @@ def _cores(misfit: Misfit) -> Iterator[Any]:
         yield from _quantities(misfit)
         yield from _SERIAL_NUMBER.findall(text)
     if _holds_number(misfit):
-        yield from _numerals(text)
+        yield from (number for number in _numerals(text) if len(str(number)) > 1)  # not the 1 of "course 1"
     if _holds_moment(misfit):
         yield from DATE.findall(text)
 

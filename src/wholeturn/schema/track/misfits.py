@@ -29,6 +29,7 @@ from wholeturn.schema.validate.faults import reach
 _BARE = r'[^,\[\]{}"\r\n]*+'
 _NUMERAL = re.compile(rf"-?[0-9]{_BARE}")
 _GROUPED_NUMERAL = re.compile(rf"-?[0-9]{_BARE}(?:,[0-9]{_BARE})*+")  # in an object no key begins so
+_NO_DIGIT_GROUP = re.compile(r",[0-9]{7}")
 _OVERRUN_CHARS = 64  # an open string is judged from this length on
 _BARE_OVERRUN_CHARS = 40  # and one without quotes, which a mask would cut not long after
 _DOUBTFUL_CHARS = 256  # a string whose escapes may not be meant is held back up to here
@@ -185,21 +186,26 @@ class MisfitTracker(Tracker):
         if found is None:
             return super()._read_word(text, start, end, base)
         self._written = word = found[0].rstrip()
-        if found.end() == len(text) or (in_object and text[found.end() :] == ","):
-            if len(word) > _BARE_OVERRUN_CHARS and not self._is_fitting_number(word):
-                self._pause_at(word, base + start, base + len(text), word, whole=False)
+        is_open = found.end() == len(text) or (in_object and text[found.end() :] == ",")
+        is_overrun = len(word) > _BARE_OVERRUN_CHARS and not self._is_fitting_number(word)
+        if (not is_open or is_overrun or _NO_DIGIT_GROUP.search(word)) and self._has_stray_comma(word):
+            self._go_back(StrayComma(base + start, word), base + start)
+        if is_open and not is_overrun:
             self._begin(Scalar("number", base + start, word))
             self._unread = text[start:]
             return len(text)
         self._expect_value(base + start)
         number, end = finished(word, 0), start + len(word)
-        if "," in word and self._is_full() and not any(map(self._is_passage, (word, word.replace(",", "")))):
-            self._go_back(StrayComma(base + start, word), base + start)
-        elif number is None or number[1] < len(word):
-            self._pause_at(word, base + start, base + end, word, whole=len(word) <= _BARE_OVERRUN_CHARS)
+        if is_overrun or number is None or number[1] < len(word):
+            self._pause_at(word, base + start, base + end, word, whole=not is_overrun)
         else:
             self._take(number[0], base + start, base + end)
         return end
+
+    def _has_stray_comma(self, word: str) -> bool:
+        return (
+            "," in word and self._is_full() and not any(map(self._is_passage, (word, word.replace(",", ""))))
+        )
 
     def _is_fitting_number(self, word: str) -> bool:
         """As far as it goes. A model may write digits without end, and is stopped once they do not fit."""

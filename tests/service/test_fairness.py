@@ -2,13 +2,19 @@
 
 import asyncio
 import contextlib
+import contextvars
 
 import pytest
 
 from tests.service.virtual import STEP_S, Machine, now, on_virtual_clock, serving
 from tests.support.asking import NOTE, answer, ask, metric, numbered_tools
-from tests.support.scripted import scripted_service
+from tests.support.scripted import Script, scripted_service
 from wholeturn.core import errors
+from wholeturn.core.request import Constraint
+from wholeturn.core.tenancy import TENANT
+from wholeturn.model.tool_schemas import SchemaInliner
+from wholeturn.regex import parser
+from wholeturn.service.constraint_cache import CacheEntry
 from wholeturn.service.fair_queue import FairQueue
 
 PLACE_S = 40 * STEP_S  # for which a choice holds its place
@@ -65,6 +71,26 @@ async def test_choices_that_wait_inside_an_engine_count_as_waiting():
         assert waited_s == pytest.approx(sum(range(16)) * PLACE_S, rel=0.1)
 
 
+@pytest.mark.parametrize("also_slow", [False, True])
+@on_virtual_clock
+async def test_one_keys_slow_checks_do_not_fill_the_threads(monkeypatch, also_slow):
+    threads, digits = asyncio.Semaphore(5), Constraint("regex", "[0-9 ]+")
+
+    async def on_a_thread(work):
+        async with threads:
+            await asyncio.sleep(1 if TENANT.get() == "greedy" else 0)
+            return work()
+
+    monkeypatch.setattr(CacheEntry, "slow", property(lambda _: also_slow or TENANT.get() == "greedy"))
+    async with serving(Machine()) as service:
+        service._runner._offload = on_a_thread
+        await service.submit(ask(n=63, constraint=digits, tenant="greedy"))
+        await asyncio.sleep(2)
+        began, request = now(), ask(constraint=Constraint("regex", "[0-8]+"), max_tokens=1, tenant="modest")
+        assert (await answer(service, request)).text == "1"
+        assert now() - began < (4 if also_slow else 0.5)
+
+
 async def test_equals_take_turns_and_a_waiter_may_leave():
     queue, order = FairQueue(1), []
 
@@ -98,3 +124,27 @@ async def test_keys_share_nothing_that_is_cached_and_each_reuses_its_own():
         assert first == third != second
     assert firsts[0].rules.grammar == firsts[2].rules.grammar != firsts[1].rules.grammar
     assert (prepared, rendered_for) == ([3, 6, 6], list("aba"))
+
+
+async def test_a_pattern_is_read_anew_for_each_key(monkeypatch):
+    schema, read, original = {"type": "string", "pattern": "^secret-[0-9]{3}$"}, [], parser._Parser
+    monkeypatch.setattr(parser, "_Parser", lambda source: read.append(source) or original(source))
+    async with scripted_service(Script('"secret-123"'), isolated=True) as service:
+        counts = []
+        for tenant in "aba":
+            await answer(service, ask(constraint=Constraint("json", schema), tenant=tenant))
+            counts.append(read.count(schema["pattern"]))
+    assert counts == [1, 2, 2]
+
+
+def test_a_parameter_is_tried_on_the_template_anew_for_each_key():
+    tried_for = []
+    inliner = SchemaInliner(lambda schema: tried_for.append(TENANT.get()) or str(schema))
+
+    def rewrite(tenant):
+        TENANT.set(tenant)
+        inliner.rewrite({"properties": {"word": {"enum": ["secret"]}}})
+
+    for tenant in "aba":
+        contextvars.copy_context().run(rewrite, tenant)
+    assert tried_for == ["a", "b"]

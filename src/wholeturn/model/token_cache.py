@@ -12,16 +12,13 @@ import struct
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from itertools import islice
 from typing import Any
 
 from wholeturn.core.limits import MIB
+from wholeturn.core.tenancy import TENANT
 
 Encode = Callable[[str], list[int]]
-# Whose text is being tokenised. A hit is quick, so a shared entry would let one tenant test guesses at
-# another's prompt. It is no argument, because mistral-common calls the cache from within.
-TENANT: ContextVar[str] = ContextVar("tenant", default="")
 
 _PIECE_CHARS = 16384
 _CONTEXT_CHARS = 96  # on each side of a cut; more than any token spans

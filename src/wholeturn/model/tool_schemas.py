@@ -11,6 +11,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from wholeturn.core.tenancy import TENANT
 from wholeturn.schema.walk import DEFINITIONS, HOLDERS, mapped, target
 
 Schema = dict[str, Any]
@@ -32,7 +33,7 @@ class SchemaInliner:
     def __init__(self, render: Callable[[Schema], str]) -> None:
         """`render` gives the prompt for a tool with these parameters, and is empty if the template fails."""
         self._render = render
-        self._trials: LRUCache[str, bool] = LRUCache(_TRIALS_KEPT)
+        self._trials: LRUCache[tuple[str, str], bool] = LRUCache(_TRIALS_KEPT)
 
     def rewrite(self, schema: Schema) -> tuple[Schema, str]:
         """The schema for the template, and a note for the tool's description on what has no place in it."""
@@ -65,7 +66,7 @@ class SchemaInliner:
             (*HOLDERS, *_LIMITS, "enum", "const", "$ref")
         ):
             return True
-        if (key := json.dumps(parameter)) not in self._trials:
+        if (key := (TENANT.get(), json.dumps(parameter))) not in self._trials:
             tagged, tags = _tagged(parameter)
             prompt = self._render({"type": "object", "properties": {"sample": tagged}, "required": []})
             self._trials[key] = bool(prompt) and all(tag in prompt for tag in tags)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from wholeturn.conversation.images import unseen, with_images
 from wholeturn.core.job import PlacedImage
 from wholeturn.core.request import Chat, ImageInput, RawPrompt, Request
+from wholeturn.core.tenancy import TENANT
 from wholeturn.formats.layout import Start
 from wholeturn.model.loading import Model
 from wholeturn.model.prompts import Rendering
-from wholeturn.model.token_cache import TENANT, TokenCache
+from wholeturn.model.token_cache import TokenCache
 from wholeturn.planning.tool_admission import each_once
 
 _TAIL_TOKENS = 24

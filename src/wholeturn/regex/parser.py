@@ -4,10 +4,11 @@ r"""Reads the regexes that people write, in ECMA-262, Python or Rust spelling.
 """
 
 import re
-from functools import cache, lru_cache
+from functools import cache
 
 import regex
 
+from wholeturn.core.tenancy import cache_per_tenant
 from wholeturn.regex import tree
 from wholeturn.regex.tree import Ahead, Anchor, Chars, Concat, Either, Regex, Repeat, Roughly
 
@@ -46,7 +47,7 @@ class RegexError(ValueError):
     """The text is not a regex that we can read."""
 
 
-@lru_cache(maxsize=1024)
+@cache_per_tenant(maxsize=1024)
 def parse(source: str) -> Regex:
     parser = _Parser(source)
     whole = parser.alternatives(depth=0)
@@ -60,7 +61,7 @@ def _every_char() -> str:
     return "".join(map(chr, range(tree.LAST_CODE + 1)))
 
 
-@lru_cache(maxsize=128)
+@cache_per_tenant(maxsize=128)
 def _named_class(spelling: str) -> Chars:
     runs = regex.finditer(f"{spelling}+", _every_char())
     return tree.chars((run.start(), run.end() - 1) for run in runs)

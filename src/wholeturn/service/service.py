@@ -21,6 +21,7 @@ from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, OnLimit, Request
+from wholeturn.core.tenancy import TENANT
 from wholeturn.engines import Engine, EngineSource
 from wholeturn.engines.threads import Offload
 from wholeturn.grammar.guide import Compiler
@@ -289,6 +290,7 @@ class Service:
     @contextlib.asynccontextmanager
     async def _admitted(self, request: Request, choices: int) -> AsyncIterator[_Admitted]:
         """Hold places in the queue while a request is prepared."""
+        TENANT.set(request.tenant)  # the tasks and threads of its turns inherit this
         name = request.batch or str(next(self._numbers))
         admitted = _Admitted(Ticket(request.tenant, self._state.front_end, name), choices)
         self._preparing += choices

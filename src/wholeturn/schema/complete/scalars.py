@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
-from functools import lru_cache
 from itertools import chain, count, islice
 from typing import Any, NamedTuple, TypeVar
 
 from wholeturn.core.fuel import Fuel, OutOfFuel
+from wholeturn.core.tenancy import cache_per_tenant
 from wholeturn.regex.automaton import Automaton
 from wholeturn.regex.parser import parse
 from wholeturn.regex.tree import likeliest
@@ -80,7 +80,7 @@ def rest_of_string(begun: Scalar, value: str) -> str | None:
     return None
 
 
-@lru_cache(maxsize=64)
+@cache_per_tenant(maxsize=64)
 def _automaton(
     patterns: tuple[str, ...], formats: tuple[str, ...], not_patterns: tuple[str, ...]
 ) -> Automaton:
@@ -246,7 +246,7 @@ def _quick_search(shape: Strings) -> tuple[str, ...] | None:
     return _remembered_search(shape.least, shape.most, shape.patterns, shape.formats, shape.not_patterns)
 
 
-@lru_cache(maxsize=4096)
+@cache_per_tenant(maxsize=4096)
 def _remembered_search(least: int, most: int | None, *rules: tuple[str, ...]) -> tuple[str, ...] | None:
     try:
         return tuple(islice(_automaton(*rules).endings("", Fuel(_QUICK_STEPS), least, most), 1))

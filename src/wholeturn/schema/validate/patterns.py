@@ -5,12 +5,12 @@ mismatch. That would refuse a long valid string, and under `not` accept an inval
 """
 
 from contextlib import suppress
-from functools import lru_cache
 
 import jsonschema_rs
 
 from wholeturn.core.errors import TooSlow
 from wholeturn.core.fuel import OutOfFuel
+from wholeturn.core.tenancy import cache_per_tenant
 from wholeturn.regex import tree, writer
 from wholeturn.regex.automaton import Automaton
 from wholeturn.regex.parser import parse
@@ -28,12 +28,12 @@ def regex_options(backtracks: int = _LEAST_BACKTRACKS) -> jsonschema_rs.FancyReg
     return jsonschema_rs.FancyRegexOptions(backtrack_limit=backtracks, size_limit=_SIZE_LIMIT_BYTES)
 
 
-@lru_cache(maxsize=512)
+@cache_per_tenant(maxsize=512)
 def _validator(pattern: str, backtracks: int) -> jsonschema_rs.Validator:
     return jsonschema_rs.Draft202012Validator({"pattern": pattern}, pattern_options=regex_options(backtracks))
 
 
-@lru_cache(maxsize=512)
+@cache_per_tenant(maxsize=512)
 def readable(pattern: str) -> str:
     """The pattern, spelled anew if the validator cannot read it as written."""
     with suppress(ValueError):
@@ -44,12 +44,12 @@ def readable(pattern: str) -> str:
     return f"^{writer.write(whole)}$".replace("(?s:.)", r"[\s\S]") if writer.is_plain(whole) else pattern
 
 
-@lru_cache(maxsize=512)
+@cache_per_tenant(maxsize=512)
 def backtracks(pattern: str) -> bool:
     return not writer.is_plain(writer.anywhere(parse(pattern)))
 
 
-@lru_cache(maxsize=512)
+@cache_per_tenant(maxsize=512)
 def stays_matched(pattern: str) -> bool:
     """Whether a text that holds a match still does whatever is added to it."""
     parts = tree.walk(parse(pattern))

@@ -1,0 +1,28 @@
+"""Whose request is being worked on. A *tenant* is an API key, or all callers of a server that has none.
+
+A hit in a cache is quick, so a shared entry would let one tenant test guesses at what another has sent.
+"""
+
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from functools import lru_cache, wraps
+from typing import Any, TypeVar, cast
+
+# It is no argument, because libraries call our caches from within.
+TENANT: ContextVar[str] = ContextVar("tenant", default="")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def cache_per_tenant(maxsize: int) -> Callable[[_Function], _Function]:
+    """`lru_cache` for a function of callers' text, with positional arguments."""
+
+    def decorate(function: _Function) -> _Function:
+        cached = lru_cache(maxsize)(lambda _tenant, *arguments: function(*arguments))
+
+        @wraps(function)
+        def for_this_tenant(*arguments: Hashable) -> Any:
+            return cached(TENANT.get(), *arguments)
+
+        return cast(_Function, for_this_tenant)
+
+    return decorate

@@ -87,14 +87,17 @@ async def test_a_key_reuses_its_own_prompts_and_no_others():
     with serve(*words, environment={"PATH": llama.PATH}) as server:
 
         def complete(key):
-            body, headers = {"prompt": list(range(500, 564)), "max_tokens": 4}, {"x-api-key": key}
+            body, headers = (
+                {"prompt": "The cat sat on the mat. " * 9 + "The cat", "max_tokens": 4},
+                {"x-api-key": key},
+            )
             answer = httpx.post(
                 f"{server.url}/v1/completions", json=body, headers=headers, timeout=240
             ).json()
             return answer["choices"][0]["text"], answer["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
 
         texts, reused = zip(*map(complete, "abab"), strict=True)
-    assert texts[0] == texts[1] and reused == (False, False, True, True)
+    assert set(texts) == {" sat on the mat"} and reused == (False, False, True, True)
 
 
 def test_the_library_takes_a_gguf_file(monkeypatch):

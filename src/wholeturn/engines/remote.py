@@ -140,7 +140,7 @@ class _Server(Instance):
 
     async def _is_alive(self) -> bool:
         """A restart can take many minutes, so being busy or dropping one connection is not death."""
-        for _ in range(_HEALTH_TRIES):
+        for tries_left in reversed(range(_HEALTH_TRIES)):
             if self.failure or (self._process and self._process.ended):
                 break
             try:
@@ -150,7 +150,7 @@ class _Server(Instance):
                 self._silent_polls += 1
             except ServerError as error:
                 if error.status not in (404, 429):  # a gateway may hide the route
-                    await asyncio.sleep(_HEALTH_RETRY_S)
+                    await asyncio.sleep(_HEALTH_RETRY_S if tries_left else 0)
                     continue
             return not self.failure
         self.fail("The engine died")
@@ -244,7 +244,7 @@ class RemoteEngine(SupervisedEngine):
 
     async def _attach(self, address: Upstream, name: str, process: ServerProcess | None = None) -> _Server:
         http, limits = Connection(address.url, address.api_key, address.ip), self._limits
-        context = HandshakeContext(http, self._tokenizer, limits, address.max_num_seqs)
+        context = HandshakeContext(http, self._tokenizer, limits, address.max_num_seqs, private=bool(process))
         try:
             client = await _handshake(context, name, limits.stall_timeout_s + limits.queue_timeout_s)
         except BaseException:

@@ -23,6 +23,7 @@ class HandshakeContext:
     tokenizer: Tokenizer
     limits: Limits
     max_num_seqs: int | None
+    private: bool = False  # we started the server, and nobody else can reach it
 
 
 class Client(Protocol):

@@ -48,7 +48,7 @@ class LlamaClient:
     def __init__(self, context: HandshakeContext, properties: dict[str, Any]) -> None:
         n_ctx, slots = properties["default_generation_settings"]["n_ctx"], properties["total_slots"]
         self.info = EngineInfo(int(n_ctx) - 1, int(slots))  # it never uses the last position
-        self._slots = Slots(context.http, int(slots))
+        self._slots = Slots(context.http, int(slots), context.private)
         self._slots_keep_apart: bool | None = None  # found out when the first tenant comes
         self._http = context.http
         self._vocabulary = context.tokenizer.vocabulary

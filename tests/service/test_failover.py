@@ -12,7 +12,7 @@ from wholeturn.core import errors
 from wholeturn.core.limits import Limits
 from wholeturn.core.policy import Extras
 from wholeturn.core.request import Chat, Message, RawPrompt, Request, Sampling
-from wholeturn.engines import EngineAway
+from wholeturn.engines import EngineAway, EngineCrashed
 from wholeturn.service.shared_state import SharedState
 
 TURN_S = 41 * STEP_S
@@ -88,6 +88,40 @@ async def test_a_killer_is_stopped_at_its_second_kill_and_its_neighbours_are_ans
         with pytest.raises(errors.CrashesEngine, match="--max-crashes"):
             await service.submit(killer(at=at))
         assert sum(machine.kills for machine in machines) == 2
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@on_virtual_clock
+async def test_a_killer_that_strikes_during_a_trial_gets_no_other_convicted(count):
+    killers = [killer(f"Kill {at}", at) for at in (1, 9, 15, 22, 30, 38)]
+    async with serving(machines := [Machine() for _ in range(count)]) as service:
+        outcomes = await (await answers(service, [*killers, *crowd(58)]))
+    assert {outcome.end.error.code for outcome in outcomes[:6]} == {"crashes_engine"}
+    assert {outcome.text for outcome in outcomes[6:]} == {TEXT}
+    assert sum(machine.kills for machine in machines) <= 2 * len(killers) + 1
+
+
+@on_virtual_clock
+async def test_a_crash_and_a_lost_machine_do_not_add_up():
+    async with serving(machine := Machine()) as service:
+        waiting = await answers(service, [ask()])
+        for jobs, error in enumerate([EngineCrashed, errors.EngineUnavailable]):
+            while len(machine.jobs) == jobs:  # noqa: ASYNC110
+                await asyncio.sleep(STEP_S / 4)
+            machine.restart(error)
+        assert (await waiting)[0].text == TEXT
+
+
+@on_virtual_clock
+async def test_a_killer_that_leaves_before_its_verdict_is_remembered():
+    async with serving(machine := Machine()) as service:
+        waiting, reply = await answers(service, crowd(4)), await service.submit(killer())
+        while machine.kills < 2:  # noqa: ASYNC110
+            await asyncio.sleep(1)
+        reply.close()
+        await waiting
+        with pytest.raises(errors.CrashesEngine):
+            await service.submit(killer())
 
 
 @on_virtual_clock

@@ -10,12 +10,13 @@ from tests.simulation.model import HostileRunner
 from tests.support.models import compiler_for
 from wholeturn.core.errors import EngineUnavailable
 from wholeturn.core.job import Step
-from wholeturn.engines import EngineAway, EngineInfo, EngineStatus
+from wholeturn.engines import EngineAway, EngineCrashed, EngineInfo, EngineStatus
 from wholeturn.engines.local import LocalOptions
 from wholeturn.engines.local.scheduler import Scheduler, Threads, Update
 
 CONTEXT_TOKENS = 320
 STEP_S, RESTART_S, NOTICED_S = 0.01, 2.0, 1.0
+KILLED = "a request killed the engine"
 # Faults of one request, which it asks for in `engine_fields`.
 ILLEGAL_ONCE, ILLEGAL_ALWAYS, UNMASKED_DRAFTS, LOST, BROKEN_GRAMMAR = FAULTS = (
     "one illegal token",
@@ -27,7 +28,8 @@ ILLEGAL_ONCE, ILLEGAL_ALWAYS, UNMASKED_DRAFTS, LOST, BROKEN_GRAMMAR = FAULTS = (
 
 
 class SimulatedEngine:
-    def __init__(self, model, limits, capacity, block_count, fired, spent_nans):
+    def __init__(self, model, limits, capacity, block_count, fired, spent_nans, reports_crashes):
+        self.reports_crashes = reports_crashes  # as vLLM does, whose server outlives its model
         self.kills = Counter()  # by the killer's name
         self._killers = {}  # by key: the name, and the tokens until it kills
         self._model, self._limits, self._capacity, self._block_count = model, limits, capacity, block_count
@@ -38,7 +40,7 @@ class SimulatedEngine:
         self._scheduler = self._task = None
         self._has_work = asyncio.Event()
         self._stalled = self._stopped = False
-        self._restarts = 0
+        self._restarts = self.deaths = 0
 
     async def start(self):
         self._boot()
@@ -50,6 +52,7 @@ class SimulatedEngine:
 
     def restart(self, error=None):
         if self._scheduler:
+            self.deaths += 1
             self._go_down(error or EngineUnavailable("the engine died"))
             asyncio.get_running_loop().call_later(RESTART_S, self._come_back)
 
@@ -167,13 +170,13 @@ class SimulatedEngine:
             try:
                 updates = scheduler.step()
             except Exception:  # as in the real process: it dies, and nobody planned that outage
-                self.restart()
+                self.restart(EngineUnavailable(KILLED))
                 return
             for update in updates:
                 if update.step and (killer := self._killers.get(update.key)):
                     if killer[1] <= 0:
                         self.kills[killer[0]] += 1
-                        self.restart()
+                        self.restart((EngineCrashed if self.reports_crashes else EngineUnavailable)(KILLED))
                         return
                     killer[1] -= len(update.step.tokens)
             if steps % 100 == 99:

@@ -33,8 +33,7 @@ from wholeturn.turn.turn import Turn
 FAMILIES = ["glm47", "mistral_v13", "llama3_json", "hermes", "qwen3_xml", "gemma4", "harmony", "pythonic"]
 STORMY_REQUESTS, CALM_REQUESTS, REPLAYED_REQUESTS = 480, 10, 16
 LIMITS = Limits(stall_timeout_s=3, queue_timeout_s=20, request_timeout_s=600, max_queue=40)
-LETHAL = ("engine deaths", "stalls", "killers")
-OUTAGES = (*LETHAL, "partitions", "engines replaced")
+OUTAGES = ("engine deaths", "stalls", "killers", "partitions", "engines replaced")
 ENDS_WITHIN_S = 120  # well inside the deadline, which would otherwise hide a hang
 
 
@@ -56,16 +55,16 @@ class _World:
     def __init__(self, seed):
         self.chance, self.counts, self.history = random.Random(seed), Counter(), []
         self.untouched = []  # requests that no fault came near, with their answers
-        self.moved = set()  # the ids of those that lost an engine
+        self.losses = defaultdict(list)  # by a request's id: how it lost each engine
         self.overloaded = False
         self.now = asyncio.get_running_loop().time
         tiny = model.tiny_model(FAMILIES[seed % len(FAMILIES)])
         # The fewest blocks hold exactly one full context.
         capacity, blocks = self.chance.choice([4, 32, 32]), self.chance.choice([40, 40, 400])
-        self.new_engine = partial(engine.SimulatedEngine, tiny, LIMITS, capacity, blocks, self.counts, set())
+        arguments = tiny, LIMITS, capacity, blocks, self.counts, set(), self.chance.random() < 0.5
+        self.new_engine = partial(engine.SimulatedEngine, *arguments)
         self.engines = [self.new_engine() for _ in range(self.chance.choice([1, 2, 3]))]
         self.listed = dict(enumerate(self.engines))  # what a look-up of the pool's name gives
-        self.killer = None  # the client of the latest
         nonces = itertools.count()
         self.fork_server = SimulatedForkServer(tiny, self.chance, self.counts)
         self.service = Service(
@@ -96,7 +95,7 @@ class _World:
             for number in range(CALM_REQUESTS):
                 await self._client(draw_request(self.chance, number, stormy=False), calm=True)
             self.chance.shuffle(self.untouched)
-            self.untouched.sort(key=lambda each: each[0].id not in self.moved)
+            self.untouched.sort(key=lambda each: each[0].id not in self.losses)
             for request, answers in self.untouched[:REPLAYED_REQUESTS]:
                 alone = await self._client(replace(request, streamed=not request.streamed), calm=True)
                 assert alone == answers, (
@@ -116,12 +115,10 @@ class _World:
 
     async def _storm(self):
         chance, gap_s = self.chance, self.chance.choice([0.007, 0.015, 0.04])
-        faults = []
         async with asyncio.TaskGroup() as clients:
             for number in range(STORMY_REQUESTS):
-                faults += [chance.choice(OUTAGES)] if number % 80 == 40 else []
-                if faults and self._strike(faults[0], number, clients):
-                    del faults[0]
+                if chance.random() < 1 / 80:
+                    self._strike(chance.choice(OUTAGES), number, clients)
                 patience_s = chance.random() * 0.1 if chance.random() < 0.05 else None
                 clients.create_task(self._client(draw_request(chance, number, stormy=True), patience_s))
                 # Callers back off after a 429 or a 503, so that most requests reach a live engine.
@@ -129,16 +126,11 @@ class _World:
                 await asyncio.sleep(0.3 if refused else chance.expovariate(1 / gap_s))
 
     def _strike(self, fault, number, clients):
-        """Deaths come one at a time, since an unrelated one during a trial would convict its suspect."""
-        settled = all(each.sound for each in self.engines) and not (self.killer and not self.killer.done())
-        runner = self.service._runner
-        if fault in LETHAL and (not settled or runner._failover._suspects):
-            return False
         name = self.chance.choice(list(self.listed))
-        if fault == "killers":
-            self.killer = clients.create_task(
-                self._killer(draw_killer(self.chance, STORMY_REQUESTS + number))
-            )
+        if fault == "killers":  # some come in pairs, so that one strikes during the other's trials
+            for count in range(self.chance.choice([1, 2])):
+                killer = draw_killer(self.chance, STORMY_REQUESTS + 2 * number + count)
+                clients.create_task(self._killer(killer))
         elif fault != "engines replaced":
             self.listed[name].suffer(fault)
         elif len(self.listed) > 1:
@@ -146,14 +138,15 @@ class _World:
             del self.listed[name]
             self.engines.append(self.new_engine())
             self.listed[len(self.engines)] = self.engines[-1]
-        return True
 
     async def _killer(self, request):
         """It is sent again, as by a client that retries."""
+        before = sum(each.deaths for each in self.engines)
         for _ in range(2):
             assert await self._client(request) is None, "a killer was answered"
         kills = sum(each.kills[int(request.id)] for each in self.engines)
-        assert kills <= 2, f"request {request.id} killed {kills} engines"
+        others = sum(each.deaths for each in self.engines) - before - kills  # which may pass for its own
+        assert kills <= 2 + others, f"request {request.id} killed {kills} engines"
         self.counts["killers"] += kills > 0
 
     async def _client(self, request, patience_s=None, calm=False):
@@ -204,13 +197,22 @@ class _World:
         """Every error must be this request's own doing. An engine is always back in time."""
         fault, habit = request.engine_fields.get("fault"), request.prompt.messages[0].content[0]
         own_fault = fault in (engine.ILLEGAL_ALWAYS, engine.BROKEN_GRAMMAR) or habit == model.NAN_ALWAYS
+        is_killer = "killer" in request.engine_fields or fault == engine.LOST
+        if isinstance(error, errors.CrashesEngine) and not is_killer:
+            # Nothing tells a kill from a death of the same kind that comes from outside in mid-trial.
+            *earlier, last = self.losses[request.id]
+            assert earlier and last != engine.KILLED, (
+                f"{request} failed through no fault of its own: {error!r}"
+            )
+            self.counts["innocents convicted"] += 1
+            return
         explained = {
             errors.RequestError: request.constraint is BROKEN or error.param == "max_tokens",
             WorkerLost: request.constraint is KILLS_ITS_WORKER,
             errors.GenerationFault: own_fault,
             errors.Cancelled: left,
             errors.ValueConflict: request.policy["on_conflict"] == "error",
-            errors.CrashesEngine: "killer" in request.engine_fields or fault == engine.LOST,
+            errors.CrashesEngine: is_killer,
             errors.EngineStalled: fault == engine.LOST,
             errors.Overloaded: not calm and request.tenant != MODEST,
         }
@@ -226,7 +228,7 @@ def simulate(seed):
         world = _World(seed)
 
         def moved(turn, detail):
-            world.moved.add(turn._plan.request.id)
+            world.losses[turn._plan.request.id].append(detail)
             world.counts["moves"] += 1
 
         with patch.object(Turn, "moved", moved):

@@ -12,7 +12,7 @@ from wholeturn.planning.plan import Plan
 from wholeturn.planning.prompt import Prompt
 from wholeturn.service.admission import Ticket
 from wholeturn.service.constraint_cache import CacheEntry
-from wholeturn.service.pool import PoolMember
+from wholeturn.service.pool import Outage, PoolMember
 from wholeturn.service.quarantine import Fingerprint
 from wholeturn.service.reply import Reply
 from wholeturn.service.routing import Lineage
@@ -43,9 +43,10 @@ class Submission:
 class Suspicion:
     """An engine died under this turn. It is cleared once it has passed the point that it may have reached."""
 
-    crashes: int  # at this point of the turn
+    deaths: list[Outage]  # at this point of the turn
     tokens: int  # that the engine may have written, and not yet sent
-    steps: int  # that it may have taken beyond those
+    in_flight_s: float  # for how long it may have gone on beyond those
+    passed: float | None = None  # when the trial gave the first token beyond those
     trial: AsyncExitStack = field(default_factory=AsyncExitStack)  # holds the engine's lock for suspects
 
 
@@ -68,10 +69,11 @@ class Choice:
     cache: str | None = None  # the router's name for the member's rank
     alarm: asyncio.Timeout | None = None  # set while it waits for a step
     interruption: Exception | None = None  # why the alarm was rung early
+    began: float = 0.0
     heard: float = 0.0  # when the job began, or last gave a step
     job_started: bool = False
     # The engines that it has lost.
-    moves: int = 0
+    outages: list[Outage] = field(default_factory=list)
     silences: int = 0
     stranded: float | None = None  # when it lost one, if it has had no step since
     suspicion: Suspicion | None = None

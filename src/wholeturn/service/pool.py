@@ -21,6 +21,16 @@ _EXPAND_TRIES = 2
 
 
 @dataclass(eq=False, slots=True)
+class Outage:
+    """One loss of an engine, shared by the turns that it held."""
+
+    noticed: float
+    reported: bool  # the engine's server lived to say that its model had died
+    repeated: bool = False  # one of those turns has lost another engine at the same token
+    explained: bool = False  # and has been convicted
+
+
+@dataclass(eq=False, slots=True)
 class PoolMember:
     """One engine, and what this front end knows of it."""
 
@@ -30,6 +40,7 @@ class PoolMember:
     start_s: float = 0.0  # how long that took
     retired: bool = False  # its address is gone, so it only finishes what it has
     loads: Counter[int] = field(default_factory=Counter)  # our choices, by rank
+    outage: Outage | None = None  # the latest
     # Moments on the event loop's clock.
     heard: float = -math.inf  # it last gave a step
     working: float = -math.inf  # it last showed that its model runs

@@ -1,12 +1,11 @@
 """Runs turns against the engines, under their deadlines. This is where a fault becomes a terminal event."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NoReturn, TypeVar
@@ -31,6 +30,7 @@ from wholeturn.service.choice import Choice
 from wholeturn.service.constraint_cache import CacheEntry, ConstraintCache
 from wholeturn.service.exposition import Load
 from wholeturn.service.failover import Failover
+from wholeturn.service.fair_queue import FairQueue
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.pool import Pool, PoolMember
 from wholeturn.service.reporting import report
@@ -43,6 +43,7 @@ from wholeturn.turn.turn import Turn
 logger = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 _LONG_TURN_TOKENS = 1024  # a trace of so many takes about 10 ms to finish
+_SLOW_THREADS = 2  # more would only take the GIL from the event loop, and the pool's threads from quick work
 
 
 class _Recalled(Exception):
@@ -71,6 +72,7 @@ class Runner:
         self._limits = limits
         self._metrics = metrics
         self._offload = offload
+        self._slow_work = FairQueue(_SLOW_THREADS)
         self._now = asyncio.get_running_loop().time
 
     def launch(self, choice: Choice) -> None:
@@ -96,7 +98,7 @@ class Runner:
         while True:
             await asyncio.sleep(PATIENCE_S / 2)
             if any(choice.alarm and choice.first_token is None for choice in self.choices):
-                with contextlib.suppress(EngineUnavailable):
+                with suppress(EngineUnavailable):
                     nonces = await self._state.admission.to_recall()
                     for choice in self.choices:
                         if choice.nonce in nonces and choice.first_token is None:
@@ -116,7 +118,7 @@ class Runner:
                 if (turn := choice.turn) is None:
                     turn = choice.turn = await self._new_turn(choice)
                     self._emit(choice, await self._work(choice, turn.begin))
-                with contextlib.suppress(_Recalled):
+                with suppress(_Recalled):
                     while not turn.done:
                         await (self._add_tools if turn.to_compile else self._run_job)(choice, turn)
         if (
@@ -138,7 +140,7 @@ class Runner:
             async with choice.request.entry.compiling:  # once, however many choices come together
                 if not self._compiler.is_compiled(grammar):
                     limit_s = 2 * time_limit_s(len(plan.compiled.answer.tools), self._limits)
-                    return await self._off_loop(build, limit_s)
+                    return await self._off_loop(choice, build, limit_s)
         return build()
 
     async def _add_tools(self, choice: Choice, turn: Turn) -> None:
@@ -146,7 +148,7 @@ class Runner:
         request = choice.request
         entry = await self._constraints.with_tools(request.entry.spec, turn.to_compile, request.ticket.tenant)
         limit_s = 2 * time_limit_s(len(request.entry.spec.tools), self._limits)
-        self._emit(choice, await self._off_loop(partial(turn.compiled, entry.compiled), limit_s))
+        self._emit(choice, await self._off_loop(choice, partial(turn.compiled, entry.compiled), limit_s))
 
     async def _run_job(self, choice: Choice, turn: Turn) -> None:
         """Run one job to its end. If the turn is not done by then, the next job resumes it."""
@@ -159,7 +161,8 @@ class Runner:
                 asyncio.timeout_at(request.arrived + self._limits.request_timeout_s) as alarm,
                 self._failover.routed(choice, job) as (member, job),
             ):
-                choice.heard, choice.job_started, choice.interruption = self._now(), False, None
+                choice.began = choice.heard = self._now()
+                choice.job_started, choice.interruption = False, None
                 job = self._tuner.tune(choice, job, member)
                 async with aclosing(member.engine.generate(job)) as steps:
                     await self._listen(choice, turn, member, steps, alarm)
@@ -249,11 +252,13 @@ class Runner:
     async def _work(self, choice: Choice, work: Callable[[], list[Event]], tokens: int = 0) -> list[Event]:
         charged = partial(_charged, choice.request.entry, work, tokens)
         if _needs_thread(choice):
-            return await self._off_loop(charged, self._limits.step_timeout_s)
+            return await self._off_loop(choice, charged, self._limits.step_timeout_s)
         return charged()
 
-    async def _off_loop(self, work: Callable[[], _Result], timeout_s: float) -> _Result:
-        return await in_thread(work, timeout_s, "Checking the output", self._offload)
+    async def _off_loop(self, choice: Choice, work: Callable[[], _Result], timeout_s: float) -> _Result:
+        ticket = choice.request.ticket
+        async with self._slow_work.place(ticket.tenant, ticket) if _needs_thread(choice) else nullcontext():
+            return await in_thread(work, timeout_s, "Checking the output", self._offload)
 
     def _emit(self, choice: Choice, events: list[Event]) -> None:
         for event in events:

@@ -265,10 +265,11 @@ def test_off_dates_and_leading_zeros_mean_what_was_typed_wherever_they_stand(tmp
     }
 
 
-def test_the_stall_limit_is_longer_than_vllm_allows_a_step(monkeypatch):
-    assert read("M")[0].limits.stall_timeout_s > 300
+def test_the_stall_limit_is_longer_than_the_engine_allows_a_step(monkeypatch):
+    assert read("M --upstream unix:s")[0].limits.stall_timeout_s > 300
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "900")
-    assert read("M")[0].limits.stall_timeout_s > 900
+    assert read("M --upstream unix:s")[0].limits.stall_timeout_s > 900
+    assert read("M --engine local")[0].limits.stall_timeout_s == 120
     assert read("M --stall-timeout-s 5")[0].limits.stall_timeout_s == 5
 
 

@@ -25,11 +25,13 @@ from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import OnLimit
 from wholeturn.core.source import ModelSource
+from wholeturn.engines.local import LocalOptions
 
 logger = logging.getLogger(__name__)
 _Group = TypeVar("_Group")
 _HOST = re.compile(r"[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*")  # a name, or an IP address
 _STALL_MARGIN_S = 30  # so that vLLM's own limit on a step comes first
+_EMBEDDED_STALL_S = 120.0  # its steps are small
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +100,7 @@ def read_settings(options: Options, keyed: bool = False) -> Settings:
     """
     options = dict(options)
     _settle_vllms_front_end(options)
+    has_stall_limit = options.get("stall-timeout-s") is not None
     flags, limits, chosen = take(options, ModelFlags), _take_limits(options), take(options, EngineFlags)
     policy, media = take(options, Policy), _take_media(options)
     if policy.loop_tokens < 0:
@@ -126,7 +129,7 @@ def read_settings(options: Options, keyed: bool = False) -> Settings:
         source,
         flags.served_model_name or (flags.model,),
         flags.on_limit,
-        limits,
+        limits if has_stall_limit else dataclasses.replace(limits, stall_timeout_s=_usual_stall_s(engine)),
         engine,
         policy,
         media,
@@ -185,9 +188,15 @@ def _take_limits(options: Options) -> Limits:
     for theirs, ours in _LIMIT_ALIASES.items():
         if (value := options.pop(theirs, 0)) not in (0, "0"):  # 0 is vLLM's default
             options.setdefault(ours, value)
-    if (step_s := os.environ.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "")).isdecimal():
-        options.setdefault("stall-timeout-s", int(step_s) + _STALL_MARGIN_S)
     return _positive(take(options, Limits))
+
+
+def _usual_stall_s(engine: EngineChoice) -> float:
+    """vLLM and SGLang allow a step 300 s, and one of llama-server's can take as long on a CPU."""
+    if isinstance(engine, LocalOptions):
+        return _EMBEDDED_STALL_S
+    step_s = os.environ.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "")
+    return int(step_s) + _STALL_MARGIN_S if step_s.isdecimal() else Limits().stall_timeout_s
 
 
 def _positive(group: _Group) -> _Group:

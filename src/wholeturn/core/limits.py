@@ -27,7 +27,7 @@ class Limits:
     max_queue: int = described(1024, "choices that wait for the engine")
 
     queue_timeout_s: float = described(300.0, "wait for a place in an engine, or for an engine to be back")
-    stall_timeout_s: float = described(330.0, "silence from the engine; vLLM allows one step 300 s")
+    stall_timeout_s: float = described(330.0, "silence from the engine; the embedded one gets 120")
     request_timeout_s: float = described(1800.0, "a whole request; `on_limit` then decides how it ends")
     image_fetch_timeout_s: float = described(10.0, "fetching one image, with its redirects")
     unready_s: float = described(5.0, "after SIGTERM, time in which /health is 503 and requests are served")

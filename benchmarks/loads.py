@@ -121,9 +121,10 @@ class Loads:
         return [self.tool(number) for number in range(count)]
 
     async def changing_tools(self, session, tools, turns=10):
+        """At each turn one tool gives way to another with a new name and schema, which the model calls."""
         for turn in range(1, turns + 1):
-            tools[turn] = self.tool(turn)
-            reply = await self.send(session, self.body(CALL.replace("tool_0", f"tool_{turn}"), tools=tools))
+            tools[turn] = self.tool(number := 1000 + next(self._salts))
+            reply = await self.send(session, self.body(CALL.replace("tool_0", f"tool_{number}"), tools=tools))
             assert any(delta.get("tool_calls") for delta in deltas(reply)), reply
 
     def history(self, tokens):

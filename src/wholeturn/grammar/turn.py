@@ -67,6 +67,7 @@ class _Builder:
         self._layout = layout
         self._answer = answer
         self._lark = Lark()
+        self._deferred = deferred
         self._padding = BLANK if answer.skips_blanks else EMPTY
         self._arguments = {
             name: arguments_rule(self._lark, layout.encoding, tool, ANY_OBJECT if name in loose else None)
@@ -199,8 +200,11 @@ class _Builder:
         in_step = named.where(lambda atoms: beside and not begins_with_marker(atoms))
         named = self._spaced(named.where(lambda atoms: atoms not in in_step.alternatives))
         options = []
+        if self._deferred and named.alternatives:  # one lexeme for them all compiles far sooner
+            names = lark.terminal(either(map(text, sorted(self._deferred))))
+            options.append(f"{lark.piece(named, name=names)} {self._arguments[min(self._deferred)]}")
         for name, arguments in self._arguments.items():
-            if named.alternatives:
+            if named.alternatives and name not in self._deferred:
                 options.append(f"{lark.piece(named.fill('name', name))} {arguments}")
             if beside and in_step:
                 options.append(f"{lark.json_lexed(in_step.fill('name', name), beside.style)} {arguments}")

@@ -60,7 +60,8 @@ class HuggingFaceTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Encode a prompt, in which the spelling of a control token is that token."""
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        # This call leaves out the offsets, which take a third of the time.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
 def read_template(folder: Path) -> str | None:

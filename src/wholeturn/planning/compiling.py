@@ -21,6 +21,7 @@ from wholeturn.model.loading import Model
 from wholeturn.planning.tool_admission import ConstraintSpec, admit_offered, admit_tools
 
 _TRIAL_MASKS = 4  # llguidance builds its lexer lazily, and some grammars fail only at their second token
+_TRUSTED_NAME_CHARS = 1 << 14
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,11 @@ def compile_constraint(
     shortest = _shortest(answer, layout, model)
     in_full = tools if spec.in_full is None else (*spec.in_full, shortest and shortest.tool)
     deferred = frozenset(tools).difference(in_full)
+    if deferred and not content and deferred == tools.keys() and sum(map(len, tools)) < _TRUSTED_NAME_CHARS:
+        # Of the caller's text, this grammar holds only plain names, so it needs no trial.
+        return CompiledConstraint(
+            answer, build_grammar(layout, answer, (), deferred), None, left_out, False, deferred
+        )
     try:
         grammar, guide = _compile(layout, answer, deferred, model, compiler)
         guide.mask()

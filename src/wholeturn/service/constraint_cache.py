@@ -158,7 +158,7 @@ class ConstraintCache:
         tools |= self._keep(result.admitted, tenant)
         compiled = result.compiled
         if tenant and (grammar := compiled.grammar):  # so that no compiler, here or in an engine, shares it
-            compiled = replace(compiled, grammar=grammar.salted(key.hex()))
+            compiled = replace(compiled, grammar=grammar.salted(digest(tenant).hex()))
         checkers = {name: tools[key].checker for name, key in result.tool_keys.items()}
         size_bytes = len(pickle.dumps(compiled)) * _BYTES_PER_PICKLED_BYTE + _BYTES_PER_ENTRY
         entry = CacheEntry(

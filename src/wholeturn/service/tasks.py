@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from cachetools import LRUCache
 
@@ -29,6 +29,7 @@ from wholeturn.planning.tool_admission import ConstraintSpec, admit_offered, adm
 Result = TypeVar("Result")
 _TOOLS_PER_TIMEOUT = 128  # each tool is a schema of its own, so a long list needs longer
 _WORKERS_TOOL_BYTES = 4 << 20  # as pickles; they are ten times that in memory
+_WORKERS_GRAMMARS = 2  # one that only names a list's tools, and one with the tools that were called
 OUT_OF_MEMORY = 12  # a worker's exit code
 
 
@@ -44,8 +45,7 @@ class PreparationFailed(EngineUnavailable):
     code = "preparation_failed"
 
 
-@dataclass(frozen=True, slots=True)
-class PackedTool:
+class PackedTool(NamedTuple):
     """One tool's checker, as it travels between processes."""
 
     pickled: bytes
@@ -177,7 +177,7 @@ class TaskHandler:
     def __init__(self, model: Model, limits: Limits) -> None:
         self.model = model
         self.limits = limits
-        self.compiler = Compiler(model.vocabulary)
+        self.compiler = Compiler(model.vocabulary, _WORKERS_GRAMMARS)
         self.unpacked: LRUCache[bytes, tuple[JsonChecker, int]] = LRUCache(
             _WORKERS_TOOL_BYTES, lambda kept: min(kept[1], _WORKERS_TOOL_BYTES)
         )

@@ -17,6 +17,7 @@ TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
 async def test_the_callers_trace_goes_on_into_the_engine_and_holds_no_text(monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "http/protobuf")
+    monkeypatch.delenv("OTEL_SDK_DISABLED", raising=False)  # the tests of clients set it
     received = []
 
     async def collect(request):

@@ -222,6 +222,7 @@ async def test_smollm2_through_an_upstream_with_a_key(tmp_path, glm_folder):
                         http,
                         messages=[{"role": "user", "content": "What is the capital of France?"}],
                         temperature=0,
+                        max_tokens=12,
                     ),
                 )
                 await sweep(http)

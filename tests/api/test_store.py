@@ -72,6 +72,14 @@ async def test_a_response_that_is_not_kept_says_so(options, store, said):
     assert said in fetched.text
 
 
+async def test_an_id_that_is_used_again_names_the_later_response():
+    async with client_of(service := FakeService()) as client:
+        for text in ("One", "Two"):
+            assert (await client.post(RESPONSES, json={"input": text, "request_id": "job"})).json()["store"]
+        await client.post(RESPONSES, json={"input": "Three", "previous_response_id": "resp_job"})
+    assert service.requests[-1].prompt.messages[0].content == "Two"
+
+
 async def test_a_named_file_outlives_the_server(tmp_path):
     for options, lasts in ((StoreOptions(), False), (StoreOptions(str(tmp_path / "kept.sqlite")), True)):
         async with client_of(FakeService(), store=options) as first:

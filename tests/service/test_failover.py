@@ -124,6 +124,16 @@ async def test_a_killer_that_leaves_before_its_verdict_is_remembered():
             await service.submit(killer())
 
 
+@pytest.mark.parametrize("at", [0, 30])
+@on_virtual_clock
+async def test_a_killer_that_outwaits_a_long_restart_by_retrying_is_stopped_too(at):
+    async with serving(machine := Machine(), queue_timeout_s=RESTART_S / 2) as service:
+        for code in ("engine_unavailable", "crashes_engine"):
+            assert (await answer(service, killer(at=at))).end.error.code == code
+            await asyncio.sleep(RESTART_S)
+        assert machine.kills == 2
+
+
 @on_virtual_clock
 async def test_a_killers_other_choices_are_stopped_with_it():
     async with serving(machine := Machine()) as service:

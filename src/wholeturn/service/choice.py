@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
 from wholeturn.core.errors import WholeturnError
@@ -40,17 +39,6 @@ class Submission:
 
 
 @dataclass(eq=False, slots=True)
-class Suspicion:
-    """An engine died under this turn. It is cleared once it has passed the point that it may have reached."""
-
-    deaths: list[Outage]  # at this point of the turn
-    tokens: int  # that the engine may have written, and not yet sent
-    in_flight_s: float  # for how long it may have gone on beyond those
-    passed: float | None = None  # when the trial gave the first token beyond those
-    trial: AsyncExitStack = field(default_factory=AsyncExitStack)  # holds the engine's lock for suspects
-
-
-@dataclass(eq=False, slots=True)
 class Choice:
     """One of a request's `n` answers, from its admission to its terminal event."""
 
@@ -76,7 +64,6 @@ class Choice:
     outages: list[Outage] = field(default_factory=list)
     silences: int = 0
     stranded: float | None = None  # when it lost one, if it has had no step since
-    suspicion: Suspicion | None = None
 
     def interrupt_job(self, reason: Exception) -> None:
         """Have the wait for a step raise `reason`."""

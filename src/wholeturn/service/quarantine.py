@@ -1,6 +1,6 @@
 """Requests that have been shown to kill engines. Several front ends share one record of them.
 
-`failover.py` finds them. A request is refused afterwards, and so are its settings with any prompt once
+`suspects.py` finds them. A request is refused afterwards, and so are its settings with any prompt once
 several killers have had them, unless they have ever been served. No tenant is refused for another's request.
 """
 

@@ -35,6 +35,7 @@ from wholeturn.service.metrics import Metrics
 from wholeturn.service.pool import Pool, PoolMember
 from wholeturn.service.reporting import report
 from wholeturn.service.shared_state import SharedState
+from wholeturn.service.suspects import Suspects
 from wholeturn.service.tasks import time_limit_s
 from wholeturn.service.tuning import Tuner
 from wholeturn.service.watchdog import JobForgotten
@@ -64,7 +65,8 @@ class Runner:
         offload: Offload,
     ) -> None:
         self.choices: dict[Choice, asyncio.Task[None]] = {}
-        self._failover = Failover(pool, state.quarantine, limits)
+        self._suspects = Suspects(state.quarantine, limits)
+        self._failover = Failover(pool, self._suspects, limits)
         self._tuner = Tuner(limits)
         self._compiler = compiler
         self._constraints = constraints
@@ -163,7 +165,7 @@ class Runner:
             ):
                 choice.began = choice.heard = self._now()
                 choice.job_started, choice.interruption = False, None
-                job = self._tuner.tune(choice, job, member)
+                job = self._tuner.tune(choice, job, member, on_trial=choice in self._suspects.open)
                 async with aclosing(member.engine.generate(job)) as steps:
                     await self._listen(choice, turn, member, steps, alarm)
             if turn.listening and choice.repairs > self._limits.max_repairs:
@@ -213,8 +215,8 @@ class Runner:
                 if choice.interruption or choice.heard >= deadline:  # steps come too fast for the alarm
                     raise TimeoutError
                 self._heard_from(choice, member, step)
-                if choice.suspicion:
-                    await self._failover.try_step(choice, choice.suspicion, step)
+                if choice in self._suspects.open:
+                    await self._suspects.try_step(choice, step)
                 feed = partial(turn.feed, step)
                 if _needs_thread(choice):  # a thread cannot be interrupted, so the deadline waits for it
                     alarm.reschedule(None)
@@ -270,7 +272,7 @@ class Runner:
     def _settle(self, choice: Choice) -> None:
         """However the task ended, the choice has its one terminal event after this."""
         task = self.choices.pop(choice)
-        self._failover.dismiss(choice)
+        self._suspects.dismiss(choice)
         self._state.admission.leave(choice.request.ticket, 1)
         error = choice.error or Cancelled("The caller left") if task.cancelled() else task.exception()
         if not isinstance(error, WholeturnError | None):

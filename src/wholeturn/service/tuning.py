@@ -40,8 +40,8 @@ class Tuner:
         if choice.masked and entry.compiled.grammar:
             entry.slip_rate, self._slip_rate = rate * _DECAY, self._slip_rate * _DECAY
 
-    def tune(self, choice: Choice, job: Job, member: PoolMember) -> Job:
-        stride = 1 if choice.suspicion else self._stride(choice, member.loads.total())
+    def tune(self, choice: Choice, job: Job, member: PoolMember, on_trial: bool) -> Job:
+        stride = 1 if on_trial else self._stride(choice, member.loads.total())
         return replace(job, masks=self._masks(choice, job), stride=stride)
 
     def timed(self, token_s: float) -> None:

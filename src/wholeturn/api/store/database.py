@@ -70,6 +70,7 @@ class ResponseDatabase:
                 [(read_s, *key) for key, read_s in self._read_s.items()],
             )
             self._read_s.clear()
+            self._remove(owner, response_id)  # a caller may choose the id, and use it again
             last = self.add_conversation(owner, split(given), list(output.values()))
             self.add_response(owner, response_id, self._clock(), self._clock(), last, body, output)
             while self._execute("SELECT total(size) FROM sizes").fetchone()[0] > self._options.store_bytes:

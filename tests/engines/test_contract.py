@@ -284,8 +284,8 @@ async def test_a_draw_among_many_tokens_that_the_model_does_not_want(bench):
 
 
 async def test_its_death_ends_every_job_and_it_comes_back(bench, request):
-    if request.node.callspec.id == "vllm_without_hook":
-        pytest.skip("it is supervised as the one with the hook is, and takes half a minute to come back")
+    if request.node.callspec.id.startswith("vllm"):
+        pytest.skip("it takes half a minute to come back, and vllm/test_glm.py kills it under open turns")
     restarts = bench.engine.status().restarts
     streams = [bench.engine.generate(bench.endless_job()) for _ in range(3)]
     await asyncio.gather(*map(anext, streams))

@@ -309,7 +309,9 @@ async def test_open_turns_and_adapters_outlive_the_engine(http, glm, glm_folder,
         return await ours(http, "vllm:generation_tokens_total") > tokens + 24 * 30
 
     await until(under_way)
-    psutil.Process(service.engine._instance._process.reaper.pid).children()[0].kill()
+    family = psutil.Process(service.engine._instance._process.reaper.pid).children(recursive=True)
+    family[0].kill()
     assert await disturbed == undisturbed and await ours(http, "wholeturn:moves_total") >= 12
+    assert not [process for process in family if process.is_running() and process.status() != "zombie"]
     assert (await chat(http, model="kept")).status == 200
     await http.post("/v1/unload_lora_adapter", json={"lora_name": "kept"})

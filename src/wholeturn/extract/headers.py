@@ -34,7 +34,9 @@ def find_header(top: Sequence[Row], options: TableOptions) -> int:
         return lines.index(options.header_line)
     if options.header_line == 0:
         return 0
-    return next(chain(_by_name(top, options), _after_preamble(top), _below_titles(top)), 0)
+    return next(
+        chain(_by_name(top, options), _after_preamble(top), _below_titles(top), _in_one_column(top)), 0
+    )
 
 
 def split_header(rows: Iterator[Row], options: TableOptions) -> tuple[Row, Iterator[Row]]:
@@ -68,7 +70,7 @@ def split_header(rows: Iterator[Row], options: TableOptions) -> tuple[Row, Itera
 def _by_name(rows: Sequence[Row], options: TableOptions) -> Iterator[int]:
     """Rows that name a known column. Inside a table, one such word may be a value, so it takes two."""
     for at, row in enumerate(rows):
-        full = (above for above in rows[:at] if len({0, *above.filled}) >= len(row.filled))
+        full = (each for each in rows[:at] if len({0, *each.filled}) >= len(row.filled) and not each.is_prose)
         needed = 2 if any(map(_may_head, full, repeat(row))) else 1
         if len(options.known_among(row.cells)) >= min(needed, len(options.known)):
             yield at
@@ -94,6 +96,16 @@ def _below_titles(rows: Sequence[Row]) -> Iterator[int]:
             if not (row.first[0].isdigit() or any(map(_may_head, rows[:at], repeat(row)))):
                 yield at
             return
+
+
+def _in_one_column(rows: Sequence[Row]) -> Iterator[int]:
+    """A short name that an empty line parts from longer titles, and none from its values."""
+    if all(len(row.filled) == 1 for row in rows[-2:]):
+        apart = [at for at in range(1, len(rows)) if rows[at].stands_apart_from(rows[at - 1])]
+        if len(apart) == 1 and apart[0] < min(4, len(rows) - 1):
+            name = rows[apart[0]].first
+            if len(name.split()) < min(3, len(rows[0].first.split())) and not has_digit(name):
+                yield apart[0]
 
 
 def _may_head(above: Row, row: Row) -> bool:

@@ -61,7 +61,7 @@ def _is_one_column(top: Sequence[Row], options: TableOptions) -> bool:
     header, *below = top[find_header(top, options) :]
     width = len(header.cells)
     if width == 1 or len(top[0].cells) > 1 or options.known_among(header.cells) or options.header_line:
-        return width == 1
+        return width == 1 or (header.is_prose and {len(row.cells) for row in below} == {1})
     is_regular = all(len(row.cells) == width for row in below[: 3 if header.is_prose else 1])
     return not is_regular or (header.is_prose and width == 2)
 

@@ -22,8 +22,9 @@ _LABEL_CHARS = 30  # within which a total's label says so
 _LEAST_SUM = 50  # that marks a last row as a total when nothing else does
 _TOTAL = re.compile(
     r"(?i)\b(?:grand |sub-? ?|sous-)?(?:total[est]?|totaal|sum|(?:zwischen|gesamt)?summe|gesamt|insgesamt|"
-    r"(?:gesamt)?ergebnis|summa|suma|somme|razem|overall|average|mean|Σ|итого|всего|合计|合計|总计)\b"
+    r"(?:gesamt)?ergebnis|summa|suma|somme|razem|Σ|итого|всего|合计|合計|总计)\b"
 )
+_AVERAGE = re.compile(r"(?i)(?:average|avg|mean|overall|mittelwert|durchschnitt|moyenne)[.:]?")
 _RULE = re.compile(r"[-=_:+]{4,}")
 _NOTE = re.compile(
     r"(?i)[#*©`]|(?:sources?|notes?|generated|exported|printed|end of|page \d+|\(?\d+ (?:rows?|records?))\b"
@@ -38,14 +39,15 @@ def records_among(rows: Iterator[Row], header: Row, options: TableOptions) -> It
 
 
 def _without_footer(rows: Iterator[Row], header: Row, options: TableOptions) -> Iterator[Row]:
-    """Leave out the last rows, if they are notes. Once a record has looked like one, no row counts as one."""
+    """Leave out the last rows, if they are notes. Where records may be as narrow, it takes two signs."""
     held: deque[Row] = deque()
     previous, records_are_wide, margin = header, True, min(header.filled, default=0)
     for row in rows:
         is_lone = len(row.filled) == 1 and min(row.filled) <= margin
-        is_narrow = records_are_wide and (is_lone or row.is_labelled_value) and not row.fault
+        is_narrow = (is_lone or row.is_labelled_value) and not row.fault
         is_apart = previous is not header and row.stands_apart_from(previous)
-        starts_notes = _NOTE.match(row.first) or (is_apart and not (is_lone and " " not in row.first))
+        signs = [_NOTE.match(row.first), is_apart and (" " in row.first or not is_lone)]
+        starts_notes = any(signs) if records_are_wide else all(signs)
         if is_narrow and (held or starts_notes) and row.line not in options.keep_lines:
             held.append(row)
             if len(held) > _FOOTER_ROWS:
@@ -83,9 +85,10 @@ def _without_totals(rows: Iterator[Row], header: Row, options: TableOptions) -> 
             continue
         else:
             lacks_cells = len(cells) < len(record.filled) or has_id(record)
-            # A tax or an average under a total has cells in the same columns as that total.
+            # A tax or a count under a total has cells in the same columns as that total.
             adds_to_total = total and lacks_cells and row.filled.keys() == total.filled.keys()
-            if adds_to_total or _is_total(row, sums, lacks_cells, is_last=following is None):
+            is_average = has_id(record) and _AVERAGE.fullmatch(row.first)
+            if adds_to_total or is_average or _is_total(row, sums, lacks_cells, is_last=following is None):
                 options.note(f"Line {row.line} is read as a total, and skipped.")
                 sums.start_group()
                 total = row
@@ -105,6 +108,10 @@ def _says_total(cell: str) -> bool:
 def _is_total(row: Row, sums: "_Sums", lacks_cells: bool, is_last: bool) -> bool:
     """A total's label stands before its figures. Raises `SetupError` if only some of the signs are there."""
     words = [cell for cell in row.filled.values() if not (NUMBER.fullmatch(cell) or NO_VALUE.fullmatch(cell))]
+    if not (row.fault or any(map(has_digit, row.cells))):
+        return False
+    if _AVERAGE.fullmatch(row.first) and len(words) == 1 and (is_last or lacks_cells):  # it is also a rating
+        raise ambiguous(row, "an average")
     says_total = _says_total(row.first)
     is_labelled = says_total or (len(words) <= 2 and bool(_TOTAL.search(row.first[:_LABEL_CHARS])))
     is_short_end = is_last and lacks_cells

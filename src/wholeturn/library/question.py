@@ -122,7 +122,8 @@ def _constraint(output: Any) -> tuple[dict[str, Any] | None, Callable[[str], Any
 
 
 def _offer(function: Function) -> OfferedFunction:
-    name = function.__name__
+    if not (name := getattr(function, "__name__", None)):
+        raise TypeError(f"a tool needs a name, and {function!r} has none: wrap it in a function")
     parameters = inspect.signature(function, eval_str=True).parameters
     fields: dict[str, Any] = {}
     for number, parameter in enumerate(parameters.values()):

@@ -97,12 +97,15 @@ class Writer:
     def __call__(self, job):
         model = self.case.model
         guide = compiler_for(model).guide(job.rules, job.generated)
+        self.overruled = {}  # as an engine reports it
         self.was_moved |= bool(job.generated)
         wanted = self._tokens(self.case.damaged) if not self.was_moved else self._way_back(guide)
         while not guide.ended and len(guide.tokens) < len(job.generated) + job.max_new_tokens:
             if wanted and guide.advance(wanted[0]):
                 yield wanted.pop(0)
             else:
+                if wanted:
+                    self.overruled.setdefault(len(guide.tokens), wanted[0])
                 self.was_moved = True
                 wanted = self._way_back(guide)
 
@@ -170,7 +173,7 @@ def main():
         for case in cases(model_named(name)):
             kind, outcome = judge(case)
             counts[kind] += 1
-            if args.v and kind not in GOOD:
+            if args.v and kind not in GOOD[:-1]:
                 print(f"  {kind}: {case.how} {case.damaged!r}\n    -> {outcome.text!r} {outcome.calls}")
         print(f"{name}: {dict(counts)}", flush=True)
         total += counts

@@ -110,6 +110,7 @@ def test_under_none_a_call_marker_cannot_be_spelled_out_either():
     assert "<tool_call>" not in replay(plan, model.vocabulary.encode("<tool_call>look")).text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama3_json", "glm47"])
 def test_an_agent_may_offer_500_tools(family):
     def offered(n):

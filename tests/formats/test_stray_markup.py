@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import product
 
 import pytest
 
@@ -26,6 +27,14 @@ OTHER_FORMS = [
     '<invoke name="look">\n<parameter name="place">Oslo</parameter>\n</invoke>',
     '[look(place="Oslo")]',
     'functions.look:0{"place": "Oslo"}',
+    '{"arguments": {"place": "Oslo"}, "name": "look"}',
+    "{'tool': 'look', 'args': {'place': 'Oslo',}}",
+    json.dumps({"tool_calls": [{"id": "a", "function": {"name": "look", "arguments": '{"place": "Oslo"}'}}]}),
+    '<function=look>{"place": "Oslo"}</function>',
+    f"<tool_call>\n```json\n{AS_JSON}\n```\n</tool_call>",
+    '<|D|invoke name="look">\n<|D|parameter name="place" string="true">Oslo</|D|parameter>\n</|D|invoke>',
+    "<look>\n<place>Oslo</place>\n</look>",
+    'call:look{place:<|"|>Oslo<|"|>}',
 ]
 
 
@@ -35,6 +44,39 @@ def test_a_call_in_any_known_form_is_read(family, call):
     model = stand_in(family)
     assert heard(model, call) == ("", "", [OSLO])
     assert heard(model, f"On it.\n\n{call}\n") == ("", "On it.", [OSLO])
+
+
+def test_a_turn_that_is_only_a_call_in_a_code_fence_is_that_call():
+    assert heard(stand_in("hermes"), f"```json\n{AS_JSON}\n```\n") == ("", "", [OSLO])
+
+
+@pytest.mark.parametrize("family", ["qwen3_xml", "minimax_m2", "deepseek_v4"])
+def test_a_wrapper_of_another_name_and_end_tags_with_no_call_are_markup(family):
+    model = stand_in(family)
+    call, tail = calling(model, OSLO), spelled(model).tail.spell()
+    for opener in ("<function_calls>", "<｜DSML｜tool_calls"):
+        assert heard(model, f"On it.\n{opener}\n{call}\n</function_calls>") == ("", "On it.", [OSLO])
+    assert heard(model, f"Done.\n{tail}") == ("", "Done.\n", [])
+
+
+@pytest.mark.parametrize(
+    ("header", "between"),
+    [
+        *(
+            (channel, "<|end|><|start|>assistant")
+            for channel in ("??", "", "Analysis", "commentary?", "We need")
+        ),
+        ("commentary to=assistant<|channel|>analysis", "<|end|><|start|>assistant"),
+        *(
+            ("analysis", between)
+            for between in ("<|end|>", "<|start|>assistant", "<|end|>\n<|start|>assistant ")
+        ),
+    ],
+)
+@pytest.mark.parametrize("tools", [TOOLS, ()], ids=["tools", "no tools"])
+def test_a_garbled_header_of_gpt_oss_opens_a_thought_and_no_call(header, between, tools):
+    written = f"<|channel|>{header}<|message|>Easy.{between}<|channel|>final?<|message|>Oslo."
+    assert heard(stand_in("harmony"), written, "undecided", tools=tools) == ("Easy.", "Oslo.", [])
 
 
 def test_stray_calls_keep_their_order_among_others():
@@ -49,7 +91,12 @@ def test_stray_calls_keep_their_order_among_others():
     "answer",
     [
         f"You would send\n{AS_JSON}\nand wait.",
-        f"```json\n{AS_JSON}\n```",
+        f"Like this:\n```json\n{AS_JSON}\n```",
+        f"```json\n{AS_JSON}\n```\nThat is all.",
+        '{"arguments": {"a": 1}, "name": "other"}',
+        "<look>\n<b>Oslo</b>\n</look>",
+        '```python\nlook(place="Oslo")\n```',
+        "<function>\nf\n</function>",
         f"Send {AS_JSON}",
         'look(place="Oslo") finds a place.',
         'Use client.look(place="Oslo")',
@@ -71,6 +118,8 @@ def test_text_that_only_shows_or_names_a_call_is_unchanged(answer):
     ("family", "written", "reasoning", "text"),
     [
         ("gemma4", "thought\nSix.<channel|>Twelve.", "Six.", "Twelve."),
+        ("gemma4", "Thought\nSix.<channel|>Twelve.", "Six.", "Twelve."),
+        ("gemma4", "<|channel>thought Six.<channel|>Twelve.", "Six.", "Twelve."),
         ("gemma4", "thought\nbought\ncaught", "", "thought\nbought\ncaught"),
         ("gemma4", "Well:\n<|channel>Six.<channel|>Twelve.", "Six.", "Well:\nTwelve."),
         ("gemma4", "Twelve.\n<|channel>thought\nSure?<channel|>Yes.", "Sure?", "Twelve.\nYes."),
@@ -130,8 +179,8 @@ def test_a_closer_that_is_missed_or_misnamed_ends_its_string_all_the_same(family
 def test_a_string_ends_where_the_turn_shows_that_its_closer_was_missed(family):
     model, arguments = stand_in(family), {"place": "Oslo", "days": 3}
     closer = spelled(model).encoding.raw.closer.spell()
-    for call in (OSLO, ("look", arguments)):
-        assert heard(model, calling(model, call).replace(f"Oslo{closer}", "Oslo"))[2] == [call]
+    for call, wrong in product((OSLO, ("look", arguments)), ("", '"' if family == "gemma4" else "</value>")):
+        assert heard(model, calling(model, call).replace(f"Oslo{closer}", f"Oslo{wrong}"))[2] == [call]
 
 
 @pytest.mark.parametrize(
@@ -140,12 +189,36 @@ def test_a_string_ends_where_the_turn_shows_that_its_closer_was_missed(family):
         ('a:<|"|>x<|"|>b:<|"|>y<|"|>', {"a": "x", "b": "y"}),
         ("a=007,b=3rd floor", {"a": "007", "b": "3rd floor"}),
         ('a:x<|"|>,more:{Paid? [y/n]:1}', {"a": "x", "more": {"Paid? [y/n]": 1}}),
+        ("a:~/a(1)[2],b:None of it", {"a": "~/a(1)[2]", "b": "None of it"}),
+        ('a:Paris, France<|"|>,b:-la', {"a": "Paris, France", "b": "-la"}),
+        ('a:<|"|>x",b:<|"|>y<|"|>', {"a": "x", "b": "y"}),
+        ("more:{n:[1]m:(2,3)}\na:x\nb:1,200", {"more": {"n": [1], "m": [2, 3]}, "a": "x", "b": "1,200"}),
+        (
+            'more:{http://a.b:<|"|>x<|"|>,1:5,200:6},dc:year:12',
+            {"more": {"http://a.b": "x", "1": 5, "200": 6}, "dc:year": "12"},
+        ),
     ],
 )
 def test_gemmas_bare_keys_digits_and_separators(written, meant):
-    tools = (tool("set", [], a={"type": "string"}, b={"type": "string"}, more={"type": "object"}),)
+    strings = {key: {"type": "string"} for key in ("a", "b", "dc:year")}
+    tools = (tool("set", [], **strings, more={"type": "object"}),)
     calls = heard(stand_in("gemma4"), f"<|tool_call>call:set{{{written}}}<tool_call|>", tools=tools)[2]
     assert calls == [("set", meant)]
+
+
+def test_gemma_may_leave_out_the_comma_before_a_required_key_and_the_last_brace():
+    written = '<|tool_call>call:look{days:3\nplace:<|"|>Oslo<|"|><tool_call|>'
+    assert heard(stand_in("gemma4"), written)[2] == [("look", {"days": 3, "place": "Oslo"})]
+
+
+@pytest.mark.parametrize("family", ["qwen3_xml", "minimax_m2", "glm47", "deepseek_v4"])
+def test_any_tagged_format_reads_pythons_literals_and_arguments_in_one_object(family):
+    model, meant = stand_in(family), {"more": {"a": [True, None, "it's"], "b": [1, 2]}}
+    tools, written = (tool("set", more={"type": "object"}),), calling(model, ("set", meant))
+    as_python = written.replace(json.dumps(meant["more"]), """{'a': [True, None, "it's",], 'b': (1, 2)}""")
+    as_object = written.replace(spelled(model).encoding.write(json.dumps(meant)), json.dumps(meant))
+    for text in (as_python, as_object):
+        assert text != written and heard(model, text, tools=tools)[2] == [("set", meant)]
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_a_call_cut_while_a_member_waits_is_valid_and_says_so(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_after_the_tag_a_value_is_judged_by_its_branch(family):
     model, tools = model_of(family), (Tool("f", None, TAGGED),)
-    wrong, right = (calling(model, "f", {"by": "number", "id": each, "note": "x"}) for each in ("twelve", 12))
+    wrong, right = (calling(model, "f", {"by": "number", "id": each, "note": "x"}) for each in ("a few", 12))
     outcome = say(plan_for(model, tools=tools, start="closed"), Script(wrong, then=Script(right)))
     assert (outcome.calls[0][1]["id"], outcome.turn.resumes) == (12, {"ask": 1})
 

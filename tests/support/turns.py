@@ -105,9 +105,12 @@ def drive(plan, source, group=1, limits=None, score=None):
         tokens = iter(source(turn.next_job()))
         while turn.listening:
             step = tuple(islice(tokens, group))
+            overruled = tuple(getattr(source, "overruled", {}).items())
             scores = score and (score,) * len(step)
             events += (
-                turn.feed(Step(step, scores)) if step else turn.recover(GenerationFault("no more tokens"))
+                turn.feed(Step(step, scores, overruled=overruled))
+                if step
+                else turn.recover(GenerationFault("no more tokens"))
             )
     return Outcome(events, turn, told)
 

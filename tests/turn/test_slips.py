@@ -8,12 +8,13 @@ import pytest
 from tests import damage
 from tests.formats.test_as_meant import OSLO, TOOLS, calling
 from tests.support.fuzz import SCALE
-from tests.support.models import stand_in
+from tests.support.models import compiler_for, stand_in
 from tests.support.scripted import Script, tokens_of
-from tests.support.turns import drive, plan_for, replay, say
+from tests.support.turns import drive, plan_for, replay, say, tool
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import Message
 from wholeturn.formats.catalog import families
+from wholeturn.grammar.guide import allowed_tokens
 
 UNREADABLE = '{"name": "look", "arguments": {"town": "Oslo"}}'
 
@@ -26,6 +27,56 @@ def test_a_call_with_no_reading_is_taken_back_and_held_to_the_format(wrapped, gr
     outcome = say(plan_for(model, tools=TOOLS, start="closed"), script, group)
     assert (outcome.text, outcome.calls, outcome.end.reason) == ("On it.", [OSLO], "tool_calls")
     assert outcome.turn.resumes == {"format": 1}
+
+
+@pytest.mark.parametrize("family", ["qwen3_xml", "hermes", "gemma4"])
+def test_the_values_of_a_stray_call_are_read_as_any_others_are(family):
+    model = stand_in(family)
+    written = (
+        '{"name": "look", "arguments": {"place": "a\\d", "days": null}}\n{"name": "rest", "arguments": {}}'
+    )
+    outcome = replay(
+        plan_for(model, tools=TOOLS, start="closed"), [*tokens_of(model, written), model.end_ids[0]]
+    )
+    assert (outcome.text, outcome.calls) == ("", [("look", {"place": "a\\d"}), ("rest", {})])
+
+
+@pytest.mark.parametrize(
+    ("family", "written"),
+    [
+        ("pythonic", "[pay(sum=1,200.50,to=[1,200])]"),
+        ("gemma4", "<|tool_call>call:pay{to:[1,200],sum:1,200.50}<tool_call|>"),
+    ],
+)
+def test_a_number_with_separators_is_read_in_a_literal_but_not_in_a_list(family, written):
+    model, tools = stand_in(family), (tool("pay", sum={"type": "number"}, to={"type": "array"}),)
+    plan = plan_for(model, tools=tools, start="closed", says="Pay 1,200.50")
+    outcome = replay(plan, [*tokens_of(model, written), model.end_ids[0]])
+    assert outcome.calls == [("pay", {"sum": 1200.5, "to": [1, 200]})]
+
+
+@pytest.mark.parametrize("family", ["hermes", "pythonic"])
+@pytest.mark.parametrize(
+    ("place", "valid", "damaged"),
+    [('a "b" c', '\\"', '"'), ("Oslo", 'Oslo"', "Oslo"), ("Oslo", '"Oslo', '""Oslo')],
+    ids=["not escaped", "left out", "repeated"],
+)
+def test_a_quote_that_the_model_would_write_on_from_does_not_end_its_string(family, place, valid, damaged):
+    model, calls = stand_in(family), [("look", {"place": place, "days": 3})]
+    turn = calling(model, *calls)
+
+    def source(job):
+        """It writes on in its damaged turn, and is overruled as an engine's masks would."""
+        guide = compiler_for(model).guide(job.rules, job.generated)
+        said, source.overruled = model.vocabulary.spell(job.generated).decode(), {}
+        for token in [*tokens_of(model, turn[len(said) :].replace(valid, damaged)), model.end_ids[0]]:
+            if not guide.advance(token):
+                source.overruled[len(guide.tokens)] = token
+                yield int(allowed_tokens(guide.mask())[0])
+                return
+            yield token
+
+    assert drive(plan_for(model, tools=TOOLS, start="closed"), source).calls == calls
 
 
 def test_a_stray_call_that_is_cut_is_withheld_and_is_no_text():

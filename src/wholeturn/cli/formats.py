@@ -114,5 +114,5 @@ def _past_call(model: Model) -> str:
     tokens = model.encode(Chat((Message("user", QUESTION), Message("assistant", calls=(call,)), result)))
     turn = model.vocabulary.spell(tokens).decode(errors="replace").rpartition(QUESTION)[2]
     head = model.layout.first_head.as_text.fill("name", call.name).pattern.search(turn)
-    ends = (re.escape(model.vocabulary.token_bytes[end].decode()) for end in model.end_ids)
-    return re.split("|".join(ends), turn[head.start() if head else 0 :])[0].rstrip()
+    ends = [*model.layout.format.end, *(model.vocabulary.token_bytes[end].decode() for end in model.end_ids)]
+    return re.split("|".join(map(re.escape, ends)), turn[head.start() if head else 0 :])[0].rstrip()

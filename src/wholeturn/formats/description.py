@@ -2,7 +2,7 @@
 
 A *spelling* is markup as the model writes it, or a list of alternatives with the usual one first.
 In it, `~` is optional whitespace, and any whitespace right after the `~` is what usually stands there.
-`$name`, `$key`, `$id`, `$index` and `$word` are slots.
+`$name`, `$key`, `$id`, `$index` and `$word` are slots, and so is a regex such as `$/[0-9]+/`.
 """
 
 import re
@@ -11,17 +11,35 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from wholeturn.core.errors import SetupError
+from wholeturn.formats.pieces import REGEX_SLOT
 
 
 def _one_or_more(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else (given,)
 
 
+def _with_sound_slots(spellings: tuple[str, ...]) -> tuple[str, ...]:
+    for slot in REGEX_SLOT.findall("\n".join(spellings)):
+        try:
+            re.compile(slot[2:-1])
+        except re.error as error:
+            raise ValueError(f"{slot} is not a regex: {error}") from None
+    return spellings
+
+
 _ONE_OR_MORE = BeforeValidator(_one_or_more)
-Spelling = Annotated[tuple[str, ...], _ONE_OR_MORE, Field(min_length=1)]
+Spelling = Annotated[tuple[str, ...], _ONE_OR_MORE, Field(min_length=1), AfterValidator(_with_sound_slots)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _ONE_OR_MORE]
 KeySpelling = Annotated[
     tuple[Annotated[str, Field(pattern=r"(?s).\$key.")], ...], _ONE_OR_MORE, Field(min_length=1)
@@ -86,9 +104,9 @@ class TaggedArguments(_Section):
     value_end: Spelling
     envelopes: Names = ()  # keys under which the model may put all the arguments, as one JSON object
     python_words: bool = False  # True, False and None are not strings, even where one is allowed
+    python_values: bool = False  # nor are lists and objects as Python prints them
     quoted: bool = False  # strings are JSON too
     wrapper: Block | None = None  # may stand around a string, as CDATA does
-    python_values: bool = False  # lists and objects are written as Python prints them
 
 
 class ElementArguments(_Section):

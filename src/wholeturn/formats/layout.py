@@ -79,6 +79,7 @@ class Layout:
         self.message_open = self.text_open | (piece(*preamble.open) if preamble else NEVER)
         text_close = piece(*format.text_close or (), *preamble.close if preamble else ())
         self.text_closing = Closing.of(self.text_open, text_close)
+        self.text_end = text_close.spell() if text_close else ""
 
         self.trailer = piece(*format.trailer or ()) + BLANK + literal(END)
 
@@ -157,7 +158,7 @@ class Layout:
         head = heads if self.text_closing else heads.marked or heads
         if name is None:
             head = head.each(lambda atoms: atoms[: atoms.index(_NAME)])
-        return (self.text_closing.piece.spell() if self.text_closing else "") + head.spell(name=name or "")
+        return head.spell(name=name or "")
 
     # For reading slips
 
@@ -195,15 +196,13 @@ class Layout:
     @cached_property
     def after_name(self) -> Piece:
         """What stands between a tool's name and its arguments."""
-        return self.head.each(lambda atoms: atoms[atoms.index(_NAME) + 1 :]) | self.markers.piece(
-            "~", ":$index~"
-        )
+        return self.head.each(lambda atoms: atoms[atoms.index(_NAME) + 1 :]) | BLANK
 
     @cached_property
     def half_reasoning_open(self) -> Piece:
         """An opener such as `<|channel>thought` without its marker."""
         rests = self.reasoning_open.marked.each(lambda atoms: atoms[1:])
-        return BLANK + rests.where(lambda atoms: Piece((atoms,)).spell().strip() and not self.message_open)
+        return BLANK + rests.where(lambda atoms: _says_something(atoms) and not self.message_open)
 
     @cached_property
     def fragments(self) -> Piece:
@@ -212,6 +211,10 @@ class Layout:
         whole = self.reasoning_open | self.reasoning_close | self.message_open | closing
         rests = (atoms[n:] for atoms in whole.alternatives for n, atom in enumerate(atoms) if is_token(atom))
         return Piece(tuple(dict.fromkeys(rests)))
+
+
+def _says_something(atoms: tuple[Atom, ...]) -> bool:
+    return bool(Piece((atoms,)).spell().strip()) or any(isinstance(atom, Placeholder) for atom in atoms)
 
 
 def _tags(piece: Piece) -> frozenset[str]:

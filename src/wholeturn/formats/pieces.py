@@ -28,6 +28,7 @@ SLOT_PATTERNS = {
     "label": r"[!-;=-~]+",  # a name and the signs around it: cheaper to compile than a name
     "initial": "[a-zA-Z_]",  # of a name; for cues only
 }
+REGEX_SLOT = re.compile(r"[$]/[^/]+/")
 _SLOT_EXAMPLES = {"id": "000000000", "index": "0", "word": "0"}
 BLANK_PATTERN = r"[ \t\r\n]{0,16}"  # bounded, or a model could write blanks up to its limit
 _CUE_CHARS = 2
@@ -46,7 +47,11 @@ class Marker:
 class Placeholder:
     """A place in markup for text that varies, such as a tool's name."""
 
-    name: str
+    name: str  # or a regex between slashes
+
+    @property
+    def pattern(self) -> str:
+        return SLOT_PATTERNS.get(self.name) or self.name[1:-1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,7 +209,8 @@ class Markers:
             symbol: json.dumps(s, ensure_ascii=False)[1:-1] for symbol, s in self._spellings.items()
         }
         known = [re.escape(spelling) for spelling in sorted(self.by_spelling, key=len, reverse=True)]
-        self._atoms = re.compile("({})".format("|".join([*known, r"~\s*", "[$](?:name|key|id|index|word)"])))
+        slots = ["[$](?:name|key|id|index|word)", REGEX_SLOT.pattern]
+        self._atoms = re.compile("({})".format("|".join([*known, r"~\s*", *slots])))
 
     def piece(self, *spellings: str) -> Piece:
         return Piece(tuple(tuple(map(self._atom, filter(None, self._atoms.split(s)))) for s in spellings))
@@ -269,6 +275,7 @@ def _atom_pattern(atom: Atom) -> str:
             return regex.escape(text)
         case Placeholder(name):
             # What may not hold a tag's text may not hold its symbol either.
-            return f"(?P<{name}>{SLOT_PATTERNS[name]})".replace("[^<", r"[^\ud800-\udbff<")
+            group = f"?P<{name}>" if name in SLOT_PATTERNS else "?:"
+            return f"({group}{atom.pattern})".replace("[^<", r"[^\ud800-\udbff<")
         case Blank():
             return BLANK_PATTERN

@@ -15,7 +15,7 @@ from wholeturn.core.json_text import quote
 from wholeturn.formats.encodings import ElementEncoding, Encoding, JsonEncoding
 from wholeturn.formats.encodings.envelope import envelope_keys
 from wholeturn.formats.encodings.json import PYTHON_WORDS
-from wholeturn.formats.encodings.literal import BARE_KEY, LiteralEncoding
+from wholeturn.formats.encodings.literal import BARE_WORDS, DIGIT_GROUP, KEY_PART, LiteralEncoding
 from wholeturn.formats.encodings.tagged import KeyMarkup, TaggedEncoding
 from wholeturn.formats.pieces import BLANK, BLANK_PATTERN, SLOT_PATTERNS, Piece, is_token, slot
 from wholeturn.formats.value_schema import Node, ValueSchema, constant_object, kind_of, other_members
@@ -36,7 +36,10 @@ _BRACKETS = {"array": "[", "object": "{"}
 _HEX = "[0-9a-fA-F]"
 # Python keeps an unknown escape as it stands, as in a regex or a path.
 _ESCAPE = rf"\\(?:[^xuU]|x{_HEX}{{2}}|u{_HEX}{{4}}|U00(?:0{_HEX}|10){_HEX}{{4}}|[xuU]{_HEX}?[g-zG-Z])"
-_BARE_STRING = r"/[\w\/.#@][^,()\[\]{}<\n]*/"
+_WORDS = [text(word) for pair in PYTHON_WORDS.items() for word in pair]
+_BARE_RUN = r"[^,()\[\]{}<\n]*"
+_BARE_STRING = rf"""[^\s,:=()\[\]{{}}<"']{_BARE_RUN}(?:(?:\({_BARE_RUN}\)|\[{_BARE_RUN}\]){_BARE_RUN})*"""
+_SIGNS = {":": "[:=]", "[": r"[\[(]", "]": r"[\])]"}  # that may stand for each other
 
 
 def arguments_rule(lark: Lark, encoding: Encoding, tool: JsonChecker, instead: Node | None = None) -> str:
@@ -125,16 +128,17 @@ def _members(
 class _TaggedValues:
     def __init__(self, lark: Lark, style: Style, encoding: TaggedEncoding) -> None:
         self._lark = lark
-        self._style = style
         self._encoding = encoding
-        python = encoding.python_values
-        self._python = _LiteralValues(lark, python, style.lenient) if python else None
+        self._literals = _LiteralValues(lark, encoding.literals, style.lenient)
 
     def arguments(self, schema: ValueSchema) -> str:
         untyped = self._encoding.keys[0].holds == "either"
         objects = (_members(self._lark, schema, node, self._pair, untyped=untyped) for node in schema.objects)
         envelopes = (self._envelope(key, schema) for key in envelope_keys(self._encoding.envelopes, schema))
-        return self._lark.rule(*filter(None, objects), *envelopes)
+        as_json = (
+            f"{self._lark.piece(BLANK)} {self._any_object} {self._lark.piece(self._encoding.after_value)}"
+        )
+        return self._lark.rule(*filter(None, objects), *envelopes, as_json)
 
     def scalar(self, value: ValueSchema) -> str:
         """One value through its closer, behind whichever markup of a key."""
@@ -147,14 +151,14 @@ class _TaggedValues:
 
     @cached_property
     def _any_object(self) -> str:
-        contents = ValueSchema.of(ANY_OBJECT)
-        return self._json(contents, contents.branches)
+        """All tools share one rule for the rare slips that put their arguments in an object."""
+        return self._literals.value(ValueSchema.of(ANY_OBJECT))
 
     def _envelope(self, key: str, schema: ValueSchema) -> str:
-        """It admits any object, so that all tools share one rule for this rare slip."""
-        as_json = as_text = self._any_object
+        as_json = as_text = self._closed(self._any_object, self._lark.piece(BLANK))
         if "string" in schema.member(key).kinds:  # that raw string would hide the JSON from the lexer
             as_text = self._raw(schema.child(_OBJECT_AS_TEXT), beside_json=False)
+            as_json = as_text if self._reads_raw(schema.member(key)) else as_json
         openers: dict[str, list[KeyMarkup]] = {}
         for markup in self._encoding.keys:
             openers.setdefault(as_json if markup.holds == "json" else as_text, []).append(markup)
@@ -167,7 +171,7 @@ class _TaggedValues:
             others = frozenset()  # raw text takes in every scalar
         openers: dict[str, list[KeyMarkup]] = {}
         for markup in encoding.keys:
-            if markup.holds == "json":
+            if markup.holds == "json" and not self._reads_raw(value):
                 rules = [self._json(value, value.branches)]
             elif markup.holds == "string" and strings:
                 rules = [self._raw(value, beside_json=False)]
@@ -177,6 +181,10 @@ class _TaggedValues:
             if rules:
                 openers.setdefault(lark.rule(*rules), []).append(markup)
         return self._any_of(key, openers)
+
+    def _reads_raw(self, value: ValueSchema) -> bool:
+        """Whether it is raw text even if the markup says JSON, so that a missed closer is found there too."""
+        return value.accepts_any_string and not (value.has_containers or self._encoding.quoted)
 
     def _any_of(self, key: str | _Unlisted, openers: dict[str, list[KeyMarkup]]) -> str:
         """A member: each rule for its value, behind the markups that may open it."""
@@ -207,20 +215,15 @@ class _TaggedValues:
         return rule
 
     def _json(self, value: ValueSchema, others: list[Node], once: bool = False) -> str:
-        lark = self._lark
-        if self._python:
-            spellings = self._python.value(value.child({"anyOf": others}))
-        else:
-            spellings = lark.embed(
-                {"lark_grammar": write_grammar(value.standalone(others), self._style).lark}
-            )
+        """JSON, or the same as Python prints it."""
         # Beside a raw string, whitespace is part of that string.
-        lead = "" if "string" in value.kinds else lark.piece(BLANK)
-        words = _words(value, self._encoding.python_words or "string" not in value.kinds)
-        written = either([spellings, *words])
-        closer = lark.piece(BLANK + self._encoding.closer)
+        lead = "" if "string" in value.kinds else self._lark.piece(BLANK)
+        return self._closed(self._literals.value(value.child({"anyOf": others})), lead, once)
+
+    def _closed(self, rule: str, lead: str, once: bool = False) -> str:
+        closer = self._lark.piece(BLANK + self._encoding.closer)
         again = "" if once else f"{closer}?"  # a model may repeat it
-        return lark.rule(f"{lead} {written} {closer} {again}")
+        return self._lark.rule(f"{lead} {rule} {closer} {again}")
 
 
 class _ElementValues:
@@ -254,7 +257,9 @@ class _ElementValues:
             # It must not hide other readings, just as in `_TaggedValues`.
             brackets = _brackets(value)
             if not value.accepts_any_string or (brackets and encoding.item):
-                starts = [text(encoding.open.spell(key="")[0])] if brackets and encoding.item else brackets
+                opener = encoding.open.each(lambda atoms: atoms[:1])  # a token is never taken for text
+                first = [] if any(map(is_token, opener.alternatives[0])) else [text(opener.spell()[0])]
+                starts = first if brackets and encoding.item else brackets
                 limited = not_starting(either(strings), starts)
                 strings = [limited, *_words(value, as_python=False), *_numbers(value)]
             closers = lark.as_text(encoding.close.as_text, key=name)
@@ -289,7 +294,7 @@ class _LiteralValues:
     def _sign(self, sign: str) -> str:
         # The parser looks no further than a `Blank` past a raw string.
         before = "" if sign in "[{" else ANY_BLANK if self._encoding.python else BLANK_PATTERN
-        either_sign = "[:=]" if sign in ":=" else re.escape(sign)
+        either_sign = _SIGNS.get(sign) or re.escape(sign)
         return self._lark.terminal(pattern(before + either_sign + ("" if sign in "]}" else ANY_BLANK)))
 
     def arguments(self, schema: ValueSchema) -> str:
@@ -354,8 +359,9 @@ class _LiteralValues:
             raw, quoted = f"({raw_string_terminal(node)})", _python_strings(node)
         options = list(map(lark.terminal, quoted))
         if not encoding.python:
-            words = [text(word) for pair in PYTHON_WORDS.items() for word in pair]
-            bare = lark.terminal(not_starting(f"{raw} & {_BARE_STRING}", words))
+            bare = lark.terminal(
+                not_starting(f"{raw} & {pattern(_BARE_STRING)}", [] if self._lenient else _WORDS)
+            )
             options.append(f"{bare} {lark.piece(encoding.raw_quote)}?")
             options.append(f"{lark.piece(encoding.raw_quote)} {raw_text_rule(lark, encoding.raw, [node])}")
         return options
@@ -379,26 +385,50 @@ class _LiteralValues:
 
     def _object(self, schema: ValueSchema, node: Node, top_level: bool) -> str | None:
         lark, encoding = self._lark, self._encoding
-        bare, colon = encoding.has_bare_keys(top_level), self._sign(encoding.colon(top_level).strip())
+        bare, colon = encoding.has_bare_keys(top_level), self._sign(":")
 
         def pair(key: str | _Unlisted, value: ValueSchema) -> str:
             if isinstance(key, _Unlisted):
-                plain = [key.terminal(BARE_KEY)] if bare else []
+                plain = [key.terminal(encoding.bare_key)] if bare else []
                 plain += [key.terminal(_quoted('"'), quote), key.terminal(_quoted("'"), repr)]
                 raw = key.terminal(r"[^<\n]*")
             else:
-                plain = [text(key)] if bare and re.fullmatch(BARE_KEY, key) else []
+                plain = (
+                    [text(key)]
+                    if bare
+                    and re.fullmatch(
+                        encoding.bare_key, key if encoding.python else re.sub(r"\b[:=,]", "", key)
+                    )
+                    else []
+                )
                 if not (plain and encoding.python):
                     plain += [literal_terminal(key, every_escape=False), text(repr(key))]
                 raw = text(key)
             # A bare key may hold spaces, so those before the colon must be in the same lexeme.
-            names = [lark.terminal(f"{either(plain)} {colon}")]
+            names = [
+                lark.terminal(f"{'' if encoding.python else pattern(BLANK_PATTERN)} {either(plain)} {colon}")
+            ]
+            if isinstance(key, _Unlisted) and not encoding.python:
+                names.append(f"{names[0]} {lark.terminal(pattern(KEY_PART + '{1,7}'))}")
             if not encoding.python:
                 quoted = encoding.raw_quote + slot("key") + encoding.raw_quote
                 names.append(f"{lark.piece(quoted, key=raw)} {colon}")
-            return f"{either(names)} {self.value(value)}"
+            return f"{either(names)} {self._member_value(value)}"
 
-        return _members(lark, schema, node, pair, self._comma)
+        comma = self._comma if encoding.python else lark.rule(self._comma, '""')  # Gemma may leave one out
+        return _members(lark, schema, node, pair, comma)
+
+    def _member_value(self, value: ValueSchema) -> str:
+        """A comma that no key follows is part of the value. A mask would leave 1 of `1,200`."""
+        lark, options = self._lark, [self.value(value)]
+        if self._lenient and "number" in value.kinds:
+            number, digits = (lark.terminal(f"/{each}/") for each in (number_regex({}, True), DIGIT_GROUP))
+            options.append(f"{number} ({self._comma} {digits}){{1,6}}")
+        if value.accepts_any_string and not self._encoding.python:
+            first = lark.terminal(not_starting(pattern(_BARE_STRING), ["/-?[0-9]/", *_WORDS]))
+            words = lark.terminal(pattern(BARE_WORDS))
+            options.append(f"{first} ({self._comma} {words})+ {lark.piece(self._encoding.raw_quote)}")
+        return lark.rule(*options)
 
 
 def _brackets(value: ValueSchema) -> list[str]:

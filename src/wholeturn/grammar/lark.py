@@ -13,7 +13,6 @@ from typing import Any
 
 from wholeturn.formats.pieces import (
     BLANK_PATTERN,
-    SLOT_PATTERNS,
     Atom,
     Blank,
     Marker,
@@ -154,7 +153,7 @@ class Lark:
             case Blank():
                 return pattern(BLANK_PATTERN)
             case Placeholder(name):
-                return slots.get(name) or pattern(SLOT_PATTERNS[name])
+                return slots.get(name) or pattern(atom.pattern)
 
     def _shared(self, prefix: str, body: str) -> str:
         if (prefix, body) not in self._names:

@@ -18,13 +18,15 @@ from wholeturn.formats.layout import Layout
 from wholeturn.formats.pieces import Piece, literal
 from wholeturn.formats.quoting import is_mention, is_quoted, resembles, shortened
 from wholeturn.grammar.answer import Answer
-from wholeturn.parsing.stray_calls import TAG, Head, StrayCalls
+from wholeturn.parsing.stray_arguments import TAG
+from wholeturn.parsing.stray_calls import Head, StrayCall, StrayCalls, is_call_word
 
 _END = literal(END)
 _CALL_MAY_FOLLOW = "\n.!?"  # a call may begin after one of these, and in some formats with no space
 _TAG = re.compile(TAG)
 # A tag, or brackets and separators that markup, a line's end or another call follows.
 _LEFTOVER = re.compile(rf"\s*(?:{TAG}|[}}\]),;]+(?=\s*(?:{TAG}|[{{\n{END}]|\"\W?name\"|[\w.-]+\()))")
+_FENCE_END = re.compile(r"\A[\s}\]]*`{3,}(?:\w*(?=\s*\{))?")
 _LEFTOVER_CHARS = 64
 _MAX_HOLDS = 128  # in one turn; each reads all the text that is left
 # What more text could still make a leftover.
@@ -35,10 +37,11 @@ _MAY_BE_LEFTOVER = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Slip:
-    """A call that has begun in free text, and that has no one reading."""
+    """A call that has begun in free text, and that has no valid reading."""
 
     tool: str | None
     text: str  # from where it begins
+    call: StrayCall | None = None  # what it says, if only its values are at fault
 
 
 class Parts(Protocol):
@@ -182,17 +185,31 @@ class ContentFilter:
         if not start:
             return False
         before = self._before()
-        tags = [self._layout.markers.spell_out(tag) for tag in _TAG.findall(start)]
+        tags = [
+            self._layout.markers.spell_out(tag)
+            for tag in _TAG.findall(re.sub(r"(<[^<>\n]+)\n", r"\1>", start))
+        ]
         own = [resembles(tag, self._layout.opening_tags) for tag in tags]
+        # Some families put their own calls in a code fence.
+        own += ["```" in self._layout.head.spell()] if head and head.is_fenced else []
         if is_quoted(before):
             return False
         if head is None:
-            if self._call_follows and all(own):
+            if all(map(self._opens_call if self._call_follows else self._is_left_over, tags)):
                 cursor.skip(len(start) - len(END))
             return False
-        if head.is_python and not any(own) and before.rpartition("\n")[2].strip():
+        line = before.rpartition("\n")[2]
+        if not any(own) and ((head.is_python and line.strip()) or (head.is_fenced and self._has_text)):
             return False
         return (yield from self._finish_call(lambda text: head, is_announced=any(own)))
+
+    def _opens_call(self, tag: str) -> bool:
+        return resembles(tag, self._layout.opening_tags) or (is_call_word(tag) and "/" not in tag)
+
+    def _is_left_over(self, tag: str) -> bool:
+        """Whether it ends a call of this format, where none has begun."""
+        name = re.match(r"</([^<>=]+)>", tag)
+        return tag in self._layout.closing_tags and name is not None and f"<{name[1]}" not in self._before()
 
     def _read_announced_call(self, before: str) -> Reading[bool]:
         """A marker of a call's head or of a key comes, with no sentence or quote around it."""
@@ -216,22 +233,33 @@ class ContentFilter:
             if self._stray.has_arguments(text):
                 yield from self._report(Slip(None, text))
             return False
-        readings = list(self._stray.read(head, text))
-        valid = next((each for each in readings if self._answer.tools[head.name].accepts(each.json)), None)
+        tools, readings = self._answer.tools, list(self._stray.read(head, text))
+        valid = next((each for each in readings if tools[each.name].accepts(each.arguments)), None)
         reading = valid or next(iter(readings), None)
-        if reading and not (valid or is_announced) and self._stray.is_definition(reading):
+        if reading and not (valid or is_announced) and reading.is_definition:
             return False
-        if not (is_announced or self._is_meant(text[reading.end :] if reading else None)):
+        if not (reading or head.name):
             return False
-        if valid is None or (self._call_follows and not self._answer.parallel):
-            yield from self._report(Slip(head.name, text))
+        if not (is_announced or self._is_meant(head, text[reading.end :] if reading else None)):
+            return False
+        if self._call_follows and not self._answer.parallel:
+            valid = reading = None
+        if valid is None:
+            yield from self._report(Slip(reading.name if reading else head.name, text, reading))
         assert valid
-        self._parts.add_call(head.name, valid.json)
+        self._parts.add_call(valid.name, valid.arguments)
         self._cursor.skip(valid.end)
+        if head.is_fenced:
+            self._cursor.unread = _FENCE_END.sub("", self._cursor.unread)
         return True
 
-    def _is_meant(self, rest: str | None) -> bool:
-        """A call with no marker may be an example. It is meant if it ends the text, or is its first line."""
+    def _is_meant(self, head: Head, rest: str | None) -> bool:
+        """A call with no marker may be an example. It is meant if it ends the text, or is its first line.
+
+        One in a code fence is meant only if it is the whole turn.
+        """
+        if head.is_fenced:
+            return rest is not None and not _FENCE_END.sub("", rest).strip()
         if rest is None:
             return not self._has_text
         while found := _LEFTOVER.match(rest + END):

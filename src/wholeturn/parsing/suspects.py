@@ -11,7 +11,7 @@ from itertools import chain, islice
 
 import regex
 
-from wholeturn.formats.encodings import ElementEncoding, TaggedEncoding
+from wholeturn.formats.encodings import ElementEncoding, LiteralEncoding, TaggedEncoding
 from wholeturn.formats.layout import Layout
 from wholeturn.formats.quoting import is_mention
 
@@ -31,6 +31,10 @@ def suspect_markup(layout: Layout, value: str, keys: Collection[str]) -> Found |
         own |= {last[0].strip()} if last[1] in keys else set()
     tags = list(_TAG.finditer(value))
     names = _unpaired_names(tags)
+    if isinstance(encoding, LiteralEncoding) and not encoding.raw.quoted_call.as_text.pattern.search(value):
+        names = {
+            tag["name"] for tag in tags
+        }  # two of Gemma's quotes may be one string's end and the next's start
     found: Iterator[Found]
     found = (tag for tag in tags if tag["name"] in names and _is_one_of(tag[0], own))
     if isinstance(encoding, TaggedEncoding) and not encoding.raw.quoted_call.as_text.pattern.search(value):

@@ -7,9 +7,11 @@ from typing import NamedTuple
 from wholeturn.core.insight import Action, Correction
 from wholeturn.core.json_text import escape, lex
 from wholeturn.core.limits import Limits
+from wholeturn.core.request import ToolCall
 from wholeturn.formats.calls import ParsedCall
 from wholeturn.formats.value_schema import ValueSchema
 from wholeturn.parsing.content import Slip
+from wholeturn.parsing.parser import Phase
 from wholeturn.parsing.suspects import suspect_markup
 from wholeturn.schema.complete.partial import members_of
 from wholeturn.turn.actions import Cut, Remedies, Steer
@@ -20,6 +22,11 @@ from wholeturn.turn.transcript import Transcript
 
 _BETWEEN_TAGS = r"[\s}\])`]"
 _BRACKET = re.compile(r"[}\])]")
+_LAST_STRING = re.compile(r'(?<!\\)"((?:[^"\\]|\\.)*)"\Z', re.DOTALL)
+_MEMBER = re.compile(r",\s*([\w-]+)=")
+_STRING_CHARS = 4096
+_WORD = re.compile(r" ?[\w$/.~*%-]")
+_BEFORE_QUOTATION = tuple(" =([")
 _ENDING_CHARS = 128
 
 
@@ -37,7 +44,7 @@ class _Suspect(NamedTuple):
 
 
 class SlipRepairer:
-    """Restarts calls that began in another form, closes strings, and asks about suspect ones."""
+    """Restarts calls that began in another form, mends quotes, and asks about suspect strings."""
 
     def __init__(self, transcript: Transcript, corrections: Corrections, limits: Limits) -> None:
         self._plan = transcript.plan
@@ -50,11 +57,22 @@ class SlipRepairer:
     def _may_repair(self) -> bool:
         return self._transcript.steer_counts["format"] < self._limits.max_rewinds
 
-    def restart_call(self, slip: Slip) -> Remedies:
-        """Take back a call that began in free text, and write its head. The grammar then holds the rest."""
+    def restart_call(self, slip: Slip, has_ended: bool = False) -> Remedies:
+        """Take back a call that began in free text, and write it in the model's own format.
+
+        Its values are then judged as any others are. If it has no reading, the model goes on from its head.
+        """
+        layout, text = self._plan.layout, self._transcript.text()
+        offset, why = text.rindex(slip.text), "a call began in another form"
+        if self._may_repair and slip.call:
+            call = layout.spell_calls([ToolCall("", slip.call.name, slip.call.arguments)])
+            if has_ended:
+                yield from self._replace(
+                    offset, layout.text_end + call + text[offset + slip.call.end :], why, ends=True
+                )
+            yield from self._replace(offset, layout.text_end + call, why)
         if self._may_repair:
-            offset, head = self._transcript.text().rindex(slip.text), self._plan.layout.spell_head(slip.tool)
-            yield from self._replace(offset, head, "a call began in another form")
+            yield from self._replace(offset, layout.text_end + layout.spell_head(slip.tool), why)
         yield Cut("invalid_output")
 
     def close_string(self) -> Remedies:
@@ -66,12 +84,51 @@ class SlipRepairer:
             quote = "'" if text.count("'") % 2 and not text.count('"') % 2 else '"'
             places = [found.start() + bracket.start() for bracket in _BRACKET.finditer(found[0])]
             # The string may itself end in brackets, so first try the place that leaves just those owed.
-            for at in (*places[-self._brackets_owed() :][:1], *places):
+            member = self._next_member(text, text.rfind(quote))
+            for at in filter(None, (member, *places[-self._brackets_owed() :][:1], *places)):
                 steers = self._replace(at, quote + text[at:], "a string was left open", ends=True)
                 yield from (steer for steer in steers if steer.keep >= transcript.floor)
             last, end_ids = tuple(transcript.tokens[-1:]), frozenset(self._plan.model.end_ids)
             yield Steer("format", "the turn ended inside a call", len(transcript) - 1, last, ban=end_ids)
         yield Cut("invalid_output")
+
+    def reopen_string(self, wanted: int) -> Remedies | None:
+        """The model wanted a word after a quote, so it did not mean that quote to end its string.
+
+        A mask would deliver `echo ` for `"echo "hi""`. None if the quote may be the string's end after all.
+        """
+        transcript = self._transcript
+        if transcript.parser.phase is not Phase.ARGUMENTS or not (text := transcript.text()).endswith('"'):
+            return None
+        word = self._plan.model.vocabulary.spell([wanted]).decode(errors="ignore")
+        if not (
+            self._may_repair and _WORD.match(word) and (string := _LAST_STRING.search(text[-_STRING_CHARS:]))
+        ):
+            return None
+        opens_key = string[1].rstrip().endswith(",") and any(
+            key.startswith(word) for key in self._unwritten_keys()
+        )
+        at = text.rindex(",") if opens_key else self._next_member(text, len(text) - len(string[0]))
+        if at is not None:
+            onward = '"' + text[at:]
+        elif not string[1]:
+            at, onward = len(text) - 1, ""  # the opening quote once more
+        elif string[1].count('"') % 2 or string[1].endswith(_BEFORE_QUOTATION):
+            at, onward = len(text) - 1, '\\"'
+        else:
+            return None
+        steers = self._replace(at, onward, "a quote was not the end of its string")
+        return [each for each in steers if each.keep >= transcript.floor and transcript.allows(each)] or None
+
+    def _unwritten_keys(self) -> frozenset[str]:
+        checker, tokens = self._transcript.json_checker, lex(self._transcript.value())
+        listed = ValueSchema.of(checker.normal).listed_keys if checker else frozenset()
+        return listed - {token.source[1:-1] for token in tokens if token.kind == "key"}
+
+    def _next_member(self, text: str, start: int) -> int | None:
+        """Where another of the tool's arguments begins inside a string, as it does after a missed quote."""
+        keys = self._unwritten_keys()
+        return next((found.start() for found in _MEMBER.finditer(text, start) if found[1] in keys), None)
 
     def check_strings(self, call: ParsedCall, number: int) -> Remedies | None:
         """For a valid call. The model is asked once about each suspect string, and its second try stands."""

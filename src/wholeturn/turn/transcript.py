@@ -107,11 +107,15 @@ class Transcript:
         if checkpoint.tokens >= self.committed.tokens:
             self.committed = checkpoint
 
-    def apply(self, steer: Steer) -> bool:
-        """Carry out a steer. Nothing changes if the grammar refuses what it writes."""
+    def allows(self, steer: Steer) -> bool:
+        """Whether the grammar takes what a steer writes."""
         trial = self.guide.fork()
         trial.rollback(len(self) - steer.keep)
-        if not all(map(trial.advance, steer.write)):
+        return all(map(trial.advance, steer.write))
+
+    def apply(self, steer: Steer) -> bool:
+        """Carry out a steer. Nothing changes if the grammar refuses what it writes."""
+        if not self.allows(steer):
             return False
         tokens, scores = self.tokens[steer.keep :], self.scores[steer.keep :]
         self._truncate(steer.keep)

@@ -155,6 +155,9 @@ class Turn:
         while index < count and self.listening:
             # Each is noted only when its token is reached, since a steer drops the rest of the step.
             if overruled and (position := len(self._transcript)) in overruled:
+                if remedies := self._slips.reopen_string(overruled[position]):
+                    self._act(remedies)
+                    break
                 self._observer.overruled(position, overruled[position])
             if may_skim and (
                 taken := self._transcript.extend(step.tokens[index : index + self._until_due()])
@@ -347,6 +350,8 @@ class Turn:
     def _check_end(self, stop_token: int | None = None) -> Remedies | None:
         """The model has ended its turn, or the grammar has."""
         transcript, outbox = self._transcript, self._outbox
+        if transcript.parser.whole_calls != outbox.valid_calls and (remedies := self._check_calls()):
+            return remedies  # for a call that a steer wrote, before the end shows any that were held
         transcript.finish(ended=True)
         if transcript.parser.phase is Phase.REASONING:
             worth_asking = (
@@ -358,7 +363,7 @@ class Turn:
         if transcript.parser.whole_calls != outbox.valid_calls and (remedies := self._check_calls()):
             return remedies
         if slip := transcript.parser.slip:
-            return self._slips.restart_call(slip)
+            return self._slips.restart_call(slip, has_ended=True)
         if transcript.parser.phase is Phase.ARGUMENTS:
             return self._slips.close_string()
         calls = outbox.valid_calls

@@ -66,7 +66,8 @@ class Lookahead:
                     continue
                 allowed = allowed_tokens(guide.mask()) if guide else None
                 guess = self._drafter.guess(ahead, allowed) if self._drafter else None
-                positions.append(Position(allowed=allowed, guess=guess, decisive=self._is_decisive(allowed)))
+                decisive = guide is None or self._is_decisive(guide, allowed)
+                positions.append(Position(allowed=allowed, guess=guess, decisive=decisive))
                 if guess is None or guesses == _MAX_GUESSES:
                     break
                 chance *= guess.chance
@@ -87,10 +88,14 @@ class Lookahead:
                 raise
         return positions
 
-    def _is_decisive(self, allowed: TokenIds | None) -> bool:
+    def _is_decisive(self, guide: Guide, allowed: TokenIds | None) -> bool:
         if allowed is None or len(allowed) > _FEW_IDS:
             return True
         spellings = self._compiler.vocabulary.token_bytes
+        if guide.tokens and spellings[guide.tokens[-1]].endswith(
+            b'"'
+        ):  # it may not have meant a string's end
+            return True
         initials = {spellings[token].lstrip(b' "')[:1] for token in allowed.tolist()}
         return sum(map(bytes.isalnum, initials)) > 1
 

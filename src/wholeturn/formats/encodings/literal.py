@@ -17,12 +17,15 @@ from wholeturn.formats.encodings.raw import Keys, RawText
 from wholeturn.formats.pieces import BLANK, NEVER, Markers, Piece, literal, slot
 from wholeturn.formats.value_schema import ValueSchema
 
-# Any other key is quoted.
-BARE_KEY = r"""[^\s:=,<'"{})\]](?:[^\n:=,<{}]*[^\s:=,<{}])?"""
+# After a comma, these go on with a number, or with a string that lacks its opening quote.
+DIGIT_GROUP, BARE_WORDS = "[0-9][0-9.]{0,12}", r"[^<,:={}\[\]\n]*[^<,:={}\[\]\s]"
+KEY_PART = r"""(?:[^<\s,:="'{}()\[\]]{1,128}[:=])"""  # of a bare key that holds colons
+_OPENERS, _CLOSERS = {"{": "{", "[": "[", "(": "["}, {")": "(", "]": "["}
+_NUMERAL = re.compile("-?[0-9]")
 _JSON_WORDS = {word: python for python, word in PYTHON_WORDS.items()}
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?")
 _AFTER_KEY = literal(*"=:")
-_AFTER_VALUE = literal(*",)]}", END)
+_AFTER_VALUE = literal(*",)]}\n", END)
 _QUOTES = literal('"""', "'''", '"', "'")
 _STRING_STOPS = {atoms[0]: literal(str(atoms[0]), "\\") for atoms in _QUOTES.alternatives}
 _ESCAPE = regex.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|[^xuU])")
@@ -35,14 +38,18 @@ _ANYTHING = ValueSchema(True, {})
 class _Container:
     """A list or an object that is being read."""
 
-    bracket: str
+    is_object: bool
     schema: ValueSchema
     keys: list[str] = field(default_factory=list)
-    commas: int = 0
+    values: int = 0
+
+    @property
+    def wants_key(self) -> bool:
+        return self.is_object and len(self.keys) == self.values
 
     @property
     def next_value(self) -> ValueSchema:
-        return self.schema.member(self.keys[-1]) if self.keys else self.schema.item(self.commas)
+        return self.schema.member(self.keys[-1]) if self.keys else self.schema.item(self.values)
 
 
 class LiteralEncoding:
@@ -51,21 +58,27 @@ class LiteralEncoding:
     def __init__(self, arguments: LiteralArguments, markers: Markers, head: Piece, tail: Piece) -> None:
         self.python = arguments.encoding == "pythonic"
         self.raw_quote = NEVER if self.python else markers.piece(arguments.quote)
-        self._quote_text = self.raw_quote.spell() if self.raw_quote else ""
         key = BLANK + slot("bare_key") + _AFTER_KEY
         self.raw = RawText(
             markers,
             self.raw_quote,
-            following=BLANK + literal(*",:=)]}"),
-            next_key=(literal(",") | self.raw_quote) + key,
+            following=BLANK + (literal(*",:=)]}") | tail.marked) | key,
+            next_key=literal(",") + key,
             tail=tail,
             quoted_call=(call := head.outline + literal("{")),
             nest=call,
             nest_end=tail.trimmed,
             closer_opens=True,
         )
+        # Any other key is quoted. A call's closing bracket must not be taken for more of one.
+        signs = ":=,<{}" + ")" * self.python
+        self.bare_key = rf"""[^\s{signs}'")\]](?:[^\n{signs}]*[^\s{signs}])?"""
         self.comma = ", " if self.python else ","
         self.tail = BLANK + tail
+        self._bare_end = _AFTER_VALUE | self.raw_quote | tail.marked
+        self._long_key = markers.piece(f"$/{KEY_PART}{{2,8}}/") + (self.raw_quote | literal("{", "["))
+        self._more_digits = markers.piece(f"~,~$/{DIGIT_GROUP}/~") + self._bare_end
+        self._more_words = markers.piece(f"$/(?:,{BARE_WORDS})+/") + self.raw_quote
 
     def colon(self, top_level: bool) -> str:
         return ":" if not self.python else "=" if top_level else ": "
@@ -74,79 +87,90 @@ class LiteralEncoding:
         return top_level or not self.python
 
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
-        emit("{")
-        yield from self._read_inside(cursor, emit, _Container("{", schema))
-        emit("}")
+        yield from self._read_inside(cursor, emit, _Container(True, schema))
 
-    def read_value(self, cursor: Cursor, emit: Sink, stop: Piece) -> Reading[None]:
+    def read_value(self, cursor: Cursor, emit: Sink, stop: Piece = _AFTER_VALUE) -> Reading[None]:
         """One value, which `stop` follows."""
-        if (yield from cursor.skip_blanks()) in "[{":
-            emit(opener := cursor.skip(1))
-            yield from self._read_inside(cursor, emit, _Container(opener, _ANYTHING))
-            emit(cursor.skip(1))
+        if (yield from cursor.skip_blanks()) in _OPENERS:
+            yield from self._read_inside(cursor, emit, _Container(cursor.skip(1) == "{", _ANYTHING))
+            cursor.skip(1)
         else:
-            yield from self._read_scalar(cursor, emit, stop, _Container("[", _ANYTHING))
+            yield from self._read_scalar(cursor, emit, stop, _Container(False, _ANYTHING))
 
     def to_json(self, text: str) -> str:
         """Empty unless `text` is one whole list or object."""
         cursor, parts = Cursor(), list[str]()
         cursor.unread = text + END
-        returned = next(self.read_value(cursor, parts.append, _AFTER_VALUE), True)
+        returned = next(self.read_value(cursor, parts.append), True)
         return "".join(parts) if returned and cursor.unread == END else ""
 
     def _read_inside(self, cursor: Cursor, emit: Sink, outermost: _Container) -> Reading[None]:
-        """Read up to the bracket that closes `outermost`."""
-        containers, is_key, comma = [outermost], outermost.bracket == "{", ""
-        while True:
+        """Read up to what closes `outermost`. Members are counted, so commas do not matter."""
+        containers = [outermost]
+        emit("{" if outermost.is_object else "[")
+        while containers:
             char, inner = (yield from cursor.skip_blanks()), containers[-1]
-            if char in ")]}":
-                containers.pop()
-                if not containers:
-                    return
-                emit(cursor.skip(1))
-                is_key, comma = False, ""  # a comma before a closing bracket is dropped
-            elif char == ",":
+            if char in ",:=":
                 cursor.skip(1)
-                inner.commas += 1
-                is_key, comma = inner.bracket == "{", ", "
-            elif char in ":=":
-                cursor.skip(1)
-                emit(": ")
-                is_key = False
+                emit("" if char == "," else ": ")
+            elif char in ")]}" or (inner is outermost and (yield from cursor.peek(self.tail.marked))):
+                emit("}" if containers.pop().is_object else "]")
+                if containers:
+                    cursor.skip(1)
+                    containers[-1].values += 1
+            elif inner.wants_key:
+                emit(", " * bool(inner.values))
+                emit(key := (yield from self._read_key(cursor, inner)))
+                inner.keys.append(key[1:-1])
             else:
-                emit(comma)
-                comma = ""
-                if is_key:
-                    parts: list[str] = []
-                    yield from self._read_scalar(cursor, parts.append, _AFTER_KEY, None)
-                    inner.keys.append("".join(parts)[1:-1])
-                    emit("".join(parts))
-                elif char in "[{":
-                    containers.append(_Container(char, _ANYTHING if self.python else inner.next_value))
-                    emit(cursor.skip(1))
-                    is_key = char == "{"
-                elif (yield from self._read_scalar(cursor, emit, _AFTER_VALUE, inner)):
-                    is_key, comma = True, ", "
+                emit(", " * bool(inner.values and not inner.is_object))
+                if char in _OPENERS:
+                    containers.append(_Container(char == "{", _ANYTHING if self.python else inner.next_value))
+                    emit(_OPENERS[cursor.skip(1)])
+                else:
+                    yield from self._read_scalar(cursor, emit, self._bare_end, inner)
+                    inner.values += 1
+
+    def _read_key(self, cursor: Cursor, inner: _Container) -> Reading[str]:
+        """Gemma's template leaves a key such as `dc:title` bare, so the first colon may not end it."""
+        if not self.python:
+            listed = literal(*(key for key in inner.schema.listed_keys if re.search("[:=,]", key)))
+            if found := (yield from cursor.peek(listed + _AFTER_KEY)) or (
+                yield from cursor.peek(self._long_key)
+            ):
+                return quote(cursor.skip(max(map(found[0].rfind, ":="))).strip())
+        parts: list[str] = []
+        yield from self._read_scalar(cursor, parts.append, _AFTER_KEY, None)
+        return "".join(parts)
 
     def _read_scalar(
         self, cursor: Cursor, emit: Sink, stop: Piece, inner: _Container | None
-    ) -> Reading[bool]:
-        """A value in `inner`, or else a key. True if it is a string that ran on into the next markup."""
-        ran_on = False
+    ) -> Reading[None]:
+        """A value in `inner`, or else a key."""
         if delimiter := (yield from cursor.take(_QUOTES)):
             yield from _read_quoted(cursor, delimiter[0], emit)
         elif (yield from cursor.take(self.raw_quote)):
             unwritten = inner.schema.listed_keys.difference(inner.keys) if inner else ()
             keys = Keys("", unwritten, inner.schema.required_keys if inner else ())
             emit('"')
-            ran_on = yield from self.raw.read(cursor, lambda text: emit(escape(text)), keys)
+            yield from self.raw.read(cursor, lambda text: emit(escape(text)), keys)
             emit('"')
         else:
-            parts: list[str] = []
+            word = yield from self._read_bare(cursor, stop, in_object=bool(inner and inner.is_object))
+            is_string = inner is None or (yield from cursor.take(self.raw_quote))
+            emit(self._bare_value(word, inner) if inner and not is_string else quote(word))
+
+    def _read_bare(self, cursor: Cursor, stop: Piece, in_object: bool) -> Reading[str]:
+        """It goes on past a bracket that it opened, and past a comma that no key follows, as in `1,200`."""
+        parts: list[str] = []
+        while True:
             yield from cursor.until(stop, parts.append)
-            word = "".join(parts).strip().removesuffix(self._quote_text) or cursor.skip(1)
-            emit(self._bare_value(word, inner) if inner else quote(word))
-        return ran_on
+            word, sign = "".join(parts), cursor.unread[0]
+            is_open = sign in _CLOSERS and word.count(_CLOSERS[sign]) > word.count(sign)
+            more = self._more_digits if _NUMERAL.match(word) else self._more_words
+            if not (is_open or (in_object and (yield from cursor.peek(more)))):
+                return word.strip() or cursor.skip(1)
+            parts.append(cursor.skip(1))
 
     def _bare_value(self, word: str, inner: _Container) -> str:
         """Gemma may leave out a string's quotes, so only the schema tells `90210` from a number."""
@@ -166,7 +190,7 @@ class LiteralEncoding:
         if token.kind == "other":
             words = _JSON_WORDS if self.python else {}
             return ({",": self.comma, ":": self.colon(top_level)} | words).get(token.source, token.source)
-        if token.kind == "key" and self.has_bare_keys(top_level) and re.fullmatch(BARE_KEY, token.text):
+        if token.kind == "key" and self.has_bare_keys(top_level) and re.fullmatch(self.bare_key, token.text):
             return token.text
         if self.python:
             return token.source

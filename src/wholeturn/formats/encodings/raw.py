@@ -68,7 +68,9 @@ class RawText:
     @cached_property
     def _doubt(self) -> Piece:
         """Markup, and whatever may have been meant as the closer before it."""
-        return literal("\n\n", "\n", "") + (slot("tag") + BLANK | EMPTY) + self._markup
+        end_tags = [m.text for m in self.markers.by_spelling.values() if m.spelling.startswith("</")]
+        wrong = literal(*QUOTES) if self.closer_opens else (slot("tag") | literal(*end_tags)) + BLANK
+        return literal("\n\n", "\n", "") + (wrong | EMPTY) + self._markup
 
     @cached_property
     def _stops(self) -> _Stops:
@@ -145,13 +147,17 @@ class RawText:
         return endings[-1] if endings else None
 
     def _without_closer(self, before: str, text: str, key: str) -> str:
-        """Take off a tag that was meant as the closer, and the line breaks that go with one."""
+        """Take off a tag or a quote that was meant as the closer, and the line breaks that go with one."""
         closer, text = self.closer.as_text.spell(), self.markers.spell_out(text)
         breaks = (closer + self.usual_gap).count("\n")
+        whole = before + text
+        if self.closer_opens and whole.endswith(tuple(QUOTES)) and whole.count(whole[-1]) % 2:
+            return text[:-1]
         if last := _LAST_TAG.search(text):
             tag = last[1]
-            is_named_after_key = tag == f"</{key}>" and f"<{key}" not in before + text
-            if is_named_after_key or resembles(tag, [closer.strip()]):
+            is_named_after_key = tag == f"</{key}>" and f"<{key}" not in whole
+            is_lone_closer = tag.startswith("</") and whole.count("<") == 1 and whole.strip() != tag
+            if is_named_after_key or is_lone_closer or resembles(tag, [closer.strip()]):
                 text, breaks = text[: last.start()], closer.count("\n")
         return re.sub(rf"\n{{0,{breaks}}}\Z", "", text, count=1)
 

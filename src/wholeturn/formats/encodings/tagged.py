@@ -1,7 +1,7 @@
 """Arguments as key and value tags (GLM, Qwen's XML, MiniMax, DeepSeek's DSML).
 
-Strings are raw and other values are JSON. Unless the markup says which, the schema decides.
-Raw text has no escapes, so its closing marker ends it only where the next markup follows.
+Strings are raw, and other values are JSON or Python's literals. Unless the markup says which, the schema
+decides. Raw text has no escapes, so its closing marker ends it only where the next markup follows.
 """
 
 from dataclasses import dataclass, replace
@@ -13,11 +13,10 @@ from wholeturn.core.json_text import lex
 from wholeturn.formats.cursor import Cursor, Reading, Sink
 from wholeturn.formats.description import LiteralArguments, TaggedArguments
 from wholeturn.formats.encodings.envelope import Unwrapper, envelope_keys
-from wholeturn.formats.encodings.json import PYTHON_WORDS
 from wholeturn.formats.encodings.literal import LiteralEncoding
 from wholeturn.formats.encodings.members import Members
 from wholeturn.formats.encodings.raw import Keys, RawText
-from wholeturn.formats.encodings.untyped import WORDS, UntypedText
+from wholeturn.formats.encodings.untyped import UntypedText, as_scalar
 from wholeturn.formats.pieces import (
     BLANK,
     EMPTY,
@@ -58,10 +57,7 @@ class TaggedEncoding:
         self.keys += [key_markup(spelling, "json") for spelling in arguments.json_key or ()]
         self.keys += [key_markup(spelling, "either") for spelling in slips]
         self.python_words = arguments.python_words or arguments.python_values
-        python = LiteralArguments(encoding="pythonic")
-        self.python_values = (
-            LiteralEncoding(python, markers, NEVER, NEVER) if arguments.python_values else None
-        )
+        self.literals = LiteralEncoding(LiteralArguments(encoding="pythonic"), markers, NEVER, NEVER)
         self._markers = markers
 
         key_open = _union(tuple(key.open for key in self.keys))
@@ -94,7 +90,9 @@ class TaggedEncoding:
         self.tail = self.before_markup + tail
         self.first_markup = (key_open | tail).trimmed.each(lambda atoms: atoms[:1])
 
-        self._untyped = UntypedText(markers, self.python_words, self.python_values)
+        self._untyped = UntypedText(
+            markers, self.python_words, self.literals if arguments.python_values else None
+        )
         self._wrapper_open = markers.piece(*arguments.wrapper.open) if arguments.wrapper else NEVER
         wrapper_close = markers.piece(*arguments.wrapper.close) if arguments.wrapper else NEVER
         self._wrapped = replace(self.raw, closer=wrapper_close + self.closer | self.closer)
@@ -114,6 +112,17 @@ class TaggedEncoding:
             yield from read_text(parts.append)
             sink(self._untyped.judge("".join(parts), value))
 
+        def read_scalar(sink: Sink) -> Reading[None]:
+            parts: list[str] = []
+            yield from read_text(parts.append)
+            sink(as_scalar("".join(parts)))
+
+        if (yield from cursor.skip_blanks()) == "{":  # as a family with JSON arguments would write them
+            parts: list[str] = []
+            yield from self.literals.read_value(cursor, parts.append)
+            emit("".join(parts))
+            yield from cursor.skip_blanks()
+            return
         unwrapper = Unwrapper(envelope_keys(self.envelopes, schema), schema, self._markers, emit)
         members = Members(schema, self._untyped, unwrapper.write)
         unwritten = set(schema.listed_keys)
@@ -124,6 +133,8 @@ class TaggedEncoding:
             unwritten.discard(key)
             if unjudged:
                 yield from members.read_json(key, partial(read_unjudged, value))
+            elif markup.holds == "json" and not (self.quoted or value.has_containers):
+                yield from members.read_json(key, read_scalar)
             elif markup.holds == "json" or ("string" not in value.kinds and value.has_containers):
                 yield from members.read_json(key, partial(self._read_json, cursor))
             elif markup.holds == "string" and "string" in value.kinds:
@@ -147,17 +158,9 @@ class TaggedEncoding:
         return self._markers.spell_out("".join(parts)), markup
 
     def _read_json(self, cursor: Cursor, emit: Sink) -> Reading[None]:
-        yield from cursor.skip_blanks()
-        if self.python_values:
-            yield from self.python_values.read_value(cursor, emit, self._json_stop)
-        elif word := (yield from cursor.take(WORDS)):
-            emit(PYTHON_WORDS.get(word[0], word[0]))
-        in_string = escaped = False
-        while in_string or not (yield from cursor.take(self._json_stop)):
-            emit(char := (yield from cursor.peek_char()))
-            cursor.skip(1)
-            in_string ^= char == '"' and not escaped
-            escaped = char == "\\" and not escaped
+        yield from self.literals.read_value(cursor, emit, self._json_stop)
+        yield from cursor.until(self._json_stop, emit)
+        yield from cursor.take(self._json_stop)
         yield from cursor.take(self._json_stop)  # a model may repeat it
 
     def write(self, prefix: str) -> str:

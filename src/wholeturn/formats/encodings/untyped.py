@@ -13,10 +13,10 @@ from wholeturn.formats.encodings.literal import LiteralEncoding
 from wholeturn.formats.pieces import Markers, literal
 from wholeturn.formats.value_schema import ValueSchema
 
-WORDS = literal(*PYTHON_WORDS, *PYTHON_WORDS.values())
+_WORDS = literal(*PYTHON_WORDS, *PYTHON_WORDS.values())
 _JSON_STARTS = {"object": r"\{", "array": r"\[", "number": r"[-\d][-+.\deE]*\Z"}
 _SCALAR = re.compile(
-    r'true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?|"[^"\\\x00-\x1f]*"'
+    r'true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?|"(?:[^"\\\x00-\x1f]|\\.)*"'
 )
 _EMPTY = {"array": "[]", "object": "{}"}
 _EXACT_INTEGERS = 2**53  # past this, a JavaScript client would round
@@ -70,8 +70,7 @@ class UntypedText:
             return self._if_valid(text, value)
         if value.has_containers:
             return text.strip() or next(empty for kind, empty in _EMPTY.items() if kind in value.kinds)
-        word = PYTHON_WORDS.get(text.strip(), text.strip())
-        return word if _SCALAR.fullmatch(word) else quote(word)  # the turn judges it
+        return as_scalar(text)
 
     def _if_valid(self, text: str, value: ValueSchema) -> str | None:
         """Where both readings are valid, the one that is not a string wins, as in vLLM.
@@ -88,16 +87,23 @@ class UntypedText:
             json.dumps(parsed, allow_nan=False)
         except (ValueError, RecursionError):
             return None
-        if string in value.listed_values or (_loses_digits(parsed, text) and value.accepts(string)):
+        yields = isinstance(parsed, str) or _loses_digits(parsed, text)
+        if string in value.listed_values or (yields and value.accepts(string)):
             return None
         return text if value.accepts(parsed) else None
 
 
+def as_scalar(text: str) -> str:
+    """JSON for text that the markup or the schema says is no raw string. The turn judges it."""
+    word = PYTHON_WORDS.get(text.strip(), text.strip())
+    return word if _SCALAR.fullmatch(word) else quote(word)
+
+
 def _may_be_json(text: str, value: ValueSchema) -> bool:
-    if "string" not in value.kinds:
+    if "string" not in value.kinds or (text.startswith('"') and not value.accepts_any_string):
         return True
     starts = (_JSON_STARTS[kind] for kind in value.kinds & _JSON_STARTS.keys())
-    is_word = len(value.kinds) > 1 and WORDS.pattern.fullmatch(text, partial=True)
+    is_word = len(value.kinds) > 1 and _WORDS.pattern.fullmatch(text, partial=True)
     return bool(is_word) or any(re.match(start, text) for start in starts)
 
 

@@ -114,6 +114,7 @@ def try_the_examples(page, url):
     page.get_by_role("button", name="Send").click()
     expect(page.locator("#corrections")).to_contain_text(re.compile('For /mg the model meant "?1000'))
     expect(page.get_by_role("status")).to_contain_text("Declined")
+    expect(page.locator("#answer")).to_have_class("failed")
     photograph(page, "declined")
     page.get_by_label("If a fact does not fit").select_option("force")
     assert json.loads(send(page))["mg"] <= 500
@@ -193,7 +194,7 @@ def test_a_key_markup_the_keyboard_a_narrow_dark_screen_and_the_snippets(page, t
         expect(page.get_by_role("alert")).to_contain_text("image")  # this model does not see
 
 
-def test_a_schema_goes_as_it_was_typed_and_a_slip_has_a_line(page):
+def test_a_schema_goes_as_it_was_typed_and_a_typo_has_a_line(page):
     members = '"2024": {"enum": [1234567890123456789, 7]}, "2023": {"const": 1.10}, "toString": {}'
     schema = f'{{"properties": {{{members}}},\n"required": ["2024", "2023", "toString"]}}'
     answer = '{"2024": 1234567890123456789, "2023": 1.1, "toString": null}'

@@ -27,6 +27,7 @@ let said; // the answer so far
 export function clearAnswer() {
   said = { content: "", reasoning: "", calls: [] };
   byId("answer").replaceChildren();
+  byId("answer").className = "";
   for (const part of document.querySelectorAll(".ending")) part.hidden = true;
 }
 
@@ -61,7 +62,8 @@ export function showEnding({ closure, corrections, trace, confidence, sources },
   // The trace's colours are exact. Those of the stream were for whole chunks.
   for (const span of byId("answer").querySelectorAll("span:not(.reasoning)")) span.className = "";
 
-  const titles = said.calls.map((call) => `What ${call.function.name} returned`);
+  const numbered = (n) => (said.calls.length > 1 ? ` (call ${n + 1})` : "");
+  const titles = said.calls.map((call, n) => `What ${call.function.name} returned${numbered(n)}`);
   const replies = (titles.length ? titles : ["Your reply"]).flatMap((title, n) => labelled(`reply-${n}`, title));
   byId("replies").replaceChildren(...replies);
   byId("next").hidden = false;

@@ -71,7 +71,10 @@ async function send() {
     if (signal !== sending.signal) return; // a newer request has the page
     const declined = error.code === "value_conflict";
     byId("status").textContent = signal.aborted ? "Stopped." : declined ? "Declined, with a 422 error." : "Failed.";
-    if (!signal.aborted) showError(error);
+    if (!signal.aborted) {
+      byId("answer").className = "failed"; // what was streamed is no answer
+      showError(error);
+    }
   }
   byId("stop").disabled = true;
 }

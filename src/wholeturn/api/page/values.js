@@ -43,7 +43,8 @@ function marked(content, sources) {
   edges.sort((a, b) => a - b);
   const pieces = edges.slice(1).flatMap((to, n) => {
     const text = chars.slice(edges[n], to).join("");
-    const ending = sources.filter(({ end }) => end === to).map(({ pointer }) => element("sup", {}, pointer));
+    const pointers = sources.filter(({ end }) => end === to).map(({ pointer }) => pointer);
+    const ending = pointers.length ? [element("sup", {}, pointers.join(", "))] : [];
     return sources.some(({ start, end }) => start < to && to <= end) ? [element("mark", {}, text), ...ending] : text;
   });
   return element("pre", { tabIndex: 0 }, ...pieces);

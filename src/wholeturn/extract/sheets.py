@@ -27,10 +27,9 @@ _MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 # A quoted text, an escaped character, a currency, something that shows nothing, or a single character.
 _FORMAT_PART = re.compile(r'"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*]|\[[^]]*]|[_*].|(.)')
 _EAST_ASIAN_DATES = {*range(27, 32), 36, *range(50, 59)}
-_WORKBOOK = "xl/workbook.xml"
 _READ_WHOLE = ("sharedStrings.xml", "styles.xml", "workbook.xml")
 _MAX_HELD_BYTES = 512 * MIB
-_NO_VALUE = "has a formula whose value was never saved: open the file in a spreadsheet, and save it"
+_NO_VALUE = "has a formula whose value was never saved: recalculate and save the file in a spreadsheet"
 
 
 def read_sheet(path: Path, name: str | None, options: TableOptions) -> Iterator[Row]:
@@ -91,8 +90,7 @@ def _chosen(path: Path, workbook: Any, name: str | None, options: TableOptions) 
 def _rows(source: Path | bytes, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # some programs write wrong ones, which would hide rows
     merged, carried = _merged_downwards(sheet), dict[int, tuple[int, str]]()
-    # XlsxWriter saves 0 as the value of each formula, and asks the spreadsheet to compute them all.
-    unsaved = (None, 0) if b'fullCalcOnLoad="1"' in sheet.parent._archive.read(_WORKBOOK) else (None,)
+    unsaved = (None, 0) if _asks_to_be_computed(sheet.parent._archive) else (None,)
     with ExitStack() as stack:
         formulas: Iterator[tuple[int, Any]] | None = None
         for line, row in enumerate(sheet.iter_rows(), 1):
@@ -126,6 +124,12 @@ def _text(cell: Any) -> str:
     if cell.style_array.numFmtId in _EAST_ASIAN_DATES:
         return shown(from_excel(cell.value, cell.parent.parent.epoch), "y-m-d")
     return shown(cell.value, cell.number_format.replace("_)_(", "_);_("))
+
+
+def _asks_to_be_computed(archive: ZipFile) -> bool:
+    """XlsxWriter does, and saves 0 as the value of each formula."""
+    parts = (archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml"))
+    return any(b'fullCalcOnLoad="1"' in part for part in parts)
 
 
 def _may_be_formula(cell: Any, unsaved: tuple[int | None, ...]) -> bool:

@@ -149,6 +149,8 @@ class _Server(Instance):
             except TimeoutError:
                 self._silent_polls += 1
             except ServerError as error:
+                if error.refused and error.status is None:  # nothing listens there
+                    break
                 if error.status not in (404, 429):  # a gateway may hide the route
                     await asyncio.sleep(_HEALTH_RETRY_S if tries_left else 0)
                     continue

@@ -27,7 +27,8 @@ from wholeturn.service.quarantine import Fingerprint, Quarantine
 logger = logging.getLogger(__name__)
 
 _UNTRIED_KEPT = 4096
-_SETTLE_S = 0.2  # before a trial, since engines that are stopped together do not die in the same instant
+_SETTLE_S = 0.1  # before a trial, since engines that are stopped together do not die in the same instant
+_NOTICED_S = 0.2  # by then each turn under an engine has learned of its death
 _RETRIAL_WITHIN_S = 5.0  # at a random time, so as not to meet the trials of an unrelated front end
 _IN_FLIGHT_S = 0.02  # vLLM's scheduler is a step ahead of its server, or several if they are this quick
 
@@ -88,6 +89,7 @@ class Suspects:
 
         await asyncio.sleep(_SETTLE_S)
         if self._accused.get(choice.request.fingerprint) is choice:
+            await asyncio.sleep(_NOTICED_S)
             while not deaths[-1].explained and any(map(may_be_the_cause, self.open)):  # noqa: ASYNC110
                 await asyncio.sleep(POLL_S)
             if not deaths[-1].explained:

@@ -26,8 +26,10 @@ from wholeturn.grammar.guide import Compiler
 from wholeturn.model.gguf import gguf_file
 from wholeturn.model.loading import Model, load_model
 from wholeturn.service import Service
+from wholeturn.service.fork_server import ForkServer
 from wholeturn.service.shared_state import SharedState
 from wholeturn.service.sharing import SharedEngine
+from wholeturn.service.workers import WorkerPool
 
 __all__ = ["assemble", "assemble_early", "build_service", "engine_for", "service_for"]
 
@@ -46,17 +48,20 @@ def assemble(settings: Settings) -> Service:
 
 
 async def assemble_early(settings: Settings, offload: Offload) -> Service:
-    """As `assemble`, but embedded weights begin to load now, so the service must be started or stopped."""
+    """As `assemble`, but the child processes begin to load now, so the service must be started or stopped."""
     if not isinstance(settings.engine, LocalOptions):
         service: Service = await offload(lambda: assemble(settings))
         return service
     engine = LocalEngine(settings.source, lambda: model.vocabulary, settings.engine, settings.limits)
-    await engine.preload()
+    fork_server = ForkServer(lambda: model, settings.limits)
     try:
+        await engine.preload()
+        fork_server.preload()
         model: Model = await offload(lambda: load_model(settings.source))
-        return service_for(settings, model, engine)
+        return service_for(settings, model, engine, workers=WorkerPool(model, settings.limits, fork_server))
     except BaseException:
         await engine.stop()
+        await fork_server.stop()
         raise
 
 
@@ -66,6 +71,7 @@ def service_for(
     engine: Engine | EngineSource | None = None,
     state: SharedState | None = None,
     compiler: Compiler | None = None,
+    workers: WorkerPool | None = None,
 ) -> Service:
     """The service for a loaded model. By default it has the engine that the settings ask for."""
     if engine is None:
@@ -80,6 +86,7 @@ def service_for(
         media=settings.media,
         state=state,
         compiler=compiler,
+        workers=workers,
         traces_endpoint=settings.traces_endpoint,
     )
 

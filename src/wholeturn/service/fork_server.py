@@ -5,6 +5,7 @@ import contextlib
 import logging
 import signal
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from wholeturn.core.errors import EngineUnavailable, SetupError
@@ -42,20 +43,27 @@ class Worker:
 class ForkServer:
     """The front end's side of `worker_main`. `fork` and `reap` must not be cancelled in mid-command."""
 
-    def __init__(self, model: Model, limits: Limits) -> None:
-        self._setup = model, limits
+    def __init__(self, model: Model | Callable[[], Model], limits: Limits) -> None:
+        """`model` may be a function, so that `preload` can come before there is one."""
+        self._model = model
+        self._limits = limits
         self._process: Child | None = None
         self._commanding = asyncio.Lock()
         self._stopped = False
 
-    async def start(self) -> None:
-        loop = asyncio.get_running_loop()
+    def preload(self) -> None:
+        """Have the process begin its imports. `start` or `stop` must follow."""
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
         with theirs:
             self._process = spawn(python("wholeturn.service.worker_main"), [theirs], _ONE_THREAD)
+
+    async def start(self) -> None:
+        loop, model = asyncio.get_running_loop(), self._model() if callable(self._model) else self._model
+        if self._process is None:
+            self.preload()
         with contextlib.suppress(ConnectionError):
-            await loop.sock_sendall(self._control, frame(self._setup))
+            await loop.sock_sendall(self._control, frame((model, self._limits)))
             if await loop.sock_recv(self._control, _NUMBER_BYTES):
                 return
         raise SetupError("the process that prepares requests did not start: its error is above")

@@ -191,7 +191,7 @@ async def test_weights_load_beside_the_small_files_and_a_fault_in_those_leaves_n
     options = {"model": SMOLLM2, "engine": "local", "chat_template": "{{ 'nothing' }}"}
     with pytest.raises(SetupError, match="template"):
         await assemble_early(read_settings(from_keywords(options)), offload)
-    assert len(loading) == 1 and all(map(_has_ended, loading))
+    assert len(loading) == 2 and all(map(_has_ended, loading))
 
 
 async def test_a_fault_in_weights_that_load_early_is_told_at_the_start(tmp_path):

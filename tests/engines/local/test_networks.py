@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM  # noqa: E402
 from wholeturn.core.errors import SetupError  # noqa: E402
 from wholeturn.core.source import ModelSource  # noqa: E402
 from wholeturn.engines.local import LocalOptions  # noqa: E402
-from wholeturn.engines.local.models import kernels, machine  # noqa: E402
+from wholeturn.engines.local.models import kernels, machine, weight_cache  # noqa: E402
 from wholeturn.engines.local.models.load import load_network  # noqa: E402
 from wholeturn.engines.local.models.native import NativeNetwork  # noqa: E402
 from wholeturn.engines.local.models.paged import PagedNetwork  # noqa: E402
@@ -166,6 +166,38 @@ def test_native_logits_do_not_depend_on_the_batch_or_the_cuts_by_a_single_bit(pr
     sequences = texts(120, 41, 7)
     alone = run(network, sequences[:1], [1])[0]
     assert np.array_equal(alone, run(network, sequences, [110, 2, 5])[0])
+
+
+def test_packed_weights_are_kept_for_the_next_start_of_the_same_model_only(tmp_path, monkeypatch):
+    (kept := tmp_path / "kept").mkdir()
+    monkeypatch.setattr(weight_cache, "_folder", lambda: kept)
+    monkeypatch.setattr(weight_cache, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(weight_cache.WeightCache, "save", weight_cache.WeightCache._save)
+    model = make_model("qwen3", torch.bfloat16)
+    model.save_pretrained(tmp_path / "model")
+
+    def start(**options):
+        network = load_network(ModelSource(str(tmp_path / "model")), LocalOptions(device="cpu", **options))[0]
+        return network._matrices.has_packed, run(network, texts(20), [9])[0].tobytes()
+
+    _, logits = start()
+    assert start() == (False, logits)
+    (file,) = kept.iterdir()
+    file.write_bytes(whole := file.read_bytes()[:-1000])
+    assert (start(), start(), start(weight_cache_bytes=0)) == (
+        (True, logits),
+        (False, logits),
+        (True, logits),
+    )
+
+    assert start(quantization="int8")[0] and len(list(kept.iterdir())) == 2
+    model.lm_head.weight *= 2
+    model.save_pretrained(tmp_path / "model")
+    has_packed, changed = start(weight_cache_bytes=len(whole) + 1000)
+    assert has_packed and changed != logits
+    assert [each.stat().st_size for each in kept.iterdir() if each != file] == [
+        len(whole) + 1000
+    ] and not file.exists()
 
 
 def error(actual, expected):

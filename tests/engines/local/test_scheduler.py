@@ -237,6 +237,6 @@ def test_a_sparing_pool_keeps_few_idle_blocks_until_it_misses_one():
         pool.release(blocks)
         return cached
 
-    assert sum(map(converse, range(100))) == 0 and len(used) <= 256 // 8 + 4
+    assert sum(map(converse, range(100))) == 0 and len(used) <= 5 * 4 + 1
     rounds = [sum(converse(f"agent {n}") for n in range(14)) for _ in range(3)]
     assert rounds[-1] == 14 * 4

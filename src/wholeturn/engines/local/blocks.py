@@ -9,7 +9,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-_FIRST_SHARE = 8  # of a sparing pool's blocks, one in this many may be idle at first
+_FIRST_SHARE = 32  # of a sparing pool's blocks, one in this many may be idle at first
 _IDLE_CONVERSATIONS = 4  # or this many times the longest sequence
 
 

@@ -31,6 +31,9 @@ class LocalOptions:
         None, "int8 or int4: round the weights to so many bits while loading"
     )
     kv_cache_memory_bytes: int | None = described(None, "size of the KV cache; by default chosen to fit")
+    weight_cache_bytes: int = described(
+        8 << 30, "disk for packed weights, which speed up a start; 0 keeps none"
+    )
     enable_prefix_caching: bool = described(True, "reuse the work done on a prompt's beginning")
     drafts: bool = described(True, "guess tokens from the prompt and the schema; output is unchanged")
     model_impl: str = described("auto", "auto, or transformers to leave out the native CPU kernels")

@@ -5,7 +5,7 @@ The safetensors library gives numpy no bfloat16, and cannot let go of the pages 
 
 import json
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,14 +34,18 @@ def read_config(source: ModelSource) -> dict[str, Any]:
     return dict(json.loads(file.read_bytes())) if file else {}
 
 
-def map_weights(source: ModelSource) -> Weights:
-    """There are no tensors if the model is stored in another way."""
+def weight_files(source: ModelSource) -> list[Path]:
+    """There are none if the model is stored in another way."""
     files = [_find(source, "model.safetensors")]
     if files == [None] and (index := _find(source, "model.safetensors.index.json")):
         names = set(json.loads(index.read_bytes())["weight_map"].values())
         files = [_find(source, name) for name in sorted(names)]
+    return list(filter(None, files))
+
+
+def map_weights(files: Sequence[Path]) -> Weights:
     tensors, maps = {}, []
-    for file in filter(None, files):
+    for file in files:
         with file.open("rb") as stream:
             maps.append(memory := mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
         start = _LENGTH_BYTES + int.from_bytes(memory[:_LENGTH_BYTES], "little")

@@ -16,7 +16,7 @@
 typedef struct {
     Matrix qkv, out, gate_up, down; /* a panel of gate_up is LANES gates, then their LANES ups */
     const float *attention_norm, *mlp_norm, *query_norm, *key_norm; /* the last two may be NULL */
-    char *cache; /* [blocks][kv_heads][keys, values][head_size] lines */
+    char *cache; /* its part of the first block, in [blocks][layers][kv_heads][keys, values][head_size] lines */
     long rotates; /* whether its queries and keys are turned by their position */
 } Layer;
 
@@ -74,7 +74,7 @@ static float softmax(float *scores, long count, long padded) {
 /* Attention. Key line d holds dimension d of a block's tokens; value lines are [head_size / PANEL][token]. */
 
 INLINE char *keys_of(const Decoder *m, const Layer *layer, long block, long kv_head) {
-    return layer->cache + (block * m->kv_heads + kv_head) * 2 * m->head_size * LINE;
+    return layer->cache + (block * m->layer_count * m->kv_heads + kv_head) * 2 * m->head_size * LINE;
 }
 
 INLINE char *values_of(const Decoder *m, const Layer *layer, long block, long kv_head) {

@@ -35,7 +35,8 @@ class WeightFormat(enum.IntEnum):
     FLOAT16 = 2
     INT16 = 3
     INT8 = 4
-    INT4 = 5
+    BYTES = 5
+    INT4 = 6
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -107,6 +108,7 @@ def build(cache: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
         (library.panel_size, c_long, []),
         (library.tile_rows, c_long, []),
         (library.sixteen_bits, c_long, []),
+        (library.eight_bits, c_long, []),
         (library.panel_bytes, c_long, [c_long, c_long]),
         (library.rounded_words, c_long, [c_long, c_long]),
         (library.pack, None, [matrix, c_void_p, c_long, c_long, c_long, c_long]),

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from wholeturn.engines.local.models import machine
-from wholeturn.engines.local.models.matrices import Matrices, Stored
+from wholeturn.engines.local.models.matrices import Matrices, Role, Stored
 from wholeturn.engines.local.models.progress import shown
 from wholeturn.engines.local.network import TokenIds
 
@@ -52,7 +52,8 @@ class KernelProduct:
 
     def __init__(self, matrices: Matrices, weight: Tensor, bias: Tensor | None, is_head: bool) -> None:
         biases = [] if bias is None else [stored(bias)]
-        self._matrix = matrices.pack([stored(weight)], biases, forget=forgetter(weight), is_head=is_head)
+        role: Role = "head" if is_head else "other"
+        self._matrix = matrices.pack([stored(weight)], biases, forget=forgetter(weight), role=role)
         self._matrices = matrices
         self._outputs = len(weight)
         self.wanted: TokenIds | None = None  # if set, the other outputs are left as zeros

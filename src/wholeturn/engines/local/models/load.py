@@ -6,6 +6,7 @@ longer than all the rest, and a third of a gigabyte, so only the other models pa
 
 import logging
 import time
+from pathlib import Path
 
 from wholeturn.core.errors import SetupError
 from wholeturn.core.limits import MIB
@@ -22,6 +23,7 @@ from wholeturn.engines.local.models.loaded import (
 from wholeturn.engines.local.models.matrices import Matrices
 from wholeturn.engines.local.models.model_config import UnsupportedByKernels, read_model_config
 from wholeturn.engines.local.models.native import NativeNetwork
+from wholeturn.engines.local.models.weight_cache import WeightCache
 from wholeturn.engines.local.network import Vision
 from wholeturn.engines.local.options import LocalOptions
 
@@ -64,11 +66,16 @@ def _load_directly(source: ModelSource, options: LocalOptions) -> Loaded | None:
     try:
         spec = read_model_config(config)
         check_context(options, spec.context)
-        matrices = Matrices(kernels.build(dtype), options.quantization or dtype, machine.threads())
-        network = NativeNetwork(spec, checkpoint.map_weights(source), matrices, dtype)
+        library, precision = kernels.build(dtype), options.quantization or dtype
+        files = checkpoint.weight_files(source)
+        cache = WeightCache(files, (config, precision, Path(library._name).name), options.weight_cache_bytes)
+        matrices = Matrices(library, precision, machine.threads(), cache.load())
+        network = NativeNetwork(spec, checkpoint.map_weights(files), matrices, dtype)
     except (UnsupportedByKernels, kernels.BuildFailed) as reason:
         logger.debug("leaving the model to transformers: %s", reason)
         return None
+    if matrices.has_packed:
+        cache.save(matrices.packed)
     return Loaded(network, NoVision("it has no vision encoder"), spec.context, dtype)
 
 

@@ -6,7 +6,8 @@
  *
  *   format   inputs in a group   a weight   an input
  *   INT16    64                  13.5 bits  13.5 bits   finer than bfloat16, which has 8
- *   INT8     64                  8 bits     8 bits with VNNI, which multiplies bytes twice as fast; else 16
+ *   INT8     64                  8 bits     16 bits
+ *   BYTES    64                  8 bits     8 bits      only with VNNI, which multiplies bytes twice as fast
  *   INT4     32                  4 bits     8 bits
  */
 
@@ -14,7 +15,7 @@
 #define INT16_LIMIT 5792 /* 64 products of two such numbers fit 32 bits */
 
 /* kernels.py mirrors these two. FLOAT16 is only ever packed from. */
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT16, INT8, INT4 } Format;
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, INT16, INT8, BYTES, INT4 } Format;
 typedef struct {
     char *lines;
     const float *bias; /* for each output, or NULL */
@@ -26,28 +27,33 @@ typedef enum { STORE, ADD, GATE } Ending;
 
 #define FORMAT_CASE(f, statement) case f: { const Format F = f; statement; break; }
 #define WITH_FORMAT(format, s) \
-    switch (format) { FORMAT_CASE(FLOAT32, s) FORMAT_CASE(SIXTEEN_BITS, s) FORMAT_CASE(INT8, s) FORMAT_CASE(INT4, s) }
+    switch (format) { FORMAT_CASE(FLOAT32, s) FORMAT_CASE(SIXTEEN_BITS, s) FORMAT_CASE(INT8, s) \
+                      BYTES_CASE(s) FORMAT_CASE(INT4, s) }
 #ifdef X86
 #define SIXTEEN_BITS INT16
 #else
 #define SIXTEEN_BITS BFLOAT16
 #endif
+#ifdef VNNI
+#define EIGHT_BITS BYTES
+#define BYTES_CASE(s) FORMAT_CASE(BYTES, s)
+#else
+#define EIGHT_BITS INT8
+#define BYTES_CASE(s)
+#endif
 
 INLINE long line_bytes(Format f) { return PANEL * (f == FLOAT32 ? 4 : 2); }
 INLINE long group_inputs(Format f) { return f == INT4 ? 32 : 64; }
 INLINE long groups_in(Format f, long inputs) { return (inputs - 1) / group_inputs(f) + 1; }
-INLINE long group_bytes(Format f) { return line_bytes(BFLOAT16) + PANEL * (f == INT16 ? 128 : f == INT8 ? 64 : 16); }
+INLINE long group_bytes(Format f) { return line_bytes(BFLOAT16) + PANEL * (f == INT16 ? 128 : f == INT4 ? 16 : 64); }
 /* Products of bytes take unsigned weights, which are stored too high by this much. 0: inputs have 16 bits. */
-#ifdef VNNI
-INLINE int weight_offset(Format f) { return f == INT4 ? 8 : f == INT8 ? 128 : 0; }
-#else
-INLINE int weight_offset(Format f) { return f == INT4 ? 8 : 0; }
-#endif
+INLINE int weight_offset(Format f) { return f == INT4 ? 8 : f == BYTES ? 128 : 0; }
 /* A group of one row of rounded inputs is its numbers, then its scale, then where its sums of bytes start. */
 INLINE long input_words(Format f) { return group_inputs(f) / (weight_offset(f) ? 4 : 2); }
 INLINE long record_words(Format f) { return input_words(f) + 2; }
 
 long sixteen_bits(void) { return SIXTEEN_BITS; }
+long eight_bits(void) { return EIGHT_BITS; }
 
 long panel_bytes(long format, long inputs) {
     return format < INT16 ? inputs * line_bytes(format) : groups_in(format, inputs) * group_bytes(format);
@@ -135,7 +141,7 @@ INLINE void pack_group(Format format, vec (*weights)[2], char *group) {
     for (int half = 0; half < 2; half++) {
         vec peak = {0};
         for (int k = 0; k < group_inputs(format); k++) peak = larger_magnitude(peak, weights[k][half]);
-        vec scale = peak / (float)(format == INT8 ? 127 : INT16_LIMIT);
+        vec scale = peak / (float)(format == INT16 ? INT16_LIMIT : 127);
         if (format == INT4) scale = four_bit_scale(weights, half, peak);
         scale = as_bfloat16(scale);
         if (half) lines[-1] |= (ivec)scale;
@@ -145,7 +151,7 @@ INLINE void pack_group(Format format, vec (*weights)[2], char *group) {
         for (int k = 0; k < group_inputs(format); k++) {
             vec level = weights[k][half] * inverse;
             if (format == INT16) lines[k / 2 * 2 + half] |= (nearest(level) & 0xffff) << k % 2 * 16;
-            else if (format == INT8 && weight_offset(INT8)) lines[k / 4 * 2 + half] |= (nearest(level) + 128) << k % 4 * 8;
+            else if (format == BYTES) lines[k / 4 * 2 + half] |= (nearest(level) + 128) << k % 4 * 8;
             else if (format == INT8) lines[k / 2] |= (nearest(level) & 0xff) << (k % 2 * 16 + half * 8);
             else lines[k / 4] |= (four_bits(level) + 8) << (k % 4 * 8 + half * 4);
         }
@@ -229,7 +235,7 @@ INLINE void accumulate_group(Format format, int rows, vec sums[ROWS][2], const w
                              const char *ahead, long ahead_step) {
     const long words = input_words(format), stride = record_words(format);
     const ivec *lines = (const ivec *)group + 1;
-    const int bytes = weight_offset(format), two_lines = format == INT16 || (format == INT8 && bytes);
+    const int bytes = weight_offset(format), two_lines = format == INT16 || format == BYTES;
     ivec exact[ROWS][2];
     EACH_ROW(r, rows) exact[r][0] = exact[r][1] = spread(bytes ? records[r * stride + words + 1] : 0);
 #pragma GCC unroll 8

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from wholeturn.engines.local.network import TokenIds
 
 Stored = NDArray[Any]  # of float32, float16, or uint16 that holds bfloat16
 Floats = NDArray[np.float32]
+Role = Literal["head", "qkv", "other"]
 
 _SOURCES = {"float32": WeightFormat.FLOAT32, "float16": WeightFormat.FLOAT16, "uint16": WeightFormat.BFLOAT16}
 _CACHE_LINE_BYTES = 64
@@ -35,14 +36,18 @@ def zeros(size_bytes: int) -> NDArray[np.uint8]:
 class Matrices:
     """Packs matrices end to end, keeps them alive, and multiplies by them, for one caller at a time."""
 
-    def __init__(self, kernels: ctypes.CDLL, precision: str, threads: int) -> None:
-        """`precision` is float32, bfloat16, int8 or int4."""
+    def __init__(
+        self, kernels: ctypes.CDLL, precision: str, threads: int, saved: NDArray[np.uint8] | None = None
+    ) -> None:
+        """`precision` is float32, bfloat16, int8 or int4. `saved` is an earlier start's `packed`."""
+        self.packed: list[NDArray[np.uint8]] = []  # each matrix, in the order of packing
+        self.has_packed = False  # some were not in `saved`
         self.kernels = kernels
         self.threads = threads
         self.panel: int = kernels.panel_size()
         self._format = kernels.sixteen_bits() if precision == "bfloat16" else WeightFormat[precision.upper()]
         self._kept: list[NDArray[Any]] = []
-        self._free = zeros(0)
+        self._free = zeros(0) if saved is None else saved
         self._rounded = zeros(0)
 
     def vector(self, values: Stored | None) -> int | None:
@@ -59,7 +64,7 @@ class Matrices:
         forget: Callable[[], None],
         gated: bool = False,
         gain: float = 1.0,
-        is_head: bool = False,
+        role: Role = "other",
     ) -> Matrix:
         """Fuse layers that share an input: end to end, or if `gated`, halves alternating by half a panel.
 
@@ -75,10 +80,11 @@ class Matrices:
         order = np.pad(order, (0, -len(order) % self.panel), "edge")
         rows, inputs, panels = rows[order].astype(np.uintp), weights[0].shape[1], len(order) // self.panel
         bias = self.vector(np.concatenate([widened(each) for each in biases])[order]) if biases else None
-        # Errors in the output layer go straight into the choice of a token.
-        format = WeightFormat.INT8 if is_head and self._format == WeightFormat.INT4 else self._format
+        format = self._format_for(role)
         lines = self._take(panels * self.kernels.panel_bytes(format, inputs))
         matrix = Matrix(lines, bias, inputs, len(order), format, gain)
+        if not self.has_packed:
+            return matrix
         source, piece = (
             _SOURCES[weights[0].dtype.name],
             _PIECE_BYTES // (self.panel * weights[0][0].nbytes) + 1,
@@ -89,6 +95,12 @@ class Matrices:
             )
             forget()
         return matrix
+
+    def _format_for(self, role: Role) -> int:
+        """Errors in the head go straight into the choice of a token, and those in keys last."""
+        if self._format == WeightFormat.INT8 and role == "other":
+            return int(self.kernels.eight_bits())
+        return WeightFormat.INT8 if role == "head" and self._format == WeightFormat.INT4 else self._format
 
     def rounded(self, rows: int, inputs: int) -> int:
         """The address of scratch memory for so many inputs."""
@@ -114,11 +126,9 @@ class Matrices:
         return matrix, states.ctypes.data, len(states), result.ctypes.data, self.rounded(*states.shape)
 
     def _take(self, size_bytes: int) -> int:
+        size_bytes += -size_bytes % _CACHE_LINE_BYTES
         if size_bytes > len(self._free):
-            self._free = zeros(max(size_bytes, _ARENA_BYTES))
-            self._kept.append(self._free)
-        address, self._free = (
-            self._free.ctypes.data,
-            self._free[size_bytes + -size_bytes % _CACHE_LINE_BYTES :],
-        )
-        return address
+            self._free, self.has_packed = zeros(max(size_bytes, _ARENA_BYTES)), True
+        self.packed.append(self._free[:size_bytes])
+        self._free = self._free[size_bytes:]
+        return self.packed[-1].ctypes.data

@@ -46,7 +46,7 @@ class NativeNetwork:
         self._layers = (Layer * len(layers))(*map(self._pack, shown(layers), spec.rotates))
         self._embeddings = tensors[EMBEDDINGS]
         self._head = matrices.pack(
-            [tensors.get(HEAD, self._embeddings)], forget=self._forget, gain=spec.logit_gain, is_head=True
+            [tensors.get(HEAD, self._embeddings)], forget=self._forget, gain=spec.logit_gain, role="head"
         )
         self._model = Decoder(
             self._layers,
@@ -59,7 +59,7 @@ class NativeNetwork:
     def _pack(self, layer: LayerWeights, rotates: bool) -> Layer:
         (qkv, out, gate_up, down), pack, gain = layer.linears, self._matrices.pack, self._spec.residual_gain
         return Layer(
-            pack(*qkv, forget=self._forget),
+            pack(*qkv, forget=self._forget, role="qkv"),
             pack(*out, forget=self._forget, gain=gain),
             pack(*gate_up, forget=self._forget, gated=True),
             pack(*down, forget=self._forget, gain=gain),
@@ -69,8 +69,10 @@ class NativeNetwork:
 
     def allocate(self, block_count: int) -> None:
         self.block_count = block_count
-        self._cache = zeros(block_count * self.block_tokens * self.token_bytes).reshape(len(self._layers), -1)
-        for layer, cache in zip(self._layers, self._cache, strict=True):
+        # A block holds all its layers, so that the blocks in use fill whole huge pages.
+        self._cache = zeros(block_count * self.block_tokens * self.token_bytes)
+        first_block = self._cache.reshape(block_count, len(self._layers), -1)[0]
+        for layer, cache in zip(self._layers, first_block, strict=True):
             layer.cache = cache.ctypes.data
 
     def span_end(self, wanted: int, images: Sequence[ImageSpan]) -> int:

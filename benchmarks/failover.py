@@ -3,7 +3,7 @@
     scripts/setup-vllm && python -m benchmarks.failover [PART...]
 
 Three servers run, of which the last has no hook. Each part checks its answers, and prints what it measured.
-The router part needs vllm-router on the PATH.
+`router` needs vllm-router on the PATH, and so does `routed_killer`, which can take the place of `killer`.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import socket
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -102,12 +102,17 @@ class Bench:
             f"32 conversations: {hits} of 288 later turns stayed; the busiest had {busiest:.2f} of the mean"
         )
 
-    async def router(self):
+    @contextmanager
+    def routing(self, servers):
         url = f"http://127.0.0.1:{(port := free_port())}"
         words = "--port", port, "--prometheus-port", free_port(), "--prometheus-host", "127.0.0.1"
         words += "--policy", "consistent_hash", "--disable-retries", "--worker-urls"
-        with running("vllm-router", *words, *(server.url for server in self.servers[:2])) as router:
+        with running("vllm-router", *words, *(server.url for server in servers)) as router:
             router.wait_for(lambda: status_of(f"{url}/health") == 200)
+            yield url
+
+    async def router(self):
+        with self.routing(self.servers[:2]) as url:
             async with self.front_end(url) as http:
                 answers = await self.turns(http)
             answered = sum(each.finish in ("stop", "tool_calls") for each in answers)
@@ -144,12 +149,17 @@ class Bench:
                 while await metric(http, "wholeturn:engine_healthy") < 2:
                     assert tuple(await self.turns(http)) == undisturbed
 
-    async def killer(self):
+    async def routed_killer(self):
+        with self.routing(self.servers) as url:
+            await self.killer([url])
+
+    async def killer(self, urls=None):
         fatal = {"vllm_xargs": vllm.xargs(self.model, Script(TEXT, fault="die", at=50))}
-        async with self.front_end(*(server.url for server in self.servers)) as http:
+        async with self.front_end(*urls or (server.url for server in self.servers)) as http:
             others = (chat(http, **fields) for fields in vllm.open_turns(self.model, 63))
             guilty, *answers = await asyncio.gather(chat(http, **fatal), *others)
-            again, dead = await chat(http, **fatal), 3 - await metric(http, "wholeturn:engine_healthy")
+            again = await chat(http, **fatal)
+        dead = sum(status_of(f"{server.url}/health") != 200 for server in self.servers)
         answered = sum(answer.finish in ("stop", "tool_calls") for answer in answers)
         print(
             f"A killer: {guilty.error}, then {again.error}; {dead:g} engines died; {answered} of 63 answered"

@@ -202,6 +202,7 @@ async def test_fields_are_passed_on_but_not_a_callers_copy_of_ours(vllm, engine)
         (b"data: {broken\n\n", GenerationFault),
         (error(400), RequestError),
         (error(500, "EngineCore encountered an issue. See stack trace"), EngineCrashed),  # through a router
+        (error(500, "The server had an error while processing your request."), EngineCrashed),
         (error(503), EngineBusy),
         (error(429), EngineBusy),
     ],

@@ -46,7 +46,8 @@ _silent.disabled = True
 _CLIENTS = (LlamaClient, SglangClient, VllmClient)  # the first that recognises a model card is taken
 _TICK_S, _TICKS_PER_POLL, _IDLE_TICKS_PER_POLL = 0.5, 4, 10
 _SILENT_POLLS = 3  # in a row, with no token between, before an upstream counts as out of reach
-_VLLM_DIED = "EngineCore encountered an issue"
+# What vLLM tells a client when its scheduler has died: in 0.24, and in 0.35.
+_VLLM_DIED = ("EngineCore encountered an issue", "The server had an error while processing your request")
 _SILENT = "The engine does not answer"
 _HEALTH_TRIES, _HEALTH_RETRY_S = 3, 0.1
 
@@ -167,11 +168,10 @@ class _Server(Instance):
             if error.refused or error.status == 503 or self.failure in (_SILENT, SHUTTING_DOWN):
                 return EngineAway(self.failure or "")
             return (EngineCrashed if error.status else EngineUnavailable)(self.failure or "")
-        if (
-            _VLLM_DIED in str(error) and not error.refused
-        ):  # a router stays healthy when one of its workers dies
+        died = any(words in str(error) for words in _VLLM_DIED)
+        if died and not error.refused:  # a router stays healthy when one of its workers dies
             return EngineCrashed("The engine died")
-        if error.status in (429, 503) or _VLLM_DIED in str(error):
+        if error.status in (429, 503) or died:
             return EngineBusy(f"The engine takes no more requests now: {error}")
         # vLLM drops a token that the grammar refuses, and says no more than "Internal server error".
         return GenerationFault(f"the engine ended the job early ({error})")

@@ -203,6 +203,8 @@ async def test_fields_are_passed_on_but_not_a_callers_copy_of_ours(vllm, engine)
         (error(400), RequestError),
         (error(500, "EngineCore encountered an issue. See stack trace"), EngineCrashed),  # through a router
         (error(500, "The server had an error while processing your request."), EngineCrashed),
+        (error(500, "Request failed: error sending request for url"), EngineBusy),
+        (error(502), EngineBusy),
         (error(503), EngineBusy),
         (error(429), EngineBusy),
     ],

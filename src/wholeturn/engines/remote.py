@@ -48,6 +48,7 @@ _TICK_S, _TICKS_PER_POLL, _IDLE_TICKS_PER_POLL = 0.5, 4, 10
 _SILENT_POLLS = 3  # in a row, with no token between, before an upstream counts as out of reach
 # What vLLM tells a client when its scheduler has died: in 0.24, and in 0.35.
 _VLLM_DIED = ("EngineCore encountered an issue", "The server had an error while processing your request")
+_WORKER_GONE = "Request failed: error sending request"  # vllm-router 0.1.17, where others answer 502
 _SILENT = "The engine does not answer"
 _HEALTH_TRIES, _HEALTH_RETRY_S = 3, 0.1
 
@@ -171,7 +172,7 @@ class _Server(Instance):
         died = any(words in str(error) for words in _VLLM_DIED)
         if died and not error.refused:  # a router stays healthy when one of its workers dies
             return EngineCrashed("The engine died")
-        if error.status in (429, 503) or died:
+        if error.status in (429, 502, 503, 504) or died or _WORKER_GONE in str(error):
             return EngineBusy(f"The engine takes no more requests now: {error}")
         # vLLM drops a token that the grammar refuses, and says no more than "Internal server error".
         return GenerationFault(f"the engine ended the job early ({error})")

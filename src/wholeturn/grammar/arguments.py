@@ -15,7 +15,7 @@ from wholeturn.core.json_text import quote
 from wholeturn.formats.encodings import ElementEncoding, Encoding, JsonEncoding
 from wholeturn.formats.encodings.envelope import envelope_keys
 from wholeturn.formats.encodings.json import PYTHON_WORDS
-from wholeturn.formats.encodings.literal import BARE_WORDS, DIGIT_GROUP, KEY_PART, LiteralEncoding
+from wholeturn.formats.encodings.literal import BARE_WORDS, DIGIT_GROUP, KEY_PART, NUMERAL, LiteralEncoding
 from wholeturn.formats.encodings.tagged import KeyMarkup, TaggedEncoding
 from wholeturn.formats.pieces import BLANK, BLANK_PATTERN, SLOT_PATTERNS, Piece, is_token, slot
 from wholeturn.formats.value_schema import Node, ValueSchema, constant_object, kind_of, other_members
@@ -425,7 +425,7 @@ class _LiteralValues:
             number, digits = (lark.terminal(f"/{each}/") for each in (number_regex({}, True), DIGIT_GROUP))
             options.append(f"{number} ({self._comma} {digits}){{1,6}}")
         if value.accepts_any_string and not self._encoding.python:
-            first = lark.terminal(not_starting(pattern(_BARE_STRING), ["/-?[0-9]/", *_WORDS]))
+            first = lark.terminal(f"{pattern(_BARE_STRING)} & ~{either([pattern(NUMERAL.pattern), *_WORDS])}")
             words = lark.terminal(pattern(BARE_WORDS))
             options.append(f"{first} ({self._comma} {words})+ {lark.piece(self._encoding.raw_quote)}")
         return lark.rule(*options)

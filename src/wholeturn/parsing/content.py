@@ -184,24 +184,19 @@ class ContentFilter:
             return (yield from self._finish_call(lambda text: None, is_announced=True))
         if not start:
             return False
-        before = self._before()
-        tags = [
-            self._layout.markers.spell_out(tag)
-            for tag in _TAG.findall(re.sub(r"(<[^<>\n]+)\n", r"\1>", start))
-        ]
-        own = [resembles(tag, self._layout.opening_tags) for tag in tags]
-        # Some families put their own calls in a code fence.
-        own += ["```" in self._layout.head.spell()] if head and head.is_fenced else []
-        if is_quoted(before):
+        before, tags = self._before(), stray.tags_in(start)
+        if is_quoted(before) or (head and head.is_fenced and tags):  # markup in a fence is an example
             return False
         if head is None:
             if all(map(self._opens_call if self._call_follows else self._is_left_over, tags)):
                 cursor.skip(len(start) - len(END))
             return False
-        line = before.rpartition("\n")[2]
-        if not any(own) and ((head.is_python and line.strip()) or (head.is_fenced and self._has_text)):
-            return False
-        return (yield from self._finish_call(lambda text: head, is_announced=any(own)))
+        if head.is_fenced:  # as some families write their own calls
+            is_own, is_example = "```" in self._layout.head.spell(), self._has_text
+        else:
+            is_own = any(resembles(tag, self._layout.opening_tags) for tag in tags)
+            is_example = head.is_python and bool(before.rpartition("\n")[2].strip())
+        return (is_own or not is_example) and (yield from self._finish_call(lambda text: head, is_own))
 
     def _opens_call(self, tag: str) -> bool:
         return resembles(tag, self._layout.opening_tags) or (is_call_word(tag) and "/" not in tag)

@@ -34,7 +34,7 @@ _AS_TAG = rf"(?P<tag><[^<>\n]{{1,32}})[= ]{_QUOTE}?{_NAME}{_QUOTE}?(?:> *[<{{\ud
 # `call:look{`, `[look(place=`, or the name and then a tag, as in `<look><place>`.
 _AS_WORD = (
     rf"{_SIGNS}{{0,3}}?(?:\w{{1,12}}{_SIGNS}{{1,2}}?)??{_NAME}"
-    rf"(?:\n{{0,2}}(?P<tag>{TAG})|[^\w\s(]?\{{|(?P<python>\((?:\)|[\w-]{{1,64}}=)))"
+    rf"(?:\n{{0,2}}(?P<tag>{TAG})|[^\w\s(]?\{{{_BLANK}(?:[\"'}}]|[\w-]{{1,64}}[:=])|(?P<python>\((?:\)|[\w-]{{1,64}}=)))"
 )
 _AS_ELEMENT = rf"<{_NAME}>{_BLANK}<(?P<key>[\w-]{{1,64}})>"
 _STARTS = [
@@ -104,6 +104,11 @@ class StrayCalls:
     def begins(self, text: str) -> bool:
         return any((found := start.match(text)) and self._head_of(found) for start in _STARTS)
 
+    def tags_in(self, start: str) -> list[str]:
+        """Spelled out, and with the last bracket of any that lacks it."""
+        whole = re.sub(r"(<[^<>\n]+)\n", r"\1>", start)
+        return [self._layout.markers.spell_out(tag) for tag in re.findall(TAG, whole)]
+
     def _may_begin(self, text: str) -> bool:
         """This keeps an ordinary first word from waiting for the next."""
         if not text[0].isalnum():
@@ -129,7 +134,7 @@ class StrayCalls:
     def _is_call_tag(self, tag: str, start: str) -> bool:
         layout = self._layout
         own = layout.opening_tags | layout.closing_tags | layout.value_tags
-        tags = [layout.markers.spell_out(each) for each in (tag, *re.findall(TAG, start))]
+        tags = [layout.markers.spell_out(tag), *self.tags_in(start)]
         is_key = not start.startswith("<") and self.lists(tag.strip("<>"))
         return is_key or is_call_word(tag) or any(resembles(each, own) for each in tags)
 

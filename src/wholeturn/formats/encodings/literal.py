@@ -17,11 +17,15 @@ from wholeturn.formats.encodings.raw import Keys, RawText
 from wholeturn.formats.pieces import BLANK, NEVER, Markers, Piece, literal, slot
 from wholeturn.formats.value_schema import ValueSchema
 
+# Any other key is quoted. What closes a call or opens a string must not be taken for more of one.
+_PYTHON_KEY = r"""[^\s:=,<'"{})\]](?:[^\n:=,<{})]*[^\s:=,<{})])?"""
+_PAIR = r"\{[^\n:=,<{}]*\}|<[^\n:=,<{}|>]*>|< ?[0-9]"
+_GEMMA_KEY = rf"""(?:[^\s:=,<'"{{}})\]]|{_PAIR})(?:(?:[^\n:=,<{{}}]|{_PAIR})*(?:[^\s:=,<{{}}]|{_PAIR}))?"""
 # After a comma, these go on with a number, or with a string that lacks its opening quote.
 DIGIT_GROUP, BARE_WORDS = "[0-9][0-9.]{0,12}", r"[^<,:={}\[\]\n]*[^<,:={}\[\]\s]"
 KEY_PART = r"""(?:[^<\s,:="'{}()\[\]]{1,128}[:=])"""  # of a bare key that holds colons
 _OPENERS, _CLOSERS = {"{": "{", "[": "[", "(": "["}, {")": "(", "]": "["}
-_NUMERAL = re.compile("-?[0-9]")
+NUMERAL = re.compile("-?[0-9][0-9., ]*")
 _JSON_WORDS = {word: python for python, word in PYTHON_WORDS.items()}
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?")
 _AFTER_KEY = literal(*"=:")
@@ -70,9 +74,7 @@ class LiteralEncoding:
             nest_end=tail.trimmed,
             closer_opens=True,
         )
-        # Any other key is quoted. A call's closing bracket must not be taken for more of one.
-        signs = ":=,<{}" + ")" * self.python
-        self.bare_key = rf"""[^\s{signs}'")\]](?:[^\n{signs}]*[^\s{signs}])?"""
+        self.bare_key = _PYTHON_KEY if self.python else _GEMMA_KEY
         self.comma = ", " if self.python else ","
         self.tail = BLANK + tail
         self._bare_end = _AFTER_VALUE | self.raw_quote | tail.marked
@@ -167,7 +169,7 @@ class LiteralEncoding:
             yield from cursor.until(stop, parts.append)
             word, sign = "".join(parts), cursor.unread[0]
             is_open = sign in _CLOSERS and word.count(_CLOSERS[sign]) > word.count(sign)
-            more = self._more_digits if _NUMERAL.match(word) else self._more_words
+            more = self._more_digits if NUMERAL.fullmatch(word) else self._more_words
             if not (is_open or (in_object and (yield from cursor.peek(more)))):
                 return word.strip() or cursor.skip(1)
             parts.append(cursor.skip(1))

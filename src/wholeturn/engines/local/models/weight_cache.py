@@ -48,10 +48,11 @@ class WeightCache:
             return None
         with suppress(OSError):
             os.utime(file)  # the longest unused go first
-        for advice in ("MADV_HUGEPAGE", "MADV_WILLNEED"):
-            with suppress(OSError, AttributeError):
-                memory.madvise(getattr(mmap, advice))
-        return np.frombuffer(memory, np.uint8)
+        with suppress(OSError, AttributeError):  # only Linux has it
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        weights = np.frombuffer(memory, np.uint8)
+        weights[:: mmap.PAGESIZE].max()  # read every page now, or the first request would wait for the disk
+        return weights
 
     def save(self, matrices: Sequence[NDArray[np.uint8]]) -> None:
         """Write them on a thread, so that the model serves meanwhile."""

@@ -30,6 +30,7 @@ def record(required=None, /, **properties):
         (LEVEL, '"HIGH"', "high"),
         (LEVEL, '" In Progress"', "in_progress"),
         (INTEGER, '"forty-one"', 41),
+        (INTEGER, "1_000_000", 1000000),
         (DATE, '"21 July 2024"', "2024-07-21"),
         (DATE, '"15. März 2024"', "2024-03-15"),
         (DATE, '"3 de agosto de 2021"', "2021-08-03"),

@@ -1,5 +1,6 @@
 """What the turn does about markup that the parser cannot settle."""
 
+import json
 import random
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import pytest
 from tests import damage
 from tests.formats.test_as_meant import OSLO, TOOLS, calling
 from tests.support.fuzz import SCALE
-from tests.support.models import compiler_for, stand_in
+from tests.support.models import compiler_for, smollm2, stand_in
 from tests.support.scripted import Script, tokens_of
 from tests.support.turns import drive, plan_for, replay, say, tool
 from wholeturn.core.policy import Policy
@@ -63,10 +64,21 @@ def test_a_number_with_separators_is_read_in_a_literal_but_not_in_a_list(family,
 )
 def test_a_quote_that_the_model_would_write_on_from_does_not_end_its_string(family, place, valid, damaged):
     model, calls = stand_in(family), [("look", {"place": place, "days": 3})]
-    turn = calling(model, *calls)
+    source = overruled_model(model, calling(model, *calls), valid, damaged)
+    assert drive(plan_for(model, tools=TOOLS, start="closed"), source).calls == calls
+
+
+@pytest.mark.parametrize("words", range(9))
+def test_nor_does_it_in_content_wherever_a_check_falls(words):
+    model, value = smollm2(), {"place": "to " * words + 'The "Big" Inn', "days": 3}
+    source = overruled_model(model, json.dumps(value), '\\"', '"')
+    assert json.loads(drive(plan_for(model, TOOLS[0].parameters), source).text) == value
+
+
+def overruled_model(model, turn, valid, damaged):
+    """It writes on in its damaged turn, and is overruled as an engine's masks would."""
 
     def source(job):
-        """It writes on in its damaged turn, and is overruled as an engine's masks would."""
         guide = compiler_for(model).guide(job.rules, job.generated)
         said, source.overruled = model.vocabulary.spell(job.generated).decode(), {}
         for token in [*tokens_of(model, turn[len(said) :].replace(valid, damaged)), model.end_ids[0]]:
@@ -76,7 +88,7 @@ def test_a_quote_that_the_model_would_write_on_from_does_not_end_its_string(fami
                 return
             yield token
 
-    assert drive(plan_for(model, tools=TOOLS, start="closed"), source).calls == calls
+    return source
 
 
 def test_a_stray_call_that_is_cut_is_withheld_and_is_no_text():

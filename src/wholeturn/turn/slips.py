@@ -11,7 +11,6 @@ from wholeturn.core.request import ToolCall
 from wholeturn.formats.calls import ParsedCall
 from wholeturn.formats.value_schema import ValueSchema
 from wholeturn.parsing.content import Slip
-from wholeturn.parsing.parser import Phase
 from wholeturn.parsing.suspects import suspect_markup
 from wholeturn.schema.complete.partial import members_of
 from wholeturn.turn.actions import Cut, Remedies, Steer
@@ -98,7 +97,9 @@ class SlipRepairer:
         A mask would deliver `echo ` for `"echo "hi""`. None if the quote may be the string's end after all.
         """
         transcript = self._transcript
-        if transcript.parser.phase is not Phase.ARGUMENTS or not (text := transcript.text()).endswith('"'):
+        if not (
+            transcript.in_value and transcript.json_checker and (text := transcript.text()).endswith('"')
+        ):
             return None
         word = self._plan.model.vocabulary.spell([wanted]).decode(errors="ignore")
         if not (

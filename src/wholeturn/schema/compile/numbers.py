@@ -18,7 +18,7 @@ _EXPONENT = r"[eE][+-]?[0-9]{1,4}"
 _TAIL = rf"(?:\.[0-9]+(?:{_EXPONENT})?|{_EXPONENT})"
 _ZEROS = "0{0,20}"
 BARE_TEXT = "x-bare-text"  # marks a number that stands where a string should, and may go on as text
-_LENIENT_NUMBER = r"-?[0-9][0-9.:\x2feE+-]*[kKMB%]?"
+_LENIENT_NUMBER = r"-?[0-9][0-9._:\x2feE+-]*[kKMB%]?"
 _LENIENT_TEXT = r'-?[0-9][^,\[\]{}()<"\\\x00-\x1f]{0,64}'
 
 

@@ -23,7 +23,7 @@ from wholeturn.schema.complete.partial import (
 from wholeturn.schema.read.graph import FALSE
 from wholeturn.schema.read.shapes import Arrays, Goal, Objects, Shape, Strings, Values
 from wholeturn.schema.track.index import NodeInfo, SchemaIndex
-from wholeturn.schema.track.tracker import Tracker
+from wholeturn.schema.track.tracker import SafePoint, Tracker
 from wholeturn.schema.validate.faults import reach
 
 _BARE = r'[^,\[\]{}"\r\n]*+'
@@ -148,6 +148,13 @@ class MisfitTracker(Tracker):
             level.unlisted_at = None
 
     # What may be sent
+
+    def safe_point(self) -> SafePoint | None:
+        """None straight after a string: only the next token shows that its quote was meant to end it."""
+        last = self.frames[-1].members[-1:] if self.frames else []
+        if last and last[0].end == self.length and isinstance(last[0].value, str):
+            return None
+        return super().safe_point()
 
     def _may_send(self, string: Scalar, shape: Strings | None) -> bool:
         length = len(string.text)

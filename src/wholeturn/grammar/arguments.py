@@ -39,6 +39,7 @@ _ESCAPE = rf"\\(?:[^xuU]|x{_HEX}{{2}}|u{_HEX}{{4}}|U00(?:0{_HEX}|10){_HEX}{{4}}|
 _WORDS = [text(word) for pair in PYTHON_WORDS.items() for word in pair]
 _BARE_RUN = r"[^,()\[\]{}<\n]*"
 _BARE_STRING = rf"""[^\s,:=()\[\]{{}}<"']{_BARE_RUN}(?:(?:\({_BARE_RUN}\)|\[{_BARE_RUN}\]){_BARE_RUN})*"""
+_INNER_SIGN = re.compile(r"\b[:=,]")  # the parser looks for a listed key of Gemma's past these
 _SIGNS = {":": "[:=]", "[": r"[\[(]", "]": r"[\])]"}  # that may stand for each other
 
 
@@ -384,39 +385,32 @@ class _LiteralValues:
         return rest
 
     def _object(self, schema: ValueSchema, node: Node, top_level: bool) -> str | None:
-        lark, encoding = self._lark, self._encoding
-        bare, colon = encoding.has_bare_keys(top_level), self._sign(":")
+        lark, python = self._lark, self._encoding.python
 
         def pair(key: str | _Unlisted, value: ValueSchema) -> str:
-            if isinstance(key, _Unlisted):
-                plain = [key.terminal(encoding.bare_key)] if bare else []
-                plain += [key.terminal(_quoted('"'), quote), key.terminal(_quoted("'"), repr)]
-                raw = key.terminal(r"[^<\n]*")
-            else:
-                plain = (
-                    [text(key)]
-                    if bare
-                    and re.fullmatch(
-                        encoding.bare_key, key if encoding.python else re.sub(r"\b[:=,]", "", key)
-                    )
-                    else []
-                )
-                if not (plain and encoding.python):
-                    plain += [literal_terminal(key, every_escape=False), text(repr(key))]
-                raw = text(key)
-            # A bare key may hold spaces, so those before the colon must be in the same lexeme.
-            names = [
-                lark.terminal(f"{'' if encoding.python else pattern(BLANK_PATTERN)} {either(plain)} {colon}")
-            ]
-            if isinstance(key, _Unlisted) and not encoding.python:
-                names.append(f"{names[0]} {lark.terminal(pattern(KEY_PART + '{1,7}'))}")
-            if not encoding.python:
-                quoted = encoding.raw_quote + slot("key") + encoding.raw_quote
-                names.append(f"{lark.piece(quoted, key=raw)} {colon}")
-            return f"{either(names)} {self._member_value(value)}"
+            return f"{self._key(key, self._encoding.has_bare_keys(top_level))} {self._member_value(value)}"
 
-        comma = self._comma if encoding.python else lark.rule(self._comma, '""')  # Gemma may leave one out
+        comma = self._comma if python else lark.rule(self._comma, '""')  # Gemma may leave one out
         return _members(lark, schema, node, pair, comma)
+
+    def _key(self, key: str | _Unlisted, may_be_bare: bool) -> str:
+        """With its colon. A bare key may hold spaces, so those around it must be in the same lexeme."""
+        lark, encoding, colon = self._lark, self._encoding, self._sign(":")
+        if isinstance(key, _Unlisted):
+            plain = [key.terminal(encoding.bare_key)] if may_be_bare else []
+            plain += [key.terminal(_quoted('"'), quote), key.terminal(_quoted("'"), repr)]
+            raw = key.terminal(r"[^<\n]*")
+        else:
+            raw, tried = text(key), key if encoding.python else _INNER_SIGN.sub("", key)
+            plain = [raw] if may_be_bare and re.fullmatch(encoding.bare_key, tried) else []
+            if not (plain and encoding.python):
+                plain += [literal_terminal(key, every_escape=False), text(repr(key))]
+        if encoding.python:
+            return lark.terminal(f"{either(plain)} {colon}")
+        name = lark.terminal(f"{pattern(BLANK_PATTERN)} {either(plain)} {colon}")
+        more = f"{lark.terminal(pattern(KEY_PART + '{1,7}'))}?" if isinstance(key, _Unlisted) else ""
+        quoted = lark.piece(encoding.raw_quote + slot("key") + encoding.raw_quote, key=raw)
+        return either([f"{name} {more}", f"{quoted} {colon}"])
 
     def _member_value(self, value: ValueSchema) -> str:
         """A comma that no key follows is part of the value. A mask would leave 1 of `1,200`."""

@@ -11,6 +11,7 @@ from wholeturn.core.request import ToolCall
 from wholeturn.formats.calls import ParsedCall
 from wholeturn.formats.value_schema import ValueSchema
 from wholeturn.parsing.content import Slip
+from wholeturn.parsing.parser import Phase
 from wholeturn.parsing.suspects import suspect_markup
 from wholeturn.schema.complete.partial import members_of
 from wholeturn.turn.actions import Cut, Remedies, Steer
@@ -64,12 +65,10 @@ class SlipRepairer:
         layout, text = self._plan.layout, self._transcript.text()
         offset, why = text.rindex(slip.text), "a call began in another form"
         if self._may_repair and slip.call:
-            call = layout.spell_calls([ToolCall("", slip.call.name, slip.call.arguments)])
+            call = layout.text_end + layout.spell_calls([ToolCall("", slip.call.name, slip.call.arguments)])
             if has_ended:
-                yield from self._replace(
-                    offset, layout.text_end + call + text[offset + slip.call.end :], why, ends=True
-                )
-            yield from self._replace(offset, layout.text_end + call, why)
+                yield from self._replace(offset, call + text[offset + slip.call.end :], why, ends=True)
+            yield from self._replace(offset, call, why)
         if self._may_repair:
             yield from self._replace(offset, layout.text_end + layout.spell_head(slip.tool), why)
         yield Cut("invalid_output")
@@ -82,8 +81,8 @@ class SlipRepairer:
         if self._may_repair and (found := ending.search(text, max(len(text) - _ENDING_CHARS, 0))):
             quote = "'" if text.count("'") % 2 and not text.count('"') % 2 else '"'
             places = [found.start() + bracket.start() for bracket in _BRACKET.finditer(found[0])]
-            # The string may itself end in brackets, so first try the place that leaves just those owed.
             member = self._next_member(text, text.rfind(quote))
+            # The string may itself end in brackets, so the place that leaves just those owed is likeliest.
             for at in filter(None, (member, *places[-self._brackets_owed() :][:1], *places)):
                 steers = self._replace(at, quote + text[at:], "a string was left open", ends=True)
                 yield from (steer for steer in steers if steer.keep >= transcript.floor)
@@ -97,29 +96,28 @@ class SlipRepairer:
         A mask would deliver `echo ` for `"echo "hi""`. None if the quote may be the string's end after all.
         """
         transcript = self._transcript
-        if not (
-            transcript.in_value and transcript.json_checker and (text := transcript.text()).endswith('"')
-        ):
-            return None
+        is_raw = transcript.parser.phase is Phase.ARGUMENTS and self._plan.layout.has_raw_strings
+        has_quotes = transcript.in_value and transcript.json_checker is not None and not is_raw
         word = self._plan.model.vocabulary.spell([wanted]).decode(errors="ignore")
-        if not (
-            self._may_repair and _WORD.match(word) and (string := _LAST_STRING.search(text[-_STRING_CHARS:]))
-        ):
+        if not (has_quotes and self._may_repair and _WORD.match(word)) or transcript.forcing:
             return None
-        opens_key = string[1].rstrip().endswith(",") and any(
-            key.startswith(word) for key in self._unwritten_keys()
-        )
-        at = text.rindex(",") if opens_key else self._next_member(text, len(text) - len(string[0]))
-        if at is not None:
-            onward = '"' + text[at:]
-        elif not string[1]:
-            at, onward = len(text) - 1, ""  # the opening quote once more
-        elif string[1].count('"') % 2 or string[1].endswith(_BEFORE_QUOTATION):
-            at, onward = len(text) - 1, '\\"'
-        else:
+        if (mended := self._mended_quote(transcript.text(), word)) is None:
             return None
-        steers = self._replace(at, onward, "a quote was not the end of its string")
+        steers = self._replace(*mended, "a quote was not the end of its string")
         return [each for each in steers if each.keep >= transcript.floor and transcript.allows(each)] or None
+
+    def _mended_quote(self, text: str, word: str) -> tuple[int, str] | None:
+        """From where to write the turn's text anew, and as what, so that `word` can follow."""
+        if not text.endswith('"') or not (found := _LAST_STRING.search(text, len(text) - _STRING_CHARS)):
+            return None
+        string = found[1]
+        opens_key = string.rstrip().endswith(",") and any(k.startswith(word) for k in self._unwritten_keys())
+        if missed := text.rindex(",") if opens_key else self._next_member(text, found.start()):
+            return missed, '"' + text[missed:]
+        if not string:  # the opening quote once more
+            return len(text) - 1, ""
+        is_inner = string.count('"') % 2 or string.endswith(_BEFORE_QUOTATION)
+        return (len(text) - 1, '\\"') if is_inner else None
 
     def _unwritten_keys(self) -> frozenset[str]:
         checker, tokens = self._transcript.json_checker, lex(self._transcript.value())

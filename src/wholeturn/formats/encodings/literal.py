@@ -21,11 +21,13 @@ from wholeturn.formats.value_schema import ValueSchema
 _PYTHON_KEY = r"""[^\s:=,<'"{})\]](?:[^\n:=,<{})]*[^\s:=,<{})])?"""
 _PAIR = r"\{[^\n:=,<{}]*\}|<[^\n:=,<{}|>]*>|< ?[0-9]"
 _GEMMA_KEY = rf"""(?:[^\s:=,<'"{{}})\]]|{_PAIR})(?:(?:[^\n:=,<{{}}]|{_PAIR})*(?:[^\s:=,<{{}}]|{_PAIR}))?"""
-# After a comma, these go on with a number, or with a string that lacks its opening quote.
-DIGIT_GROUP, BARE_WORDS = "[0-9][0-9.]{0,12}", r"[^<,:={}\[\]\n]*[^<,:={}\[\]\s]"
 KEY_PART = r"""(?:[^<\s,:="'{}()\[\]]{1,128}[:=])"""  # of a bare key that holds colons
-_OPENERS, _CLOSERS = {"{": "{", "[": "[", "(": "["}, {")": "(", "]": "["}
+# After a comma, digits go on with a numeral, and words with a string that lacks its opening quote.
 NUMERAL = re.compile("-?[0-9][0-9., ]*")
+DIGIT_GROUP = "[0-9][0-9.]{0,12}"
+BARE_WORDS = r"[^<,:={}\[\]\n]*[^<,:={}\[\]\s]"
+_OPENERS = {"{": "{", "[": "[", "(": "["}  # each with JSON's
+_CLOSERS = {")": "(", "]": "["}  # each with its opener
 _JSON_WORDS = {word: python for python, word in PYTHON_WORDS.items()}
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?")
 _AFTER_KEY = literal(*"=:")

@@ -4,6 +4,7 @@ Strings are raw, and other values are JSON or Python's literals. Unless the mark
 decides. Raw text has no escapes, so its closing marker ends it only where the next markup follows.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 from operator import or_
@@ -100,6 +101,15 @@ class TaggedEncoding:
         self._json_stop = BLANK + self.closer
 
     def read(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
+        if (yield from cursor.skip_blanks()) == "{":  # as a family with JSON arguments would write them
+            parts: list[str] = []
+            yield from self.literals.read_value(cursor, parts.append)
+            emit("".join(parts))
+        else:
+            yield from self._read_members(cursor, schema, emit)
+        yield from cursor.take(BLANK)
+
+    def _read_members(self, cursor: Cursor, schema: ValueSchema, emit: Sink) -> Reading[None]:
         ran_on = False
 
         def read_text(sink: Sink) -> Reading[None]:
@@ -107,22 +117,11 @@ class TaggedEncoding:
             raw = self._wrapped if (yield from cursor.take(self._wrapper_open)) else self.raw
             ran_on = yield from raw.read(cursor, sink, Keys(key, unwritten, members.schema.required_keys))
 
-        def read_unjudged(value: ValueSchema, sink: Sink) -> Reading[None]:
+        def read_whole(as_json: Callable[[str], str], sink: Sink) -> Reading[None]:
             parts: list[str] = []
             yield from read_text(parts.append)
-            sink(self._untyped.judge("".join(parts), value))
+            sink(as_json("".join(parts)))
 
-        def read_scalar(sink: Sink) -> Reading[None]:
-            parts: list[str] = []
-            yield from read_text(parts.append)
-            sink(as_scalar("".join(parts)))
-
-        if (yield from cursor.skip_blanks()) == "{":  # as a family with JSON arguments would write them
-            parts: list[str] = []
-            yield from self.literals.read_value(cursor, parts.append)
-            emit("".join(parts))
-            yield from cursor.skip_blanks()
-            return
         unwrapper = Unwrapper(envelope_keys(self.envelopes, schema), schema, self._markers, emit)
         members = Members(schema, self._untyped, unwrapper.write)
         unwritten = set(schema.listed_keys)
@@ -132,9 +131,11 @@ class TaggedEncoding:
             unjudged, ran_on = ran_on, False  # the grammar took it for more of the last string
             unwritten.discard(key)
             if unjudged:
-                yield from members.read_json(key, partial(read_unjudged, value))
+                yield from members.read_json(
+                    key, partial(read_whole, partial(self._untyped.judge, value=value))
+                )
             elif markup.holds == "json" and not (self.quoted or value.has_containers):
-                yield from members.read_json(key, read_scalar)
+                yield from members.read_json(key, partial(read_whole, as_scalar))
             elif markup.holds == "json" or ("string" not in value.kinds and value.has_containers):
                 yield from members.read_json(key, partial(self._read_json, cursor))
             elif markup.holds == "string" and "string" in value.kinds:
@@ -144,8 +145,6 @@ class TaggedEncoding:
             yield from cursor.take(self.after_closer)
         members.close()
         unwrapper.close()
-        if found := (yield from cursor.peek(BLANK)):
-            cursor.skip(found.end())
 
     def _read_key(self, cursor: Cursor, opener: str) -> Reading[tuple[str, KeyMarkup]]:
         markups = [key for key in self.keys if key.open.pattern.fullmatch(opener.lstrip())] or self.keys

@@ -80,7 +80,7 @@ class LiteralEncoding:
         self.comma = ", " if self.python else ","
         self.tail = BLANK + tail
         self._bare_end = _AFTER_VALUE | self.raw_quote | tail.marked
-        self._long_key = markers.piece(f"$/{KEY_PART}{{2,8}}/") + (self.raw_quote | literal("{", "["))
+        self._more_key = markers.piece(f"$/[:=]{KEY_PART}{{1,7}}/") + (self.raw_quote | literal("{", "["))
         self._more_digits = markers.piece(f"~,~$/{DIGIT_GROUP}/~") + self._bare_end
         self._more_words = markers.piece(f"$/(?:,{BARE_WORDS})+/") + self.raw_quote
 
@@ -137,15 +137,17 @@ class LiteralEncoding:
 
     def _read_key(self, cursor: Cursor, inner: _Container) -> Reading[str]:
         """Gemma's template leaves a key such as `dc:title` bare, so the first colon may not end it."""
-        if not self.python:
-            listed = literal(*(key for key in inner.schema.listed_keys if re.search("[:=,]", key)))
-            if found := (yield from cursor.peek(listed + _AFTER_KEY)) or (
-                yield from cursor.peek(self._long_key)
-            ):
-                return quote(cursor.skip(max(map(found[0].rfind, ":="))).strip())
+        listed = inner.schema.listed_keys
+        with_signs = literal(*(key for key in listed if re.search("[:=,]", key)))
+        if not self.python and (found := (yield from cursor.peek(with_signs + _AFTER_KEY))):
+            return quote(cursor.skip(found.end() - 1))
         parts: list[str] = []
         yield from self._read_scalar(cursor, parts.append, _AFTER_KEY, None)
-        return "".join(parts)
+        key = "".join(parts)
+        # A listed key is given at once, so that its value can be taken back alone.
+        if not (self.python or key[1:-1] in listed) and (found := (yield from cursor.peek(self._more_key))):
+            return key[:-1] + escape(cursor.skip(max(map(found[0].rfind, ":=")))) + '"'
+        return key
 
     def _read_scalar(
         self, cursor: Cursor, emit: Sink, stop: Piece, inner: _Container | None

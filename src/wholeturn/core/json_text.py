@@ -33,7 +33,7 @@ class JsonToken:
 
 
 def lex(prefix: str) -> Iterator[JsonToken]:
-    """The tokens of a prefix of an object or an array."""
+    """The tokens of a prefix of a value."""
     containers: list[str] = []
     previous = ""
     for found in _TOKEN.finditer(prefix):
@@ -41,7 +41,7 @@ def lex(prefix: str) -> Iterator[JsonToken]:
         if source in ("}", "]"):
             containers.pop()
         if source.startswith('"'):
-            is_key = containers[-1] == "{" and previous != ":"
+            is_key = containers[-1:] == ["{"] and previous != ":"
             yield JsonToken("key" if is_key else "string", source, len(containers), bool(found["closed"]))
         else:
             yield JsonToken("other", source, len(containers))

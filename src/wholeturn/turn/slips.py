@@ -148,8 +148,9 @@ class SlipRepairer:
         return None
 
     def _brackets_owed(self) -> int:
-        layout, (*_, string) = self._plan.layout, lex(self._transcript.value())
-        inner = string.depth - (not self._transcript.is_verbatim)  # only JSON spells the outermost braces
+        layout, depths = self._plan.layout, [token.depth for token in lex(self._transcript.value())]
+        depth = depths[-1] if depths else 1  # the parser holds back what may be an envelope
+        inner = depth - (not self._transcript.is_verbatim)  # only JSON spells the outermost braces
         return inner + len(_BRACKET.findall((layout.tail + layout.calls_close).spell()))
 
     def _suspects(self, call: ParsedCall, number: int) -> Iterator[_Suspect]:

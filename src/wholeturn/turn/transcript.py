@@ -87,7 +87,7 @@ class Transcript:
     def extend(self, tokens: Sequence[int]) -> int:
         """Add these at a stroke, as far as they are legal, if all are plain ASCII content. Say how many.
 
-        The outcome is that of a `push` for each, at half the cost.
+        The outcome is that of a `push` for each, which would call the grammar and the parser once a token.
         """
         last, guide = self.marks[-1], self.guide
         if not (self.parser.only_copies and last.text and last.whole_character and guide.are_text(tokens)):
@@ -163,11 +163,8 @@ class Transcript:
 
     def change_grammar(self, grammar: str, guide: Guide) -> None:
         assert guide.tokens == self.tokens
-        self._own_rules, self.guide, guide.tokens = (
-            replace(self._own_rules, grammar=grammar),
-            guide,
-            self.tokens,
-        )
+        self._own_rules = replace(self._own_rules, grammar=grammar)
+        self.guide, guide.tokens = guide, self.tokens
 
     def engine_guide(self) -> Guide:
         """A guide of the caller's own, for the grammar that the engine has followed, as far as that goes."""

@@ -61,9 +61,7 @@ class Turn:
         self.done = False
         self.listening = False  # to the latest job
         self.illegal_tokens = 0
-        self.to_compile: frozenset[str] = (
-            frozenset()
-        )  # the tools that it calls, if the grammar has deferred one
+        self.to_compile = frozenset[str]()  # the tools that it calls, if the grammar has deferred one
         self._deferred = plan.compiled.deferred
         self._plan = plan
         self._answer = plan.compiled.answer
@@ -159,9 +157,8 @@ class Turn:
                     self._act(remedies)
                     break
                 self._observer.overruled(position, overruled[position])
-            if may_skim and (
-                taken := self._transcript.extend(step.tokens[index : index + self._until_due()])
-            ):
+            taken = self._transcript.extend(step.tokens[index : index + self._until_due()]) if may_skim else 0
+            if taken:
                 index, remedies = index + taken, self._review()
             else:
                 score = (step.scores[index] or _UNSCORED) if step.scores else None

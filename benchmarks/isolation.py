@@ -9,6 +9,7 @@ import asyncio
 import itertools
 import statistics
 import time
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -29,7 +30,9 @@ HEAVY: dict[str, dict[str, Any]] = {
 }
 
 
-async def ask(http: aiohttp.ClientSession, constraint: dict[str, Any], **more: Any) -> tuple[int, float]:
+async def ask(
+    http: aiohttp.ClientSession, constraint: dict[str, Any] | None, **more: Any
+) -> tuple[int, float]:
     body = {
         "messages": [{"role": "user", "content": "Pick."}],
         "structured_outputs": constraint,
@@ -75,24 +78,39 @@ async def measure(url: str) -> None:
         print(f"A small request usually takes {usual:.2f} s.\n")
         print("| Heavy request | Status | Seconds | Small requests held up | Longest gap in the stream |")
         print("| --- | --- | --- | --- | --- |")
-        for name, constraint in HEAVY.items():
+        # The schemas are kept out of the prompt, whose cost has a row of its own.
+        heavy = {name: partial(ask, other, each, show_schema=False) for name, each in HEAVY.items()}
+        long = [{"role": "user", "content": "Pick one. " * 1000}]
+        for name, send in (
+            heavy | {"prompt of 3,000 tokens": partial(ask, other, None, messages=long)}
+        ).items():
             latencies.clear()
             gaps.clear()
-            status, seconds = await ask(other, constraint)
+            status, seconds = await send()
             await asyncio.sleep(2)
             name = name.replace("|", r"\|")
             held_s = max(latencies) - usual
             print(f"| `{name}` | {status} | {seconds:.1f} | {held_s:.2f} s | {max(gaps):.2f} s |")
-        latencies.clear()
-        flood = [group.create_task(ask(other, {"regex": ".*"}, n=64, max_tokens=8)) for _ in range(20)]
-        await asyncio.sleep(20)
-        refused = sum(task.done() and task.result()[0] == 429 for task in flood)
-        print(
-            f"\nBeside 20 requests with n: 64, of which {refused} were refused, all {len(latencies)} small "
-            f"requests were answered, in at most {max(latencies):.2f} s."
-        )
-        for task in neighbours + flood:
+        for task in neighbours:
             task.cancel()
+        await flood(http, other)
+
+
+async def flood(http: aiohttp.ClientSession, other: aiohttp.ClientSession) -> None:
+    eight_tokens = partial(ask, other, None, max_tokens=8, min_tokens=8)
+    _, place_s = await eight_tokens(n=32)  # as many as the engine runs at once
+    requests = [asyncio.create_task(eight_tokens(n=64)) for _ in range(20)]
+    await asyncio.sleep(1)
+    small = [await ask(http, None, max_tokens=1) for _ in range(10)]
+    refused = sum(task.done() and task.result()[0] == 429 for task in requests)
+    assert not all(task.done() for task in requests), "the flood ended too soon"
+    print(
+        f"\nBeside 20 requests with n: 64, of which {refused} were refused, "
+        f"{sum(status == 200 for status, _ in small)} of 10 requests for one token were answered, in at most "
+        f"{max(seconds for _, seconds in small):.2f} s. A choice holds its place for {place_s:.2f} s."
+    )
+    for task in requests:
+        task.cancel()
 
 
 if __name__ == "__main__":

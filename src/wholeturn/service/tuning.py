@@ -19,6 +19,7 @@ _COMMON, _CONSTRAINT_WEIGHT, _MODEL_WEIGHT, _DECAY = 0.5, 0.3, 0.1, 0.99
 _BATCH_S, _CHOICES_PER_TOKEN, _MOST_FOR_LOAD = 0.05, 16, 8
 _MOST_TOKENS, _MOST_OF_ANSWER, _BUSY_ANSWERS = 16, 8, 32
 _MOST_OF_BUSY_TEXT, _BUSY_TEXTS = 4, 128
+_FRAME_S = 1 / 30  # to a reader, tokens that come within this time come at once
 _TIME_WEIGHT = 0.02
 
 
@@ -73,8 +74,11 @@ class Tuner:
         if not plan.request.streamed:
             most = _MOST_TOKENS
         elif plan.compiled.answer.free_text or may_reason:  # someone may be reading along
-            return _MOST_OF_BUSY_TEXT if load > _BUSY_TEXTS else 1
+            for_load = _MOST_OF_BUSY_TEXT if load > _BUSY_TEXTS else 1
+            return max(self._tokens_in(_FRAME_S, _MOST_TOKENS), for_load)
         else:  # it is sent on in pieces anyway
             most = _MOST_TOKENS if load > _BUSY_ANSWERS else _MOST_OF_ANSWER
-        in_time = int(_BATCH_S / max(self._token_s, _BATCH_S / most))
-        return max(in_time, min(load // _CHOICES_PER_TOKEN, _MOST_FOR_LOAD), 1)
+        return max(self._tokens_in(_BATCH_S, most), min(load // _CHOICES_PER_TOKEN, _MOST_FOR_LOAD), 1)
+
+    def _tokens_in(self, span_s: float, most: int) -> int:
+        return int(span_s / max(self._token_s, span_s / most))

@@ -207,7 +207,6 @@ def main():
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--step-ms", default="0", help="how long each step lasts, as on a GPU")
     parser.add_argument("--no-drafts", action="store_true", help="one token a step, in place of four")
-    parser.add_argument("--free-tools", action="store_true", help="vLLM alone masks no part of a call")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder = vllm.glm_folder(Path(scratch, "glm"), CONTEXT_TOKENS)
@@ -217,7 +216,7 @@ def main():
         words += ["--uds", sockets[ALONE], "--scheduler-cls", SCHEDULER_CLASS]
         words += ["--max-num-batched-tokens", 2 * CONTEXT_TOKENS, "--max-num-seqs", 512]
         words += ["--reasoning-parser", "glm45", "--enable-auto-tool-choice", "--tool-call-parser", "glm47"]
-        words += ["--tool-strict-level", "auto"] if args.free_tools else []
+        words += ["--tool-strict-level", "auto"]  # as with most parsers, it masks only strict tools
         words += [] if args.no_drafts else ["--speculative-config", vllm.DRAFTS]
         commands = {
             ALONE: stack.enter_context(

@@ -227,7 +227,7 @@ async def test_a_job_names_its_tenant_rank_session_and_trace(vllm, engine):
             engine_fields={"cache_salt": "s"},
             rank=1,
             session="c",
-            trace={"traceparent": "t"},
+            trace_context={"traceparent": "t"},
         )
     assert len({"s", vllm.bodies[-1]["cache_salt"], vllm.bodies[-2]["cache_salt"]}) == 3
     assert [

@@ -39,6 +39,6 @@ async def test_the_callers_trace_goes_on_into_the_engine_and_holds_no_text(monke
 
     (span,) = otlp.ExportTraceServiceRequest.FromString(received[0]).resource_spans[0].scope_spans[0].spans
     assert (span.trace_id.hex(), span.parent_span_id.hex()) == (TRACE, CALLER)
-    assert engine.jobs[0].trace["traceparent"].startswith(f"00-{TRACE}-{span.span_id.hex()}-")
+    assert engine.jobs[0].trace_context["traceparent"].startswith(f"00-{TRACE}-{span.span_id.hex()}-")
     counts = {each.key: each.value.int_value for each in span.attributes}
     assert counts["gen_ai.usage.output_tokens"] == answer.tokens and b"secret" not in received[0]

@@ -27,8 +27,8 @@ from wholeturn.model.gguf import gguf_file
 from wholeturn.model.loading import Model, load_model
 from wholeturn.service import Service
 from wholeturn.service.fork_server import ForkServer
+from wholeturn.service.shared_engine import SharedEngine
 from wholeturn.service.shared_state import SharedState
-from wholeturn.service.sharing import SharedEngine
 from wholeturn.service.workers import WorkerPool
 
 __all__ = ["assemble", "assemble_early", "build_service", "engine_for", "service_for"]

@@ -19,8 +19,8 @@ from wholeturn.core.link import PING_S, Functions, Link, answer_calls
 from wholeturn.core.process import Backoff, Child, python, spawn, supervise
 from wholeturn.model.loading import Model, load_model
 from wholeturn.service.exposition import MetricsHub
+from wholeturn.service.shared_engine import engine_functions
 from wholeturn.service.shared_state import SharedState
-from wholeturn.service.sharing import engine_functions
 
 logger = logging.getLogger(__name__)
 _EXIT_S = 10.0  # for a front end to go, once it has no more reason to stay

@@ -70,7 +70,7 @@ class Job:
     prompt_logprobs: int | None = None  # alternatives to report for each token of the prompt
     session: str = ""  # the same for all turns of a conversation, for whatever routes jobs further on
     rank: int | None = None  # the data-parallel rank to run on
-    trace: Mapping[str, str] = field(default_factory=dict)  # the headers of W3C Trace Context
+    trace_context: Mapping[str, str] = field(default_factory=dict)  # the headers of W3C Trace Context
 
     @property
     def cache_salt(self) -> str | None:

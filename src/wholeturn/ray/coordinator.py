@@ -17,7 +17,7 @@ from wholeturn.core.errors import EngineUnavailable
 from wholeturn.core.http import StoreOptions
 from wholeturn.core.limits import Limits
 from wholeturn.core.link import methods
-from wholeturn.service.exposition import MetricsHub, Page, Report
+from wholeturn.service.exposition import MetricsHub, MetricsPage, Report
 from wholeturn.service.quarantine import Fingerprint, Quarantine
 
 LOST = (RayError, RayServeException, TimeoutError)
@@ -52,7 +52,7 @@ class Coordinator:
         self._pages[replica] = metrics
 
     async def pages(self) -> str:
-        page = Page()
+        page = MetricsPage()
         for replica, metrics in self._pages.items():
             page.add(metrics, f'replica="{replica}"')
         return str(page)

@@ -49,7 +49,10 @@ class Replica:
         self._places = FairQueue(self._info.capacity)
         self._now = asyncio.get_running_loop().time
         self._jobs, self._heard = 0, self._now()
-        self._chores = [asyncio.create_task(self._watch()), asyncio.create_task(self._report(coordinator))]
+        self._background = [
+            asyncio.create_task(self._watch()),
+            asyncio.create_task(self._report(coordinator)),
+        ]
 
     async def describe(self) -> tuple[str, EngineInfo, EngineStatus]:
         return self._name, self._info, self._engine.status()
@@ -84,8 +87,8 @@ class Replica:
             raise EngineUnavailable("The engine cannot generate")
 
     async def __del__(self) -> None:
-        for chore in getattr(self, "_chores", ()):
-            chore.cancel()
+        for task in getattr(self, "_background", ()):
+            task.cancel()
         if engine := getattr(self, "_engine", None):
             await engine.stop()
 

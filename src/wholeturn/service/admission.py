@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from wholeturn.core.errors import Overloaded
 from wholeturn.core.limits import Limits
+from wholeturn.service.clock import loop_time
 from wholeturn.service.fair_queue import FairQueue
 
-PATIENCE_S = 0.2  # a choice with no token after this long is taken to wait in its engine's queue
+STARTS_WITHIN_S = 0.2  # a choice with no token after this long is taken to wait in its engine's queue
 # An engine's queue may hold this many choices, and one more for each that has started lately.
 _BACKLOG, _BACKLOG_IF_FULL, _LATELY_S = 128, 8, 0.5
 _FULL_AFTER_S, _FULL_FOR_S = 1.0, 10.0  # engines count as full for a while once a choice has waited so long
@@ -89,7 +90,7 @@ class Admission:
         """Yields when the choice may go to an engine. It holds its place until this is closed."""
         self._open_places()
         async with self._places.place(ticket.tenant, ticket):
-            holder = self._holders[nonce] = _Holder(ticket, _now())
+            holder = self._holders[nonce] = _Holder(ticket, loop_time())
             try:
                 yield
                 await asyncio.Event().wait()
@@ -103,7 +104,7 @@ class Admission:
         if (holder := self._holders.get(nonce)) and not holder.started:
             holder.started = True
             self._started += 1
-            self._starts.append(_now())
+            self._starts.append(loop_time())
             self._open_places()
 
     async def to_recall(self) -> set[str]:
@@ -117,15 +118,15 @@ class Admission:
 
         for ticket in self._places.waiting():
             note(ticket)
-        recalled, long_ago = set(), _now() - PATIENCE_S
+        recalled, long_ago = set(), loop_time() - STARTS_WITHIN_S
         for nonce, holder in reversed(self._holders.items()):
             if not holder.started and holder.since < long_ago:
                 note(ticket := holder.ticket)
                 needier_tenant = min(of_tenant[tenant] for tenant in fewest) < of_tenant[ticket.tenant]
                 if needier_tenant or fewest[ticket.tenant] < running[ticket]:
                     recalled.add(nonce)
-                if nonce in recalled or holder.since < _now() - _FULL_AFTER_S:
-                    self._full_until = _now() + _FULL_FOR_S
+                if nonce in recalled or holder.since < loop_time() - _FULL_AFTER_S:
+                    self._full_until = loop_time() + _FULL_FOR_S
         return recalled
 
     def _open_places(self) -> None:
@@ -133,13 +134,9 @@ class Admission:
         self._places.grant()
 
     def _most_holders(self) -> float:
-        while self._starts and self._starts[0] < _now() - _LATELY_S:
+        while self._starts and self._starts[0] < loop_time() - _LATELY_S:
             self._starts.popleft()
         if self._fair:
             return math.inf
-        backlog = self._engines * (_BACKLOG_IF_FULL if _now() < self._full_until else _BACKLOG)
+        backlog = self._engines * (_BACKLOG_IF_FULL if loop_time() < self._full_until else _BACKLOG)
         return min(self._capacity, self._started + backlog + len(self._starts))
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()

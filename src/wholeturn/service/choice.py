@@ -42,7 +42,7 @@ class Submission:
 class Choice:
     """One of a request's `n` answers, from its admission to its terminal event."""
 
-    request: Submission
+    submission: Submission
     index: int
     nonce: str
     turn: Turn | None = None
@@ -63,7 +63,7 @@ class Choice:
     # The engines that it has lost.
     outages: list[Outage] = field(default_factory=list)
     silences: int = 0
-    stranded: float | None = None  # when it lost one, if it has had no step since
+    stranded_at: float | None = None  # when it lost one, if it has had no step since
 
     def interrupt_job(self, reason: Exception) -> None:
         """Have the wait for a step raise `reason`."""

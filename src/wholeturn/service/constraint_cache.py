@@ -18,11 +18,12 @@ from wholeturn.core.policy import JsonLayout
 from wholeturn.core.request import Chat, NamedTool, Request, Tool
 from wholeturn.planning.compiling import CompiledConstraint
 from wholeturn.planning.tool_admission import ConstraintSpec
+from wholeturn.service.clock import loop_time
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.tasks import (
     CompileTask,
     PackedTool,
-    ToolBatch,
+    ToolsTask,
     WorkerLost,
     Workers,
     digest,
@@ -97,7 +98,7 @@ class ConstraintCache:
             limits.tool_cache_bytes, lambda kept: kept.size_bytes
         )
         self._refused: TTLCache[bytes, tuple[type[RequestError], str, str | None]] = TTLCache(
-            limits.refusal_cache_entries, limits.refusal_life_s, lambda: asyncio.get_running_loop().time()
+            limits.refusal_cache_entries, limits.refusal_life_s, loop_time
         )
         self._pending: dict[bytes, _Pending] = {}
 
@@ -183,7 +184,7 @@ class ConstraintCache:
                 return tools, len(missing)
             batch = tuple(missing.pop(key) for key in list(missing)[:_TOOLS_PER_BATCH])
             admitted = await self._workers.do(
-                ToolBatch(replace(spec, tools=batch, tool_choice="auto"), len(spec.tools), len(batch)), tenant
+                ToolsTask(replace(spec, tools=batch, tool_choice="auto"), len(spec.tools), len(batch)), tenant
             )
             tools |= self._keep(admitted, tenant)
             if (left_s := left_s - sum(packed.cpu_s for packed in admitted.values())) < 0:

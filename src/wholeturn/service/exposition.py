@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from wholeturn.service.clock import loop_time
+
 BEAT_S = 1.0
 _GONE_AFTER_S = 5.0
 _SAMPLE = re.compile(r"([\w:]+)(?:\{(.*)\})? (\S+)")
@@ -18,13 +20,13 @@ class _Family:
     samples: dict[str, float] = field(default_factory=dict)  # by name and labels
 
 
-class Page:
+class MetricsPage:
     """Prometheus' text format, which wants all samples of a family in one place."""
 
     def __init__(self) -> None:
         self._families: dict[str, _Family] = {}
 
-    def add(self, text: str, label: str = "", but: Iterable[str] = ()) -> "Page":
+    def add(self, text: str, label: str = "", but: Iterable[str] = ()) -> "MetricsPage":
         """Equal samples are added up. Each gets `label`, and the families named in `but` are left out."""
         family, unwanted = _Family(), set(but)
         for line in text.splitlines():
@@ -80,7 +82,7 @@ class MetricsHub:
 
     async def beat(self, name: str, report: Report) -> None:
         """Returns when the next report is wanted: after `BEAT_S`, or sooner if someone is reading."""
-        self._reports[name], wanted = (report, _now()), self._wanted
+        self._reports[name], wanted = (report, loop_time()), self._wanted
         async with self._reported:
             self._reported.notify_all()
         with contextlib.suppress(TimeoutError):
@@ -91,7 +93,7 @@ class MetricsHub:
             self._reports[name] = self._reports[name][0], float("-inf")
 
     async def gather(self) -> Report:
-        asked, wanted, self._wanted = _now(), self._wanted, asyncio.Event()
+        asked, wanted, self._wanted = loop_time(), self._wanted, asyncio.Event()
         wanted.set()
 
         def all_fresh() -> bool:
@@ -100,12 +102,8 @@ class MetricsHub:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(BEAT_S), self._reported:
                 await self._reported.wait_for(all_fresh)
-        page = Page()
+        page = MetricsPage()
         for report, _ in self._reports.values():
             page.add(report.counts)
         loads = [report.load for report, at in self._reports.values() if at > asked - _GONE_AFTER_S]
         return Report(str(page), Load(*map(sum, zip(*loads, strict=True))))
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()

@@ -14,13 +14,14 @@ from wholeturn.core.job import Job
 from wholeturn.core.limits import Limits
 from wholeturn.engines import EngineAway, EngineBusy, EngineCrashed
 from wholeturn.service.choice import Choice
+from wholeturn.service.clock import loop_time
 from wholeturn.service.pool import POLL_S, Outage, Pool, PoolMember
 from wholeturn.service.routing import Router
 from wholeturn.service.suspects import Suspects
 
 _REST_S = 0.2
 _NEWCOMERS_WAIT_S = 5.0
-_PROMPT_S = 1.0  # within which a trial starts on an engine with room, and a refusal comes
+_AT_ONCE_S = 1.0  # within which a trial starts on an engine with room, and a refusal comes
 
 
 class Failover:
@@ -31,14 +32,13 @@ class Failover:
         self._suspects = suspects
         self._limits = limits
         self._router = Router()
-        self._now = asyncio.get_running_loop().time
         self._trials_began: float | None = None
 
     @asynccontextmanager
     async def routed(self, choice: Choice, job: Job) -> AsyncIterator[tuple[PoolMember, Job]]:
         """Wait for an engine that may run the job, and count it in that engine's load."""
         suspects = self._suspects
-        choice.routed, job = False, suspects.up_to_old_trial(choice, job)
+        choice.routed, job = False, suspects.short_of_earlier_death(choice, job)
         if suspicion := suspects.open.get(choice):
             await suspects.await_trial(choice)
         elif choice.member is None:
@@ -54,7 +54,7 @@ class Failover:
                         await suspects.begin_trial(suspicion, member)
                     if member in self._pool.usable() and not suspects.is_copy(choice):
                         choice.routed = True
-                        yield member, replace(job, rank=rank, session=choice.request.lineage.session)
+                        yield member, replace(job, rank=rank, session=choice.submission.lineage.session)
                         return
             finally:
                 member.loads[rank or 0] -= 1
@@ -62,19 +62,19 @@ class Failover:
     def lost(self, choice: Choice, job: Job, error: WholeturnError) -> bool:
         """The engine failed the job. Raises if the turn must end, and else says if it has lost its engine."""
         assert choice.member
-        member, now, limits = choice.member, self._now(), self._limits
+        member, now, limits = choice.member, loop_time(), self._limits
         member.resting_until = now + _REST_S
         turned_away = (
-            isinstance(error, EngineAway) and not choice.job_started and now - choice.heard < _PROMPT_S
+            isinstance(error, EngineAway) and not choice.job_started and now - choice.heard < _AT_ONCE_S
         )
         if turned_away or isinstance(error, EngineBusy):
-            choice.stranded = choice.stranded or now
-            if now - choice.stranded > limits.queue_timeout_s:
+            choice.stranded_at = choice.stranded_at or now
+            if now - choice.stranded_at > limits.queue_timeout_s:
                 raise error
             return choice.job_started
-        if member.outage is None or member.outage.noticed < max(choice.began, now - _PROMPT_S):
+        if member.outage is None or member.outage.noticed < max(choice.began, now - _AT_ONCE_S):
             member.outage = Outage(now, reported=isinstance(error, EngineCrashed))
-        choice.stranded = now
+        choice.stranded_at = now
         choice.outages.append(member.outage)
         if not isinstance(error, EngineAway):
             self._suspects.add(choice, job, error)
@@ -89,10 +89,10 @@ class Failover:
 
         They wait on while trials are slow to start, which means that the engines are full.
         """
-        while self._suspects.open and self._now() < choice.request.prepared + self._limits.queue_timeout_s:
+        while self._suspects.open and loop_time() < choice.submission.prepared + self._limits.queue_timeout_s:
             await self._pool.wait()
-            now = self._now()
-            slow = any(each.alarm and now - each.heard > _PROMPT_S for each in self._suspects.open)
+            now = loop_time()
+            slow = any(each.alarm and now - each.heard > _AT_ONCE_S for each in self._suspects.open)
             self._trials_began = now if slow else self._trials_began or now
             if now - self._trials_began > _NEWCOMERS_WAIT_S:
                 return
@@ -109,6 +109,6 @@ class Failover:
             for rank in range(ranks):
                 caches[name := f"{member.name} {rank}"] = member, rank if ranks > 1 else None
                 loads[name] = member.loads[rank]
-        choice.cache = self._router.choose(choice.request.lineage, loads, choice.cache)
+        choice.cache = self._router.choose(choice.submission.lineage, loads, choice.cache)
         choice.member = caches[choice.cache][0]
         return caches[choice.cache]

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from wholeturn.core.errors import CrashesEngine, EngineUnavailable, ValueConflict
 from wholeturn.core.events import Failed, Finished
-from wholeturn.service.exposition import Load, Page, Report
+from wholeturn.service.exposition import Load, MetricsPage, Report
 from wholeturn.service.pool import PoolMember
 from wholeturn.turn.turn import Turn
 
@@ -114,7 +114,7 @@ class Metrics:
     def render(self, report: Report, members: Sequence[PoolMember], of_engines: Mapping[str, str]) -> str:
         """Ours, then those of the engines' that we do not measure ourselves: they see jobs, not requests."""
         labels = {name: f"upstream={json.dumps(name, ensure_ascii=False)}" for name in of_engines if name}
-        theirs = Page()
+        theirs = MetricsPage()
         for name, text in of_engines.items():
             theirs.add(text, labels.get(name, ""))
         load = report.load
@@ -124,8 +124,8 @@ class Metrics:
         if waiting is not None and not any(member.info and member.info.fair for member in members):
             prefilling = max(load.starting - int(waiting), 0)
             load = load._replace(starting=load.starting - prefilling, running=load.running + prefilling)
-        present = generate_latest(_Present(self._labels, load, members)) + generate_latest(self._process)
-        ours = Page().add(present.decode()).add(report.counts)
+        gauges = generate_latest(_Gauges(self._labels, load, members)) + generate_latest(self._process)
+        ours = MetricsPage().add(gauges.decode()).add(report.counts)
         return str(ours.add(str(theirs), but=ours.names))
 
     def _add(self, kind: Any, name: str, meaning: str, **options: Any) -> Any:
@@ -144,7 +144,7 @@ class Metrics:
 
 
 @dataclass(frozen=True, slots=True)
-class _Present:
+class _Gauges:
     """What is read at the moment of asking, and so is not added up."""
 
     labels: dict[str, str]

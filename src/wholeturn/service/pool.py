@@ -12,11 +12,12 @@ from wholeturn.core.errors import EngineUnavailable, SetupError
 from wholeturn.core.job import ImageFile
 from wholeturn.core.limits import Limits
 from wholeturn.engines import Engine, EngineInfo, EngineNotUp, EngineSource
+from wholeturn.service.clock import loop_time
 
 logger = logging.getLogger(__name__)
 
 POLL_S = 0.05
-_RETRY_S, _MISFIT_RETRY_S, _DISCOVERY_S = 1.0, 30.0, 2.0
+_RETRY_S, _WRONG_SERVER_RETRY_S, _DISCOVERY_S = 1.0, 30.0, 2.0
 _EXPAND_TRIES = 2
 
 
@@ -95,7 +96,7 @@ class Pool:
     @property
     def outage_s(self) -> float:
         """For how long no engine has been able to generate."""
-        return 0.0 if self.healthy else _now() - self._healthy_at
+        return 0.0 if self.healthy else loop_time() - self._healthy_at
 
     @property
     def expected(self) -> bool:
@@ -109,7 +110,7 @@ class Pool:
         return sum(member.engine.status().restarts for member in self.members.values())
 
     def usable(self) -> list[PoolMember]:
-        now = _now()
+        now = loop_time()
         up = (member for member in self.members.values() if member.healthy and not member.retired)
         return [member for member in up if member.resting_until <= now and self.is_prepared(member)]
 
@@ -127,7 +128,7 @@ class Pool:
             try:
                 return await asyncio.wait_for(member.engine.expand(image), self._limits.stall_timeout_s)
             except EngineUnavailable as error:
-                failure, member.resting_until = error, _now() + 2 * POLL_S
+                failure, member.resting_until = error, loop_time() + 2 * POLL_S
         raise failure
 
     async def metrics(self) -> Mapping[str, str]:
@@ -156,7 +157,7 @@ class Pool:
                     raise
                 if said != (said := str(error)):
                     logger.warning("Waiting for %s: %s", member.name, error)
-                await asyncio.sleep(_RETRY_S if isinstance(error, EngineNotUp) else _MISFIT_RETRY_S)
+                await asyncio.sleep(_RETRY_S if isinstance(error, EngineNotUp) else _WRONG_SERVER_RETRY_S)
         while not member.retired or member.loads.total():  # noqa: ASYNC110
             await asyncio.sleep(_RETRY_S)
         logger.info("%s has left the pool", member.name)
@@ -165,9 +166,9 @@ class Pool:
         await member.engine.stop()
 
     async def _join(self, member: PoolMember) -> None:
-        began = _now()
+        began = loop_time()
         member.info = await member.engine.start()
-        member.start_s, member.heard, self._healthy_at = _now() - began, _now(), _now()
+        member.start_s, member.heard, self._healthy_at = loop_time() - began, loop_time(), loop_time()
         self._combine()
         if not self._first.done():
             self._first.set_result(None)
@@ -192,7 +193,7 @@ class Pool:
 
     async def _note_health(self) -> None:
         while True:
-            self._healthy_at = _now() if self.healthy else self._healthy_at
+            self._healthy_at = loop_time() if self.healthy else self._healthy_at
             await asyncio.sleep(min(_RETRY_S, self._limits.queue_timeout_s / 8))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -206,7 +207,3 @@ class Pool:
                 logger.error("A fault of ours took an engine out of the pool", exc_info=error)
             else:
                 self._first.set_exception(error)
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()

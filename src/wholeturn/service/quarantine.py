@@ -15,6 +15,7 @@ from cachetools import LRUCache, TTLCache
 from wholeturn.core.limits import Limits
 from wholeturn.planning.plan import Plan
 from wholeturn.planning.tool_admission import ConstraintSpec
+from wholeturn.service.clock import loop_time
 from wholeturn.service.tasks import digest
 
 _KEPT = 4096
@@ -42,7 +43,7 @@ class Quarantine:
 
     def __init__(self, limits: Limits) -> None:
         self._killers: TTLCache[bytes, frozenset[bytes]] = TTLCache(  # their prompts, by their settings
-            _KEPT, limits.crash_life_s, lambda: asyncio.get_running_loop().time()
+            _KEPT, limits.crash_life_s, loop_time
         )
         self._served: LRUCache[bytes, bool] = LRUCache(_KEPT)
         self._trials: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()

@@ -25,15 +25,16 @@ from wholeturn.core.limits import Limits
 from wholeturn.engines import EngineBusy, Preempted, Repair
 from wholeturn.engines.threads import Offload, in_thread
 from wholeturn.grammar.guide import Compiler
-from wholeturn.service.admission import PATIENCE_S
+from wholeturn.service.admission import STARTS_WITHIN_S
 from wholeturn.service.choice import Choice
+from wholeturn.service.clock import loop_time
 from wholeturn.service.constraint_cache import CacheEntry, ConstraintCache
 from wholeturn.service.exposition import Load
 from wholeturn.service.failover import Failover
 from wholeturn.service.fair_queue import FairQueue
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.pool import Pool, PoolMember
-from wholeturn.service.reporting import report
+from wholeturn.service.reporting import report_ending
 from wholeturn.service.shared_state import SharedState
 from wholeturn.service.suspects import Suspects
 from wholeturn.service.tasks import time_limit_s
@@ -75,13 +76,12 @@ class Runner:
         self._metrics = metrics
         self._offload = offload
         self._slow_work = FairQueue(_SLOW_THREADS)
-        self._now = asyncio.get_running_loop().time
 
     def launch(self, choice: Choice) -> None:
         task = self.choices[choice] = asyncio.create_task(self._run(choice))
         # A callback, not `finally`: a task that is cancelled before its first step never runs at all.
         task.add_done_callback(lambda _: self._settle(choice))
-        choice.request.reply.on_close(task.cancel)
+        choice.submission.reply.on_close(task.cancel)
 
     def interrupt(self, choice: Choice, error: WholeturnError) -> None:
         choice.error = error
@@ -91,14 +91,14 @@ class Runner:
         def place(choice: Choice) -> str:
             if choice.first_token is None:
                 return "starting" if choice.alarm else "queued"
-            return "queued" if choice.stranded else "running"
+            return "queued" if choice.stranded_at else "running"
 
         return Load(**Counter(map(place, self.choices)))
 
     async def recall(self) -> NoReturn:
         """Take back the jobs that stand in a needier one's way."""
         while True:
-            await asyncio.sleep(PATIENCE_S / 2)
+            await asyncio.sleep(STARTS_WITHIN_S / 2)
             if any(choice.alarm and choice.first_token is None for choice in self.choices):
                 with suppress(EngineUnavailable):
                     nonces = await self._state.admission.to_recall()
@@ -107,11 +107,11 @@ class Runner:
                             choice.interrupt_job(_Recalled())
 
     async def _run(self, choice: Choice) -> None:
-        plan, queue_timeout_s = choice.request.plan, self._limits.queue_timeout_s
+        plan, queue_timeout_s = choice.submission.plan, self._limits.queue_timeout_s
         while not choice.ended:
-            async with aclosing(self._state.admission.place(choice.request.ticket, choice.nonce)) as place:
+            async with aclosing(self._state.admission.place(choice.submission.ticket, choice.nonce)) as place:
                 try:
-                    async with asyncio.timeout_at(choice.request.prepared + queue_timeout_s):
+                    async with asyncio.timeout_at(choice.submission.prepared + queue_timeout_s):
                         await anext(place)
                 except TimeoutError:
                     raise Overloaded(
@@ -131,7 +131,7 @@ class Runner:
             self._compiler.forget(plan.rules.grammar)  # its lexer may be full, and then refuses good tokens
 
     async def _new_turn(self, choice: Choice) -> Turn:
-        plan, seed = choice.request.plan, choice.request.plan.sampling.seed
+        plan, seed = choice.submission.plan, choice.submission.plan.sampling.seed
 
         def build() -> Turn:
             own_seed = None if seed is None else seed + choice.index
@@ -139,7 +139,7 @@ class Runner:
 
         self._tuner.begin(choice)
         if (grammar := plan.rules.grammar) and not self._compiler.is_compiled(grammar):
-            async with choice.request.entry.compiling:  # once, however many choices come together
+            async with choice.submission.entry.compiling:  # once, however many choices come together
                 if not self._compiler.is_compiled(grammar):
                     limit_s = 2 * time_limit_s(len(plan.compiled.answer.tools), self._limits)
                     return await self._off_loop(choice, build, limit_s)
@@ -147,23 +147,25 @@ class Runner:
 
     async def _add_tools(self, choice: Choice, turn: Turn) -> None:
         """The model has named a tool that its grammar had deferred."""
-        request = choice.request
-        entry = await self._constraints.with_tools(request.entry.spec, turn.to_compile, request.ticket.tenant)
-        limit_s = 2 * time_limit_s(len(request.entry.spec.tools), self._limits)
+        submission = choice.submission
+        entry = await self._constraints.with_tools(
+            submission.entry.spec, turn.to_compile, submission.ticket.tenant
+        )
+        limit_s = 2 * time_limit_s(len(submission.entry.spec.tools), self._limits)
         self._emit(choice, await self._off_loop(choice, partial(turn.compiled, entry.compiled), limit_s))
 
     async def _run_job(self, choice: Choice, turn: Turn) -> None:
         """Run one job to its end. If the turn is not done by then, the next job resumes it."""
-        request = choice.request
+        submission = choice.submission
         if turn.to_render:
-            turn.rendered(await request.render(turn.to_render))
-        job = replace(turn.next_job(), tenant=request.ticket.tenant, trace=request.span.context)
+            turn.rendered(await submission.render(turn.to_render))
+        job = replace(turn.next_job(), tenant=submission.ticket.tenant, trace_context=submission.span.context)
         try:
             async with (
-                asyncio.timeout_at(request.arrived + self._limits.request_timeout_s) as alarm,
+                asyncio.timeout_at(submission.arrived + self._limits.request_timeout_s) as alarm,
                 self._failover.routed(choice, job) as (member, job),
             ):
-                choice.began = choice.heard = self._now()
+                choice.began = choice.heard = loop_time()
                 choice.job_started, choice.interruption = False, None
                 job = self._tuner.tune(choice, job, member, on_trial=choice in self._suspects.open)
                 async with aclosing(member.engine.generate(job)) as steps:
@@ -194,7 +196,7 @@ class Runner:
                     where = f" ({choice.member.name})" if choice.member.name else ""
                     logger.info("%s%s: the turn will go on from token %d", error, where, len(turn))
                     turn.moved(error.message)
-                    choice.request.moves += 1
+                    choice.submission.moves += 1
                     self._metrics.moves.inc()
             case _:
                 raise error
@@ -208,7 +210,7 @@ class Runner:
         alarm: asyncio.Timeout,
     ) -> None:
         """Every token passes through this loop, so it sets no timer of its own for a step."""
-        entry, deadline = choice.request.entry, choice.request.arrived + self._limits.request_timeout_s
+        entry, deadline = choice.submission.entry, choice.submission.arrived + self._limits.request_timeout_s
         choice.alarm = alarm
         try:
             async for step in steps:
@@ -230,16 +232,16 @@ class Runner:
                     return
         finally:
             choice.alarm = None
-            member.freed = self._now()
+            member.freed = loop_time()
 
     def _heard_from(self, choice: Choice, member: PoolMember, step: Step) -> None:
-        now, tokens, metrics, request = self._now(), len(step.tokens), self._metrics, choice.request
+        now, tokens, metrics, submission = loop_time(), len(step.tokens), self._metrics, choice.submission
         if choice.first_token is None and tokens:
-            choice.first_token, request.first_token = now, request.first_token or now
+            choice.first_token, submission.first_token = now, submission.first_token or now
             self._state.admission.started(choice.nonce)
-            metrics.first_token.observe(now - request.arrived)
+            metrics.first_token.observe(now - submission.arrived)
             # An engine does not say when a job left its queue. That was no later than when another left it.
-            metrics.queue_time.observe(max(choice.heard, member.freed) - request.prepared)
+            metrics.queue_time.observe(max(choice.heard, member.freed) - submission.prepared)
         elif tokens:
             metrics.between_tokens.observe(token_s := (now - choice.heard) / tokens)
             if choice.job_started:
@@ -249,22 +251,22 @@ class Runner:
             metrics.repairs.inc()
         metrics.generation_tokens.inc(tokens)
         member.heard = choice.heard = now
-        choice.job_started, choice.stranded = True, None
+        choice.job_started, choice.stranded_at = True, None
 
     async def _work(self, choice: Choice, work: Callable[[], list[Event]], tokens: int = 0) -> list[Event]:
-        charged = partial(_charged, choice.request.entry, work, tokens)
+        charged = partial(_charged, choice.submission.entry, work, tokens)
         if _needs_thread(choice):
             return await self._off_loop(choice, charged, self._limits.step_timeout_s)
         return charged()
 
     async def _off_loop(self, choice: Choice, work: Callable[[], _Result], timeout_s: float) -> _Result:
-        ticket = choice.request.ticket
+        ticket = choice.submission.ticket
         async with self._slow_work.place(ticket.tenant, ticket) if _needs_thread(choice) else nullcontext():
             return await in_thread(work, timeout_s, "Checking the output", self._offload)
 
     def _emit(self, choice: Choice, events: list[Event]) -> None:
         for event in events:
-            choice.request.reply.put(choice.index, event)
+            choice.submission.reply.put(choice.index, event)
             if isinstance(event, Finished | Failed):
                 choice.ended = True
                 self._account(choice, event)
@@ -273,13 +275,13 @@ class Runner:
         """However the task ended, the choice has its one terminal event after this."""
         task = self.choices.pop(choice)
         self._suspects.dismiss(choice)
-        self._state.admission.leave(choice.request.ticket, 1)
+        self._state.admission.leave(choice.submission.ticket, 1)
         error = choice.error or Cancelled("The caller left") if task.cancelled() else task.exception()
         if not isinstance(error, WholeturnError | None):
             logger.error("A fault of ours ended this request", exc_info=error)
         if isinstance(error, CrashesEngine) and not task.cancelled():
             for twin in self.choices:  # its other choices, and copies of it, would kill again
-                if twin.request.fingerprint == choice.request.fingerprint:
+                if twin.submission.fingerprint == choice.submission.fingerprint:
                     self.interrupt(twin, error)
         if not choice.ended:
             if not isinstance(error, WholeturnError):
@@ -287,26 +289,26 @@ class Runner:
             self._emit(choice, [Failed(error, len(choice.turn) if choice.turn is not None else 0)])
 
     def _account(self, choice: Choice, ending: Finished | Failed) -> None:
-        now, tokens, request = self._now(), ending.completion_tokens, choice.request
-        self._metrics.count_ending(ending, request.plan.prompt.length, choice.turn)
-        self._metrics.latency.observe(now - request.arrived)
+        now, tokens, submission = loop_time(), ending.completion_tokens, choice.submission
+        self._metrics.count_ending(ending, submission.plan.prompt.length, choice.turn)
+        self._metrics.latency.observe(now - submission.arrived)
         if choice.first_token is not None and tokens > 1:
             self._metrics.token_time.observe((now - choice.first_token) / (tokens - 1))
         if isinstance(ending, Finished):
             self._tuner.finished(choice)
-            self._state.quarantine.served(request.fingerprint)
-        request.endings.append(ending)
-        if len(request.endings) == request.reply.choices:
-            report(request, now)
+            self._state.quarantine.served(submission.fingerprint)
+        submission.endings.append(ending)
+        if len(submission.endings) == submission.reply.choices:
+            report_ending(submission, now)
 
 
 def _needs_thread(choice: Choice) -> bool:
     """Most of a turn's work takes microseconds, but not a slow constraint, or a long turn's report."""
-    if choice.request.entry.slow:
+    if choice.submission.entry.slow:
         return True
     if choice.turn is None or len(choice.turn) <= _LONG_TURN_TOKENS:
         return False
-    extras = choice.request.plan.request.extras
+    extras = choice.submission.plan.request.extras
     return extras.trace or extras.confidence or extras.sources
 
 

@@ -32,8 +32,8 @@ from wholeturn.planning.prompt import Prompt
 from wholeturn.planning.schema_prompt import add_schema_to_prompt
 from wholeturn.planning.truncation import truncated
 from wholeturn.service.admission import Ticket
-from wholeturn.service.checks import check_prompt_logprobs, check_request, check_token_ids
 from wholeturn.service.choice import Choice, Submission
+from wholeturn.service.clock import loop_time
 from wholeturn.service.constraint_cache import CacheEntry, ConstraintCache
 from wholeturn.service.control import Control
 from wholeturn.service.exposition import BEAT_S, Load, MetricsHub, Report
@@ -41,6 +41,7 @@ from wholeturn.service.image_processor import ImageProcessor
 from wholeturn.service.metrics import Metrics
 from wholeturn.service.pool import Pool
 from wholeturn.service.quarantine import Fingerprint
+from wholeturn.service.refusals import check_prompt_logprobs, check_request, check_token_ids
 from wholeturn.service.reply import Reply
 from wholeturn.service.routing import Lineage
 from wholeturn.service.runner import Runner
@@ -101,7 +102,7 @@ class Service:
         self._images = ImageProcessor(self._pool, self._workers, media, limits)
         self._telemetry = Telemetry(traces_endpoint)
         self._runner: Runner | None = None
-        self._chores: list[asyncio.Task[NoReturn]] = []
+        self._background: list[asyncio.Task[NoReturn]] = []
         self._numbers = itertools.count()
         self._preparing = 0
         self._ready = self._open = False
@@ -149,7 +150,7 @@ class Service:
             runner.recall(),
             self.control.keep_adapters(),
         ]
-        self._chores = [
+        self._background = [
             *map(asyncio.create_task, chores + ([self._send_reports(state.hub)] if state.hub else []))
         ]
         self._ready = self._open = True
@@ -171,8 +172,8 @@ class Service:
         self._ready = self._open = False
         await self._end_open_choices()
         self._runner = None
-        for chore in self._chores:
-            chore.cancel()
+        for task in self._background:
+            task.cancel()
         await asyncio.gather(self._pool.stop(), self._workers.stop(), self._offload(self._telemetry.close))
 
     async def __aenter__(self) -> Self:
@@ -184,7 +185,7 @@ class Service:
 
     async def submit(self, request: Request) -> Reply:
         """Admit a request, or raise the reason why not before anything has been sent."""
-        arrived = asyncio.get_running_loop().time()
+        arrived = loop_time()
         await self._check(request)
         if not self._open:
             raise EngineUnavailable("The server is shutting down")
@@ -217,7 +218,7 @@ class Service:
     ) -> Reply:
         if self._runner is None:
             raise EngineUnavailable("The server is shutting down")
-        request, prompt, now = plan.request, plan.prompt, asyncio.get_running_loop().time()
+        request, prompt, now = plan.request, plan.prompt, loop_time()
         self._metrics.preparation.observe(now - arrived)
         self._metrics.prompt_tokens.inc(prompt.length)
 
@@ -226,7 +227,7 @@ class Service:
         )
         reply = Reply(request.model or self._names[0], prompt.length, request.n, warnings)
         reply.prompts = (prompt.tokens,)
-        lineage, span = Lineage.of(request), self._telemetry.begin(request.trace, now - arrived)
+        lineage, span = Lineage.of(request), self._telemetry.begin(request.trace_context, now - arrived)
         submission = Submission(
             plan, entry, reply, admitted.ticket, fingerprint, lineage, span, arrived, now, self._prompt_of
         )

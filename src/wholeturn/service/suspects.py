@@ -21,6 +21,7 @@ from wholeturn.core.job import Job, Step
 from wholeturn.core.limits import Limits
 from wholeturn.engines import EngineCrashed
 from wholeturn.service.choice import Choice
+from wholeturn.service.clock import loop_time
 from wholeturn.service.pool import POLL_S, Outage, PoolMember
 from wholeturn.service.quarantine import Fingerprint, Quarantine
 
@@ -52,9 +53,8 @@ class Suspects:
         self.open: dict[Choice, Suspicion] = {}
         self._quarantine = quarantine
         self._max_crashes = limits.max_crashes
-        self._now = asyncio.get_running_loop().time
         self._accused: dict[Fingerprint, Choice] = {}
-        self._untried = TTLCache[Fingerprint, Suspicion](_UNTRIED_KEPT, limits.crash_life_s, self._now)
+        self._untried = TTLCache[Fingerprint, Suspicion](_UNTRIED_KEPT, limits.crash_life_s, loop_time)
 
     def add(self, choice: Choice, job: Job, error: WholeturnError) -> None:
         """The choice's latest outage was a death."""
@@ -65,17 +65,17 @@ class Suspects:
         # A request kills in the same way each time, so a crash and a lost machine do not add up.
         alike = [death for death in deaths if death.reported == deaths[-1].reported]
         if len(alike) >= self._max_crashes:
-            self._accused.setdefault(choice.request.fingerprint, choice)
+            self._accused.setdefault(choice.submission.fingerprint, choice)
             for death in alike:
                 death.repeated = True
 
-    def up_to_old_trial(self, choice: Choice, job: Job) -> Job:
+    def short_of_earlier_death(self, choice: Choice, job: Job) -> Job:
         """A suspect may have ended untried, as when a restart took too long. This may be its retry."""
-        if choice in self.open or not (old := self._untried.get(choice.request.fingerprint)):
+        if choice in self.open or not (old := self._untried.get(choice.submission.fingerprint)):
             return job
         if (safe := old.position - len(job.generated)) > 0:
             return replace(job, max_new_tokens=min(job.max_new_tokens, safe))
-        self.open[choice] = self._untried.pop(choice.request.fingerprint)
+        self.open[choice] = self._untried.pop(choice.submission.fingerprint)
         return job
 
     async def await_trial(self, choice: Choice) -> None:
@@ -88,19 +88,19 @@ class Suspects:
             return deaths[-1] in theirs and not self.is_copy(other)
 
         await asyncio.sleep(_SETTLE_S)
-        if self._accused.get(choice.request.fingerprint) is choice:
+        if self._accused.get(choice.submission.fingerprint) is choice:
             await asyncio.sleep(_NOTICED_S)
             while not deaths[-1].explained and any(map(may_be_the_cause, self.open)):  # noqa: ASYNC110
                 await asyncio.sleep(POLL_S)
             if not deaths[-1].explained:
                 raise CrashesEngine.of("This request")
-            del self._accused[choice.request.fingerprint], deaths[-1]
+            del self._accused[choice.submission.fingerprint], deaths[-1]
         if len(deaths) > 1:
             await asyncio.sleep(random.Random(choice.nonce).uniform(0, _RETRIAL_WITHIN_S))
 
     def is_copy(self, choice: Choice) -> bool:
         """Another choice of an accused request, or the same request again. It must wait for the verdict."""
-        return self._accused.get(choice.request.fingerprint, choice) is not choice
+        return self._accused.get(choice.submission.fingerprint, choice) is not choice
 
     async def begin_trial(self, suspicion: Suspicion, member: PoolMember) -> None:
         """Wait for the engine's lock for suspects, which `suspicion.trial` then holds."""
@@ -112,13 +112,13 @@ class Suspects:
         if suspicion.tokens > 0:
             suspicion.tokens -= len(step.tokens)
         elif step.tokens:
-            suspicion.passed = suspicion.passed or self._now()
-            if self._now() - suspicion.passed >= suspicion.in_flight_s:
+            suspicion.passed = suspicion.passed or loop_time()
+            if loop_time() - suspicion.passed >= suspicion.in_flight_s:
                 await self.open.pop(choice).trial.aclose()
 
     def dismiss(self, choice: Choice) -> None:
         """It has left. The accused is then convicted, and another suspect is tried if it is sent again."""
-        fingerprint, suspicion = choice.request.fingerprint, self.open.pop(choice, None)
+        fingerprint, suspicion = choice.submission.fingerprint, self.open.pop(choice, None)
         if suspicion and self._accused.get(fingerprint) is choice:
             logger.error("This request keeps killing the engine, and is refused from now on")
             self._quarantine.convict(fingerprint)

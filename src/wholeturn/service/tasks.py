@@ -62,7 +62,7 @@ class CompileResult:
     cpu_s: float
 
 
-class Task(ABC, Generic[Result]):
+class WorkerTask(ABC, Generic[Result]):
     """Work for a worker process. Each kind has lanes of its own."""
 
     kind: ClassVar[str] = "schema"
@@ -77,7 +77,7 @@ class Task(ABC, Generic[Result]):
 
 
 @dataclass(frozen=True)
-class RenderTask(Task[Prompt]):
+class RenderTask(WorkerTask[Prompt]):
     """Render and tokenise a request's prompt."""
 
     kind = "prompt"
@@ -88,7 +88,7 @@ class RenderTask(Task[Prompt]):
 
 
 @dataclass(frozen=True)
-class DecodeTask(Task[ImageFile]):
+class DecodeTask(WorkerTask[ImageFile]):
     """Decode an image from its bytes or its data URL."""
 
     kind = "image"
@@ -99,7 +99,7 @@ class DecodeTask(Task[ImageFile]):
 
 
 @dataclass(frozen=True)
-class ToolBatch(Task[Mapping[bytes, PackedTool]]):
+class ToolsTask(WorkerTask[Mapping[bytes, PackedTool]]):
     """Admit some of a list of `all_tools` tools. Those that are refused are left out of the answer."""
 
     spec: ConstraintSpec
@@ -107,15 +107,15 @@ class ToolBatch(Task[Mapping[bytes, PackedTool]]):
     new_tools: int = 0
 
     def run(self, handler: "TaskHandler") -> Mapping[bytes, PackedTool]:
-        admit_tools(self.spec, handler.limits, admission := _Admission(handler, {}))
-        return admission.admitted
+        admit_tools(self.spec, handler.limits, packer := _ToolPacker(handler, {}))
+        return packer.admitted
 
     def limit_s(self, limits: Limits, size_s: float) -> float:
         return time_limit_s(self.all_tools, limits)
 
 
 @dataclass(frozen=True)
-class CompileTask(Task[CompileResult]):
+class CompileTask(WorkerTask[CompileResult]):
     """Compile a constraint, and admit only those of its tools that are not `known`."""
 
     spec: ConstraintSpec
@@ -123,12 +123,12 @@ class CompileTask(Task[CompileResult]):
     new_tools: int = 0
 
     def run(self, handler: "TaskHandler") -> CompileResult:
-        started, admission = time.thread_time(), _Admission(handler, self.known)
-        compiled = compile_constraint(self.spec, handler.model, handler.compiler, handler.limits, admission)
+        started, packer = time.thread_time(), _ToolPacker(handler, self.known)
+        compiled = compile_constraint(self.spec, handler.model, handler.compiler, handler.limits, packer)
         return CompileResult(
             replace(compiled, answer=replace(compiled.answer, tools={})),
-            {name: admission.keys[name] for name in compiled.answer.tools},
-            admission.admitted,
+            {name: packer.keys[name] for name in compiled.answer.tools},
+            packer.admitted,
             time.thread_time() - started,
         )
 
@@ -137,7 +137,7 @@ class CompileTask(Task[CompileResult]):
 
 
 @dataclass(frozen=True)
-class CheckTask(Task[CheckReport]):
+class CheckTask(WorkerTask[CheckReport]):
     """Say what `wholeturn check` would of this chat request, which has so many tools."""
 
     request: Request
@@ -192,7 +192,7 @@ class TaskHandler:
         return plan.needed_tokens
 
 
-class _Admission:
+class _ToolPacker:
     """Admits one task's tools, but for those that are `known`, and records what it did."""
 
     def __init__(self, handler: TaskHandler, known: Mapping[bytes, PackedTool]) -> None:
@@ -221,4 +221,4 @@ class Workers(Protocol):
 
     async def stop(self) -> None: ...
 
-    async def do(self, task: Task[Result], tenant: str = "") -> Result: ...
+    async def do(self, task: WorkerTask[Result], tenant: str = "") -> Result: ...

@@ -32,7 +32,7 @@ class Tuner:
         self._token_s = _BATCH_S
 
     def begin(self, choice: Choice) -> None:
-        entry, request = choice.request.entry, choice.request.plan.request
+        entry, request = choice.submission.entry, choice.submission.plan.request
         rate = self._slip_rate if entry.slip_rate is None else entry.slip_rate
         # Only a slip shows that a caller's own grammar has overruled the model. And a seed repeats an answer
         # only if its jobs begin at the same tokens each time.
@@ -58,7 +58,7 @@ class Tuner:
             self._record(choice, 0.0)
 
     def _record(self, choice: Choice, slipped: float) -> None:
-        if not choice.masked and (entry := choice.request.entry).compiled.grammar:
+        if not choice.masked and (entry := choice.submission.entry).compiled.grammar:
             rate = self._slip_rate if entry.slip_rate is None else entry.slip_rate
             entry.slip_rate = rate + _CONSTRAINT_WEIGHT * (slipped - rate)
             self._slip_rate += _MODEL_WEIGHT * (slipped - self._slip_rate)
@@ -69,7 +69,7 @@ class Tuner:
         return "now" if choice.masked or choice.repairs or job.rules.grammar_start else "after_slip"
 
     def _stride(self, choice: Choice, load: int) -> int:
-        plan = choice.request.plan
+        plan = choice.submission.plan
         may_reason = plan.layout.reasoning_open and plan.prompt.start in ("open", "undecided")
         if not plan.request.streamed:
             most = _MOST_TOKENS

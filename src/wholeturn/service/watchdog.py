@@ -8,6 +8,7 @@ from typing import NoReturn
 from wholeturn.core.errors import EngineStalled, EngineUnavailable
 from wholeturn.core.limits import Limits
 from wholeturn.service.choice import Choice
+from wholeturn.service.clock import loop_time
 from wholeturn.service.pool import Pool, PoolMember
 
 logger = logging.getLogger(__name__)
@@ -24,19 +25,19 @@ async def watch_engines(pool: Pool, choices: Collection[Choice], limits: Limits)
 
 
 async def _check(member: PoolMember, choices: Collection[Choice], limits: Limits) -> None:
-    clock, timeout_s = asyncio.get_running_loop().time, limits.stall_timeout_s
+    timeout_s = limits.stall_timeout_s
 
     def waiting() -> list[Choice]:
         return [choice for choice in choices if choice.member is member and choice.alarm]
 
     # A job in the engine's queue, or in a long prefill, is silent too.
-    suspicious = any(clock() - max(choice.heard, member.working) > timeout_s / 4 for choice in waiting())
+    suspicious = any(loop_time() - max(choice.heard, member.working) > timeout_s / 4 for choice in waiting())
     try:
         if suspicious and await member.engine.is_working(timeout_s / 4):
-            member.working = clock()
+            member.working = loop_time()
     except EngineUnavailable:  # our supervisor is silent, which says nothing about the engine
         return
-    now = clock()
+    now = loop_time()
     silent_s = {choice: now - max(choice.heard, member.working) for choice in waiting()}
     silence = f"The engine was silent for over {timeout_s:g} s (--stall-timeout-s)"
     if min(now - member.heard, max(silent_s.values(), default=0)) > timeout_s:

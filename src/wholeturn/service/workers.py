@@ -26,8 +26,8 @@ from wholeturn.service.fork_server import ForkServer, Worker
 from wholeturn.service.tasks import (
     OUT_OF_MEMORY,
     PreparationFailed,
-    Task,
     WorkerLost,
+    WorkerTask,
 )
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class WorkerPool:
         while self._background_tasks:
             await asyncio.wait(self._background_tasks)
 
-    async def do(self, task: Task[_Result], tenant: str = "") -> _Result:
+    async def do(self, task: WorkerTask[_Result], tenant: str = "") -> _Result:
         # What a worker has compiled is quick the next time, which would show another tenant's schemas.
         pickled = _PickledTask(pickle.dumps(task), tenant, tenant if task.kind == "schema" else "")
         lanes, size_s = self._lanes[task.kind], _MIB_S * len(pickled.task) / MIB

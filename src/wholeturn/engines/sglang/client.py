@@ -71,7 +71,7 @@ class SglangClient:
         """All tokens that have arrived are one step."""
         body, reader = self._body(job), _Reader(job)
         try:
-            async with aclosing(self._http.events("/generate", body, job.trace)) as arrivals:
+            async with aclosing(self._http.events("/generate", body, job.trace_context)) as arrivals:
                 async for events in arrivals:
                     if (step := reader.read(events)).tokens:
                         yield step

@@ -84,7 +84,7 @@ class VllmClient:
         if job.prompt_logprobs is not None:
             yield await scoring.score_prompt(self._http, self._body(job), job)
             return
-        reader, headers = _Reader(job), dict(job.trace)
+        reader, headers = _Reader(job), dict(job.trace_context)
         headers |= {"X-Session-ID": job.session} if job.session else {}  # by which vllm-router routes
         headers |= {} if job.rank is None else {"X-data-parallel-rank": str(job.rank)}
         route = images.ROUTE if job.images else "/v1/completions"

@@ -60,6 +60,20 @@ async def test_characters_of_several_tokens_arrive_whole(http, temperature):
     assert re.fullmatch("[😀-🙏]{3}", drawn.content) and drawn.closure is None
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"frequency_penalty": 1, "presence_penalty": 1},
+        {"frequency_penalty": 1, "repetition_penalty": 1.05},
+        {"repetition_penalty": 1.05, "allowed_token_ids": smollm2().vocabulary.encode(" sat on the mat dog")},
+    ],
+)
+async def test_penalties_do_not_ban_the_words_of_the_prompt(http, fields):
+    body = {"prompt": "The cat sat on the mat. " * 30 + "The cat", "max_tokens": 4, "temperature": 0}
+    answer = (await http.post("/v1/completions", json=body | fields)).json()
+    assert answer["choices"][0]["text"] == " sat on the mat"
+
+
 def test_tokens_that_were_kept_back_are_worked_out():
     words = smollm2().vocabulary
     for text in ("🎉", " 🎉", "𝄞", "鬱"):

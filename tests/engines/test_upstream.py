@@ -218,8 +218,10 @@ async def test_a_live_servers_error_is_typed_and_follows_the_tokens_before_it(vl
     assert raised.type is kind and engine.status().healthy
 
 
-async def test_a_job_names_its_tenant_rank_session_and_trace(vllm, engine):
-    vllm.pieces = [tokens(2), DONE]
+@pytest.mark.parametrize("scores_prompt", [False, True])
+async def test_a_job_names_its_tenant_rank_session_and_trace(vllm, engine, scores_prompt):
+    scored = b'{"choices": [{"token_ids": [2], "prompt_logprobs": [null]}]}'
+    vllm.pieces = [scored] if scores_prompt else [tokens(2), DONE]
     for tenant in "ab":
         await run(
             engine,
@@ -228,11 +230,11 @@ async def test_a_job_names_its_tenant_rank_session_and_trace(vllm, engine):
             rank=1,
             session="c",
             trace_context={"traceparent": "t"},
+            prompt_logprobs=0 if scores_prompt else None,
         )
     assert len({"s", vllm.bodies[-1]["cache_salt"], vllm.bodies[-2]["cache_salt"]}) == 3
-    assert [
-        vllm.headers[-1][name] for name in ("x-data-parallel-rank", "x-session-id", "traceparent")
-    ] == list("1ct")
+    names = "x-data-parallel-rank", "x-session-id", "traceparent"
+    assert [vllm.headers[-1][name] for name in names] == list("1ct")
 
 
 async def test_a_resumed_job_keeps_its_penalties_and_does_not_repeat_its_random_numbers(vllm, engine):

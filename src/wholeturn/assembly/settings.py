@@ -16,7 +16,7 @@ from wholeturn.assembly import vllm_flags
 from wholeturn.assembly.choosing import EngineChoice, choose_engine, runs_on_llama
 from wholeturn.assembly.flags import Options, spelled
 from wholeturn.assembly.groups import AppFlags, EngineFlags, ListenFlags, ModelFlags
-from wholeturn.assembly.llama_flags import take_sampling_defaults
+from wholeturn.assembly.llama_flags import take_llama_flags
 from wholeturn.assembly.values import convert, flag_name, opposite, pop, take
 from wholeturn.core.errors import SetupError
 from wholeturn.core.http import HttpOptions, StoreOptions
@@ -105,10 +105,11 @@ def read_settings(options: Options, keyed: bool = False) -> Settings:
     policy, media = take(options, Policy), _take_media(options)
     if policy.loop_tokens < 0:
         raise SetupError("--loop-tokens must be a number of tokens, or 0 to turn the check off")
-    _refuse_other_spellings(options, abbreviations=not runs_on_llama(flags, chosen))
+    _refuse_other_spellings(options, abbreviations=not (on_llama := runs_on_llama(flags, chosen)))
     if not flags.model:
         raise SetupError("give a model: a hub name, a folder or a GGUF file")
-    sampling = take_sampling_defaults(options) if runs_on_llama(flags, chosen) else {}
+    if on_llama:
+        flags = take_llama_flags(options, flags)
     source = ModelSource(
         flags.model,
         flags.revision,
@@ -120,7 +121,7 @@ def read_settings(options: Options, keyed: bool = False) -> Settings:
         flags.chat_template,
         flags.default_chat_template_kwargs or {},
         flags.generation_config,
-        sampling | (flags.override_generation_config or {}),
+        flags.override_generation_config or {},
         flags.tool_call_parser,
         flags.reasoning_parser,
     )

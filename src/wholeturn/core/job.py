@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from wholeturn.core.request import Sampling
 
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
 
 @dataclass(frozen=True, slots=True)
 class MaskRules:

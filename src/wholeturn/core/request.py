@@ -161,5 +161,5 @@ class Request:
     # Whose request it is: opaque, and "" on a server without keys. Tenants share no cache, and queue fairly.
     tenant: str = ""
     batch: str = ""  # the same for requests that came as one, which then share the queue as one
-    trace_context: Mapping[str, str] = field(default_factory=dict)  # the caller's headers of W3C Trace Context
+    trace_context: Mapping[str, str] = field(default_factory=dict)  # the caller's W3C headers
     truncation: Truncation | None = None

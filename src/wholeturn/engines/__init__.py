@@ -1,7 +1,7 @@
 """Engines produce tokens. Nothing trusts them: `Turn` checks each token again."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, runtime_checkable
 
 from wholeturn.core.errors import EngineUnavailable, Overloaded, RequestError, SetupError
@@ -30,6 +30,7 @@ class EngineStatus:
 
     healthy: bool  # it could generate now
     restarts: int = 0
+    info: EngineInfo | None = field(default=None, compare=False)  # it may have come back with other settings
 
 
 @dataclass(frozen=True, slots=True)

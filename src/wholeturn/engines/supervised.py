@@ -92,7 +92,9 @@ class SupervisedEngine(ABC):
             self._instance.fail("The engine stalled")
 
     def status(self) -> EngineStatus:
-        return EngineStatus(self._instance is not None and not self._instance.failure, self._restarts)
+        if self._instance is None:
+            return EngineStatus(healthy=False)
+        return EngineStatus(not self._instance.failure, self._restarts, self._instance.info)
 
     def generate(self, job: Job) -> AsyncGenerator[Step, None]:
         return self._live().generate(job)

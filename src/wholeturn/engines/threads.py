@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from wholeturn.core.errors import Overloaded, TooSlow
+from wholeturn.core.tenancy import in_tenant_thread
 
 _Result = TypeVar("_Result")
 Offload = Callable[[Callable[[], Any]], Awaitable[Any]]
@@ -14,7 +15,7 @@ _WAITS = 8
 
 
 async def in_thread(
-    work: Callable[[], _Result], cpu_s: float, subject: str, offload: Offload = asyncio.to_thread
+    work: Callable[[], _Result], cpu_s: float, subject: str, offload: Offload = in_tenant_thread
 ) -> _Result:
     """A pause of the machine, or a wait for a free thread, does not count against `cpu_s`.
 

@@ -150,6 +150,14 @@ def test_the_urgent_job_is_admitted_first():
     assert urgent.done and not usual.done
 
 
+def test_no_api_key_can_rank_its_jobs_ahead_of_anothers():
+    bench = Bench(max_num_seqs=1)
+    usual = bench.add(replace(job(length=1), tenant="a"))
+    urgent = bench.add(replace(job(length=1, fields={"priority": -1}), tenant="b"))
+    bench.step()
+    assert usual.done and not urgent.done
+
+
 def test_short_memory_preempts_and_everyone_finishes():
     bench = Bench(ToyNetwork(block_count=20))
     jobs = [job(f"job {index}", 50, rules={"min_tokens": 50}) for index in range(4)]

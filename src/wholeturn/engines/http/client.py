@@ -3,15 +3,17 @@
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from wholeturn.core.job import ImageFile, Job, Step
+from wholeturn.core.job import ImageFile, Job, MaskRules, Step
 from wholeturn.core.limits import Limits
+from wholeturn.core.request import Sampling
 from wholeturn.core.vocabulary import Vocabulary
-from wholeturn.engines import EngineInfo
+from wholeturn.engines import BAN, EngineInfo
 from wholeturn.engines.http.connection import Connection, Mismatch
 from wholeturn.model.tokenizer import Tokenizer
 
+DECISIVE_BIAS = 1000.0  # it leaves other tokens no chance, and these their odds among themselves
 _TOKENS_PER_CHECK = 1 << 15
 
 
@@ -50,11 +52,32 @@ class Client(Protocol):
     async def metrics(self) -> str: ...
 
 
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def rules_as_biases(job: Job, max_listed: int) -> dict[int, float]:
+    """For a server that takes no list of allowed tokens. Our rules outrank the caller's bans."""
+    given = job.sampling.logit_bias
+    biases = {token: -DECISIVE_BIAS if bias <= BAN else bias for token, bias in given.items()}
+    biases |= dict.fromkeys(job.rules.excluded[:max_listed], -2 * DECISIVE_BIAS)
+    return biases | {
+        token: biases.get(token, 0.0) + 4 * DECISIVE_BIAS for token in job.rules.allowed_ids or ()
+    }
+
+
 def earlier_penalties(job: Job) -> list[tuple[int, float]]:
     """A server takes a resumed turn's tokens for prompt, which these penalties leave out. Largest first."""
     presence, frequency = job.sampling.presence_penalty or 0.0, job.sampling.frequency_penalty or 0.0
     counts = Counter(job.generated).most_common() if presence or frequency else []
     return [(token, presence + frequency * count) for token, count in counts]
+
+
+async def check_token_ids(client: Client, vocabulary: Vocabulary) -> None:
+    """Have the server write one token."""
+    job = Job("handshake", tuple(vocabulary.encode("a")), (), 1, MaskRules(()), Sampling(0.0))
+    if not [step async for step in client.complete(job)]:
+        raise Mismatch(f"it does not send token ids: update {client.name}")
 
 
 async def check_vocabulary(tokenizer: Tokenizer, decode: Callable[[Sequence[int]], Awaitable[str]]) -> None:

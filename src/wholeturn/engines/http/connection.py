@@ -52,11 +52,17 @@ class Connection:
         await self._pooled.close()
         await self._fresh.close()
 
-    async def fetch(self, path: str, body: object = None, timeout_s: float | None = None) -> bytes:
+    async def fetch(
+        self,
+        path: str,
+        body: object = None,
+        timeout_s: float | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> bytes:
         """GET, or POST if there is a body. Raises `TimeoutError` when the server is there but slow."""
         async with asyncio.timeout(timeout_s):
             try:
-                async with await self._send(path, body) as response:
+                async with await self._send(path, body, headers) as response:
                     return await response.read()
             except _LOST as error:
                 raise self._lost(error) from None

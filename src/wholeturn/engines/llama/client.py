@@ -8,6 +8,7 @@ import asyncio
 import logging
 import math
 import random
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -16,10 +17,17 @@ from typing import Any, Self
 import msgspec
 
 from wholeturn.core.errors import RequestError
-from wholeturn.core.job import ImageFile, Job, MaskRules, Step, TokenScore
+from wholeturn.core.job import LEAST_LOGPROB, ImageFile, Job, Step, TokenScore
 from wholeturn.core.request import Sampling
-from wholeturn.engines import BAN, EngineInfo, Preempted
-from wholeturn.engines.http.client import HandshakeContext, check_vocabulary
+from wholeturn.engines import EngineInfo, Preempted
+from wholeturn.engines.http.client import (
+    DECISIVE_BIAS,
+    HandshakeContext,
+    check_token_ids,
+    check_vocabulary,
+    rules_as_biases,
+    without_nulls,
+)
 from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
 from wholeturn.engines.llama.characters import Characters
 from wholeturn.engines.llama.kv_semaphore import KvSemaphore
@@ -27,13 +35,11 @@ from wholeturn.engines.llama.slots import LABEL, ServerSlot, Slots, label_for, l
 
 logger = logging.getLogger(__name__)
 
-_ONLY_THESE = 1000.0  # a bias that leaves other tokens no chance, and these their odds among themselves
 _NOT_TEXT = "Failed to parse input"
 _OVERFLOW = "Context size has been exceeded"
 _SHARED_RUN_TOKENS = 512  # how far ahead a request holds room in a shared context
 _CANDIDATES = 256
 _MAX_INT32 = 2**31 - 1
-_LEAST_LOGPROB = -9999.0
 _SAMPLE = "We've 12345 cafés, DON'T we?\n\n    def f(x_1):\treturn  {\"東京\": [0.5]}\n"
 
 
@@ -74,9 +80,7 @@ class LlamaClient:
                 "llama-server splits text into other tokens than the front end does. If the front end read "
                 "a GGUF file, give --tokenizer the model that the file was made from"
             )
-        job = Job("handshake", tuple(words.encode("a")), (), 1, MaskRules(()), Sampling(0.0))
-        if not [step async for step in client.complete(job)]:
-            raise Mismatch("it does not send token ids: update llama.cpp")
+        await check_token_ids(client, words)
         return client
 
     async def complete(self, job: Job) -> AsyncGenerator[Step, None]:
@@ -197,7 +201,7 @@ class LlamaClient:
     async def _choose_here(self, job: Job, body: dict[str, Any]) -> Step:
         """Where the next token may not be text, have the model write another, and choose from its scores."""
         plain = self._vocabulary.encode("a")[0]
-        asked = {"n_predict": 1, "n_probs": _CANDIDATES, "logit_bias": [[plain, _ONLY_THESE]]}
+        asked = {"n_predict": 1, "n_probs": _CANDIDATES, "logit_bias": [[plain, DECISIVE_BIAS]]}
         answer = await self._http.json("/completion", body | asked)
         scored = _step(answer, replace(job, sampling=Sampling(logprobs=_CANDIDATES))).scores
         ranked = scored[0].alternatives if scored and scored[0] else ()
@@ -211,7 +215,7 @@ class LlamaClient:
         choices = [(token, logprob) for token, logprob in ranked if fits(token)]
         if not choices:
             tokens = range(len(self._vocabulary.token_bytes)) if allowed is None else allowed
-            choices = [(next(filter(fits, tokens), tokens[0]), _LEAST_LOGPROB)]
+            choices = [(next(filter(fits, tokens), tokens[0]), LEAST_LOGPROB)]
         token, logprob = choices[0]
         if temperature := job.sampling.temperature:
             weights = [math.exp((each - logprob) / temperature) for _, each in choices]
@@ -221,13 +225,9 @@ class LlamaClient:
         return Step((token,), (TokenScore(logprob, ranked[:shown]),) if known else None)
 
     def _body(self, job: Job) -> dict[str, Any]:
-        sampling, rules = job.sampling, job.rules
-        biases: dict[int, float] = {
-            token: -_ONLY_THESE if bias <= BAN else bias for token, bias in sampling.logit_bias.items()
-        }
-        biases |= dict.fromkeys(rules.excluded, -2 * _ONLY_THESE)
-        biases |= {token: biases.get(token, 0) + 4 * _ONLY_THESE for token in rules.allowed_ids or ()}
-        seed = sampling.seed
+        sampling, seed = job.sampling, job.sampling.seed
+        repetition_penalty = min(max(sampling.repetition_penalty or 1.0, 1e-6), 1e6)
+        biases = _offsetting_penalties(rules_as_biases(job, self.max_listed), job, repetition_penalty)
         body = {
             "prompt": job.prompt + job.generated,
             "n_predict": job.max_new_tokens,
@@ -240,8 +240,7 @@ class LlamaClient:
             "top_p": sampling.top_p,
             "top_k": 1 if sampling.temperature == 0 else min(max(sampling.top_k or 0, 0), _MAX_INT32),
             "min_p": sampling.min_p,
-            "repeat_penalty": sampling.repetition_penalty
-            and min(max(sampling.repetition_penalty, 1e-6), 1e6),
+            "repeat_penalty": repetition_penalty,
             "repeat_last_n": self.info.max_model_len,
             "presence_penalty": sampling.presence_penalty or 0.0,
             "frequency_penalty": sampling.frequency_penalty or 0.0,
@@ -251,16 +250,34 @@ class LlamaClient:
             "n_probs": None if sampling.logprobs is None else max(sampling.logprobs, 1),
             "timings_per_token": not job.generated,
         }
-        return {name: value for name, value in body.items() if value is not None}
+        return without_nulls(body)
+
+
+def _offsetting_penalties(biases: dict[int, float], job: Job, repetition_penalty: float) -> dict[int, float]:
+    """The biases to send, so that they have their effect once llama-server has applied its penalties.
+
+    It counts the prompt towards the presence and frequency penalties, which would ban a long prompt's common
+    words. And it divides a seen token's bias by the repetition penalty, which would ban it from a repair.
+    """
+    presence, frequency = job.sampling.presence_penalty or 0.0, job.sampling.frequency_penalty or 0.0
+    biases, written = dict(biases), set(job.generated)
+    if presence or frequency:
+        for token, count in Counter(job.prompt).items():
+            undeserved = frequency * count + (0.0 if token in written else presence)
+            biases[token] = biases.get(token, 0.0) + undeserved
+    if repetition_penalty != 1:
+        for token in biases.keys() & written.union(job.prompt):
+            biases[token] *= repetition_penalty if biases[token] > 0 else 1 / repetition_penalty
+    return biases
 
 
 def _step(event: dict[str, Any], job: Job) -> Step:
     try:
         scores = tuple(
             TokenScore(
-                max(own["logprob"], _LEAST_LOGPROB),
+                max(own["logprob"], LEAST_LOGPROB),
                 tuple(
-                    (other["id"], max(other["logprob"], _LEAST_LOGPROB))
+                    (other["id"], max(other["logprob"], LEAST_LOGPROB))
                     for other in own["top_logprobs"][: job.sampling.logprobs]
                 ),
             )

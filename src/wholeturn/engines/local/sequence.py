@@ -40,7 +40,9 @@ class Sequence:
     ) -> None:
         self.key = key
         self.job = job
-        self.rank = (job.engine_fields.get("priority") or 0, key)  # lower goes first
+        priority = job.engine_fields.get("priority") or 0
+        # Lower goes first. An API key may let its requests wait, but not put them ahead of another key's.
+        self.rank = (max(priority, 0) if job.tenant else priority, key)
         self.tokens = [*job.prompt, *job.generated]
         self.tokens_left = min(job.max_new_tokens, max_length - len(self.tokens))
         self.computed = 0  # tokens whose keys and values are in the cache

@@ -9,22 +9,25 @@ import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from itertools import islice
 from typing import Any, Self
 
 import msgspec
 
 from wholeturn.core.errors import RequestError
-from wholeturn.core.job import ImageFile, Job, MaskRules, Step, TokenScore
-from wholeturn.core.request import Sampling
-from wholeturn.engines import BAN, EngineInfo
-from wholeturn.engines.http.client import HandshakeContext, check_vocabulary, earlier_penalties
-from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
+from wholeturn.core.job import LEAST_LOGPROB, ImageFile, Job, Step, TokenScore
+from wholeturn.engines import EngineInfo
+from wholeturn.engines.http.client import (
+    HandshakeContext,
+    check_token_ids,
+    check_vocabulary,
+    earlier_penalties,
+    rules_as_biases,
+    without_nulls,
+)
+from wholeturn.engines.http.connection import UNREADABLE, ServerError
 
 _FIELDS = frozenset({"cache_salt", "prompt_logprobs"})
 _DEFAULT_SEQUENCES = 1024
-_ONLY_THESE = 1000.0  # a bias that leaves other tokens no chance, and these their odds among themselves
-_LEAST_LOGPROB = -9999.0
 _ABORT_TIMEOUT_S = 2.0
 _ENGINE_METRIC = re.compile(r"^(?:# \w+ )?sglang:.*\n", re.MULTILINE)
 _Entry = tuple[float | None, int, object]  # a logprob, its token, and a spelling that we do not ask for
@@ -59,12 +62,7 @@ class SglangClient:
             settings = await context.http.json("/server_info")
         client = cls(context, cards, settings)
         await check_vocabulary(context.tokenizer, client._decode)
-        prompt = tuple(context.tokenizer.vocabulary.encode("a"))
-        if not [
-            step
-            async for step in client.complete(Job("handshake", prompt, (), 1, MaskRules(()), Sampling(0.0)))
-        ]:
-            raise Mismatch("it does not send token ids: update SGLang")
+        await check_token_ids(client, context.tokenizer.vocabulary)
         return client
 
     async def complete(self, job: Job) -> AsyncGenerator[Step, None]:
@@ -112,20 +110,17 @@ class SglangClient:
             "top_logprobs_num": alternatives,
             "logprob_start_len": None if job.prompt_logprobs is None else 0,
         }
-        return {name: value for name, value in body.items() if value is not None}
+        return without_nulls(body)
 
     def _sampling(self, job: Job) -> dict[str, Any]:
-        sampling, rules = job.sampling, job.rules
-        biases = {token: -_ONLY_THESE if bias <= BAN else bias for token, bias in sampling.logit_bias.items()}
-        for token, penalty in islice(earlier_penalties(job), self.max_listed):
+        sampling, biases = job.sampling, rules_as_biases(job, self.max_listed)
+        for token, penalty in earlier_penalties(job)[: self.max_listed]:
             biases[token] = biases.get(token, 0.0) - penalty
-        biases |= dict.fromkeys(islice(rules.excluded, self.max_listed), -2 * _ONLY_THESE)
-        biases |= {token: biases.get(token, 0.0) + 4 * _ONLY_THESE for token in rules.allowed_ids or ()}
         # Its random numbers depend on the position alone, so a second draw there needs another seed.
         seed = sampling.seed if sampling.temperature else None
         fields = {
             "max_new_tokens": job.max_new_tokens,
-            "stop_token_ids": rules.end_ids,
+            "stop_token_ids": job.rules.end_ids,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k if sampling.top_k and sampling.top_k > 0 else None,
@@ -137,7 +132,7 @@ class SglangClient:
             "logit_bias": {str(token): bias for token, bias in biases.items()} or None,
             "stream_interval": job.stride if job.stride > 1 else None,
         }
-        return {name: value for name, value in fields.items() if value is not None}
+        return without_nulls(fields)
 
 
 class _Reader:
@@ -197,4 +192,4 @@ def _scores(facts: dict[str, Any], side: str, count: int) -> list[TokenScore]:
 
 
 def _finite(logprob: float | None) -> float:
-    return _LEAST_LOGPROB if logprob is None else max(logprob, _LEAST_LOGPROB)
+    return LEAST_LOGPROB if logprob is None else max(logprob, LEAST_LOGPROB)

@@ -17,7 +17,7 @@ import msgspec
 from wholeturn.core.job import ImageFile, Job, MaskRules, Step, TokenScore
 from wholeturn.core.request import Sampling
 from wholeturn.engines import BAN, EngineInfo
-from wholeturn.engines.http.client import HandshakeContext, check_vocabulary, earlier_penalties
+from wholeturn.engines.http.client import HandshakeContext, check_vocabulary, earlier_penalties, without_nulls
 from wholeturn.engines.http.connection import UNREADABLE, Mismatch, ServerError
 from wholeturn.engines.vllm import bounds, images, scoring, wire
 from wholeturn.model.mistral import MistralTokenizer
@@ -81,12 +81,15 @@ class VllmClient:
         """All tokens that have arrived are one step. The last waits for the usage, which follows at once."""
         if self._masks(job) and job.sampling.logprobs is not None:  # vLLM would take them after the mask
             job = replace(job, sampling=replace(job.sampling, logprobs=None))
+        headers = dict(job.trace_context)
+        if job.session:  # vllm-router routes by it
+            headers["X-Session-ID"] = job.session
+        if job.rank is not None:
+            headers["X-data-parallel-rank"] = str(job.rank)
         if job.prompt_logprobs is not None:
-            yield await scoring.score_prompt(self._http, self._body(job), job)
+            yield await scoring.score_prompt(self._http, job, self._body(job), headers)
             return
-        reader, headers = _Reader(job), dict(job.trace_context)
-        headers |= {"X-Session-ID": job.session} if job.session else {}  # by which vllm-router routes
-        headers |= {} if job.rank is None else {"X-data-parallel-rank": str(job.rank)}
+        reader = _Reader(job)
         route = images.ROUTE if job.images else "/v1/completions"
         body = await self._image_body(job) if job.images else self._body(job)
         async with aclosing(self._http.events(route, body, headers)) as arrivals:
@@ -164,17 +167,13 @@ class VllmClient:
         body = {
             **job.engine_fields,
             **self._sampling(job),
+            **_common_fields(job),
             "vllm_xargs": self._extra_args(job) or None,
-            "model": job.adapter,
-            "cache_salt": job.cache_salt,
-            "request_id": job.id,
             "prompt": job.prompt + job.generated,
-            "stream": True,
-            "stream_options": None if job.generated else {"include_usage": True},
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        return {name: value for name, value in body.items() if value is not None}
+        return without_nulls(body)
 
     async def _image_body(self, job: Job) -> dict[str, Any]:
         fields = {name: value for name, value in job.engine_fields.items() if name != "vllm_xargs"}
@@ -184,16 +183,12 @@ class VllmClient:
         return {
             "sampling_params": sampling | {"watermarking": fields.pop("watermarking", None)},
             **fields,
-            "model": job.adapter,
-            "cache_salt": job.cache_salt,
-            "request_id": job.id,
+            **_common_fields(job),
             "token_ids": prompt + job.generated,
             "content_parts": [
                 {"type": "image_url", "url": images.data_url(p.file), "uuid": p.file.digest.hex()}
                 for p in job.images
             ],
-            "stream": True,
-            "stream_options": None if job.generated else {"include_usage": True},
         }
 
     def _sampling(self, job: Job) -> dict[str, Any]:
@@ -225,7 +220,7 @@ class VllmClient:
             "stream_interval": job.stride if job.stride > 1 else None,
         }
         assert max(len(biases), len(fields["allowed_token_ids"] or ())) <= self.max_listed  # type: ignore[arg-type]
-        return {name: value for name, value in fields.items() if value is not None}
+        return without_nulls(fields)
 
     def _extra_args(self, job: Job) -> dict[str, Any]:
         theirs = job.engine_fields.get("vllm_xargs", {})
@@ -234,6 +229,17 @@ class VllmClient:
             request = wire.MaskRequest(self._setup, job.rules, len(job.generated))
             extra[wire.KEY] = wire.MASK_REQUEST.dump_json(request).decode()
         return extra
+
+
+def _common_fields(job: Job) -> dict[str, Any]:
+    """What the routes for text and for images take alike."""
+    return {
+        "model": job.adapter,
+        "cache_salt": job.cache_salt,
+        "request_id": job.id,
+        "stream": True,
+        "stream_options": None if job.generated else {"include_usage": True},
+    }
 
 
 class _Reader:

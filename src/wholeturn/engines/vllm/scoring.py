@@ -1,20 +1,20 @@
 """Has vLLM score a prompt, which it does only in a whole response."""
 
-import asyncio
 from typing import Any
 
 import msgspec
 
 from wholeturn.core.job import Job, Step, TokenScore
+from wholeturn.core.tenancy import in_tenant_thread
 from wholeturn.engines.http.connection import UNREADABLE, Connection, ServerError
 
 
-async def score_prompt(http: Connection, body: dict[str, Any], job: Job) -> Step:
+async def score_prompt(http: Connection, job: Job, body: dict[str, Any], headers: dict[str, str]) -> Step:
     """`body` is the job as a streamed completion."""
     whole = body | {"stream": False, "stream_options": None, "prompt_logprobs": job.prompt_logprobs}
-    answer = await http.fetch("/v1/completions", whole)
+    answer = await http.fetch("/v1/completions", whole, headers=headers)
     try:
-        return await asyncio.to_thread(_step, answer, job)
+        return await in_tenant_thread(lambda: _step(answer, job))
     except UNREADABLE as error:
         raise ServerError(
             f"its scores of the prompt could not be read ({type(error).__name__})", 500

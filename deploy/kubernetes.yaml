@@ -110,6 +110,7 @@ spec:
             - --upstream=http://wholeturn-engine:8000
             - --max-crashes=3  # these pods cannot see each other's suspects, so a second death is no proof
             - --store=off  # each pod would have stored responses of its own
+            - --restart-timeout-s=1800  # as long as an engine may take to start
             - --drain-timeout-s=300
             - --log-format=json
             - --disable-uvicorn-access-log

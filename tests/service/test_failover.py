@@ -1,6 +1,7 @@
 """An engine's death costs a pause, and a request that kills engines is stopped."""
 
 import asyncio
+import json
 from collections import Counter
 from dataclasses import replace
 
@@ -8,11 +9,13 @@ import pytest
 
 from tests.service.virtual import RESTART_S, STEP_S, TEXT, Machine, answers, now, on_virtual_clock, serving
 from tests.support.asking import answer, ask, metric
+from tests.support.models import smollm2
 from wholeturn.core import errors
 from wholeturn.core.limits import Limits
 from wholeturn.core.policy import Extras
 from wholeturn.core.request import Chat, Message, RawPrompt, Request, Sampling
 from wholeturn.engines import EngineAway, EngineCrashed
+from wholeturn.service.control import LOAD_ADAPTER
 from wholeturn.service.shared_state import SharedState
 
 TURN_S = 41 * STEP_S
@@ -185,6 +188,100 @@ async def test_settings_are_refused_after_three_killers_for_that_key_and_for_a_t
 
 
 @on_virtual_clock
+async def test_plain_settings_are_never_blamed_for_their_prompts():
+    machine = Machine()
+    generate, poison = machine.generate, smollm2().vocabulary.encode(" poison")[0]
+    machine.generate = lambda job: generate(
+        replace(job, engine_fields={"poison": 3} if poison in job.prompt else {})
+    )
+    async with serving(machine) as service:
+        for number in range(3):
+            outcome = await answer(service, ask(f"Some poison {number}", max_tokens=900))
+            assert isinstance(outcome.end.error, errors.CrashesEngine)
+        assert (await answer(service, ask(max_tokens=900))).text == TEXT
+
+
+@on_virtual_clock
+async def test_a_request_that_killed_by_scoring_its_prompt_is_served_without_that():
+    machine = Machine()
+    machine.info, generate = replace(machine.info, fields=frozenset({"prompt_logprobs"})), machine.generate
+    machine.generate = lambda job: generate(
+        replace(job, engine_fields={"poison": 0} if job.prompt_logprobs else {})
+    )
+    async with serving(machine) as service:
+        outcome = await answer(service, ask(extras=Extras(prompt_logprobs=5)))
+        assert isinstance(outcome.end.error, errors.CrashesEngine)
+        assert (await answer(service, ask())).text == TEXT
+
+
+@on_virtual_clock
+async def test_an_engine_that_looks_healthy_and_fails_each_job_fails_no_request():
+    async def fail(job):
+        raise errors.GenerationFault("NaN")
+        yield
+
+    async with serving(machines := [Machine(), Machine()]) as service:
+        machines[0].generate = fail
+        assert {outcome.text for outcome in await (await answers(service, crowd(12)))} == {TEXT}
+
+
+@on_virtual_clock
+async def test_an_engine_may_come_back_with_other_settings():
+    async with serving(machine := Machine(ranks=4)) as service:
+        waiting = await answers(service, crowd(8))
+        await asyncio.sleep(TURN_S / 2)
+        machine.restart()
+        machine.info, machine.jobs = replace(machine.info, ranks=1, max_model_len=16384), []
+        assert {outcome.text for outcome in await waiting} == {TEXT}
+        assert ({job.rank for job in machine.jobs}, service.max_model_len) == ({None}, 16384)
+
+
+@on_virtual_clock
+async def test_each_engine_is_restarted_in_turn_under_load_and_no_request_fails():
+    async with serving(machines := [Machine() for _ in range(3)]) as service:
+        waiting = []
+        for machine in machines:
+            machine.restart(after_s=2)
+            for _ in range(10):
+                waiting.append(await answers(service, crowd(6)))
+                await asyncio.sleep(0.3)
+        assert {outcome.text for batch in waiting for outcome in await batch} == {TEXT}
+
+
+@on_virtual_clock
+async def test_an_engine_whose_address_is_gone_serves_until_another_is_up():
+    async with serving(machines := [leaving := Machine()]) as service:
+        machines[0] = (late := Machine(up=False))
+        await asyncio.sleep(10)
+        assert service.healthy and (await answer(service, ask())).text == TEXT
+        late.up = True
+        await asyncio.sleep(10)
+        assert service.healthy and not leaving.up
+
+
+@on_virtual_clock
+async def test_an_adapter_is_served_while_an_engine_that_joins_still_loads_it():
+    def with_adapters(load_s):
+        machine, cards = Machine(), []
+
+        async def control(route, body):
+            if body:
+                await asyncio.sleep(load_s)
+                cards.append({"id": body["lora_name"], "parent": "m"})
+            return json.dumps({"data": cards}).encode()
+
+        machine.control = control
+        return machine
+
+    async with serving(machines := [with_adapters(0)]) as service:
+        await service.control.call(LOAD_ADAPTER, {"lora_name": "pirate"})
+        machines.append(with_adapters(10))
+        await asyncio.sleep(5)
+        assert (await answer(service, ask(model="pirate"))).text == TEXT
+        assert ([job.adapter for job in machines[0].jobs], machines[1].jobs) == (["pirate"], [])
+
+
+@on_virtual_clock
 async def test_a_busy_engine_is_passed_over_and_waited_for_but_not_for_ever():
     async with serving(machines := [Machine(), Machine()], queue_timeout_s=30) as service:
         machines[0].busy = True
@@ -214,14 +311,14 @@ async def test_an_upstream_that_never_comes_is_not_waited_for_for_ever():
 
 
 @pytest.mark.parametrize("together", [True, False])
-@pytest.mark.parametrize(("count", "ranks", "raw"), [(3, 1, False), (1, 3, False), (3, 1, True)])
+@pytest.mark.parametrize(("count", "ranks", "raw"), [(3, 1, None), (1, 3, None), (3, 1, "\n"), (3, 1, "?")])
 @on_virtual_clock
 async def test_conversations_stay_with_their_cache_and_the_load_is_even(together, count, ranks, raw):
     async def converse(number):
         messages = (Message("system", "Be brief. " * 40),)
         for turn in range(10):
             messages += (Message("user", f"Question {turn} of {number}"),)
-            prompt = RawPrompt("".join(f"{m.content}\n" for m in messages) + ">") if raw else Chat(messages)
+            prompt = RawPrompt("".join(m.content + raw for m in messages) + ">") if raw else Chat(messages)
             await answer(service, Request("", prompt, max_tokens=2 + (number + turn) % 5, tenant="a"))
             messages += (Message("assistant", "So."),)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import threading
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.support.asking import NOTE, answer, ask, metric, numbered_tools
 from tests.support.scripted import Script, scripted_service
 from wholeturn.core import errors
 from wholeturn.core.request import Constraint
-from wholeturn.core.tenancy import TENANT
+from wholeturn.core.tenancy import TENANT, in_tenant_thread
 from wholeturn.model.tool_schemas import SchemaInliner
 from wholeturn.regex import parser
 from wholeturn.service.constraint_cache import CacheEntry
@@ -89,6 +90,20 @@ async def test_one_keys_slow_checks_do_not_fill_the_threads(monkeypatch, also_sl
         began, request = now(), ask(constraint=Constraint("regex", "[0-8]+"), max_tokens=1, tenant="modest")
         assert (await answer(service, request)).text == "1"
         assert now() - began < (4 if also_slow else 0.5)
+
+
+async def test_one_keys_work_does_not_take_anothers_threads():
+    async def work(tenant, what):
+        TENANT.set(tenant)
+        return await in_tenant_thread(what)
+
+    release = threading.Event()
+    blocked = asyncio.gather(*(work("greedy", release.wait) for _ in range(64)))
+    try:
+        assert await asyncio.wait_for(asyncio.create_task(work("modest", TENANT.get)), 20) == "modest"
+    finally:
+        release.set()
+        await blocked
 
 
 async def test_equals_take_turns_and_a_waiter_may_leave():

@@ -155,11 +155,10 @@ async def test_a_reader_who_does_not_read_holds_no_place():
         assert (await answer(service, ask())).text == (await collect(unread)).text == "Hello"
 
 
-async def test_draining_lets_requests_finish_and_ends_those_that_do_not():
-    async with scripted_service(by_prompt(slow=Script(fault="stall")), drain_timeout_s=1.0) as service:
-        quick, slow = await service.submit(ask()), await service.submit(ask("slow"))
-        await service.drain()
-        assert (await collect(quick)).text == "Hello"
+async def test_shutting_down_ends_open_requests_and_refuses_new_ones():
+    async with scripted_service(Script(fault="stall")) as service:
+        slow = await service.submit(ask())
+        await service.end_requests()
         assert isinstance((await collect(slow)).end.error, errors.EngineUnavailable)
         with pytest.raises(errors.EngineUnavailable):
             await service.submit(ask())

@@ -61,7 +61,7 @@ class Machine:
         asyncio.get_running_loop().call_later(after_s, come_back)
 
     def status(self):
-        return EngineStatus(self.up, self.restarts)
+        return EngineStatus(self.up, self.restarts, self.info)
 
     async def is_working(self, timeout_s):
         return False

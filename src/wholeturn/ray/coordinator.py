@@ -12,7 +12,7 @@ from cachetools import TTLCache
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from wholeturn.api.store import open_store
+from wholeturn.api.store import StoreUnavailable, open_store
 from wholeturn.core.errors import EngineUnavailable
 from wholeturn.core.http import StoreOptions
 from wholeturn.core.limits import Limits
@@ -22,7 +22,7 @@ from wholeturn.service.quarantine import Fingerprint, Quarantine
 
 LOST = (RayError, RayServeException, TimeoutError)
 PAGE_EVERY_S = 4.0
-_ANSWER_TIMEOUT_S = 3.0
+_ANSWER_TIMEOUT_S, _STORE_TIMEOUT_S = 3.0, 15.0
 _REPLICAS_KEPT = 4096
 
 
@@ -63,6 +63,14 @@ async def ask(method: Any, *arguments: Any) -> Any:
         return await asyncio.wait_for(method.remote(*arguments), _ANSWER_TIMEOUT_S)
     except LOST:
         raise EngineUnavailable("The deployment wholeturn-store does not answer") from None
+
+
+async def ask_store(coordinator: Any, *arguments: Any) -> Any:
+    """Ray would hold the call, and with it a finished answer, until it has replaced a lost coordinator."""
+    try:
+        return await asyncio.wait_for(coordinator.run.remote(*arguments), _STORE_TIMEOUT_S)
+    except LOST:
+        raise StoreUnavailable("The store of responses, in wholeturn-store, cannot be used now.") from None
 
 
 class SharedQuarantine(Quarantine):

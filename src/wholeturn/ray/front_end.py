@@ -1,6 +1,7 @@
 """The deployment that serves HTTP, and holds the turns."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -14,7 +15,7 @@ from wholeturn.assembly.settings import read_settings
 from wholeturn.core import logs
 from wholeturn.core.http import HttpOptions
 from wholeturn.model.loading import load_model
-from wholeturn.ray.coordinator import SharedHub, SharedQuarantine
+from wholeturn.ray.coordinator import SharedHub, SharedQuarantine, ask_store
 from wholeturn.ray.replica import Replicas
 from wholeturn.service.admission import Admission
 from wholeturn.service.shared_state import SharedState
@@ -28,7 +29,7 @@ class FrontEnd:
     ) -> None:
         logs.configure(app.log_level, app.log_format)
         self._http = http
-        self._store = None if http.store.store == "off" else coordinator.run.remote
+        self._store = None if http.store.store == "off" else partial(ask_store, coordinator)
         settings = read_settings(options)
         state = SharedState(
             Admission(settings.limits),

@@ -55,14 +55,15 @@ class Choice:
     routed: bool = False  # it has gone to `member`, which otherwise had the last job
     member: PoolMember | None = None
     cache: str | None = None  # the router's name for the member's rank
-    alarm: asyncio.Timeout | None = None  # set while it waits for a step
-    interruption: Exception | None = None  # why the alarm was rung early
+    alarm: asyncio.Timeout | None = None  # its deadline, while it waits for a step
+    interruption: Exception | None = None  # why that wait was ended early
     began: float = 0.0
     heard: float = 0.0  # when the job began, or last gave a step
     job_started: bool = False
-    # The engines that it has lost.
+    # The engines that have failed it.
     outages: list[Outage] = field(default_factory=list)
-    silences: int = 0
+    faulty: set[PoolMember] = field(default_factory=set)  # those that lived, but could not extend it
+    was_forgotten: bool = False
     stranded_at: float | None = None  # when it lost one, if it has had no step since
 
     def interrupt_job(self, reason: Exception) -> None:

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 import logging
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from wholeturn.core.errors import EngineUnavailable, WholeturnError
@@ -27,6 +28,11 @@ class Control:
         self._loaded: dict[str, Any] = {}  # each adapter's request, by its name
         self._given: dict[PoolMember, int] = {}  # the restarts that an engine had when it last got them
         pool.is_prepared = lambda member: not self._loaded or self._has_them(member)
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """Those that requests may name. An engine that still lacks one gets no jobs until it has it."""
+        return tuple(dict.fromkeys((*self._pool.info.adapters, *self._loaded)))
 
     async def call(self, route: str, body: Any = None) -> list[bytes]:
         """Each engine's answer. With no body it is a GET."""
@@ -52,7 +58,8 @@ class Control:
             with contextlib.suppress(WholeturnError, TimeoutError, ValueError, LookupError):
                 listing = await asyncio.wait_for(_call(member, "/v1/models"), _LISTING_TIMEOUT_S)
                 names = tuple(card["id"] for card in json.loads(listing)["data"] if card.get("parent"))
-                self._pool.set_adapters(member, names)
+                assert member.info
+                self._pool.update(member, replace(member.info, adapters=names))
                 if self._has_them(member):
                     self._loaded = {name: body for name, body in self._loaded.items() if name in names}
 

@@ -99,12 +99,11 @@ class Failover:
             await asyncio.sleep(POLL_S)
 
     async def _choose(self, choice: Choice) -> tuple[PoolMember, int | None]:
+        """An engine and its rank. Full engines, and those that have failed this turn, are the last resort."""
+        usable = await self._pool.wait()
+        sound = [member for member in usable if member not in choice.faulty] or usable
         caches, loads = {}, {}
-        members = await self._pool.wait()
-        with_room = [
-            m for m in members if m is choice.member or (m.info and m.loads.total() < m.info.capacity)
-        ]
-        for member in with_room or members:
+        for member in [each for each in sound if each is choice.member or each.has_room] or sound:
             ranks = member.info.ranks if member.info else 1
             for rank in range(ranks):
                 caches[name := f"{member.name} {rank}"] = member, rank if ranks > 1 else None

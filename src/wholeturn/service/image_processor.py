@@ -18,11 +18,14 @@ from wholeturn.core.job import ImageFile, PlacedImage
 from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.request import Chat, ImageInput
+from wholeturn.core.tenancy import in_tenant_thread
 from wholeturn.planning.prompt import Prompt
+from wholeturn.service.fair_queue import FairQueue
 from wholeturn.service.pool import Pool
 from wholeturn.service.tasks import DecodeTask, Workers
 
 _AT_ONCE = 4  # of one request's images, so that those of others get their turn
+_EXPANDING = 8  # images that the engines are given at once, since they take them in order of arrival
 _DATA_URL = re.compile(r"\s*data:", re.IGNORECASE)
 
 
@@ -78,6 +81,7 @@ class ImageProcessor:
         self._workers = workers
         self._media = media
         self._limits = limits
+        self._expanding = FairQueue(_EXPANDING)
         self._kept: LRUCache[tuple[int, bytes], _Expanded] = LRUCache(
             limits.image_cache_bytes, lambda kept: min(kept.size_bytes, limits.image_cache_bytes)
         )
@@ -141,12 +145,13 @@ class ImageProcessor:
 
             source = await fetch(source.strip(), self._media, self._limits)
         # An attached engine may come back with other settings for its processor.
-        key = self._pool.restarts, await asyncio.to_thread(_hash, source, tenant)
+        key = self._pool.restarts, await in_tenant_thread(lambda: _hash(source, tenant))
         if (expanded := self._kept.get(key)) is None:
             file = await self._workers.do(DecodeTask(source), tenant)
             file = replace(file, digest=_hash(file.digest, tenant))
             try:
-                expanded = self._kept[key] = _Expanded(file, await self._pool.expand(file))
+                async with self._expanding.place(tenant):
+                    expanded = self._kept[key] = _Expanded(file, await self._pool.expand(file))
             except TimeoutError:
                 raise EngineStalled("The engine did not read an image in time (--stall-timeout-s)") from None
         return expanded

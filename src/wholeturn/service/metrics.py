@@ -57,10 +57,10 @@ class Metrics:
         )
         self.moves = self._add(Counter, "wholeturn:moves", "Turns that went on after losing an engine.")
         self._overruled_answers = self._add(
-            Counter, "wholeturn:overruled_answers", "Choices with a value that a mask changed."
+            Counter, "wholeturn:overruled_answers", "Choices with an overruled value."
         )
         self._overruled_values = self._add(
-            Counter, "wholeturn:overruled_values", "Values that a mask changed."
+            Counter, "wholeturn:overruled_values", "Values that are not what the model first meant."
         )
         self._prompt_sizes = self._add(
             Histogram, "vllm:request_prompt_tokens", "Prompt sizes.", buckets=_TOKENS
@@ -145,7 +145,7 @@ class Metrics:
 
 @dataclass(frozen=True, slots=True)
 class _Gauges:
-    """What is read at the moment of asking, and so is not added up."""
+    """Metrics that are read at the moment of asking, and so are not added up over front ends."""
 
     labels: dict[str, str]
     load: Load

@@ -52,6 +52,10 @@ class PoolMember:
     def healthy(self) -> bool:
         return self.info is not None and self.engine.status().healthy
 
+    @property
+    def has_room(self) -> bool:
+        return self.info is not None and self.loads.total() < self.info.capacity
+
 
 class Pool:
     """Starts the engines, follows their addresses, and says what they can do together."""
@@ -120,6 +124,7 @@ class Pool:
             if self.outage_s > (limit_s := self._limits.queue_timeout_s):
                 raise EngineUnavailable(f"No engine was back within {limit_s:g} s (--queue-timeout-s)")
             await asyncio.sleep(POLL_S)
+        self._follow_restarts()
         return members
 
     async def expand(self, image: ImageFile) -> tuple[int, ...]:
@@ -130,6 +135,11 @@ class Pool:
             except EngineUnavailable as error:
                 failure, member.resting_until = error, loop_time() + 2 * POLL_S
         raise failure
+
+    def update(self, member: PoolMember, info: EngineInfo) -> None:
+        if member.info != info:
+            member.info = info
+            self._combine()
 
     async def metrics(self) -> Mapping[str, str]:
         members = list(self.members.values())
@@ -142,8 +152,10 @@ class Pool:
             for name in found.keys() - self.members.keys():
                 member = self.members[name] = PoolMember(name, found[name]())
                 self._spawn(self._tend(member))
+            # An engine whose address is gone serves on until a listed one can take its place.
+            replaced = any(self.members[name].healthy for name in found)
             for name, member in self.members.items():
-                member.retired = name not in found
+                member.retired = name not in found and (replaced or not member.healthy)
             await asyncio.sleep(_DISCOVERY_S)
 
     async def _tend(self, member: PoolMember) -> None:
@@ -186,14 +198,17 @@ class Pool:
             )
             self._changed()
 
-    def set_adapters(self, member: PoolMember, adapters: tuple[str, ...]) -> None:
-        if member.info and member.info.adapters != adapters:
-            member.info = replace(member.info, adapters=adapters)
-            self._combine()
+    def _follow_restarts(self) -> None:
+        """An upgraded engine may have another context, or other ranks. `Control` follows its adapters."""
+        for member in self.members.values():
+            if member.info and (latest := member.engine.status().info):
+                self.update(member, replace(latest, adapters=member.info.adapters))
 
     async def _note_health(self) -> None:
         while True:
-            self._healthy_at = loop_time() if self.healthy else self._healthy_at
+            if self.healthy:
+                self._healthy_at = loop_time()
+            self._follow_restarts()
             await asyncio.sleep(min(_RETRY_S, self._limits.queue_timeout_s / 8))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

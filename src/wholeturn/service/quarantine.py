@@ -1,6 +1,6 @@
 """Requests that have been shown to kill engines. Several front ends share one record of them.
 
-`suspects.py` finds them. A request is refused afterwards, and so are its settings with any prompt once
+`suspects.py` finds them. A request is refused afterwards. So are unusual settings, with any prompt, once
 several killers have had them, unless they have ever been served. No tenant is refused for another's request.
 """
 
@@ -27,15 +27,22 @@ class Fingerprint(NamedTuple):
 
     settings: bytes  # with the tenant, and without the seed
     prompt: bytes
+    unusual: bool  # the settings ask for more than plain text, and so could be the cause
 
     @classmethod
     def of(cls, plan: Plan, spec: ConstraintSpec) -> "Fingerprint":
-        request, prompt = plan.request, plan.prompt
+        request, prompt, sampling = plan.request, plan.prompt, plan.sampling
+        scored = sampling.logprobs, request.extras.prompt_logprobs
+        asked = spec.constraint, spec.tools, sampling.logit_bias, request.engine_fields, plan.adapter
         limits = request.stopping, request.max_tokens
-        settings = replace(plan.sampling, seed=None), limits, request.engine_fields, plan.adapter
+        settings = replace(sampling, seed=None), scored, limits, request.engine_fields, plan.adapter
         # Integers hash alike in every process, and a long prompt would be slow to pickle.
-        told = hash(prompt.tokens), [image.file.digest for image in prompt.images], plan.sampling.seed
-        return cls(digest((request.tenant, replace(spec, in_full=None), settings)), digest(told))
+        told = hash(prompt.tokens), [image.file.digest for image in prompt.images], sampling.seed
+        return cls(
+            digest((request.tenant, replace(spec, in_full=None), settings)),
+            digest(told),
+            unusual=any(asked) or scored != (None, None),
+        )
 
 
 class Quarantine:
@@ -55,7 +62,7 @@ class Quarantine:
             await asyncio.Event().wait()
 
     def convict(self, fingerprint: Fingerprint) -> None:
-        settings, prompt = fingerprint
+        settings, prompt, _ = fingerprint
         self._killers[settings] = self._killers.get(settings, frozenset()) | {prompt}
 
     def served(self, fingerprint: Fingerprint) -> None:
@@ -66,6 +73,7 @@ class Quarantine:
         prompts = self._killers.get(fingerprint.settings, frozenset())
         if fingerprint.prompt in prompts:
             return "This request"
-        if len(prompts) >= _KILLERS_PER_SETTINGS and fingerprint.settings not in self._served:
+        suspect = fingerprint.unusual and fingerprint.settings not in self._served
+        if suspect and len(prompts) >= _KILLERS_PER_SETTINGS:
             return "Each request with these settings"
         return None

@@ -6,6 +6,8 @@ from wholeturn.core.request import RawPrompt, Request
 from wholeturn.engines import EngineInfo
 from wholeturn.planning.prompt import Prompt
 
+_SCORING = "Scoring the prompt (prompt_logprobs, or echo with logprobs)"
+
 
 def check_request(request: Request, vocabulary_size: int, engine: EngineInfo, limits: Limits) -> None:
     stopping = request.stopping
@@ -35,15 +37,22 @@ def check_request(request: Request, vocabulary_size: int, engine: EngineInfo, li
 
 
 def check_prompt_logprobs(request: Request, prompt: Prompt, engine: EngineInfo, limits: Limits) -> None:
+    if request.extras.prompt_logprobs is None:
+        return
+    if "prompt_logprobs" not in engine.fields or prompt.images:
+        cause = "for a prompt with images" if prompt.images else "by this server's engine"
+        raise RequestError(f"{_SCORING} is not supported {cause}", "prompt_logprobs")
+    check_logprob_count(request, prompt.length, limits)
+
+
+def check_logprob_count(request: Request, prompt_tokens: int, limits: Limits) -> None:
     if (alternatives := request.extras.prompt_logprobs) is None:
         return
-    what, param = "Scoring the prompt (prompt_logprobs, or echo with logprobs)", "prompt_logprobs"
-    if param not in engine.fields or prompt.images:
-        cause = "for a prompt with images" if prompt.images else "by this server's engine"
-        raise RequestError(f"{what} is not supported {cause}", param)
-    if (count := prompt.length * (alternatives + 1) * request.n) > limits.max_prompt_logprobs:
+    if (count := prompt_tokens * (alternatives + 1) * request.n) > limits.max_prompt_logprobs:
         limit = f"{limits.max_prompt_logprobs:,} (--max-prompt-logprobs)"
-        raise RequestError(f"{what} would give {count:,} logprobs, over the limit of {limit}", param)
+        raise RequestError(
+            f"{_SCORING} would give {count:,} logprobs, over the limit of {limit}", "prompt_logprobs"
+        )
 
 
 def check_token_ids(param: str, tokens: tuple[int, ...], vocabulary_size: int) -> None:

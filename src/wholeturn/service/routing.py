@@ -1,6 +1,7 @@
 """Which engine a turn goes to: the one that holds its conversation, unless that one is much busier."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from wholeturn.core.request import Chat, Request
 from wholeturn.service.tasks import digest
 
 _PROMPTS_KEPT, _PLACEMENTS_KEPT = 1 << 16, 1024
-_OPENING, _TOKENS_PER_PIECE = 256, 16  # of a raw prompt
+# A raw prompt's history is its sentences, or else its runs of so many tokens.
+_OPENING, _MOST_SENTENCES, _TOKENS_PER_PIECE = 256, 4096, 16
+_SENTENCE_END = re.compile(r"[.?!。\n]")
 _MUCH_MORE, _SLACK = 1.25, 3
 
 
@@ -32,7 +35,7 @@ class Lineage:
             roles = [message.role for message in prompt.messages]
             opening = pieces[: roles.index("user") + 1 if "user" in roles else 1]
         elif isinstance(source := prompt.source, str):
-            opening, pieces = source[:_OPENING], [*source.splitlines()[:-1]]
+            opening, pieces = source[:_OPENING], [*_SENTENCE_END.split(source, _MOST_SENTENCES)[:-1]]
         else:
             starts = range(0, len(source) - _TOKENS_PER_PIECE + 1, _TOKENS_PER_PIECE)
             opening, pieces = source[:_OPENING], [source[at : at + _TOKENS_PER_PIECE] for at in starts]

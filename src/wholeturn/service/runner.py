@@ -156,7 +156,7 @@ class Runner:
 
     async def _run_job(self, choice: Choice, turn: Turn) -> None:
         """Run one job to its end. If the turn is not done by then, the next job resumes it."""
-        submission = choice.submission
+        submission, faults = choice.submission, turn.resumes["fault"]
         if turn.to_render:
             turn.rendered(await submission.render(turn.to_render))
         job = replace(turn.next_job(), tenant=submission.ticket.tenant, trace_context=submission.span.context)
@@ -176,6 +176,8 @@ class Runner:
                 raise GenerationFault("the engine ended the job before the turn had ended")
         except Exception as error:
             await self._recover(choice, turn, job, (choice.routed and choice.interruption) or error)
+        if choice.member and turn.resumes["fault"] > faults:  # a bad GPU gives NaNs and still looks healthy
+            choice.faulty.add(choice.member)
 
     async def _recover(self, choice: Choice, turn: Turn, job: Job, error: Exception) -> None:
         """Return if the turn has ended or can go on, and raise if it must fail."""
@@ -187,10 +189,10 @@ class Runner:
             case GenerationFault():
                 logger.warning("Generation fault: %s", error)
                 self._emit(choice, turn.recover(error))
-            case JobForgotten() if choice.silences:
+            case JobForgotten() if choice.was_forgotten:
                 raise EngineStalled(error.message)
             case JobForgotten():
-                choice.silences += 1
+                choice.was_forgotten = True
             case EngineUnavailable() | EngineStalled() | EngineBusy() if choice.routed and choice.member:
                 if self._failover.lost(choice, job, error):
                     where = f" ({choice.member.name})" if choice.member.name else ""

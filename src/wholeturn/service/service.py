@@ -21,7 +21,7 @@ from wholeturn.core.limits import Limits
 from wholeturn.core.media import MediaOptions
 from wholeturn.core.policy import Policy
 from wholeturn.core.request import Chat, OnLimit, Request
-from wholeturn.core.tenancy import TENANT
+from wholeturn.core.tenancy import TENANT, in_tenant_thread
 from wholeturn.engines import Engine, EngineSource
 from wholeturn.engines.threads import Offload
 from wholeturn.grammar.guide import Compiler
@@ -81,7 +81,7 @@ class Service:
         traces_endpoint: str | None = None,
         workers: Workers | None = None,
         compiler: Compiler | None = None,
-        offload: Offload = asyncio.to_thread,
+        offload: Offload = in_tenant_thread,
         new_nonce: Callable[[], str] = lambda: uuid.uuid4().hex,
     ) -> None:
         self.model = model
@@ -109,7 +109,7 @@ class Service:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self._names + self._pool.info.adapters
+        return self._names + self.control.adapters
 
     @property
     def max_model_len(self) -> int:
@@ -145,32 +145,30 @@ class Service:
         runner = self._runner = Runner(
             self._pool, compiler.result(), self._constraints, state, limits, self._metrics, self._offload
         )
-        chores = [
+        loops = [
             watch_engines(self._pool, runner.choices, limits),
             runner.recall(),
             self.control.keep_adapters(),
         ]
-        self._background = [
-            *map(asyncio.create_task, chores + ([self._send_reports(state.hub)] if state.hub else []))
-        ]
+        if state.hub:
+            loops.append(self._send_reports(state.hub))
+        self._background = [*map(asyncio.create_task, loops)]
         self._ready = self._open = True
 
     def turn_unready(self) -> None:
         """Have load balancers send no more requests. Those that come all the same are served."""
         self._ready = False
 
-    async def drain(self) -> None:
-        """Take no new requests, and give the open ones time to finish."""
+    async def end_requests(self) -> None:
+        """Take no new requests, and end the open ones with an error."""
         self._ready = self._open = False
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self.limits.drain_timeout_s):
-                while self.open_choices:  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
-        await self._end_open_choices()
+        if self._runner and (open_choices := dict(self._runner.choices)):
+            for choice in open_choices:
+                self._runner.interrupt(choice, EngineUnavailable("The server is shutting down"))
+            await asyncio.wait(open_choices.values())
 
     async def stop(self) -> None:
-        self._ready = self._open = False
-        await self._end_open_choices()
+        await self.end_requests()
         self._runner = None
         for task in self._background:
             task.cancel()
@@ -205,7 +203,7 @@ class Service:
         entry, prompt = await self._prepare(request, policy)
         prompt = truncated(prompt, request, self.max_model_len)
         check_prompt_logprobs(request, prompt, self._pool.info, self.limits)
-        adapter = request.model if request.model in self._pool.info.adapters else None
+        adapter = None if request.model in self._names else request.model
         on_limit = request.on_limit or self._on_limit
         plan = Plan(
             request, self.model, entry.compiled, prompt, self.max_model_len, on_limit, adapter, policy
@@ -225,8 +223,7 @@ class Service:
         warnings = prompt.warnings + tuple(
             f"The tool {name!r} was left out: {reason}" for name, reason in entry.compiled.left_out
         )
-        reply = Reply(request.model or self._names[0], prompt.length, request.n, warnings)
-        reply.prompts = (prompt.tokens,)
+        reply = Reply(request.model or self._names[0], prompt.length, request.n, warnings, (prompt.tokens,))
         lineage, span = Lineage.of(request), self._telemetry.begin(request.trace_context, now - arrived)
         submission = Submission(
             plan, entry, reply, admitted.ticket, fingerprint, lineage, span, arrived, now, self._prompt_of
@@ -251,6 +248,13 @@ class Service:
                 return await self._workers.do(CheckTask(request, len(request.prompt.tools)), request.tenant)
             except WorkerLost as lost:
                 return CheckReport(error=f"It is too complex to describe: {lost}")
+
+    async def require_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            await self.control.list_adapters()
+        if name and name not in self.names:
+            served = ", ".join(self.names)
+            raise UnknownModel(f"The model {name[:200]!r} does not exist. This server has: {served}", "model")
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         vocabulary = self.model.vocabulary
@@ -279,13 +283,7 @@ class Service:
         return self._compiler or Compiler(vocabulary, entries, makes_masks=False)  # the engine has its own
 
     async def _check(self, request: Request) -> None:
-        if request.model and request.model not in self.names:
-            await self.control.list_adapters()
-        if request.model and request.model not in self.names:
-            served = ", ".join(self.names)
-            raise UnknownModel(
-                f"The model {request.model[:200]!r} does not exist. This server has: {served}", "model"
-            )
+        await self.require_model(request.model)
         check_request(request, len(self.model.vocabulary.token_bytes), self._pool.info, self.limits)
 
     @contextlib.asynccontextmanager
@@ -359,9 +357,3 @@ class Service:
         except WorkerLost as error:
             self._metrics.preparation_kills.inc()
             raise WorkerLost(f"The prompt could not be made: {error}. Shorten it", param) from None
-
-    async def _end_open_choices(self) -> None:
-        if self._runner and (open_choices := dict(self._runner.choices)):
-            for choice in open_choices:
-                self._runner.interrupt(choice, EngineUnavailable("The server is shutting down"))
-            await asyncio.wait(open_choices.values())

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _STATUS_POLL_S = 0.05
 
 
-def engine_functions(engine: Engine, info: EngineInfo) -> Functions:
+def engine_functions(engine: Engine) -> Functions:
     """What the supervisor answers to the classes below."""
 
     async def statuses() -> AsyncGenerator[EngineStatus, None]:
@@ -38,7 +38,7 @@ def engine_functions(engine: Engine, info: EngineInfo) -> Functions:
             engine.restart()
 
     passed_on = {name: getattr(engine, name) for name in ("generate", "expand", "is_working", "metrics")}
-    return passed_on | {"info": lambda: info, "statuses": statuses, "locate": locate, "restart": restart}
+    return passed_on | {"statuses": statuses, "locate": locate, "restart": restart}
 
 
 class SharedEngine:
@@ -58,8 +58,8 @@ class SharedEngine:
                 pass
 
         self._following = asyncio.create_task(follow())
-        info: EngineInfo = await self._supervisor.ask("info")
-        return info
+        assert self._status.info, "the supervisor starts its engine before any front end"
+        return self._status.info
 
     async def stop(self) -> None:
         if self._following:

@@ -70,7 +70,10 @@ class Suspects:
                 death.repeated = True
 
     def short_of_earlier_death(self, choice: Choice, job: Job) -> Job:
-        """A suspect may have ended untried, as when a restart took too long. This may be its retry."""
+        """The job, ended before the token at which an engine died under an earlier copy of its request.
+
+        That copy may have left untried, as when a restart took too long. This one then has the trial.
+        """
         if choice in self.open or not (old := self._untried.get(choice.submission.fingerprint)):
             return job
         if (safe := old.position - len(job.generated)) > 0:

@@ -13,6 +13,7 @@ from wholeturn.api import HttpOptions, create_app
 from wholeturn.core.events import CallMade, Finished, ReasoningDelta, TextDelta
 from wholeturn.core.limits import Limits
 from wholeturn.core.request import ToolCall
+from wholeturn.service import Service
 from wholeturn.service.reply import Reply
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -41,7 +42,8 @@ class FakeService:
     names = ("org/tiny", "adapter")
     max_model_len = 2048
     healthy = True
-    control = AsyncMock()
+    control = AsyncMock(adapters=("adapter",))
+    require_model = Service.require_model
 
     def __init__(self, script=PLAIN, *, refusal=None, warnings=(), **limits):
         self.script, self.refusal, self.warnings = script, refusal, warnings

@@ -20,7 +20,8 @@ ARGUMENTS = json.dumps({"run": 'rm -r "/tmp/a]b\\"', "rows": [[1, {"a": ["[", "}
 def test_no_prefix_of_a_call_can_be_mended(after):
     for length in range(len(ARGUMENTS)):
         events = [CallBegun(0, "id", "run"), ArgumentsDelta(0, ARGUMENTS[:length]), after]
-        _, sent, ending, last = (event for _, event in CutCalls(False).spoil((0, each) for each in events))
+        spoil = CutCalls(is_held=lambda _: False).spoil
+        _, sent, ending, last = (event for _, event in spoil((0, each) for each in events))
         assert parse_partial_json(sent.text + ending.text) is None and last is after
 
 
@@ -32,6 +33,21 @@ async def test_langchain_takes_a_cut_call_for_an_invalid_one(responses):
         first, *rest = [chunk async for chunk in model.astream("Go.")]
     message = sum(rest, first)
     assert (message.tool_calls, [call["name"] for call in message.invalid_tool_calls]) == ([], ["run"])
+
+
+async def test_langchain_finds_no_half_of_a_custom_tools_text_to_mend():
+    script = [CallBegun(0, "id", "run"), ArgumentsDelta(0, '{"input": "rm -r /tmp'), Finished("length", 9)]
+    async with listening(FakeService(script)) as url:
+        model = ChatOpenAI(base_url=f"{url}/v1", api_key="-", model="org/tiny", use_responses_api=True)
+        chunks = [chunk async for chunk in model.astream("Go.", tools=[{"type": "custom", "name": "run"}])]
+    assert chunks and not any(chunk.tool_call_chunks for chunk in chunks)
+
+
+@pytest.mark.parametrize("path", WRITING)
+async def test_a_whole_response_holds_no_cut_call_even_with_streamed_arguments(path):
+    async with served(calling("write", text=" ".join(f"w{n}" for n in range(120)))) as http:
+        answer = await http.ask(path, **WRITING[path], stream_arguments=True, max_tokens=99)
+    assert '"reason":"unfinished"' in answer.text and "w1 w2" not in answer.text
 
 
 @pytest.mark.parametrize("path", WRITING)

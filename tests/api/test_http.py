@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tests.api.fake import BODIES, HELLO, FakeService, client_of, listening, post
-from wholeturn.api import app as app_module
+from wholeturn.api import bodies
 from wholeturn.core.errors import Overloaded
 from wholeturn.core.events import Finished, TextDelta
 from wholeturn.core.logs import request_id
@@ -21,10 +21,11 @@ async def test_the_small_routes():
     service = FakeService()
     async with client_of(service) as client:
         cards = (await client.get("/v1/models")).json()["data"]
-        assert [(card["id"], card["max_model_len"]) for card in cards] == [
-            ("org/tiny", 2048),
-            ("adapter", 2048),
+        assert [(card["id"], card["max_model_len"], card["root"], card["parent"]) for card in cards] == [
+            ("org/tiny", 2048, "org/tiny", None),
+            ("adapter", 2048, "org/tiny", "org/tiny"),
         ]
+        assert "embeddings, pooling" in (await client.post("/v1/embeddings")).json()["error"]["message"]
         assert (await client.get("/v1/models/org/tiny")).json() == cards[0]
         assert (await client.get("/v1/models/other")).json()["error"]["code"] == "model_not_found"
         assert (await client.get("/metrics")).text == "wholeturn_up 1\n"
@@ -121,7 +122,7 @@ async def test_a_body_that_stops_arriving_is_a_408(monkeypatch):
         yield b"{"
         await asyncio.Event().wait()
 
-    monkeypatch.setattr(app_module, "_BODY_SILENCE_S", 0.01)
+    monkeypatch.setattr(bodies, "_BODY_SILENCE_S", 0.01)
     async with client_of(FakeService()) as client:
         assert (await client.post(CHAT, content=stalled())).status_code == 408
 

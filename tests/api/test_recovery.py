@@ -42,11 +42,17 @@ async def test_arguments_stream_when_asked_and_a_cut_call_cannot_be_parsed(path,
 async def test_half_of_a_custom_tools_text_is_never_an_input():
     async with served(calling("run", input=TEXT)) as http:
         body = {"stream": True, "stream_arguments": True, "max_tokens": 99}
-        answer = await http.ask(RESPONSES, input="Go.", tools=[{"type": "custom", "name": "run"}], **body)
+        answer, codex = [
+            await http.ask(
+                RESPONSES, None, agent, input="Go.", tools=[{"type": "custom", "name": "run"}], **body
+            )
+            for agent in ({}, {"user-agent": "codex_exec/0.177"})
+        ]
         chat = await http.ask(
             CHAT, messages=ASK, tools=[{"type": "custom", "custom": {"name": "run"}}], **body
         )
-    (item,) = events_of(answer)[-1]["response"]["output"]
+    assert events_of(answer)[-1]["response"]["output"] == [] and "w1" not in answer.text + codex.text
+    (item,) = events_of(codex)[-1]["response"]["output"]
     assert (item["status"], item["input"], "tool_calls" in chat.text) == ("incomplete", "", False)
 
 

@@ -132,6 +132,17 @@ async def test_deleted_text_leaves_the_disk_with_the_last_response_that_holds_it
         assert b"hush" not in bytes_in(tmp_path)
 
 
+async def test_an_idle_store_forgets_on_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_module, "_SWEEP_EVERY_S", 0.02)
+    now_s = 0
+    store = ResponseStore(StoreOptions(str(tmp_path / "store"), store_age_s=100), lambda: now_s)
+    assert await save(store, "me", "r", "hush") and b"hush" in bytes_in(tmp_path)
+    now_s = 101
+    async with asyncio.timeout(20):
+        while b"hush" in (tmp_path / "store").read_bytes():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+
 @pytest.mark.parametrize("way", ["previous_response_id", "references", "sent again"])
 async def test_a_conversation_takes_space_in_proportion_to_its_length(way, tmp_path):
     file, sizes, history, previous = tmp_path / "store", [], [], None

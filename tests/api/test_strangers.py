@@ -12,8 +12,10 @@ import uvicorn
 
 from tests.api.fake import BODIES, HELLO, FakeService, client_of, listening
 from tests.api.scripted import ASK, served
+from tests.support.scripted import Script, scripted_service
 from wholeturn.api import create_app
 from wholeturn.assembly.groups import ListenFlags
+from wholeturn.cli.lifetime import HttpServer
 from wholeturn.cli.listening import server_config
 from wholeturn.core.events import Finished, TextDelta
 from wholeturn.turn.insight.tracing import Tracer
@@ -107,6 +109,14 @@ async def test_a_silent_or_half_sent_connection_is_closed(pieces):
         await until_dropped(connections)
 
 
+@pytest.mark.parametrize("start", [b"GET /", b"GET / HTTP/1.1\r\nA: "])
+async def test_a_head_with_no_end_is_refused(start):
+    async with connected(FakeService()) as (client, connections):
+        assert connections
+        with pytest.raises(ConnectionError):
+            await asyncio.get_running_loop().sock_sendall(client, start + b"a" * (32 << 20))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 async def test_an_answer_that_nobody_reads_is_dropped_and_a_slow_readers_is_not(stream):
     script = [*[TextDelta("x" * 1_000_000)] * 24, Finished("stop", 1)]
@@ -120,6 +130,47 @@ async def test_an_answer_that_nobody_reads_is_dropped_and_a_slow_readers_is_not(
         while (b"[DONE]" if stream else b"total_tokens") not in data[-2000:]:
             data += await asyncio.get_running_loop().sock_recv(client, 1 << 16) or pytest.fail("it was cut")
             await asyncio.sleep(0.002)
+
+
+async def test_one_keys_large_bodies_do_not_hold_up_anothers():
+    service, order = FakeService(), []
+    body = {"messages": [{"role": "user", "content": "x" * 200_000}]}
+    async with client_of(service, api_keys=("greedy", "modest")) as client:
+
+        async def send(key):
+            await client.post(CHAT, json=body, headers={"x-api-key": key})
+            order.append(key)
+
+        await asyncio.gather(*map(send, ["greedy"] * 30 + ["modest"]))
+    assert order.index("modest") < 5
+
+
+async def test_each_request_ends_with_one_line_in_the_log(caplog):
+    caplog.set_level("INFO", "wholeturn")
+    async with served() as http:
+        await http.ask(CHAT, messages=ASK)
+        await http.ask(CHAT, messages=ASK, temperature="secret")
+        await http.ask(CHAT, Script('"ab"', fault="illegal"), messages=ASK, guided_regex="a+")
+    endings = [record.fields["ending"] for record in caplog.records if hasattr(record, "fields")]
+    assert endings == ["stop", "invalid_request", "generation_fault"] and "secret" not in caplog.text
+
+
+async def test_a_request_that_is_still_arriving_when_the_port_closes_is_answered():
+    listener, request = socket.create_server(("127.0.0.1", 0)), posting()
+    async with scripted_service() as service:
+        server = HttpServer(server_config(create_app(service), ListenFlags(), service.limits))
+        async with server.serving(listener):
+            reader, writer = await asyncio.open_connection(*listener.getsockname())
+            writer.write(request[:-1])
+            while not server.server_state.tasks:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            draining = asyncio.create_task(server.drain(service, terminated=False))
+            while listener.fileno() != -1:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            writer.write(request[-1:])
+            assert b'"content":"Hello"' in await reader.read()
+            await draining
+            writer.close()
 
 
 async def test_a_long_trace_is_finished_off_the_event_loop(monkeypatch):

@@ -62,9 +62,10 @@ async def test_prompt_logprobs_in_vllm_s_form_on_both_routes():
     assert chat["choices"][0]["message"]["content"] == "Hello"
 
 
-async def test_too_many_scores_are_refused():
+@pytest.mark.parametrize(("prompts", "n"), [(1, 8), (2, 4)])
+async def test_too_many_scores_are_refused(prompts, n):
     async with served() as http:
-        answer = await http.ask(TEXT, prompt=[9] * 8000, prompt_logprobs=20, n=8)
+        answer = await http.ask(TEXT, prompt=[[9] * 8000] * prompts, prompt_logprobs=20, n=n)
     assert "--max-prompt-logprobs" in answer.json()["error"]["message"]
 
 

@@ -62,13 +62,13 @@ async def test_a_search_loads_deferred_tools_and_a_hosted_one_shows_them_at_once
 
 
 @pytest.mark.parametrize("eager", [False, True])
-async def test_a_custom_tools_text_is_streamed_as_text(eager):
+async def test_a_custom_tools_text_is_sent_whole_and_as_text(eager):
     text, tools = 'say "é\\" 🌻\n' * 9, [{"type": "custom", "name": "run"}]
     async with served(calling("run", input=text)) as http:
         answer = await http.ask(RESPONSES, input="Go.", tools=tools, stream=True, stream_arguments=eager)
     events = [EVENT.validate_python(event) for event in events_of(answer)]
     deltas = [event.delta for event in events if event.type == "response.custom_tool_call_input.delta"]
-    assert ("".join(deltas), len(deltas) > 1, events[-1].response.output[0].input) == (text, eager, text)
+    assert (deltas, events[-1].response.output[0].input) == ([text], text)
 
 
 async def test_a_custom_tool_on_chat():

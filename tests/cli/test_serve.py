@@ -196,6 +196,21 @@ def test_llama_servers_sampling_flags_become_defaults_or_are_refused(tmp_path, m
         read("m.gguf --mirostat 2")
 
 
+def test_llama_servers_flags_for_the_prompt_and_the_name_take_effect_or_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (tmp_path / "llama-server").touch(0o700)
+    words = (
+        """-a one,two --chat-template-file t.jinja --chat-template-kwargs '{"a": 1}' --reasoning-budget 0"""
+    )
+    settings = read(f"m.gguf {words}")[0]
+    assert (settings.names, settings.engine.arguments) == (("one", "two", "m.gguf"), ())
+    assert settings.source.chat_template == "t.jinja"
+    assert settings.source.template_kwargs == {"a": 1, "enable_thinking": False}
+    for flag in ("--reasoning-budget", "--api-key-file", "--ssl-cert-file", "-r"):
+        with pytest.raises(SetupError, match=f"{flag} is not supported"):
+            read(f"m.gguf {flag} 9")
+
+
 def test_a_config_file_with_the_fixed_layout_still_opens(tmp_path):
     (file := tmp_path / "serve.yaml").write_text("model: M\njson_layout: fixed\n")
     assert read(f"--config {file}")[0].policy.json_layout == "natural"
@@ -359,7 +374,9 @@ def test_it_serves_https_with_a_key_and_no_client_can_hold_it_past_the_drain_tim
             assert len(server.family()) >= 3
             server.process.send_signal(signal.SIGTERM)
             wait_for(lambda: client.get(f"{url}/health").status_code == 503)
-            assert client.get(f"{url}/live").status_code == 200
+            wait_for(
+                lambda: client.get(f"{url}/live").raise_for_status().headers.get("connection") == "close"
+            )
             late = client.post(f"{url}/v1/completions", json={"prompt": "A secret", "max_tokens": 1})
             assert late.status_code == 200
             *_, error, done = lines

@@ -1,14 +1,13 @@
 """The routes. The app holds a running service; it neither starts nor stops it."""
 
-import asyncio
+import json
+import re
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
-from typing import TYPE_CHECKING, TypeVar
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
@@ -18,38 +17,30 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from wholeturn.api import chat, completions, control, messages, page, responses, tokens
+from wholeturn.api import chat, completions, messages, page, responses, tokens
+from wholeturn.api.bodies import Body, BodyReader
 from wholeturn.api.delivery import Delivery, json_response, log_warnings
 from wholeturn.api.encoding import DecodedRequest
-from wholeturn.api.errors import BodyStalled, MethodNotAllowed, NotFound
-from wholeturn.api.gate import HEALTH_PATHS, TENANT, UNIQUE_ID, Gate, error_response
+from wholeturn.api.errors import MethodNotAllowed, NotFound
+from wholeturn.api.gate import HEALTH_PATHS, Gate, error_response
 from wholeturn.api.responses import ScopedStore
 from wholeturn.api.store import Store, open_store
-from wholeturn.core.errors import BodyTooLarge, EngineUnavailable, UnknownModel
+from wholeturn.core.errors import EngineUnavailable
 from wholeturn.core.http import HttpOptions
-from wholeturn.protocol.body import Json, WireModel, checked, parse_body, refusal, shown
+from wholeturn.core.tenancy import TENANT
+from wholeturn.protocol.body import Json, WireModel, checked, refusal
 from wholeturn.protocol.chat import ChatBody
+from wholeturn.service import Service
 from wholeturn.service.control import LOAD_ADAPTER, UNLOAD_ADAPTER
 
-if TYPE_CHECKING:
-    from wholeturn.service import Service
-
 _OPEN_PATHS = HEALTH_PATHS | {"/version", "/metrics", "/load"}
-_TRACE_HEADERS = ("traceparent", "tracestate")
-_BODY_SILENCE_S = 60.0
-_LEAST_BYTES_PER_S = 1024  # a body that trickles in more slowly counts as stalled
-# A larger body is decoded in a thread. Such threads compete with the event loop for the GIL, so
-# huge bodies take turns, and an agent's long history does not wait behind them.
-_INLINE_BYTES = 128 << 10
-_HUGE_BYTES = 2 << 20
+# vLLM's routes for other kinds of model.
+_OTHER_MODELS = re.compile(r"/(v\d/)?(embed|pooling|classify|score|rerank|audio/|realtime)")
 
-_T = TypeVar("_T")
 _Handler = Callable[[HttpRequest], Awaitable[Response]]
 
 
-def create_app(
-    service: "Service", options: HttpOptions = HttpOptions(), store: Store | None = None
-) -> FastAPI:
+def create_app(service: Service, options: HttpOptions = HttpOptions(), store: Store | None = None) -> FastAPI:
     """The ASGI app that serves `service`. `store` takes the place of the one that the options describe."""
     routes = _Routes(service, store or open_store(options.store), options)
     table: list[tuple[str, str, _Handler, type[WireModel] | None]] = [
@@ -73,10 +64,10 @@ def create_app(
         ("GET", "/version", routes.version, None),
         ("GET", "/metrics", routes.metrics, None),
         ("GET", "/load", routes.load, None),
-        ("POST", LOAD_ADAPTER, routes.load_adapter, None),
-        ("POST", UNLOAD_ADAPTER, routes.unload_adapter, None),
-        ("POST", "/sleep", routes.sleep, None),
-        ("POST", "/wake_up", routes.wake_up, None),
+        ("POST", LOAD_ADAPTER, routes.change_adapters, None),
+        ("POST", UNLOAD_ADAPTER, routes.change_adapters, None),
+        ("POST", "/sleep", routes.sleep_or_wake, None),
+        ("POST", "/wake_up", routes.sleep_or_wake, None),
         ("GET", "/is_sleeping", routes.is_sleeping, None),
     ]
     app = FastAPI(
@@ -116,34 +107,24 @@ def create_app(
     return app
 
 
-@dataclass(frozen=True, slots=True)
-class _Body:
-    id: str
-    tenant: str
-    json: Json
-    size_bytes: int
-    warnings: tuple[str, ...]
-    trace: dict[str, str]
-
-
 class _Routes:
-    def __init__(self, service: "Service", store: Store | None, options: HttpOptions) -> None:
+    def __init__(self, service: Service, store: Store | None, options: HttpOptions) -> None:
         self.release = version("wholeturn")
         self._service = service
         self._store = store
         self._defaults = {"return_tokens_as_token_ids": options.return_tokens_as_token_ids}
         self._started_s = int(time.time())
-        self._huge_body = asyncio.Lock()
+        self._bodies = BodyReader(service.limits.max_body_bytes)
 
     async def chat_completions(self, http: HttpRequest) -> Response:
-        return await self._complete(await self._read(http), is_chat=True)
+        return await self._complete(await self._bodies.read(http), is_chat=True)
 
     async def completions(self, http: HttpRequest) -> Response:
-        return await self._complete(await self._read(http), is_chat=False)
+        return await self._complete(await self._bodies.read(http), is_chat=False)
 
     async def invocations(self, http: HttpRequest) -> Response:
         """SageMaker's one route, where the body shows which format it is in."""
-        body = await self._read(http)
+        body = await self._bodies.read(http)
         if "messages" not in body.json and "prompt" not in body.json:
             raise refusal("", "should have messages, as a chat completion does, or a prompt")
         return await self._complete(body, is_chat="messages" in body.json)
@@ -159,40 +140,41 @@ class _Routes:
         if http.query_params.get("stream") == "true":
             raise refusal("stream", "is not supported for a stored response")
         return Response(
-            await self._scoped_store(http).response(http.path_params["id"]), media_type="application/json"
+            await self._scoped_store().response(http.path_params["id"]), media_type="application/json"
         )
 
     async def delete_response(self, http: HttpRequest) -> Response:
-        await self._scoped_store(http).delete(http.path_params["id"])
+        await self._scoped_store().delete(http.path_params["id"])
         return json_response({"id": http.path_params["id"], "object": "response", "deleted": True})
 
     async def messages(self, http: HttpRequest) -> Response:
         decode = partial(messages.decode, headers=http.headers)
-        return Delivery(self._service, await self._decoded(await self._read(http), decode))
+        return Delivery(self._service, await self._decoded(http, decode))
 
     async def count_tokens(self, http: HttpRequest) -> Response:
-        return json_response(await self._count(await self._decoded(await self._read(http), messages.decode)))
+        return json_response(await self._count(await self._decoded(http, messages.decode)))
 
     async def tokenize(self, http: HttpRequest) -> Response:
-        body = await self._read(http)
-        request, spelled = await self._work(body.size_bytes, lambda: tokens.decode(body.json, body.id))
-        ids = await self._service.tokenize(replace(request, tenant=body.tenant))
-        strings = await asyncio.to_thread(self._service.token_strings, ids) if spelled else None
-        limit = self._service.max_model_len
+        body = await self._bodies.read(http)
+        request, spelled = await self._bodies.work(body.size_bytes, lambda: tokens.decode(body.json, body.id))
+        ids = await self._service.tokenize(replace(request, tenant=TENANT.get()))
+        strings, limit = None, self._service.max_model_len
+        if spelled:
+            strings = await self._bodies.work(len(ids), lambda: self._service.token_strings(ids))
         return json_response(
             {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": strings}
         )
 
     async def detokenize(self, http: HttpRequest) -> Response:
-        body = await self._read(http)
-        fields = await self._work(body.size_bytes, lambda: checked(tokens.DetokenizeBody, body.json))
-        if fields.model:
-            self._require_served(fields.model)
-        return json_response({"prompt": await asyncio.to_thread(self._service.detokenize, fields.tokens)})
+        body = await self._bodies.read(http)
+        fields = await self._bodies.work(body.size_bytes, lambda: checked(tokens.DetokenizeBody, body.json))
+        await self._service.require_model(fields.model)
+        text = await self._bodies.work(body.size_bytes, lambda: self._service.detokenize(fields.tokens))
+        return json_response({"prompt": text})
 
     async def check(self, http: HttpRequest) -> Response:
         """What the check is stricter about than the server, such as a dangling `$ref`, is only a warning."""
-        decoded = await self._decoded(await self._read(http), chat.decode)
+        decoded = await self._decoded(http, chat.decode)
         report = await self._service.examine(decoded.requests[0])
         faults = (f"{part.name}: {part.error}" for part in report.parts if part.error)
         warnings = [*decoded.warnings, *filter(None, [report.error]), *faults]
@@ -206,8 +188,8 @@ class _Routes:
         return json_response({"object": "list", "data": list(map(self._card, names)), **page})
 
     async def model(self, http: HttpRequest) -> Response:
-        self._require_served(http.path_params["name"])
-        return json_response(self._card(http.path_params["name"]))
+        await self._service.require_model(name := http.path_params["name"])
+        return json_response(self._card(name))
 
     async def health(self, http: HttpRequest) -> Response:
         if not self._service.healthy:
@@ -226,44 +208,53 @@ class _Routes:
     async def load(self, http: HttpRequest) -> Response:
         return json_response({"server_load": await self._service.total_choices()})
 
-    async def load_adapter(self, http: HttpRequest) -> Response:
-        return await control.change_adapters(self._service, LOAD_ADAPTER, (await self._read(http)).json)
+    async def change_adapters(self, http: HttpRequest) -> Response:
+        body = (await self._bodies.read(http)).json
+        if not isinstance(body.get("lora_name"), str):
+            raise refusal("lora_name", "should be a string")
+        answers = await self._service.control.call(http.scope["route"].path, body)
+        return Response(answers[0])
 
-    async def unload_adapter(self, http: HttpRequest) -> Response:
-        return await control.change_adapters(self._service, UNLOAD_ADAPTER, (await self._read(http)).json)
-
-    async def sleep(self, http: HttpRequest) -> Response:
-        return await control.sleep_or_wake(self._service, "/sleep", http.url.query)
-
-    async def wake_up(self, http: HttpRequest) -> Response:
-        return await control.sleep_or_wake(self._service, "/wake_up", http.url.query)
+    async def sleep_or_wake(self, http: HttpRequest) -> Response:
+        answers = await self._service.control.call(f"{http.scope['route'].path}?{http.url.query}", {})
+        return Response(answers[0], media_type="application/json")
 
     async def is_sleeping(self, http: HttpRequest) -> Response:
-        return await control.is_sleeping(self._service)
+        answers = await self._service.control.call("/is_sleeping")
+        return json_response({"is_sleeping": any(json.loads(answer)["is_sleeping"] for answer in answers)})
 
-    async def _complete(self, body: _Body, is_chat: bool) -> Response:
+    async def _complete(self, body: Body, is_chat: bool) -> Response:
         decode = chat.decode if is_chat else partial(completions.decode, service=self._service)
         unset = {name: value for name, value in self._defaults.items() if body.json.get(name) is None}
-        return Delivery(self._service, await self._decoded(replace(body, json=body.json | unset), decode))
+        body = replace(body, json=body.json | unset)
+        return Delivery(self._service, await self._bodies.decode(body, decode))
+
+    async def _decoded(
+        self, http: HttpRequest, decode: Callable[[Json, str], DecodedRequest]
+    ) -> DecodedRequest:
+        return await self._bodies.decode(await self._bodies.read(http), decode)
 
     async def _decoded_response(self, http: HttpRequest) -> DecodedRequest:
-        body, store = await self._read(http), self._scoped_store(http)
+        body, store = await self._bodies.read(http), self._scoped_store()
         earlier = await store.earlier_items(body.json)
         decode = partial(responses.decode, headers=http.headers, store=store, earlier=earlier)
-        body = replace(body, size_bytes=body.size_bytes + _INLINE_BYTES * bool(earlier))
-        return await self._decoded(body, decode)
+        body = replace(body, size_bytes=body.size_bytes + store.recalled_bytes)
+        return await self._bodies.decode(body, decode)
 
     async def _count(self, decoded: DecodedRequest) -> Json:
         warned = {"warnings": log_warnings(decoded.warnings)} if decoded.warnings else {}
         return {"input_tokens": len(await self._service.tokenize(decoded.requests[0])), **warned}
 
     def _card(self, name: str) -> Json:
-        """One card serves both OpenAI's SDKs and Anthropic's."""
+        """One card serves OpenAI's SDKs, Anthropic's and vLLM's own tools."""
+        base = self._service.names[0]
         return {
             "id": name,
             "object": "model",
             "created": self._started_s,
             "owned_by": "wholeturn",
+            "root": base,
+            "parent": base if name in self._service.control.adapters else None,
             "max_model_len": self._service.max_model_len,
             "type": "model",
             "display_name": name,
@@ -272,66 +263,8 @@ class _Routes:
             "max_input_tokens": self._service.max_model_len,
         }
 
-    def _require_served(self, name: str) -> None:
-        if name not in self._service.names:
-            served = ", ".join(self._service.names)
-            raise UnknownModel(f"model: {shown(name)} is not served here. Use one of: {served}.", "model")
-
-    def _scoped_store(self, http: HttpRequest) -> ScopedStore:
-        return ScopedStore(self._store, http.scope[TENANT], self._service.limits.max_body_bytes)
-
-    async def _read(self, http: HttpRequest) -> _Body:
-        data = await _read_body(http, self._service.limits.max_body_bytes)
-        warnings: list[str] = []
-        parsed = await self._work(len(data), lambda: parse_body(data, warnings))
-        given = {name: http.headers.get(name, "") for name in _TRACE_HEADERS}
-        trace = {name: value for name, value in given.items() if value and value.isascii()}
-        return _Body(_answer_id(http, parsed), http.scope[TENANT], parsed, len(data), tuple(warnings), trace)
-
-    async def _decoded(self, body: _Body, decode: Callable[[Json, str], DecodedRequest]) -> DecodedRequest:
-        decoded = await self._work(body.size_bytes, lambda: decode(body.json, body.id))
-        batch = body.id if len(decoded.requests) > 1 else ""
-        requests = tuple(
-            replace(each, tenant=body.tenant, batch=batch, trace=body.trace) for each in decoded.requests
-        )
-        return replace(decoded, requests=requests, warnings=body.warnings + decoded.warnings)
-
-    async def _work(self, size_bytes: int, work: Callable[[], _T]) -> _T:
-        if size_bytes <= _INLINE_BYTES:
-            return work()
-        async with self._huge_body if size_bytes > _HUGE_BYTES else nullcontext():
-            return await asyncio.to_thread(work)
-
-
-def _answer_id(http: HttpRequest, body: Json) -> str:
-    """As on vLLM, the field `request_id` names the answer, unless a header names the request."""
-    given = body.get("request_id")
-    if given and isinstance(given, str) and given.isprintable() and "x-request-id" not in http.headers:
-        return given.removeprefix("resp_") if http.scope["path"].endswith("/responses") else given
-    return str(http.scope[UNIQUE_ID])
-
-
-async def _read_body(http: HttpRequest, limit_bytes: int) -> bytes:
-    if http.headers.get("content-encoding", "identity").lower() != "identity":
-        raise refusal("", "has a Content-Encoding; send it uncompressed")
-    too_large = BodyTooLarge(f"The request body is over the limit of {limit_bytes:,} bytes (max_body_bytes).")
-    declared = http.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limit_bytes:
-        raise too_large
-    body, now = bytearray(), asyncio.get_running_loop().time
-    started_s = now()
-    try:
-        async with asyncio.timeout(_BODY_SILENCE_S) as silence:
-            async for chunk in http.stream():
-                body += chunk
-                if len(body) > limit_bytes:
-                    raise too_large
-                silence.reschedule(min(now(), started_s + len(body) / _LEAST_BYTES_PER_S) + _BODY_SILENCE_S)
-    except TimeoutError:
-        raise BodyStalled(
-            f"The request body stopped arriving for {_BODY_SILENCE_S:g} s, or only trickled."
-        ) from None
-    return bytes(body)
+    def _scoped_store(self) -> ScopedStore:
+        return ScopedStore(self._store, TENANT.get(), self._service.limits.max_body_bytes)
 
 
 async def _no_route(http: HttpRequest, error: HTTPException) -> Response:
@@ -340,7 +273,8 @@ async def _no_route(http: HttpRequest, error: HTTPException) -> Response:
         return error_response(
             http.scope, MethodNotAllowed(f"{path} does not take {http.method}."), error.headers
         )
-    return error_response(http.scope, NotFound(f"There is no route {path}."))
+    cause = ": embeddings, pooling, scoring and audio are not served" if _OTHER_MODELS.search(path) else ""
+    return error_response(http.scope, NotFound(f"There is no route {path}{cause}."))
 
 
 def _body_reference(body: type[WireModel] | None) -> Json | None:

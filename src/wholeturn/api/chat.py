@@ -18,16 +18,14 @@ from wholeturn.core.events import CallBegun, CallMade
 from wholeturn.core.request import ToolCall
 from wholeturn.protocol import chat
 from wholeturn.protocol.body import Json
-from wholeturn.protocol.tools import (
-    ToolRegistry,
-    text_of_arguments,
-)
+from wholeturn.protocol.tools import ToolRegistry, text_of_arguments
 
 
 def decode(body: Json, request_id: str) -> DecodedRequest:
     asked = chat.read(body, request_id)
     encoder = partial(ChatEncoder, asked=asked.fields, registry=asked.registry)
-    return DecodedRequest((asked.request,), asked.fields.stream, encoder, asked.warnings, asked.places)
+    held = asked.registry.not_functions
+    return DecodedRequest((asked.request,), asked.fields.stream, encoder, asked.warnings, asked.places, held)
 
 
 @dataclass(slots=True)
@@ -36,7 +34,7 @@ class _Collected:
 
     reasoning: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
-    calls: list[tuple[Json, list[str]]] = field(default_factory=list)  # each with its later arguments
+    calls: list[Json] = field(default_factory=list)
     logprobs: list[object] = field(default_factory=list)
 
 
@@ -80,11 +78,9 @@ class ChatEncoder(ChoicesEncoder):
                     collected.text.append(text)
                 case {"reasoning": text}:
                     collected.reasoning.append(text)
-                case {"tool_calls": [call]} if "id" in call:
+                case {"tool_calls": [call]}:
                     del call["index"]
-                    collected.calls.append((call, []))
-                case {"tool_calls": [{"function": {"arguments": text}}]}:
-                    collected.calls[-1][1].append(text)
+                    collected.calls.append(call)
             if "logprobs" in each:
                 collected.logprobs += each["logprobs"]["content"]
 
@@ -97,11 +93,8 @@ class ChatEncoder(ChoicesEncoder):
             "refusal": None,
             **_reasoning(reasoning or None),
         }
-        for call, arguments in collected.calls:
-            if arguments:
-                call["function"]["arguments"] = "".join(arguments)
         if collected.calls:
-            message |= {"content": text or None, "tool_calls": [call for call, _ in collected.calls]}
+            message |= {"content": text or None, "tool_calls": collected.calls}
         logprobs = {"content": collected.logprobs, "refusal": None} if self._scored else None
         return {"message": message, "logprobs": logprobs}
 
@@ -110,14 +103,14 @@ class ChatEncoder(ChoicesEncoder):
             text = "".join(part.texts)
             if part.kind != "arguments":
                 return {"content": text} if part.kind == "text" else _reasoning(text)
-            if index not in self._streaming:
+            if index not in self._streaming:  # the note on a custom tool's cut call
                 return None
             return {"tool_calls": [{"index": self._streaming[index], "function": {"arguments": text}}]}
         streamed = self._streaming.pop(index, None)
         if isinstance(part, CallMade):
             return None if streamed == part.index else self._call(part.index, part.call)
         if self._registry.origin(part.name).kind == "custom":
-            return None  # Half of a free text would still run, so it is sent only when it is whole.
+            return None  # a cut call: chat has no way to say that its empty input must not be run
         self._streaming[index] = part.index
         return self._call(part.index, ToolCall(part.id, part.name, ""))
 

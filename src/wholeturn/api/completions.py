@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 from pydantic import BeforeValidator
@@ -23,9 +23,7 @@ from wholeturn.core.events import Finished, ScoredToken
 from wholeturn.core.request import RawPrompt, Stopping
 from wholeturn.protocol.body import Json, checked, refusal
 from wholeturn.protocol.generation import Alternatives, GenerationFields, TokenId, refuse_unsupported
-
-if TYPE_CHECKING:
-    from wholeturn.service import Service
+from wholeturn.service import Service
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's and vLLM's, on this route alone
 _LOGPROB_FIELDS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -55,7 +53,7 @@ def _source(given: object, param: str) -> str | tuple[int, ...]:
     raise refusal(param, "should be a string or a non-empty list of token ids")
 
 
-def decode(body: Json, request_id: str, service: "Service") -> DecodedRequest:
+def decode(body: Json, request_id: str, service: Service) -> DecodedRequest:
     refuse_unsupported(body)
     fields = checked(CompletionBody, body)
     if body.get("tools"):

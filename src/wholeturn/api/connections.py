@@ -1,4 +1,4 @@
-"""Deadlines that uvicorn lacks: for a request's head to arrive, and for a client to read its answer."""
+"""Limits that uvicorn lacks: on the time and size of a request's head, and the time to read an answer."""
 
 import asyncio
 from typing import Any
@@ -8,6 +8,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from wholeturn.core.limits import Limits
 
 _CLOSING_S = 1.0  # lets uvicorn close an idle connection gracefully first
+_MAX_HEAD_BYTES = 1 << 20
 
 
 class DeadlineProtocol(HttpToolsProtocol):
@@ -17,6 +18,7 @@ class DeadlineProtocol(HttpToolsProtocol):
         super().__init__(**arguments)
         self._limits = limits
         self._timer: asyncio.TimerHandle | None = None
+        self._head_bytes: int | None = None  # while a head is arriving
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -26,7 +28,19 @@ class DeadlineProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
         self._watch()
 
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self.send_400_response(f"The request's URL and headers are over {_MAX_HEAD_BYTES:,} bytes.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+
     def on_headers_complete(self) -> None:
+        self._head_bytes = None
         super().on_headers_complete()
         self._watch()
 

@@ -9,7 +9,8 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -21,13 +22,14 @@ from wholeturn.api.encoding import DecodedRequest, Encoder, EventBatch, Response
 from wholeturn.api.errors import CallOutgrewContext, typed
 from wholeturn.core.events import CallMade, Finished
 from wholeturn.core.request import Request
+from wholeturn.core.tenancy import in_tenant_thread
+from wholeturn.service import Service
+from wholeturn.service.refusals import check_logprob_count
 from wholeturn.service.reply import Reply
-
-if TYPE_CHECKING:
-    from wholeturn.service import Service
 
 logger = logging.getLogger(__name__)
 
+ADMITTED = "wholeturn.admitted"  # in the scope of a request whose ending the service will log
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -57,7 +59,7 @@ def log_warnings(warnings: Iterable[str]) -> tuple[str, ...]:
 class Delivery(Response):
     """The HTTP response to a request, which is admitted before any header is sent."""
 
-    def __init__(self, service: "Service", decoded: DecodedRequest) -> None:
+    def __init__(self, service: Service, decoded: DecodedRequest) -> None:
         super().__init__()
         self._service = service
         self._decoded = decoded
@@ -68,6 +70,7 @@ class Delivery(Response):
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         decoded, service = self._decoded, self._service
         async with await _submit(service, decoded.requests) as reply:
+            scope[ADMITTED] = True
             meta = ResponseMeta(
                 decoded.requests[0].id,
                 int(time.time()),
@@ -82,11 +85,10 @@ class Delivery(Response):
             )
             encoder = decoded.encoder(meta)
             if decoded.stream:
-                await _Stream(encoder, send, Headers(scope=scope)).carry(
-                    reply, meta, service.limits.keep_alive_s
-                )
+                stream = _Stream(encoder, send, Headers(scope=scope))
+                await stream.carry(reply, meta, decoded.held_tools, service.limits.keep_alive_s)
                 return
-            await _relay(reply, meta, encoder, _discard, CutCalls(shows_withheld=False))
+            await _relay(reply, meta, encoder, _discard, CutCalls(is_held=lambda _: True))
         await Response(await encoder.finish(), media_type="application/json")(scope, receive, send)
 
 
@@ -116,7 +118,10 @@ class _Stream:
         self._written_s = time.monotonic()
         self._blocked = False  # by a slow reader
 
-    async def carry(self, reply: Reply, meta: ResponseMeta, keep_alive_s: float) -> None:
+    async def carry(
+        self, reply: Reply, meta: ResponseMeta, held_tools: frozenset[str], keep_alive_s: float
+    ) -> None:
+        cut_calls = CutCalls(held_tools.__contains__, quirks.needs_to_see_cut_calls(self._headers))
         opening = self._encoder.start()
         await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
         await self._write(opening)
@@ -124,7 +129,6 @@ class _Stream:
         heartbeat = asyncio.create_task(self._keep_alive(keep_alive_s))
         try:
             try:
-                cut_calls = CutCalls(quirks.needs_to_see_cut_calls(self._headers))
                 await _relay(reply, meta, self._encoder, self._write, cut_calls)
             finally:
                 heartbeat.cancel()
@@ -170,7 +174,7 @@ async def _relay(
         for index, batch in batches.items():
             if batch.prompt_scores:  # a long prompt's take seconds to write out
                 first, batch.prompt_scores = EventBatch(prompt_scores=batch.prompt_scores), None
-                await write(await asyncio.to_thread(encoder.feed, index, first))
+                await write(await in_tenant_thread(partial(encoder.feed, index, first)))
             while len(batch.scores) > _SCORES_AT_ONCE:
                 early, batch.scores[:_SCORES_AT_ONCE] = batch.scores[:_SCORES_AT_ONCE], []
                 await write(encoder.feed(index, EventBatch(scores=early)))
@@ -206,32 +210,17 @@ def _overflow(finished: Finished, meta: ResponseMeta) -> CallOutgrewContext | No
     return error
 
 
-async def _submit(service: "Service", requests: Sequence[Request]) -> Reply:
-    """One reply for all requests, with their choices numbered in order. If one is refused, none runs on."""
+async def _submit(service: Service, requests: Sequence[Request]) -> Reply:
+    """One reply for all requests. If one is refused, none runs on."""
     if len(requests) == 1:
         return await service.submit(requests[0])
     parts: list[Reply] = []
     try:
         for request in requests:
             parts.append(await service.submit(request))
+            check_logprob_count(request, sum(part.prompt_tokens for part in parts), service.limits)
     except BaseException:
         for part in parts:
             part.close()
         raise
-    merged = Reply(
-        parts[0].model,
-        sum(part.prompt_tokens for part in parts),
-        sum(part.choices for part in parts),
-        tuple(dict.fromkeys(warning for part in parts for warning in part.warnings)),
-    )
-    merged.prompts = tuple(prompt for part in parts for prompt in part.prompts)
-
-    async def forward(part: Reply, first_index: int) -> None:
-        while events := await part.read():
-            for index, event in events:
-                merged.put(first_index + index, event)
-
-    for at, part in enumerate(parts):
-        merged.on_close(part.close)
-        merged.on_close(asyncio.create_task(forward(part, at * part.choices)).cancel)
-    return merged
+    return Reply.merged(parts)

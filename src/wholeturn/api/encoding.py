@@ -26,10 +26,9 @@ from wholeturn.core.events import (
     ScoredToken,
     TextDelta,
 )
+from wholeturn.core.job import LEAST_LOGPROB
 from wholeturn.core.request import Request
 from wholeturn.protocol.body import Json
-
-_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 to_json = msgspec.json.Encoder().encode
 RunKind = Literal["reasoning", "text", "arguments"]
@@ -141,6 +140,7 @@ class DecodedRequest:
     encoder: Callable[[ResponseMeta], Encoder]
     warnings: tuple[str, ...] = ()
     places: Sequence[Json] = ()  # for each message of the conversation, where the caller wrote it
+    held_tools: frozenset[str] = frozenset()  # whose calls are sent only whole, even with `stream_arguments`
 
 
 Headers = Mapping[str, str]  # with names in lower case
@@ -197,7 +197,7 @@ def spelling(token: ScoredToken, as_id: bool = False) -> str:
 
 
 def logprob(token: ScoredToken) -> float:
-    return max(_LOWEST_LOGPROB, token.logprob)
+    return max(LEAST_LOGPROB, token.logprob)
 
 
 def token_logprobs(tokens: Iterable[ScoredToken], as_ids: bool = False) -> list[msgspec.Raw]:

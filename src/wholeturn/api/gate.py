@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import logging
 import re
 import secrets
 from collections.abc import Callable, Collection, Mapping
@@ -12,17 +13,18 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from wholeturn.api.delivery import json_response
+from wholeturn.api.delivery import ADMITTED, json_response
 from wholeturn.api.errors import anthropic_error, openai_error, typed
 from wholeturn.api.origins import OriginCheck
 from wholeturn.core.errors import Unauthorized, WholeturnError
 from wholeturn.core.http import HttpOptions
 from wholeturn.core.logs import request_id
+from wholeturn.core.tenancy import TENANT
+
+logger = logging.getLogger(__name__)
 
 # The scope's key for an id that is unique even when a client repeats its X-Request-Id.
 UNIQUE_ID = "wholeturn.unique_id"
-# The scope's key for the hash of the API key that was let in. Without keys it is empty: all callers are one.
-TENANT = "wholeturn.tenant"
 HEALTH_PATHS = frozenset({"/health", "/live", "/ping"})
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")  # safe in a header and in a log line
@@ -66,10 +68,9 @@ class Gate:
                 message = {**message, "headers": [*message.get("headers", ()), *marks]}
             await send(message)
 
-        context = request_id.set(shown_id)
+        earlier_id, earlier_tenant = request_id.set(shown_id), TENANT.set(self._tenant(headers))
         try:
-            scope[TENANT] = self._tenant(headers)
-            if self._key_digests and path not in self._open_paths and not scope[TENANT]:
+            if self._key_digests and path not in self._open_paths and not TENANT.get():
                 sent = "authorization" in headers or "x-api-key" in headers
                 cause = "This API key is not valid" if sent else "This server needs an API key"
                 raise Unauthorized(f"{cause}. Send one as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")
@@ -81,9 +82,13 @@ class Gate:
         except Exception as error:
             if status is not None:
                 raise  # The server then drops the connection, which is all that can still be said.
-            await error_response(scope, typed(error))(scope, receive, send_marked)
+            failure = typed(error)
+            if path not in self._open_paths and ADMITTED not in scope:  # its message may quote the request
+                logger.info("Request refused", extra={"fields": {"ending": failure.code}})
+            await error_response(scope, failure)(scope, receive, send_marked)
         finally:
-            request_id.reset(context)
+            request_id.reset(earlier_id)
+            TENANT.reset(earlier_tenant)
             # Labels come from closed sets, or a scanner could grow the metrics without bound.
             route = path if path in self._paths else getattr(scope.get("route"), "path", "other")
             method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
@@ -91,6 +96,7 @@ class Gate:
         return None
 
     def _tenant(self, headers: Headers) -> str:
+        """The hash of the API key, if it is one of ours."""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         digests = [_digest(key.encode("latin-1")) for key in offered if key]

@@ -55,7 +55,7 @@ async def _serve(supervisor: Caller, listener: socket.socket) -> None:
         await supervisor.ask("ready")
         serving.callback(asyncio.create_task(supervisor.keep_in_touch()).cancel)
         await serving.enter_async_context(server.serving(listener))
-        await server.close(service, settings.limits.unready_s if await asked.get() == signal.SIGTERM else 0)
+        await server.drain(service, terminated=await asked.get() == signal.SIGTERM)
 
 
 async def _main(link: int, listener: int) -> None:

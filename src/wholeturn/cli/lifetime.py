@@ -36,9 +36,8 @@ class LoadingApp:
         elif scope["path"].endswith("/live"):
             await Response()(scope, receive, send)
         else:
-            await error_response(scope, EngineUnavailable("The model is still loading."))(
-                scope, receive, send
-            )
+            response = error_response(scope, EngineUnavailable("The model is still loading."))
+            await response(scope, receive, send)
 
 
 class HttpServer(uvicorn.Server):
@@ -53,15 +52,19 @@ class HttpServer(uvicorn.Server):
             self.should_exit = self.force_exit = True
             await self._serving
 
-    async def close(self, service: Service | None = None, unready_s: float = 0) -> None:
-        """Let load balancers notice, take no more connections, and give the open requests time to finish."""
-        if service:
-            service.turn_unready()
-            await asyncio.sleep(unready_s)
+    async def close(self, timeout_s: float | None = None) -> None:
+        """Take no more connections, and wait until the open requests have been answered."""
         self.should_exit = True
-        if service:
-            await service.drain()
-        await asyncio.wait([self._serving])
+        await asyncio.wait([self._serving], timeout=timeout_s)
+
+    async def drain(self, service: Service, terminated: bool) -> None:
+        """After SIGTERM, load balancers first get time to notice, and clients to leave their connections."""
+        service.turn_unready()
+        self.config.encoded_headers.append((b"connection", b"close"))
+        await asyncio.sleep(service.limits.unready_s if terminated else 0)
+        await self.close(service.limits.drain_timeout_s)
+        await service.end_requests()
+        await self.close()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -109,4 +109,4 @@ async def _serve(
         logger.info(
             "Stopping: %d open, with up to %g s", service.open_choices, settings.limits.drain_timeout_s
         )
-        await server.close(service, settings.limits.unready_s if terminated else 0)
+        await server.drain(service, terminated)

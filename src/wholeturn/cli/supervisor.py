@@ -39,7 +39,8 @@ async def run_front_ends(
             engine, _ = await in_daemon_thread(lambda: engine_for(settings, model))
             if not callable(engine):  # each front end finds the upstreams by itself
                 stack.push_async_callback(engine.stop)
-                functions = {**functions, **engine_functions(engine, await engine.start())}
+                await engine.start()
+                functions = {**functions, **engine_functions(engine)}
             front_ends = _FrontEnds(config, model, listener.socket, functions)
             stack.push_async_callback(front_ends.stop)
             await front_ends.start()

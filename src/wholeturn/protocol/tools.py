@@ -130,6 +130,11 @@ class ToolRegistry:
         )
         return next(iter(members)) if len(members) == 1 else origin.flat_name
 
+    @property
+    def not_functions(self) -> frozenset[str]:
+        """The names of the tools whose calls a client does not get as JSON text."""
+        return frozenset(name for name, origin in self.origins.items() if origin.kind != "function")
+
     def origin(self, name: str) -> ToolOrigin:
         return self.origins.get(name) or ToolOrigin(name)
 

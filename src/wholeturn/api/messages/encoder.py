@@ -26,7 +26,6 @@ class DisplayOptions:
 
     answer: bool = True
     thinking: bool = True
-    held_tools: frozenset[str] = frozenset()  # whose arguments are sent only when whole
 
 
 class MessagesEncoder:
@@ -55,10 +54,8 @@ class MessagesEncoder:
         assert self._finished is not None
         if self._meta.stream:
             return self._last_delta(self._finished) + named_sse({"type": "message_stop"})
-        # A whole message has no way to hold the input of a call that was cut.
-        content = [block for block in self._blocks if block.get("input") != {}]
         ending = {**self._stop(self._finished), **self._totals(self._finished)}
-        return to_json(self._message() | {"content": content} | ending)
+        return to_json(self._message() | {"content": self._blocks} | ending)
 
     def abort(self, error: WholeturnError) -> bytes:
         ending = self._last_delta(self._finished) if self._finished else b""
@@ -70,8 +67,6 @@ class MessagesEncoder:
                 yield from self._write(part)
             elif isinstance(part, CallMade):
                 yield from self._make_call(part)
-            elif part.name in self._display.held_tools:
-                yield from self._close()
             else:
                 yield from self._begin_call(part)
         if batch.finished:
@@ -81,8 +76,7 @@ class MessagesEncoder:
     def _write(self, run: DeltaRun) -> Iterator[Json]:
         text, open_type = "".join(run.texts), self._open and self._open["type"]
         if run.kind == "arguments":
-            if open_type == "tool_use":
-                yield self._delta("input_json_delta", "partial_json", text)
+            yield self._delta("input_json_delta", "partial_json", text)
             return
         kind = "text" if run.kind == "text" else "thinking"
         if open_type != kind:

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from wholeturn.api import quirks
 from wholeturn.api.encoding import DecodedRequest, Headers
 from wholeturn.api.messages.encoder import DisplayOptions, MessagesEncoder
 from wholeturn.core.request import Chat, Message, Stopping
@@ -122,20 +121,13 @@ def decode(body: Json, request_id: str, headers: Headers = {}) -> DecodedRequest
     eager = fields.stream_arguments
     if eager is None and _EAGER_BETA in headers.get("anthropic-beta", ""):
         eager = True
-    if any_eager := eager or any(each.eager_input_streaming for each in fields.tools):
+    held = {each.name for each in fields.tools if each.eager_input_streaming is False}
+    if eager or any(each.eager_input_streaming for each in fields.tools):
         request = replace(request, policy={**request.policy, "stream_arguments": True})
-    held = frozenset(
-        each.name
-        for each in fields.tools
-        if each.name
-        and not quirks.needs_to_see_cut_calls(headers)
-        and (
-            each.eager_input_streaming is False
-            or (any_eager and not eager and not each.eager_input_streaming)
-        )
-    )
+        if not eager:
+            held = {each.name for each in fields.tools if not each.eager_input_streaming}
     omitted = fields.thinking is not None and fields.thinking.display == "omitted"
-    encoder = partial(MessagesEncoder, display=DisplayOptions(not only_warms, not omitted, held))
-    return DecodedRequest(
-        (request,), fields.stream, encoder, (*fields.warnings(), *history.warnings), history.places
-    )
+    encoder = partial(MessagesEncoder, display=DisplayOptions(not only_warms, not omitted))
+    warnings = (*fields.warnings(), *history.warnings)
+    held_tools = frozenset(filter(None, held))
+    return DecodedRequest((request,), fields.stream, encoder, warnings, history.places, held_tools)

@@ -1,7 +1,5 @@
 """The items of a response while they grow, and the events that tell of it."""
 
-import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -18,27 +16,6 @@ _Kind = Literal["text", "reasoning", "function", "custom", "search"]
 _Status = Literal["in_progress", "completed", "incomplete"]
 
 _ID_PREFIXES = {"text": "msg", "reasoning": "rs", "function": "fc", "custom": "ctc", "search": "tsc"}
-_BEFORE_INPUT = re.compile(r'[^"]*"[^"]*"[^"]*"')
-_WHOLE_ESCAPES = re.compile(r'(?:[^"\\]|\\[^u]|\\u[dD][89abAB]..\\u....|\\u(?![dD][89abAB])....)*+')
-
-
-class _InputReader:
-    """A custom tool's text, from the JSON of its one argument as that arrives."""
-
-    def __init__(self) -> None:
-        self._unread = ""
-        self._inside = False
-
-    def read(self, arguments: str) -> str:
-        self._unread += arguments
-        if not self._inside:
-            if not (before := _BEFORE_INPUT.match(self._unread)):
-                return ""
-            self._inside, self._unread = True, self._unread[before.end() :]
-        whole = _WHOLE_ESCAPES.match(self._unread)
-        assert whole
-        self._unread = self._unread[whole.end() :]
-        return str(json.loads(f'"{whole[0]}"', strict=False)).encode(errors="replace").decode()
 
 
 @dataclass(slots=True)
@@ -48,7 +25,6 @@ class _Open:
     call: CallBegun | None = None
     written: list[str] = field(default_factory=list)
     logprobs: list[msgspec.Raw] = field(default_factory=list)
-    reader: _InputReader = field(default_factory=_InputReader)
 
 
 class OutputItems:
@@ -85,10 +61,11 @@ class OutputItems:
     def _write(self, run: DeltaRun) -> Iterator[Json]:
         if run.kind != "arguments" and (self._open is None or self._open.kind != run.kind):
             yield from self._begin(run.kind)
-        item, text = self._open, "".join(run.texts)
-        assert item
-        if item.kind == "custom":
-            text = item.reader.read(text)
+        assert self._open
+        if self._open.kind not in ("custom", "search"):  # these come whole, or are cut and get no note
+            yield from self._delta(self._open, "".join(run.texts))
+
+    def _delta(self, item: _Open, text: str) -> Iterator[Json]:
         item.written.append(text)
         if text and item.kind != "search":  # which has no deltas
             event = {"type": f"response.{self._stem(item)}.delta", **item.place, "delta": text}
@@ -102,12 +79,15 @@ class OutputItems:
 
     def _make_call(self, made: CallMade) -> Iterator[Json]:
         begun = CallBegun(made.index, made.call.id, made.call.name)
-        if self._open is None or self._open.call != begun:
+        streamed = self._open is not None and self._open.call == begun
+        if not streamed:
             yield from self._begin_call(begun)
-            yield from self._write(DeltaRun("arguments", [made.call.arguments]))
-        assert self._open
-        arguments = made.call.arguments
-        self._open.written = [text_of_arguments(arguments) if self._open.kind == "custom" else arguments]
+        item, arguments = self._open, made.call.arguments
+        assert item
+        text = text_of_arguments(arguments) if item.kind == "custom" else arguments
+        if not streamed:
+            yield from self._delta(item, text)
+        item.written = [text]
         yield from self._close("completed", made=True)
 
     def _begin(self, kind: _Kind, call: CallBegun | None = None) -> Iterator[Json]:
@@ -174,7 +154,6 @@ class OutputItems:
         return {"type": "reasoning", **common, "summary": summary, "content": content, **sealed}
 
     def _call_item(self, call: CallBegun, text: str, whole: bool) -> Json:
-        """The item of a call. A cut custom call has no input, since half of a free text could be run."""
         origin = self._registry.origin(call.name)
         if origin.kind == "search":
             arguments = msgspec.Raw(text) if whole else {}
@@ -188,7 +167,7 @@ class OutputItems:
             {"namespace": origin.namespace} if origin.namespace else {}
         )
         if origin.kind == "custom":
-            return {"type": "custom_tool_call", **named, "input": text if whole else ""}
+            return {"type": "custom_tool_call", **named, "input": text}
         return {"type": "function_call", **named, "arguments": text}
 
 

@@ -102,9 +102,8 @@ def decode(
         keep=keep,
         completes_cut_calls=quirks.stops_at_incomplete(headers),
     )
-    return DecodedRequest(
-        (request,), fields.stream, encoder, (*fields.warnings(), *history.warnings), history.places
-    )
+    warnings, held = (*fields.warnings(), *history.warnings), items.registry.not_functions
+    return DecodedRequest((request,), fields.stream, encoder, warnings, history.places, held)
 
 
 def _settings(body: Json, fields: ResponsesBody, chat: Chat) -> Json:

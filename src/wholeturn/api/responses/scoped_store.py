@@ -35,6 +35,7 @@ class ScopedStore:
 
     def __init__(self, store: Store | None, owner: str, max_recalled_bytes: int) -> None:
         self.on = store is not None
+        self.recalled_bytes = 0  # of what `earlier_items` has added to the request
         self._store = store
         self._owner = owner
         self._max_recalled_bytes = max_recalled_bytes
@@ -55,6 +56,7 @@ class ScopedStore:
             raise refusal(param, f"should be a string, not {shown(previous)}")
         if not (found := await self._run("conversation", previous)):
             raise PreviousNotFound(f"{param}: {shown(previous)} was not found. {self._why_gone()}", param)
+        self.recalled_bytes += len(found)
         return msgspec.json.decode(found, type=list[Json])
 
     async def keep(self, input_items: Sequence[Json], response: Json) -> Json:
@@ -80,7 +82,8 @@ class ScopedStore:
             if item.get("type") == "item_reference" or not (item.get("type") or item.get("role"))
         }
         found = (places and await self._run("items", list(set(places.values())))) or {}
-        if sum(len(found.get(key, b"")) for key in places.values()) > self._max_recalled_bytes:
+        self.recalled_bytes = sum(len(found.get(key, b"")) for key in places.values())
+        if self.recalled_bytes > self._max_recalled_bytes:
             limit = f"{self._max_recalled_bytes:,} bytes (max_body_bytes)"
             raise BodyTooLarge(f"input: the items that it refers to are over the limit of {limit}.", "input")
         for at, key in places.items():

@@ -23,6 +23,7 @@ Operation = Literal["save", "response", "conversation", "items", "delete"]
 Store = Callable[..., Awaitable[Any]]
 
 _WAIT_S = 5.0  # for a lock that another program holds, counted from the call
+_SWEEP_EVERY_S = 600.0
 
 
 class StoreUnavailable(WholeturnError):
@@ -37,6 +38,7 @@ class ResponseStore:
 
     def __init__(self, options: StoreOptions, clock: Callable[[], float] = time.time) -> None:
         self._thread = ThreadPoolExecutor(1, "wholeturn-store")
+        self._next_sweep: asyncio.TimerHandle | None = None
         try:
             self._database = open_database(options, clock)
         except (sqlite3.Error, OSError) as error:
@@ -44,6 +46,7 @@ class ResponseStore:
 
     async def run(self, operation: Operation, *arguments: object) -> Any:
         deadline_s = time.monotonic() + _WAIT_S
+        self._next_sweep = self._next_sweep or self._sweep_later()
 
         def work() -> Any:
             self._database.wait_for_locks(deadline_s - time.monotonic())
@@ -54,6 +57,15 @@ class ResponseStore:
         except sqlite3.Error as error:
             logger.error("The store of responses failed: %s", error)
             raise StoreUnavailable(f"The store of responses cannot be used now: {error}.") from error
+
+    def _sweep_later(self) -> asyncio.TimerHandle:
+        """Each write removes what has expired, but an idle server must forget too."""
+
+        def sweep() -> None:
+            self._thread.submit(self._database.remove_expired)  # if it fails, the next one tries again
+            self._next_sweep = self._sweep_later()
+
+        return asyncio.get_running_loop().call_later(_SWEEP_EVERY_S, sweep)
 
 
 def open_store(options: StoreOptions) -> Store | None:

@@ -110,6 +110,10 @@ class ResponseDatabase:
             self._remove(owner, response_id)
         return True
 
+    def remove_expired(self) -> None:
+        with self._writing():
+            pass
+
     def add_response(
         self,
         owner: str,

@@ -193,6 +193,11 @@ def test_a_cell_of_a_tsv_file_may_begin_with_a_quote(tmp_path):
         ("Kunde,Ort\nCustomer,City\nAnn,Oslo\nBob,Rome\nCy,Bern\n", 2),
         ("name,mail\nWho,How to reach\nAnn,a@x.no\nBob,b@x.it\nCy,c@x.ch\n", 2),
         (f"id,item,price\nNummer,Artikel,Preis\n{ORDERS}", 2),
+        ("Name,Farbe\nName,Colour\nAnn,red\nBob,blue\nCy,red\n", 2),
+        ("Q1,Q2\nWhat did you like?,What not?\nThe staff,The seats\nThe food,Nothing\nAll,Music\n", 2),
+        ("name,role\nrequired,optional\nAnn,cook\nBob,nurse\nCy,pilot\n", 2),
+        ("Reviews of May\nreview\nGood\nBad\nFine\n", 2),
+        ("review\nGood\nBad\nFine\nSource: the shop\n", 5),
     ],
 )
 def test_a_row_that_may_be_no_record_stops_the_run_until_the_user_says(tmp_path, table, line):
@@ -217,10 +222,46 @@ def test_a_row_that_may_be_no_record_stops_the_run_until_the_user_says(tmp_path,
         "name,n\nAnn,100\nBob,200\nCy,300\n",
         "name,city,note\nAnn,,\nBob,Rome,\n\nCy Lee,,\n",
         "a,b,c\n1,1,1\n2,2,2\n3,3,3\n",
+        "text,label\n#happy day,\nNote the date,\n* Fine,\n",
+        "review\nGreat product\nBad\n#fine\n",
+        "review\n\nGood\n\nBad\n\n# 1 in town\n",
+        "name,email\nAnn,no email\nBob,b@x.no\nCy,c@x.no\n",
+        "question,answer\nWhat is the question?,The answer is 42.\nWho?,Me.\nWhy?,Because.\n",
+        "name,vip\nAnn,VIP\nBob,\nCy,VIP\n",
     ],
 )
 def test_a_record_that_only_looks_like_a_total_or_a_header_is_read(tmp_path, table):
     assert len(read(tmp_path, table)) == 3
+
+
+def test_a_second_header_in_any_language_is_told_by_the_values_below_it(tmp_path):
+    rows = "NO,kirja\nIT,lamppu\nCH,kirja\n" * 3
+    with pytest.raises(SetupError, match="line 2 may be a second header"):
+        read(tmp_path, f"Maa,Tuote\nRiik,Toode\n{rows}")
+    assert len(read(tmp_path, f"Maa,Tuote\nSE,kello\n{rows}")) == 10
+
+
+@pytest.mark.parametrize(
+    ("table", "footer"),
+    [
+        ("review\nGood, cheap\nBad\n", "\nSource: the shop\n* Translated.\n"),
+        ("Reviews, May\n\nreview\nGood, cheap\nBad\n", "\nExported on 1 May by Ann\n"),
+        ("id,text\n1,Good\n2,Bad\n", "Prepared by Ann\n"),
+        ("id,text\n1,Good\n2,Bad\n", "Count,2\n"),
+        ("name,n\nAnn,5\nBob,9\n", "\n" + "A footnote of some length.\n" * 12),
+        ("name,city,n\nAnn,Oslo,5\nBob,Rome,9\n", "\nSource: the census, table 12\nExported,2024-05-01\n"),
+        ("day;shop;sum\n01.05.2024;Acme;-12,50\n02.05.2024;Bolt;7,00\n", "\nAlter Kontostand;47,06 EUR\n"),
+    ],
+)
+def test_notes_under_a_table_are_no_records(tmp_path, table, footer):
+    options = TableOptions()
+    items = read(tmp_path, table + footer, table=options)
+    assert len(items) == 2 and items == read(tmp_path, table)
+    assert any("skipped" in note and "above it" not in note for note in options.notes)
+
+
+def test_an_id_that_an_export_has_wrapped_for_excel_is_read_as_it_is_shown(tmp_path):
+    assert read(tmp_path, 'id,text\n="007",=1+1\n') == [Read("007", "=1+1")]
 
 
 RECORDS = [{"id": "007", "name": "Zoë", "km": 5}, {"id": "008", "name": "Bo", "km": 7}]

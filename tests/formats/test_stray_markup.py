@@ -35,6 +35,9 @@ OTHER_FORMS = [
     '<|D|invoke name="look">\n<|D|parameter name="place" string="true">Oslo</|D|parameter>\n</|D|invoke>',
     "<look>\n<place>Oslo</place>\n</look>",
     'call:look{place:<|"|>Oslo<|"|>}',
+    '{"action": "look", "action_input": {"place": "Oslo"}}',
+    '{"name": "look", "params": {"place": "Oslo"}}',
+    'look {"place": "Oslo"}',
 ]
 
 
@@ -46,8 +49,22 @@ def test_a_call_in_any_known_form_is_read(family, call):
     assert heard(model, f"On it.\n\n{call}\n") == ("", "On it.", [OSLO])
 
 
-def test_a_turn_that_is_only_a_call_in_a_code_fence_is_that_call():
-    assert heard(stand_in("hermes"), f"```json\n{AS_JSON}\n```\n") == ("", "", [OSLO])
+@pytest.mark.parametrize(
+    ("written", "calls"),
+    [
+        (f"```json\n{AS_JSON}\n```\n", [OSLO]),
+        (f"```xml\n<tools>\n{AS_JSON}\n</tools>\n```", [OSLO]),
+        (f'```json\n[{AS_JSON}, {{"name": "rest", "arguments": {{}}}}]\n```', [OSLO, REST]),
+        ('look(place="Oslo")\nrest()', [OSLO, REST]),
+    ],
+)
+def test_a_turn_that_is_only_calls_as_code_is_those_calls(written, calls):
+    assert heard(stand_in("hermes"), written) == ("", "", calls)
+
+
+@pytest.mark.parametrize("before", [" ", "On it. ", "On it.\n  ", "好的。"])
+def test_a_bare_call_may_follow_a_sentence_or_a_few_spaces(before):
+    assert heard(stand_in("hermes"), before + AS_JSON) == ("", before.strip(), [OSLO])
 
 
 @pytest.mark.parametrize("family", ["qwen3_xml", "minimax_m2", "deepseek_v4"])
@@ -109,6 +126,14 @@ def test_stray_calls_keep_their_order_among_others():
         '<div class="look">\n<input name="look"><br>\n</div>',
         '{"name": "other", "arguments": {}}',
         "look\nrest\n[look](http://a.example)\n<b>look</b>\n</div>",
+        '{"status": "look", "comments": 3}',
+        "My tools:\nlook(place=...)\nrest()",
+        'look(place="Oslo")\n\nThat is how you would call it.',
+        "look() looks.\nrest() rests.",
+        'Tools:\n[{"name": "look", "parameters": {"place": {"type": "string"}}}]',
+        '<tool name="look">\n<description>Finds</description>\n</tool>',
+        f"```json\n{AS_JSON}\n{AS_JSON}\n```\nThat makes two.",
+        f"Indented:\n\n    {AS_JSON}",
         '<parameter=depth>3</parameter>\n"Hi," she said. 😀',
     ],
 )
@@ -130,6 +155,8 @@ def test_text_that_only_shows_or_names_a_call_is_unchanged(answer):
         ("hermes", "Twelve. </think>", "", "Twelve. "),
         ("hermes", "Twelve.<think>", "", "Twelve."),
         ("hermes", "Wrap it in <think>notes</think> tags.", "", "Wrap it in <think>notes</think> tags."),
+        ("hermes", "使用<think>标签", "", "使用<think>标签"),
+        ("hermes", "1. <think>\n2. </think>", "", "1. <think>\n2. </think>"),
         ("hermes", "Yes.\n</think> ends a thought.", "", "Yes.\n</think> ends a thought."),
         ("harmony", "<|channel|>final<|message|>A.<|start|>assistant<|channel|>final<|message|>B", "", "A.B"),
     ],

@@ -97,6 +97,23 @@ def test_a_stray_call_that_is_cut_is_withheld_and_is_no_text():
     assert [call.reason for call in outcome.end.closure.withheld] == ["unfinished"]
 
 
+@pytest.mark.parametrize(
+    "start", ['Send\n{"name": "rest", "arguments": {}}\n', "rest() ", '{"comments": {"a": "']
+)
+def test_an_answer_that_is_cut_keeps_the_text_that_only_began_as_a_call_does(start):
+    answer = start + " ".join(f"word{n}" for n in range(40))
+    outcome = say(plan_for(stand_in("qwen3_xml"), tools=TOOLS, start="closed", max_tokens=40), answer)
+    assert answer.startswith(outcome.text) and "word2" in outcome.text
+    assert (outcome.end.reason, outcome.end.closure) == ("length", None)
+
+
+@pytest.mark.parametrize("family", ["qwen3_xml", "gemma4"])
+def test_half_a_surrogate_pair_in_a_stray_call_never_becomes_a_marker(family):
+    model = stand_in(family)
+    script = Script('{"name": "look", "arguments": {"place": "\\ud83d"}}', then=Script(calling(model, OSLO)))
+    assert say(plan_for(model, tools=TOOLS, start="closed"), script).calls == [OSLO]
+
+
 @pytest.mark.parametrize("family", ["hermes", "llama3_json", "kimi_k2", "pythonic", "mistral_v3"])
 @pytest.mark.parametrize("place", ["Oslo", "{Oslo}"])
 def test_a_last_quote_that_the_model_forgot_is_put_in(family, place):

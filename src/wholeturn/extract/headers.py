@@ -1,6 +1,7 @@
 """Finds a table's header below its titles, and joins a header of several rows into one name a column."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, pairwise, repeat, zip_longest
 from statistics import median_high
@@ -18,11 +19,14 @@ _UNIT = re.compile(
     r"h|min|t|ft|in|lbs?|oz|pcs|units?|years?|days?)|[YMDymd]{2,4}[-/.][YMDymd/.-]+"
 )
 _COLUMN_NAME = re.compile(
-    r"(?i)(?:\w+[ _]){0,2}(?:(?:sur|vor|nach)?name|nom|nombre|customer|kunde|client|company|firma|address|"
+    r"(?i)(?:[\w-]+[ _]){0,2}(?:(?:sur|vor|nach)?name|nom|nombre|customer|kunde|client|company|firma|address|"
     r"adresse|street|city|town|ort|stadt|ville|ciudad|country|land|pays|país|e-?mail|phone|title|subject|"
     r"description|beschreibung|comments?|kommentar|commentaire|comentario|notes?|notiz|remarks?|bemerkung|"
-    r"message|nachricht|text|string|category|status)"
+    r"message|nachricht|text|string|category|status|response)|"
+    r"product|item|type|review|feedback|question|answer|required|optional|e\.g\. .+"
 )
+_TRAITS = (str.isupper, str.islower, has_digit, lambda cell: len(cell.split()) > 3)
+_TELLING_VALUES = 8  # fewer often have a trait in common by chance
 
 
 def find_header(top: Sequence[Row], options: TableOptions) -> int:
@@ -102,7 +106,7 @@ def _in_one_column(rows: Sequence[Row]) -> Iterator[int]:
     """A short name that an empty line parts from longer titles, and none from its values."""
     if all(len(row.filled) == 1 for row in rows[-2:]):
         apart = [at for at in range(1, len(rows)) if rows[at].stands_apart_from(rows[at - 1])]
-        if len(apart) == 1 and apart[0] < min(4, len(rows) - 1):
+        if apart and apart[0] < min(4, len(rows) - 1) and apart[0] + 1 not in apart:
             name = rows[apart[0]].first
             if len(name.split()) < min(3, len(rows[0].first.split())) and not has_digit(name):
                 yield apart[0]
@@ -183,8 +187,12 @@ def _extends(names: list[str], rows: Sequence[Row], options: TableOptions) -> bo
         return True
     if any(map(is_figure, cells.values())):
         return False
-    reads_as_names = _reads_as_names(row, names) and not _reads_as_names(below[0], names)
-    if divides_a_name or reads_as_names or misfits & units or (misfits and len(below) > 1):
+    if (
+        divides_a_name
+        or _reads_as_names(row, names, below)
+        or misfits & units
+        or (misfits and len(below) > 1)
+    ):
         raise ambiguous(row, "a second header or a row of units")
     return False
 
@@ -197,13 +205,39 @@ def _is_misfit(cell: str, values: Sequence[str], is_id: bool) -> bool:
     return all(is_figure(each) or (_CODE.fullmatch(each) and (is_id or "@" in each)) for each in values)
 
 
-def _reads_as_names(row: Row, names: Sequence[str]) -> bool:
-    """Whether half of its cells are usual names of columns, or repeat their own, as "Full name" does."""
-    count = sum(
-        bool(_COLUMN_NAME.fullmatch(cell.strip())) or name.lower() in re.findall(r"\w+", cell.lower())[:6]
-        for name, cell in zip(names, row.cells, strict=False)
-    )
-    return count >= max(2, len(row.filled) / 2)
+def _reads_as_names(row: Row, names: Sequence[str], below: Sequence[Row]) -> bool:
+    """Whether a cell repeats its column's name, or half of them are like names or unlike their columns."""
+    signs = 0
+    for at, name in enumerate(names):
+        if cell := row.filled.get(at):
+            values = _column(below, at)
+            if _letters(cell) == _letters(name) != "" and cell not in values:
+                return True
+            is_name = _is_like_a_name(cell, name) and not (values and _is_like_a_name(values[0], name))
+            signs += is_name or _is_odd(cell, values)
+    if len(names) == 1:
+        return bool(_COLUMN_NAME.fullmatch(row.first)) and " " not in row.first
+    return signs >= max(2, len(row.filled) / 2)
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text.lower()))
+
+
+def _is_like_a_name(cell: str, name: str) -> bool:
+    """Whether it is a usual name, "Full name" under "name", or a survey's question under "Q1"."""
+    words = cell.lower().split()
+    spells_out = (len(words) < 4 and words[-1] == name.lower()) or (cell.endswith("?") and has_digit(name))
+    return spells_out or bool(_COLUMN_NAME.fullmatch(cell))
+
+
+def _is_odd(cell: str, values: Sequence[str]) -> bool:
+    """Whether the values below have a trait in common, or all recur, and this one does not."""
+    if len(values) < _TELLING_VALUES:
+        return False
+    counts = Counter(values)
+    is_new_label = min(counts.values()) > 1 and cell not in counts
+    return is_new_label or any(trait(cell) not in map(trait, values) for trait in _TRAITS)
 
 
 def _column(rows: Sequence[Row], at: int) -> list[str]:

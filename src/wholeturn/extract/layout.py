@@ -12,7 +12,7 @@ from functools import cached_property
 from wholeturn.core.errors import SetupError
 
 NUMBER = re.compile(r"(?:[A-Z]{3} |[^\w\s(-]{1,2} ?)?[-+(]?[^\w\s]?\d[\d.,'’\s]*\)? ?(?:[A-Z]{3}|[^\w\s])?")
-NO_VALUE = re.compile(r"(?i)\W*|#?n/?a|nan|null|none|unknown|tbd|pending|missing")
+NO_VALUE = re.compile(r"(?i)\W*|#?n/?a|nan|null|none|unknown|tbd|pending|missing|not? [a-z]{3,12}")
 FIGURE_CHARS = 40  # longer text is never a number or a date
 _DATE_OR_TIME = re.compile(
     r"[^\w\s]{0,2} ?\d[\d\W T]*(?:Z|[AP]M)?|(?:\d\d?[ -])?[A-Z][a-z]{2,8}[ -]\d[\d, -]+"

@@ -12,6 +12,7 @@ from wholeturn.extract.layout import Row, TableOptions
 _SEPARATORS = "\t;|,"  # the comma comes last, since text and numbers hold it too
 _NO_SEPARATOR = "\x1f"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\n?')  # Excel's way to name it
+_AS_TEXT = re.compile(r'\A="([^"]*)"\Z')  # how an export makes Excel keep the zeros of 007
 
 _Lines = Iterator[tuple[int, str]]
 
@@ -59,9 +60,9 @@ def _separator(numbered: _Lines, options: TableOptions) -> str:
 def _is_one_column(top: Sequence[Row], options: TableOptions) -> bool:
     """A row of one cell above wider ones is a title, or else the header of texts that hold commas."""
     header, *below = top[find_header(top, options) :]
-    width = len(header.cells)
+    width, mostly_one = len(header.cells), sum(len(row.cells) == 1 for row in below) > len(below) / 2
     if width == 1 or len(top[0].cells) > 1 or options.known_among(header.cells) or options.header_line:
-        return width == 1 or (header.is_prose and {len(row.cells) for row in below} == {1})
+        return width == 1 or (header.is_prose and mostly_one)
     is_regular = all(len(row.cells) == width for row in below[: 3 if header.is_prose else 1])
     return not is_regular or (header.is_prose and width == 2)
 
@@ -91,4 +92,5 @@ def _rows(numbered: _Lines, separator: str) -> Iterator[Row]:
         if cells is None:
             return
         if fault or any(map(str.strip, cells)):
+            cells = [_AS_TEXT.sub(r"\1", cell) if cell.startswith("=") else cell for cell in cells]
             yield Row(taken[0][0], cells, fault, is_prose=f"{separator} " in taken[0][1])

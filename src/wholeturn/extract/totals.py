@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, pairwise
 
@@ -17,48 +17,62 @@ from wholeturn.extract.layout import (
     is_figure,
 )
 
-_FOOTER_ROWS = 8
+_FOOTER_ROWS = 40
 _LABEL_CHARS = 30  # within which a total's label says so
 _LEAST_SUM = 50  # that marks a last row as a total when nothing else does
 _TOTAL = re.compile(
     r"(?i)\b(?:grand |sub-? ?|sous-)?(?:total[est]?|totaal|sum|(?:zwischen|gesamt)?summe|gesamt|insgesamt|"
     r"(?:gesamt)?ergebnis|summa|suma|somme|razem|Σ|итого|всего|合计|合計|总计)\b"
 )
-_AVERAGE = re.compile(r"(?i)(?:average|avg|mean|overall|mittelwert|durchschnitt|moyenne)[.:]?")
+_AVERAGE = re.compile(r"(?i)(?:average|avg|mean|median|overall|count|mittelwert|durchschnitt|moyenne)[.:]?")
 _RULE = re.compile(r"[-=_:+]{4,}")
+_NOTE_LABEL = re.compile(r"(?i)(?:sources?|notes?|quelle|total)(?::|\Z)|\(?\d+ (?:rows?|records?)\b")
 _NOTE = re.compile(
-    r"(?i)[#*©`]|(?:sources?|notes?|generated|exported|printed|end of|page \d+|\(?\d+ (?:rows?|records?))\b"
+    rf"{_NOTE_LABEL.pattern}|[#*©`]|(?:sources?|notes?|generated|exported|printed|end of|page \d+)\b"
 )
 
 
 def records_among(rows: Iterator[Row], header: Row, options: TableOptions) -> Iterator[Row]:
-    """The rows that are records. In a table of one column, all are."""
-    if len(header.cells) < 2:
-        return rows
+    """The rows that are records."""
     return _without_totals(_without_footer(rows, header, options), header, options)
 
 
 def _without_footer(rows: Iterator[Row], header: Row, options: TableOptions) -> Iterator[Row]:
-    """Leave out the last rows, if they are notes. Where records may be as narrow, it takes two signs."""
-    held: deque[Row] = deque()
-    previous, records_are_wide, margin = header, True, min(header.filled, default=0)
+    """Leave out the last rows, if they are notes. Where a record might be as narrow, it takes two signs."""
+    held: list[Row] = []
+    previous, narrowest, margin = header, len(header.filled), min(header.filled, default=0)
+    is_double_spaced = may_be_note = False
     for row in rows:
-        is_lone = len(row.filled) == 1 and min(row.filled) <= margin
-        is_narrow = (is_lone or row.is_labelled_value) and not row.fault
-        is_apart = previous is not header and row.stands_apart_from(previous)
-        signs = [_NOTE.match(row.first), is_apart and (" " in row.first or not is_lone)]
-        starts_notes = any(signs) if records_are_wide else all(signs)
-        if is_narrow and (held or starts_notes) and row.line not in options.keep_lines:
+        is_lone = row.is_labelled_value or (len(row.filled) == 1 and min(row.filled) <= margin)
+        is_narrow = is_lone or (narrowest > 2 and list(row.filled) == [margin, margin + 1])
+        may_be_note = is_narrow and not (previous is header or row.fault or row.line in options.keep_lines)
+        if held:  # several pairs may be another table
+            is_note = len(held) < _FOOTER_ROWS and (is_lone or _NOTE.match(held[0].first))
+        else:
+            needed = 1 if is_lone and narrowest > 1 else 2
+            is_note = may_be_note and sum(_signs_of_a_note(row, previous, is_double_spaced)) >= needed
+        if may_be_note and is_note:
             held.append(row)
-            if len(held) > _FOOTER_ROWS:
-                yield held.popleft()
             continue
-        records_are_wide = records_are_wide and bool(not is_narrow or row.is_bold or _RULE.match(row.first))
+        if not (row.is_bold or row.fault or _RULE.match(row.first)):
+            narrowest = min(narrowest, len(row.filled))
         yield from (*held, row)
         held.clear()
-        previous = row
+        previous, is_double_spaced = row, previous is not header and row.stands_apart_from(previous)
     if held:
         options.note(f"From line {held[0].line} on, the text is skipped as a note: {held[0].first!r:.80}")
+    elif may_be_note and len(previous.filled) == 1 and _NOTE_LABEL.match(previous.first):
+        raise ambiguous(previous, "a note")
+
+
+def _signs_of_a_note(row: Row, record: Row, is_double_spaced: bool) -> list[bool]:
+    """It reads like one, follows an empty line, or has words where the record above has a figure."""
+    has_words = " " in row.first or len(row.filled) > 1
+    return [
+        bool(_NOTE.match(row.first)),
+        has_words and row.stands_apart_from(record) and not is_double_spaced,
+        has_words and is_figure(record.first) and not is_figure(row.first),
+    ]
 
 
 def _without_totals(rows: Iterator[Row], header: Row, options: TableOptions) -> Iterator[Row]:
@@ -111,7 +125,7 @@ def _is_total(row: Row, sums: "_Sums", lacks_cells: bool, is_last: bool) -> bool
     if not (row.fault or any(map(has_digit, row.cells))):
         return False
     if _AVERAGE.fullmatch(row.first) and len(words) == 1 and (is_last or lacks_cells):  # it is also a rating
-        raise ambiguous(row, "an average")
+        raise ambiguous(row, "an average or a count")
     says_total = _says_total(row.first)
     is_labelled = says_total or (len(words) <= 2 and bool(_TOTAL.search(row.first[:_LABEL_CHARS])))
     is_short_end = is_last and lacks_cells

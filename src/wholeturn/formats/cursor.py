@@ -66,3 +66,15 @@ class Cursor:
             if found and not found.partial:
                 return
             yield
+
+
+def read_whole(read: Callable[[Cursor], Reading[object]], text: str) -> int | None:
+    """How much a reader takes of a text that has all arrived. None if it wants more, or returns False."""
+    cursor = Cursor()
+    cursor.unread = text + END
+    try:
+        next(read(cursor))
+    except StopIteration as returned:
+        if returned.value is not False:
+            return len(text) - len(cursor.unread.removesuffix(END))
+    return None

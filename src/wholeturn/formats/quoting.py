@@ -31,6 +31,8 @@ QUOTE_CHARS = 128  # how far back `opening_quote` can reach
 _AFTER_QUOTE = re.compile(r"""(?:^|[\s(=\[])["'“‘(*]+\Z""")
 _IN_SENTENCE = re.compile(r"[\w,] \Z")
 _AFTER_SIGN = re.compile(r"[^\s.!?] \Z")
+_LIST_NUMBER = re.compile(r"(?:\A|\n) *\d+\. \Z")
+_UNSPACED = re.compile("[\u3040-\u30ff\u4e00-\u9fff]{2}")  # Chinese and Japanese put no space around a word
 _PLAIN_PAIR = re.compile("[^`~]{2}")
 # Each kind of code that a text may end in: a short text that does so too, and what ends that code.
 _OPEN_CODE = [("", ""), ("`x", "\n"), ("`<", "` ")]
@@ -55,8 +57,10 @@ def is_mention(before: str, after: str) -> bool:
     """Whether markup between these texts is quoted, or stands where a word of a sentence would."""
     end = before[-2:]
     begins_sentence = not end[-1:].strip() and re.match(" [a-z]", after)
-    stands_alone = _AFTER_SIGN.match(end) and not after[:1].isalnum()
-    return bool(_IN_SENTENCE.match(end) or begins_sentence or stands_alone) or is_quoted(before)
+    in_sentence = _IN_SENTENCE.match(end) or _UNSPACED.match(end[-1:] + after[:1])
+    after_sign = _AFTER_SIGN.match(end) or _LIST_NUMBER.search(before[-QUOTE_CHARS:])
+    stands_alone = after_sign and not after[:1].isalnum()
+    return bool(in_sentence or begins_sentence or stands_alone) or is_quoted(before)
 
 
 def resembles(tag: str, tags: Iterable[str]) -> bool:

@@ -22,16 +22,18 @@ from wholeturn.parsing.stray_arguments import TAG
 from wholeturn.parsing.stray_calls import Head, StrayCall, StrayCalls, is_call_word
 
 _END = literal(END)
-_CALL_MAY_FOLLOW = "\n.!?"  # a call may begin after one of these, and in some formats with no space
+_CALL_MAY_FOLLOW = "\n.!?。！？"  # a call may begin after one of these, and in some formats with no space
+_GAP = re.compile(r" {0,3}(?=[{\[])")  # four spaces would make it code
 _TAG = re.compile(TAG)
-# A tag, or brackets and separators that markup, a line's end or another call follows.
-_LEFTOVER = re.compile(rf"\s*(?:{TAG}|[}}\]),;]+(?=\s*(?:{TAG}|[{{\n{END}]|\"\W?name\"|[\w.-]+\()))")
+_BRACKETS = rf"[}}\]),;]+(?=\s*(?:{TAG}|[{{\n{END}]|\"\W?name\"|[\w.-]+\())"
+# A tag, brackets that markup, a line's end or another call follows, or a fence that ends the text.
+_LEFTOVER = re.compile(rf"\s*(?:{TAG}|{_BRACKETS}|`{{3,}}(?=\s*{END}))")
 _FENCE_END = re.compile(r"\A[\s}\]]*`{3,}(?:\w*(?=\s*\{))?")
 _LEFTOVER_CHARS = 64
 _MAX_HOLDS = 128  # in one turn; each reads all the text that is left
 # What more text could still make a leftover.
 _MAY_BE_LEFTOVER = re.compile(
-    r"\s*(?:[}\]),;]+\s*(?:\"[{]?)?[\w.-]*)?(?:<[^<>\n\ud800-\udbff]*|\[/?[A-Z_]*)?"
+    r"\s*(?:[}\]),;]+\s*(?:\"[{]?)?[\w.-]*)?(?:<[^<>\n\ud800-\udbff]*|\[/?[A-Z_]*|`+\s*)?"
 )
 
 
@@ -69,7 +71,7 @@ class ContentFilter:
         self._stop = re.compile("|".join(map(re.escape, stops)))
         self._sent: list[str] = []
         self._holds = 0
-        self._has_text = self._line_mentions = self._call_follows = self._is_idle = False
+        self._has_text = self._line_mentions = self._call_follows = self._was_cut = self._is_idle = False
         self._start(self._read_thought(layout.half_reasoning_open))
 
     def feed(self, text: str) -> None:
@@ -79,10 +81,10 @@ class ContentFilter:
             self._cursor.unread += text.removesuffix(END)
             next(self._reading)
 
-    def settle(self, call_follows: bool = False) -> None:
+    def settle(self, call_follows: bool = False, was_cut: bool = False) -> None:
         """No more text comes, at least for now."""
         if not self.slip:
-            self._call_follows = call_follows
+            self._call_follows, self._was_cut = call_follows, was_cut
             self._cursor.unread += END
             next(self._reading, None)
             self._start(self._skip_leftovers() if call_follows else None)
@@ -175,28 +177,24 @@ class ContentFilter:
         cursor, stray = self._cursor, self._stray
         if stray is None:
             return False
-        yield from cursor.peek_char()
+        while cursor.unread in ("", " ", "  ", "   "):
+            yield
+        if gap := _GAP.match(cursor.unread):
+            self._send(cursor.skip(gap.end()))
         self.holding = True
         start, head = yield from stray.peek(cursor)
         key = None if start else (yield from cursor.peek(self._layout.key_markup))
         self.holding = False
         if key and stray.lists(key["key"]) and not is_quoted(self._before()):
-            return (yield from self._finish_call(lambda text: None, is_announced=True))
-        if not start:
-            return False
-        before, tags = self._before(), stray.tags_in(start)
-        if is_quoted(before) or (head and head.is_fenced and tags):  # markup in a fence is an example
+            return (yield from self._finish_call(lambda text: None))
+        if not start or is_quoted(self._before()):
             return False
         if head is None:
-            if all(map(self._opens_call if self._call_follows else self._is_left_over, tags)):
+            if all(map(self._opens_call if self._call_follows else self._is_left_over, stray.tags_in(start))):
                 cursor.skip(len(start) - len(END))
             return False
-        if head.is_fenced:  # as some families write their own calls
-            is_own, is_example = "```" in self._layout.head.spell(), self._has_text
-        else:
-            is_own = any(resembles(tag, self._layout.opening_tags) for tag in tags)
-            is_example = head.is_python and bool(before.rpartition("\n")[2].strip())
-        return (is_own or not is_example) and (yield from self._finish_call(lambda text: head, is_own))
+        is_example = head.is_code and self._has_text and not head.is_announced
+        return not is_example and (yield from self._finish_call(lambda text: head))
 
     def _opens_call(self, tag: str) -> bool:
         return resembles(tag, self._layout.opening_tags) or (is_call_word(tag) and "/" not in tag)
@@ -211,10 +209,11 @@ class ContentFilter:
         stray, marker = self._stray, self._cursor.unread[0]
         if stray is None or self._layout.markers.spell_out(marker) not in self._layout.opening_tags:
             return False
-        sent = next((Head(name, 0) for name in self._answer.tools if before.endswith(name)), None)
-        return (yield from self._finish_call(lambda text: sent or stray.head_after_marker(text), True))
+        sent = next((name for name in self._answer.tools if before.endswith(name)), None)
+        head = Head(sent, 0, is_announced=True) if sent else None
+        return (yield from self._finish_call(lambda text: head or stray.head_after_marker(text)))
 
-    def _finish_call(self, find_head: Callable[[str], Head | None], is_announced: bool) -> Reading[bool]:
+    def _finish_call(self, find_head: Callable[[str], Head | None]) -> Reading[bool]:
         """Hold all the text that is left, and then decide. Unless it is a call, the text is put back."""
         assert self._stray
         self._holds += 1
@@ -222,51 +221,44 @@ class ContentFilter:
             return False
         self.holding = self.in_call = True
         text = yield from self._hold_until(_END)
-        self.holding = self.in_call = False
         head, self._cursor.unread = find_head(text), text + END
-        if head is None:
-            if self._stray.has_arguments(text):
-                yield from self._report(Slip(None, text))
+        call = self._stray.read(head, text) if head else None
+        if not self._is_meant(text, head, call):
+            self.holding = self.in_call = False
             return False
-        tools, readings = self._answer.tools, list(self._stray.read(head, text))
-        valid = next((each for each in readings if tools[each.name].accepts(each.arguments)), None)
-        reading = valid or next(iter(readings), None)
-        if reading and not (valid or is_announced) and reading.is_definition:
-            return False
-        if not (reading or head.name):
-            return False
-        if not (is_announced or self._is_meant(head, text[reading.end :] if reading else None)):
-            return False
-        if self._call_follows and not self._answer.parallel:
-            valid = reading = None
-        if valid is None:
-            yield from self._report(Slip(reading.name if reading else head.name, text, reading))
-        assert valid
-        self._parts.add_call(valid.name, valid.arguments)
-        self._cursor.skip(valid.end)
+        if self._was_cut or (self._call_follows and not self._answer.parallel):
+            call = None
+        if not (head and call and call.is_valid):
+            self.slip = Slip(call.name if call else head and head.name, text, call)
+            while True:
+                yield
+        self.holding = self.in_call = False
+        self._parts.add_call(call.name, call.arguments)
+        self._cursor.skip(call.end)
         if head.is_fenced:
             self._cursor.unread = _FENCE_END.sub("", self._cursor.unread)
         return True
 
-    def _is_meant(self, head: Head, rest: str | None) -> bool:
+    def _is_meant(self, text: str, head: Head | None, call: StrayCall | None) -> bool:
         """A call with no marker may be an example. It is meant if it ends the text, or is its first line.
 
-        One in a code fence is meant only if it is the whole turn.
+        One that looks like code is meant only if the turn holds nothing but calls.
         """
-        if head.is_fenced:
-            return rest is not None and not _FENCE_END.sub("", rest).strip()
-        if rest is None:
-            return not self._has_text
+        assert self._stray
+        if head is None:
+            return self._was_cut or self._stray.has_arguments(text)
+        if call is None:
+            is_sure = head.is_announced or not (head.is_fenced or self._has_text)
+            return self._was_cut or (is_sure and head.name is not None)
+        if head.is_announced or call.is_definition:
+            return head.is_announced
+        rest = text[call.end :]
+        if head.is_fenced and rest.partition("```")[2].strip("` \n"):
+            return False
         while found := _LEFTOVER.match(rest + END):
             rest = rest[found.end() :]
-        assert self._stray
-        ends_text = not rest.strip() or self._stray.begins(rest.lstrip())
-        return ends_text or not (self._has_text or rest.partition("\n")[0].strip())
-
-    def _report(self, slip: Slip) -> Reading[None]:
-        self.slip, self.holding, self.in_call = slip, True, True
-        while True:
-            yield
+        ends_text = not rest.strip() or self._stray.begins(rest.lstrip(), self._was_cut)
+        return ends_text or not (head.is_code or self._has_text or rest.partition("\n")[0].strip())
 
     def _skip_leftovers(self) -> Reading[None]:
         """After a call: its closing markup once more, end tags of nothing, and stray brackets."""

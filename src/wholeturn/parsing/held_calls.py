@@ -6,7 +6,7 @@ since a draft need not be valid.
 """
 
 from wholeturn.formats.calls import CallReader, ParsedCall
-from wholeturn.formats.cursor import END, Cursor, Reading, Sink
+from wholeturn.formats.cursor import Cursor, Reading, Sink, read_whole
 
 
 class HeldCalls:
@@ -25,19 +25,15 @@ class HeldCalls:
     def release(self) -> None:
         """What is held was text."""
         if held := self._held():
-            self.discard()
+            self._cursor = Cursor()
+            self._reading = self._filter()
             self._sink(held)
-
-    def discard(self) -> None:
-        self._cursor = Cursor()
-        self._reading = self._filter()
 
     def calls(self) -> list[ParsedCall]:
         """The calls that are held, if they are whole."""
-        cursor, calls = Cursor(), list[ParsedCall]()
-        cursor.unread = self._held() + END
-        returned = next(self._reader.read_all(cursor, calls), True)  # it yields if the arguments never end
-        return calls if returned and cursor.unread == END else []
+        held, calls = self._held(), list[ParsedCall]()
+        length = read_whole(lambda cursor: self._reader.read_all(cursor, calls), held)
+        return calls if length == len(held) else []
 
     def _held(self) -> str:
         return "".join(self._cursor.recorded or ()) + self._cursor.unread

@@ -170,8 +170,8 @@ class Parser:
         if not (in_header or in_markup):
             self.feed(END)  # what might have begun a marker is text after all
         self._release_held_calls()
-        if self._filter and (ended or not self._filter.in_call):
-            self._filter.settle()
+        if self._filter:
+            self._filter.settle(was_cut=not ended)
             self._text.write(END)
         self._text.end()
 

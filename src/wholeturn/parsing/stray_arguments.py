@@ -12,7 +12,7 @@ from functools import partial
 from itertools import accumulate
 
 from wholeturn.core.json_text import quote
-from wholeturn.formats.cursor import END, Cursor, Reading, Sink
+from wholeturn.formats.cursor import Cursor, Reading, Sink, read_whole
 from wholeturn.formats.description import LiteralArguments
 from wholeturn.formats.encodings import LiteralEncoding
 from wholeturn.formats.encodings.untyped import UntypedText
@@ -21,7 +21,7 @@ from wholeturn.formats.pieces import NEVER, Markers
 from wholeturn.formats.value_schema import ValueSchema
 
 TAG = r"[\ud800-\udbfe]|<[^<>\n\ud800-\udbff]{1,48}>|\[/?[A-Z_]{3,24}\]"
-ARGUMENTS_KEY = r"(?:\w{0,16}(?:ments|meters)|args|input)"
+ARGUMENTS_KEY = r"(?:\w{0,16}(?:guments|rameters)|(?:tool_|action_)?(?:args|params|input))"  # also misspelt
 Arguments = tuple[str, int]  # their JSON, and how much of the text they and their markup take
 
 _PLAIN = Markers(['<|"|>'], {})
@@ -59,21 +59,18 @@ def readings(layout: Layout, schema: ValueSchema, text: str) -> Iterator[Argumen
 
 
 def _whole(read: Callable[[Cursor, Sink], Reading[object]], text: str) -> Iterator[Arguments]:
-    """What a reader makes of the text, unless it waits for more or returns False."""
-    cursor, parts = Cursor(), list[str]()
-    cursor.unread = text + END
-    try:
-        next(read(cursor, parts.append))
-    except StopIteration as returned:
-        if returned.value is not False:
-            yield "".join(parts), len(text) - len(cursor.unread.removesuffix(END))
+    parts: list[str] = []
+    if (length := read_whole(lambda cursor: read(cursor, parts.append), text)) is not None:
+        yield "".join(parts), length
 
 
 def _checked(arguments: str, length: int) -> Iterator[Arguments]:
     """A backslash that JSON has no escape for is a backslash."""
     arguments = _ESCAPE.sub(lambda found: "\\" * _is_stray(found[1]) + found[0], arguments)
     with suppress(ValueError, RecursionError):
-        if isinstance(json.loads(arguments), dict):
+        parsed = json.loads(arguments)
+        json.dumps(parsed, ensure_ascii=False).encode()  # half a surrogate pair would pass for a marker
+        if isinstance(parsed, dict):
             yield arguments, length
 
 

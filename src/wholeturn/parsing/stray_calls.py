@@ -4,7 +4,7 @@ Whatever stands before the tool's name only has to look like markup. `stray_argu
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import regex
@@ -31,10 +31,11 @@ _AS_JSON_WITH_NAME_LAST = rf"[\[\s]{{0,8}}\{{{_BLANK}\"{ARGUMENTS_KEY}\":(?P<arg
 _LATE_NAME = re.compile(r'\}\s*,\s*"name":\s*"([^"]+)"')
 # `<function=look>` or `<invoke name="look">`, and then more markup.
 _AS_TAG = rf"(?P<tag><[^<>\n]{{1,32}})[= ]{_QUOTE}?{_NAME}{_QUOTE}?(?:> *[<{{\ud800-\udbff]|>? *[\n{END}])"
+_OBJECT_START = rf"""\s\{{"|[^\w\s(]?\{{{_BLANK}(?:["'}}]|[\w-]{{1,64}}[:=])"""
 # `call:look{`, `[look(place=`, or the name and then a tag, as in `<look><place>`.
 _AS_WORD = (
     rf"{_SIGNS}{{0,3}}?(?:\w{{1,12}}{_SIGNS}{{1,2}}?)??{_NAME}"
-    rf"(?:\n{{0,2}}(?P<tag>{TAG})|[^\w\s(]?\{{{_BLANK}(?:[\"'}}]|[\w-]{{1,64}}[:=])|(?P<python>\((?:\)|[\w-]{{1,64}}=)))"
+    rf"(?:\n{{0,2}}(?P<tag>{TAG})|{_OBJECT_START}|(?P<python>\((?:\)|[\w-]{{1,64}}=)))"
 )
 _AS_ELEMENT = rf"<{_NAME}>{_BLANK}<(?P<key>[\w-]{{1,64}})>"
 _STARTS = [
@@ -44,10 +45,12 @@ _STARTS = [
 _ONLY_TAGS = regex.compile(rf"{_TAGS}(?:<[^<>\n]{{1,32}}\n)?{END}")  # the last may lack its bracket
 _OPENING_SIGNS = '<[{"_`'
 _PREFIXES = ("call:", "functions.")
+_AROUND_NAME = re.compile(r"(?:[\w:]*[.:])?(?::\d+)?")  # as in `functions.look:0`
+_CODE_OR_SENTENCE = re.compile(r"`+(?!`|\w*tool)|\w+\W?\s")  # a fence, but not Gemma's `tool_code`
 _CALL_WORDS = re.compile("(?i)fun|invoke|tool|call|arg|param")
 _SENTENCE = re.compile("[a-zA-Z]+ [a-zA-Z]+ [a-zA-Z]")
 _OBJECT = regex.compile(r"""\{\s*(?:["'}]|\w+:)""")
-_SCHEMA = re.compile(r'\{\s*(?:"type":\s*"object"|"properties":\s*\{)')
+_SCHEMA = re.compile(r'\{\s*(?:"type":\s*"object"|"properties":\s*\{|"description":|"\w+":\s*\{\s*"type":)')
 _HEAD_CHARS = 160
 
 
@@ -57,22 +60,24 @@ class Head:
 
     name: str | None  # None: it comes after the arguments
     end: int  # in the text
-    is_python: bool = False  # a sentence might hold it too
+    is_announced: bool = False  # by markup like the format's own
     is_fenced: bool = False
+    is_code: bool = False  # in a fence, or a bare line of Python: an answer might show it too
 
 
 @dataclass(frozen=True, slots=True)
 class StrayCall:
-    """One reading of a stray call."""
+    """What a stray call says."""
 
     name: str
     arguments: str  # as JSON
     end: int  # in the text
+    is_valid: bool
 
     @property
     def is_definition(self) -> bool:
         """An answer that shows a tool has its name and its `parameters` too."""
-        return bool(_SCHEMA.match(self.arguments))
+        return not self.is_valid and bool(_SCHEMA.match(self.arguments))
 
 
 class StrayCalls:
@@ -101,8 +106,9 @@ class StrayCalls:
             yield
         return "", None
 
-    def begins(self, text: str) -> bool:
-        return any((found := start.match(text)) and self._head_of(found) for start in _STARTS)
+    def begins(self, text: str, was_cut: bool) -> bool:
+        found = (each for start in _STARTS if (each := start.match(text, partial=was_cut)))
+        return self._may_begin(text) and any(each.partial or self._head_of(each) for each in found)
 
     def tags_in(self, start: str) -> list[str]:
         """Spelled out, and with the last bracket of any that lacks it."""
@@ -116,20 +122,26 @@ class StrayCalls:
         return text.startswith(self._first_words) or any(word.startswith(text) for word in self._first_words)
 
     def _head_of(self, start: regex.Match[str]) -> Head | None:
-        """None unless it names an offered tool, perhaps behind a prefix or before a number."""
-        parts, is_fenced = start.groupdict(), start[0].startswith("```")
+        """None if what has the shape of a call is something else."""
+        layout, parts, is_fenced = self._layout, start.groupdict(), start[0].startswith("```")
+        is_announced = any(resembles(tag, layout.opening_tags) for tag in self.tags_in(start[0]))
+        if is_fenced:
+            if is_announced or layout.call_trigger.as_text.pattern.search(start[0]):
+                return None  # the format's own markup in a fence is an example
+            is_announced = "```" in layout.head.spell()
         if "arguments" in parts:
-            return Head(None, start.end("arguments"), is_fenced=is_fenced)
+            return Head(None, start.end("arguments"), is_announced, is_fenced, is_code=is_fenced)
         name, end = _first_name(parts["name"], self._tools)
-        if not name or not re.fullmatch(r"(?:[\w:]*[.:])?(?::\d+)?", parts["name"].replace(name, "", 1)):
+        if not name or not _AROUND_NAME.fullmatch(parts["name"].replace(name, "", 1)):
             return None
-        if is_fenced and parts.get("python") and "tool" not in start[0].partition("\n")[0]:  # a line of code
+        if parts.get("python") and _CODE_OR_SENTENCE.match(start[0]):
             return None
         if parts.get("key") and parts["key"] not in self._schema(name).listed_keys:
             return None
         if parts.get("tag") and not self._is_call_tag(parts["tag"], start[0]):  # HTML may hold the name too
             return None
-        return Head(name, start.start("name") + end, bool(parts.get("python")), is_fenced)
+        is_code = is_fenced or start[0].startswith(f"{name}(")
+        return Head(name, start.start("name") + end, is_announced, is_fenced, is_code)
 
     def _is_call_tag(self, tag: str, start: str) -> bool:
         layout = self._layout
@@ -141,7 +153,7 @@ class StrayCalls:
     def head_after_marker(self, text: str) -> Head | None:
         """After a marker that opens a call, anything but a sentence may stand before the name."""
         name, end = _first_name(text[:_HEAD_CHARS], self._tools)
-        return Head(name, end) if name and not _SENTENCE.search(text, 0, end) else None
+        return Head(name, end, is_announced=True) if name and not _SENTENCE.search(text, 0, end) else None
 
     def lists(self, key: str) -> bool:
         return any(key in self._schema(name).listed_keys for name in self._tools)
@@ -156,12 +168,18 @@ class StrayCalls:
             return is_closed and not _SENTENCE.search(text, 0, first.start())
         return False
 
-    def read(self, head: Head, text: str) -> Iterator[StrayCall]:
-        """Each whole reading, the likeliest first. `text` holds the call, and may hold more."""
+    def read(self, head: Head, text: str) -> StrayCall | None:
+        """The likeliest valid reading, or else the likeliest. `text` holds the call, and may hold more."""
         late = None if head.name else _LATE_NAME.search(text, head.end)
-        if (name := late[1] if late else head.name) in self._tools and name:
-            for arguments, length in readings(self._layout, self._schema(name), text[head.end :]):
-                yield StrayCall(name, arguments, late.end() if late else head.end + length)
+        name = late[1] if late else head.name
+        if name is None or name not in self._tools:
+            return None
+        accepts = self._tools[name].accepts
+        calls = (
+            StrayCall(name, arguments, late.end() if late else head.end + length, accepts(arguments))
+            for arguments, length in readings(self._layout, self._schema(name), text[head.end :])
+        )
+        return max(calls, key=lambda call: call.is_valid, default=None)
 
     def _schema(self, name: str) -> ValueSchema:
         return ValueSchema.of(self._tools[name].normal)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import regex
 
 from wholeturn.core.json_text import JsonToken, escape, lex, quote
-from wholeturn.formats.cursor import END, Cursor, Reading, Sink
+from wholeturn.formats.cursor import END, Cursor, Reading, Sink, read_whole
 from wholeturn.formats.description import LiteralArguments
 from wholeturn.formats.encodings.json import PYTHON_WORDS
 from wholeturn.formats.encodings.raw import Keys, RawText
@@ -103,10 +103,9 @@ class LiteralEncoding:
 
     def to_json(self, text: str) -> str:
         """Empty unless `text` is one whole list or object."""
-        cursor, parts = Cursor(), list[str]()
-        cursor.unread = text + END
-        returned = next(self.read_value(cursor, parts.append), True)
-        return "".join(parts) if returned and cursor.unread == END else ""
+        parts: list[str] = []
+        length = read_whole(lambda cursor: self.read_value(cursor, parts.append), text)
+        return "".join(parts) if length == len(text) else ""
 
     def _read_inside(self, cursor: Cursor, emit: Sink, outermost: _Container) -> Reading[None]:
         """Read up to what closes `outermost`. Members are counted, so commas do not matter."""

@@ -48,6 +48,14 @@ def test_a_mail_with_no_suffix_is_decoded_and_markup_is_not_taken_for_text():
         text_of("a.rtf", rb"{\rtf1 Zo\'eb}")
 
 
+def test_a_mail_with_something_before_its_headers_never_reaches_the_model_undecoded():
+    data = mail("Total: 1234.50", cte="base64").as_bytes()
+    assert text_of("a.eml", b"\r\n" + data).endswith("1234.50")
+    for name, start in (("a.mbox", b"From ann@x.no Mon Jan  1 00:00:00 2024\n"), ("a.emlx", b"120\n")):
+        with pytest.raises(Unreadable, match="save it as"):
+            text_of(name, start + data)
+
+
 def test_a_mail_s_attachments_are_read_or_named():
     message = mail("See the invoice.")
     message.add_alternative("<p>See the <b>invoice</b>.</p>", subtype="html")
@@ -70,6 +78,13 @@ def test_a_mail_s_attachments_are_read_or_named():
         ("a.html", b"<style>p{}</style><script>x()</script><p>Zo&euml;<br>5&nbsp;km</p>", "Zoë\n5\xa0km"),
         ("a.htm", '<meta charset="iso-8859-1"><p>Zoë €</p>'.encode("cp1252"), "Zoë €"),
         ("a.html", b"<table><tr><td>Tall lamp<td><td>12<sup>50</sup></table>", "Tall lamp | | 12^50"),
+        ("page", b"<!DOCTYPE html><dl><dt>Room 4<dd><s>100</s>80</dl>", "Room 4\n~~100~~80"),
+        (
+            "a.html",
+            b"To<input value=Ann><input type=hidden value=9><input type=radio checked>Yes"
+            b"<select><option>S<option selected>M</select>",
+            "To Ann [x] Yes M",
+        ),
         ("a.xlsx", workbook([["no", (7, "000")]]), "Sheet: Sheet1\nno | 007"),
         ("a.md", "één\r\ntwee".encode("utf-16"), "één\ntwee"),
     ],
@@ -142,11 +157,14 @@ def test_a_word_file_is_read_as_it_looks():
     ):
         paragraph._p.append(parse_xml(xml.format(nsdecls("w"))))
     paragraph.add_run("50").font.superscript = True
+    paragraph.add_run("100").font.strike = True
+    paragraph.add_run("7").font.hidden = True
+    paragraph.add_run("80").font.strike = False
     table = document.add_table(2, 2)
     table.cell(0, 0).merge(table.cell(1, 0)).text = "Lamp"
     table.cell(0, 1).text, table.cell(1, 1).text = "5", "7\neach"
     document.save(file := io.BytesIO())
-    assert text_of("a.docx", file.getvalue()) == "AB-12^50\nLamp | 5\nLamp | 7 each"
+    assert text_of("a.docx", file.getvalue()) == "AB-12^50~~100~~80\nLamp | 5\nLamp | 7 each"
 
 
 def test_an_encoding_leaves_the_utf_8_files_of_a_folder_alone(tmp_path):

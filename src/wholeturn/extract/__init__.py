@@ -4,7 +4,7 @@ inputs.py     a file or folder -> items, each a prompt or an error of its own
 tables.py     CSV -> rows of cells; sheets.py does the same for a workbook
 layout.py     those rows; headers.py and totals.py tell the records among them from the rest
 records.py    rows, JSON, JSON Lines and Parquet -> records
-documents.py  Word, mail and HTML -> text and images; pdf.py does the same for PDF
+documents.py  a file -> text and images, with the help of pdf.py and html.py
 reader.py     runs those parsers in a process with limits
 running.py    items -> results
 places.py     where in its input each value stands

@@ -23,15 +23,23 @@ from wholeturn.images.decoding import page_numbers
 IMAGES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 UNDECODED = re.compile("[\udc80-\udcff\0]")  # what `surrogateescape` leaves of a bad byte, and binary data
 _MAIL_HEADERS = ("From", "To", "Cc", "Date", "Subject")
-_MIME_HEADERS = re.compile(rb"(?i)(?:[\w-]+:.*\n(?:[ \t].*\n)*+)*?MIME-Version:")
-_MARKED_UP = (b"{\\rtf", b"From - ", b"From MAILER-DAEMON")  # RTF and mailboxes, which only look like text
+_MIME_HEADERS = rb"(?:[\w-]+:.*\n(?:[ \t].*\n)*+)*?MIME-Version:"
+# How a file begins, for one whose name says nothing, as in a mail folder.
+_STARTS = {".eml": rb"(?i)\s*" + _MIME_HEADERS, ".html": rb"(?i)\s*<(?:!doctype )?html"}
+# RTF, mailboxes and Apple's mails only look like text.
+_ENCODED_TEXT = re.compile(rb"\{\\rtf|From \S+ +\w{3} \w{3} |\d+ *\n" + _MIME_HEADERS)
+_SNIFFED_BYTES = 65536
 _HTML_CHARSET = re.compile(rb"""(?i)<meta[^>]+charset=["']?([\w-]+)""")
+_ON = rb'(?: w:val="(?:1|true)")?/>'
+_TO_TEXT = rb"(?:<[^>]*/>)*</w:rPr><w:t(?: [^>]*)?>"  # from a property of a run to its text
 # docx2python 3.7 reads a text box twice and moved text at its old place, drops a non-breaking hyphen, and
-# runs raised digits into the number before them.
+# gives raised, struck and hidden text like any other, which runs one number into the next.
 _DOCX_MENDS = {
     rb"(?s)<(mc:Fallback|w:moveFrom)(?: [^>]*[^/])?>.*?</\1>": b"",
     rb"<w:noBreakHyphen/>": b"<w:t>-</w:t>",
-    rb'"superscript"/>(?:<[^>]*/>)*</w:rPr><w:t(?: [^>]*)?>(?=\d)': rb"\g<0>^",
+    rb'"superscript"/>%b(?=\d)' % _TO_TEXT: rb"\g<0>^",
+    rb"(<w:d?strike%b%b)([^<]+)" % (_ON, _TO_TEXT): rb"\1~~\2~~",
+    rb"(<w:vanish%b%b)[^<]+" % (_ON, _TO_TEXT): rb"\1",
 }
 # Text that claims one of these charsets is often in Windows' superset of it, as browsers know.
 _SUPERSETS = {
@@ -98,25 +106,23 @@ def sections(name: str, data: bytes, encoding: str | None) -> Iterator[Section]:
     suffix = PurePath(name).suffix.lower()
     if data.startswith(b"%PDF"):
         suffix = ".pdf"
-    elif suffix not in _READERS and _MIME_HEADERS.match(data[:65536]):  # mail folders give no suffix
-        suffix = ".eml"
+    elif suffix not in _READERS:
+        suffix = next(
+            (kind for kind, start in _STARTS.items() if re.match(start, data[:_SNIFFED_BYTES])), suffix
+        )
     return _READERS.get(suffix, _image if suffix in IMAGES else _plain)(data, encoding)
 
 
 def _plain(data: bytes, encoding: str | None) -> Iterator[Section]:
-    # Fixed-width exports pad with NULs.
-    if data.startswith(_MARKED_UP) or "\0" in data.decode(encoding_of(data, encoding), "replace").rstrip(
-        "\0"
-    ):
+    unpadded = data.decode(encoding_of(data, encoding), "replace").rstrip("\0")  # as fixed-width exports are
+    if "\0" in unpadded or _ENCODED_TEXT.match(data[:_SNIFFED_BYTES]):
         raise Unreadable("is not of a kind that can be read: save it as PDF, .docx, .xlsx, .eml or text")
     yield Section(_tidy(_decoded(data, encoding).rstrip("\0")))
 
 
 def _image(data: bytes, _: str | None) -> Iterator[Section]:
-    if (
-        not data.startswith((b"II", b"MM"))
-        or len(pages := page_numbers(tiff := Image.open(BytesIO(data)))) == 1
-    ):
+    is_tiff = data.startswith((b"II", b"MM"))
+    if not is_tiff or len(pages := page_numbers(tiff := Image.open(BytesIO(data)))) == 1:
         yield Section(data)
         return
     for number in pages:
@@ -165,14 +171,9 @@ def _html(data: bytes, encoding: str | None) -> Iterator[Section]:
 
 
 def _html_text(markup: str) -> str:
-    from inscriptis import get_text
-    from inscriptis.css_profiles import CSS_PROFILES
-    from inscriptis.model.config import ParserConfig
-    from inscriptis.model.html_element import HtmlElement
+    from wholeturn.extract.html import visible_text
 
-    css = CSS_PROFILES["strict"] | {"sup": HtmlElement(prefix="^")}  # or a price of 12.50 might read 1250
-    text = get_text(markup, ParserConfig(css, table_cell_separator=" | "))
-    return _tidy(re.sub(r"(?m)^[ |]+$| +$| (?= )", "", text))  # tables are padded to line up
+    return _tidy(visible_text(markup))
 
 
 def _xlsx(data: bytes, _: str | None) -> Iterator[Section]:
@@ -187,7 +188,7 @@ def _eml(data: bytes, encoding: str | None) -> Iterator[Section]:
     for name in _MAIL_HEADERS:
         headers.map_to_type(name, email.headerregistry.UnstructuredHeader)  # type: ignore[arg-type]
     policy = email.policy.default.clone(header_factory=headers)
-    message = email.message_from_bytes(data.removeprefix(codecs.BOM_UTF8), policy=policy)
+    message = email.message_from_bytes(data.removeprefix(codecs.BOM_UTF8).lstrip(), policy=policy)
     if not message.keys():
         return _plain(data, encoding)
     return _mail_part(message, encoding)
@@ -253,6 +254,7 @@ def _tidy(text: str) -> str:
 _READERS: dict[str, Callable[[bytes, str | None], Iterator[Section]]] = {
     ".pdf": _pdf,
     ".docx": _docx,
+    ".docm": _docx,
     ".html": _html,
     ".htm": _html,
     ".xhtml": _html,

@@ -195,11 +195,8 @@ def _journal_of(path: Path, settings: Mapping[str, str], inputs: Inputs, digests
 def _is_widened(journal: Journal, task: Task) -> bool:
     """Whether the schema was changed as a declined row advises, and the other rows still meet it."""
     earlier = journal.settings
-    if (
-        earlier["schema"] == task.settings["schema"]
-        or not earlier.get("declined")
-        or earlier["keys"] != task.keys
-    ):
+    is_changed = earlier["schema"] != task.settings["schema"]
+    if not (is_changed and earlier.get("declined") and earlier["keys"] == task.keys):
         return False
     checker = admit(Constraint("json", task.schema), Limits())
     return all(answer and checker.accepts(answer) for answer in journal.answers())

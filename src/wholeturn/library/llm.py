@@ -149,13 +149,13 @@ class LLM:
 
         After Ctrl-C, the `results` of the `KeyboardInterrupt` hold the answers that had come.
         """
-        bulk, waiting = self._bulk(prompts, output, options), list(prompts)
+        asker, waiting = self._asker(prompts, output, options), list(prompts)
         results: list[Result[Any]] = [Result(error=Cancelled("The batch was interrupted"))] * len(waiting)
         numbered = enumerate(waiting)
 
         async def work() -> None:
             for number, prompt in numbered:
-                results[number] = await bulk.ask(prompt)
+                results[number] = await asker.ask(prompt)
                 bar.update()
 
         async def share_out() -> None:
@@ -182,7 +182,7 @@ class LLM:
         self, prompts: Iterable[Prompt], *, output: object = None, **options: Unpack[Options]
     ) -> Iterator[Result[Any]]:
         """As `batch`, but it reads prompts as it needs them, and yields each result when its turn comes."""
-        return self._in_order(self._bulk(prompts, output, options), prompts)
+        return self._in_order(self._asker(prompts, output, options), prompts)
 
     @overload
     def map_async(
@@ -196,7 +196,7 @@ class LLM:
         self, prompts: _Prompts, *, output: object = None, **options: Unpack[Options]
     ) -> AsyncIterator[Result[Any]]:
         """As `map`, for `async for`."""
-        return self._in_order_async(self._bulk(prompts, output, options), prompts)
+        return self._in_order_async(self._asker(prompts, output, options), prompts)
 
     def _start(self, work: Coroutine[Any, Any, _Value]) -> Future[_Value]:
         if not self._close.alive:
@@ -211,7 +211,7 @@ class LLM:
         finally:
             future.cancel()  # after Ctrl-C
 
-    def _bulk(self, prompts: _Prompts, output: object, options: Options) -> BatchAsker:
+    def _asker(self, prompts: _Prompts, output: object, options: Options) -> BatchAsker:
         if isinstance(prompts, str | bytes):
             raise TypeError("this takes a list of prompts: use ask for one")
         return BatchAsker(self._backend, Question(output, options))
@@ -219,7 +219,7 @@ class LLM:
     def _is_due(self, started: deque[Future[Result[Any]]]) -> bool:
         return bool(started) and (started[0].done() or len(started) >= self._backend.capacity * _READ_AHEAD)
 
-    def _in_order(self, bulk: BatchAsker, prompts: Iterable[Prompt]) -> Iterator[Result[Any]]:
+    def _in_order(self, asker: BatchAsker, prompts: Iterable[Prompt]) -> Iterator[Result[Any]]:
         started: deque[Future[Result[Any]]] = deque()
 
         def oldest() -> Result[Any]:
@@ -228,7 +228,7 @@ class LLM:
 
         try:
             for prompt in prompts:
-                started.append(self._start(bulk.ask(prompt)))
+                started.append(self._start(asker.ask(prompt)))
                 while self._is_due(started):
                     yield oldest()
             while started:
@@ -236,7 +236,7 @@ class LLM:
         finally:
             self._cancel(started)
 
-    async def _in_order_async(self, bulk: BatchAsker, prompts: _Prompts) -> AsyncIterator[Result[Any]]:
+    async def _in_order_async(self, asker: BatchAsker, prompts: _Prompts) -> AsyncIterator[Result[Any]]:
         """Prompts are read by a task of their own, so that a slow source holds back no finished result."""
         started: asyncio.Queue[Future[Result[Any]] | None] = asyncio.Queue()
         slots = asyncio.Semaphore(self._backend.capacity * _READ_AHEAD)
@@ -245,7 +245,7 @@ class LLM:
             try:
                 async for prompt in prompts if isinstance(prompts, AsyncIterable) else _each(prompts):
                     await slots.acquire()
-                    started.put_nowait(self._start(bulk.ask(prompt)))
+                    started.put_nowait(self._start(asker.ask(prompt)))
             finally:
                 started.put_nowait(None)
 

@@ -154,11 +154,8 @@ def _offer(function: Function) -> OfferedFunction:
 
 def _as_field(parameter: inspect.Parameter) -> tuple[Any, Any]:
     """A type and a default for `create_model`. It has an alias, since no field may be named `json`."""
-    annotation, default = (
-        Any if parameter.annotation is parameter.empty else parameter.annotation,
-        parameter.default,
-    )
-    named = Field(alias=parameter.name)
+    annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+    default, named = parameter.default, Field(alias=parameter.name)
     if isinstance(default, FieldInfo):
         return Annotated[annotation, default], named
     return Annotated[annotation, named], ... if default is parameter.empty else default

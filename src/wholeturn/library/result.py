@@ -51,9 +51,7 @@ class Result(Generic[Value_co]):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     warnings: tuple[str, ...] = ()
-    error: WholeturnError | None = (
-        None  # why there is no value: an unfinished answer, or a failure in a batch
-    )
+    error: WholeturnError | None = None  # why there is no value
     overruled: tuple[str, ...] = ()
     confidence: Mapping[str, FieldConfidence] | None = field(default=None, hash=False)  # by JSON Pointer
     trace: Trace | None = field(default=None, repr=False)

@@ -16,7 +16,7 @@ from wholeturn.formats.layout import Layout
 from wholeturn.formats.learning.arguments import NotLearned
 from wholeturn.formats.learning.derive import LEARNED, Framing, derive_format, derive_framing
 from wholeturn.formats.learning.samples import SAMPLES, VALUES, Rendered
-from wholeturn.formats.learning.turns import ReasoningTags, Tokens, Turns, hinted_thinking
+from wholeturn.formats.learning.turns import ReasoningTags, Tokens, Turns, hinted_reasoning
 from wholeturn.model.bounded import WorkerFailed, run_bounded
 from wholeturn.model.merging import with_flags, with_framing
 from wholeturn.parsing.round_trip import round_trip
@@ -63,7 +63,7 @@ def choose_format(
         None if tool_parser == LEARNED else named or catalog.likely_family(tool_parser, template, control)
     )
     turns = _turns(evidence, bundled)
-    framing = derive_framing(turns, _likely_thinking(evidence, turns, asked))
+    framing = derive_framing(turns, _likely_reasoning(evidence, turns, asked))
     if named is None:
         choice = _choose_by_template(evidence, turns, framing, bundled, tool_parser)
     elif turns.writes_calls and not (named.taught or _reads_calls(named, evidence, turns, framing)):
@@ -130,7 +130,7 @@ def _learn(turns: Turns, framing: Framing) -> FormatChoice:
 def misread_samples(format: Format, evidence: Evidence) -> dict[str, str]:
     """What goes wrong with each of the template's sample turns that `format` does not read back."""
     turns = _turns(evidence, format)
-    return _round_trip(format, turns, derive_framing(turns, _likely_thinking(evidence, turns, [])))
+    return _round_trip(format, turns, derive_framing(turns, _likely_reasoning(evidence, turns, [])))
 
 
 def _round_trip(
@@ -169,8 +169,8 @@ def _frames_strings_otherwise(format: Format, turns: Turns) -> bool:
     )
 
 
-def _likely_thinking(evidence: Evidence, turns: Turns, asked: list[Reasoning]) -> list[ReasoningTags]:
-    tagged = hinted_thinking(evidence.template, turns)
+def _likely_reasoning(evidence: Evidence, turns: Turns, asked: list[Reasoning]) -> list[ReasoningTags]:
+    tagged = hinted_reasoning(evidence.template, turns)
     known = (ReasoningTags(known.open[0], known.close[0]) for known in (*asked, *catalog.known_reasoning()))
     shown = [pair for pair in (*known, *tagged) if evidence.has(pair.open) or evidence.has(pair.close)]
     return sorted(

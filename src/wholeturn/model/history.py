@@ -44,20 +44,20 @@ class History:
 
     def __init__(
         self,
-        spelled: Layout,
+        text_layout: Layout,
         capabilities: TemplateCapabilities,
         escaper: Escaper,
         inliner: SchemaInliner | None = None,
     ) -> None:
-        """`inliner` is for a template that hides parts of a schema."""
-        self._spelled = spelled
+        """`text_layout` spells its markers out. `inliner` is for a template that hides parts of a schema."""
+        self._text_layout = text_layout
         self._capabilities = capabilities
         self._escaper = escaper
         self._inliner = inliner
 
     def arrangements(self, chat: Chat) -> Iterator[Arrangement]:
         """The conversation as it was sent, then in ever plainer forms, for a template that refuses it."""
-        format, numbers = self._spelled.format, count()
+        format, numbers = self._text_layout.format, count()
         answering = chat.add_generation_prompt and not chat.continue_final_message
         common: list[str] = []
         tools = [self._tool(tool, common) for tool in chat.tools]
@@ -118,7 +118,7 @@ class History:
             (escape(call.id), escape(call.name), escape(_parse(call.arguments))) for call in message.calls
         ]
         if calls and capabilities.arguments is None:
-            plain["content"] += self._spelled.spell_calls(
+            plain["content"] += self._text_layout.spell_calls(
                 [ToolCall(i, name, _dump(a)) for i, name, a in calls]
             )
         elif calls:
@@ -127,11 +127,9 @@ class History:
                 {"id": id, "type": "function", "function": {"name": name, "arguments": encode(arguments)}}
                 for id, name, arguments in calls
             ]
-        return (
-            with_reasoning(plain, escape(message.reasoning), capabilities.reasoning)
-            if message.reasoning
-            else plain
-        )
+        if message.reasoning:
+            return with_reasoning(plain, escape(message.reasoning), capabilities.reasoning)
+        return plain
 
     def _content(self, message: Message, capabilities: TemplateCapabilities) -> str:
         if message.role == "assistant" and not message.reasoning:
@@ -143,7 +141,7 @@ class History:
     def _with_tools_note(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], capabilities: TemplateCapabilities
     ) -> list[dict[str, Any]]:
-        note = _FORM_NOTE.format(self._spelled.spell_calls([_EXAMPLE]))
+        note = _FORM_NOTE.format(self._text_layout.spell_calls([_EXAMPLE]))
         if not capabilities.shows_tools:
             note = _LIST_NOTE.format(_dump([tool["function"] for tool in tools])) + note
         first, *rest = messages

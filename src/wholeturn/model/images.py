@@ -22,11 +22,10 @@ def find_placeholder(
     asking = Message("user", "Look.")
     showing = Message("user", f"Look.{IMAGE_MARK}", images=(ImageInput(b""),))
     try:
-        added = Counter(prompts.render(Chat((showing,))).tokens) - Counter(
-            prompts.render(Chat((asking,))).tokens
-        )
+        with_image, without = (Counter(prompts.render(Chat((each,))).tokens) for each in (showing, asking))
     except RequestError:
         return None
+    added = with_image - without
     marks = [token for token, count in added.items() if count == 1 and token in vocabulary.control_ids]
     if len(marks) > 1:  # the others stand around it
         marks = [token for token in marks if token in map(config.get, _TOKEN_KEYS)]

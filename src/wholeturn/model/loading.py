@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -77,8 +78,7 @@ def load_model(source: ModelSource) -> Model:
     control, config = tokenizer.vocabulary.control, read_config(folder)
     shipped = read_json(folder / "generation_config.json")
     ends = [tokenizer.end_id, *_ids(shipped), *_ids(config)]
-    tokens = Tokens(control, [spelling for spelling, token in control.items() if token in ends])
-    choice, prompts = _format_and_prompts(source, tokenizer, tokens, folder)
+    choice, prompts = _format_and_prompts(source, tokenizer, _tokens(control, ends), folder)
     format = choice.format
     garbles = prompts and prompts.capabilities.writes_other_calls and not format.taught
     for warning in choice.warnings or ([_GARBLES] if garbles else []):
@@ -130,11 +130,14 @@ def _probe(template: str, variables: str) -> TemplateProbe:
 
 def evidence_of(model: Model) -> Evidence:
     """What a model's format was chosen by."""
-    control = model.vocabulary.control
-    tokens = Tokens(control, [spelling for spelling, token in control.items() if token in model.end_ids])
+    tokens = _tokens(model.vocabulary.control, model.end_ids)
     if isinstance(model.prompts, TemplatePrompts):
         return Evidence(model.prompts.template.source, tokens, model.prompts.samples)
     return Evidence("", tokens)
+
+
+def _tokens(control: Mapping[str, int], end_ids: Collection[int | None]) -> Tokens:
+    return Tokens(control, [spelling for spelling, token in control.items() if token in end_ids])
 
 
 def _ids(config: dict[str, Any]) -> list[int | None]:

@@ -51,7 +51,7 @@ def with_flags(format: Format, reasoning_parser: str | None, template_decides: b
 
 
 def _reasons_as_its_family(format: Format, framing: Framing, has: Callable[[str], bool]) -> bool:
-    own, shown = format.reasoning, framing.thinking if framing.shown else None
+    own, shown = format.reasoning, framing.reasoning if framing.shown else None
     if own is None or (shown and shown.close not in own.close):
         return False
     return has(next(marker for marker in format.markers if marker in own.open[0])) or has(own.close[0])

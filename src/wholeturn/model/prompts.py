@@ -54,7 +54,7 @@ class TemplatePrompts:
         self._tokenizer = tokenizer
         self._format = format
         self._default_kwargs = default_kwargs
-        vocabulary, spelled = tokenizer.vocabulary, Layout(format, {})
+        vocabulary, text_layout = tokenizer.vocabulary, Layout(format, {})
         # Added tokens such as Gemma's <table> are words, not markup, and keep their ids.
         markup = [
             spelling
@@ -73,10 +73,10 @@ class TemplatePrompts:
         )
         markup += [tag for tag in _LOOKED_FOR.findall(source) if tag not in words]  # even if it is no token
         self._escaper = Escaper(markup, words, tags)
-        self.capabilities = _capabilities(probe, spelled)
+        self.capabilities = _capabilities(probe, text_layout)
         hides_schemas = self.capabilities.shows_tools and not self.capabilities.shows_schemas
         inliner = SchemaInliner(probe.form.prompt_offering) if hides_schemas else None
-        self._history = History(spelled, self.capabilities, self._escaper, inliner)
+        self._history = History(text_layout, self.capabilities, self._escaper, inliner)
         self._cache = TokenCache(vocabulary.token_bytes)
 
     def render(self, chat: Chat) -> Rendering:
@@ -137,12 +137,12 @@ class MistralPrompts:
         return Rendering(tokens, given.images, given.warnings)
 
 
-def _capabilities(probe: TemplateProbe, spelled: Layout) -> TemplateCapabilities:
+def _capabilities(probe: TemplateProbe, text_layout: Layout) -> TemplateCapabilities:
     """The template is left to write past calls only if it spells their arguments as the format does."""
-    format = spelled.format
+    format = text_layout.format
     wrapper = format.arguments.wrapper if isinstance(format.arguments, TaggedArguments) else None
     optional = re.compile("|".join([*map(re.escape, wrapper.open + wrapper.close if wrapper else ()), r"\s"]))
-    wanted = optional.sub("", spelled.encoding.write(json.dumps(HARD_ARGUMENTS)))
+    wanted = optional.sub("", text_layout.encoding.write(json.dumps(HARD_ARGUMENTS)))
     one, two = (optional.sub("", prompt) for prompt in probe.hard_calls)
     if wanted in one and not format.taught:
         return replace(probe.with_calls, many_calls=two.count(wanted) >= 2)

@@ -13,6 +13,7 @@ import regex
 
 from wholeturn.formats.encodings import ElementEncoding, LiteralEncoding, TaggedEncoding
 from wholeturn.formats.layout import Layout
+from wholeturn.formats.pieces import NEVER
 from wholeturn.formats.quoting import is_mention
 
 # `<a b>` opens, `</a>` and `<a|>` close, and `<|a|>` does each in turn.
@@ -30,14 +31,16 @@ def suspect_markup(layout: Layout, value: str, keys: Collection[str]) -> Found |
     elif last := re.search(r"</([\w-]+)>\s*\Z", value):
         own |= {last[0].strip()} if last[1] in keys else set()
     tags = list(_TAG.finditer(value))
-    names = _unpaired_names(tags)
-    if isinstance(encoding, LiteralEncoding) and not encoding.raw.quoted_call.as_text.pattern.search(value):
-        names = {
-            tag["name"] for tag in tags
-        }  # two of Gemma's quotes may be one string's end and the next's start
+    call = encoding.raw.quoted_call if isinstance(encoding, LiteralEncoding | TaggedEncoding) else NEVER
+    quotes_a_call = call.as_text.pattern.search(value)
+    # A pair of Gemma's quotes may be one string's end and the next one's start.
+    pairs_are_suspect = isinstance(encoding, LiteralEncoding) and not quotes_a_call
+    unpaired = _unpaired_names(tags)
     found: Iterator[Found]
-    found = (tag for tag in tags if tag["name"] in names and _is_one_of(tag[0], own))
-    if isinstance(encoding, TaggedEncoding) and not encoding.raw.quoted_call.as_text.pattern.search(value):
+    found = (
+        tag for tag in tags if (pairs_are_suspect or tag["name"] in unpaired) and _is_one_of(tag[0], own)
+    )
+    if isinstance(encoding, TaggedEncoding) and not quotes_a_call:
         # Paired or not, one of this tool's own keys is suspect outside a quoted call.
         openers = layout.key_markup.as_text.pattern.finditer(value)
         found = chain(found, (opener for opener in openers if opener["key"] in keys))

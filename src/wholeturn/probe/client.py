@@ -49,10 +49,8 @@ class Completion:
     def fail(self, body: Json) -> None:
         error = body.get("error") or body
         fields = error if isinstance(error, dict) else {}
-        self.error, self.declined = (
-            str(fields.get("message") or error),
-            fields.get("code") == "value_conflict",
-        )
+        self.error = str(fields.get("message") or error)
+        self.declined = fields.get("code") == "value_conflict"
 
     def _add(self, body: Json) -> None:
         if body.get("error"):

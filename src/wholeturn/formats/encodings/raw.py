@@ -136,9 +136,8 @@ class RawText:
         for found in islice(markups, _MAX_CANDIDATES):
             key, rest = _key_of(found), held[found.end() :]
             lacks_closer = len(self.closer.pattern.findall(rest)) == self.closer_opens
-            if (
-                key in (None, *keys.unwritten) if turn_ended else key in keys.unwritten and lacks_closer
-            ) and (not _is_named(self.markers.spell_out(before + held[: found.start()]), rest)):
+            is_due = key in (None, *keys.unwritten) if turn_ended else key in keys.unwritten and lacks_closer
+            if is_due and not _is_named(self.markers.spell_out(before + held[: found.start()]), rest):
                 return found
         if not turn_ended:
             return None

@@ -10,7 +10,7 @@ from wholeturn.formats.description import Format
 from wholeturn.formats.learning.arguments import NotLearned, find_arguments
 from wholeturn.formats.learning.calls import find_calls
 from wholeturn.formats.learning.samples import NAMES, TEXT, THOUGHT
-from wholeturn.formats.learning.turns import ReasoningTags, Turns, find_thinking, lead, without_thinking
+from wholeturn.formats.learning.turns import ReasoningTags, Turns, find_reasoning, lead, without_reasoning
 
 LEARNED = "learned"
 
@@ -21,25 +21,25 @@ class Framing:
 
     fields: dict[str, Any]
     markers: list[str]
-    thinking: ReasoningTags | None
+    reasoning: ReasoningTags | None
     shown: bool  # the template wrote that markup around reasoning, so it is no guess
 
     def checkable(self, turns: Turns, format: Format) -> dict[str, str]:
         """The samples that a model could have written, as they would follow the header."""
         texts = dict(turns.texts)
         before_unmarked_call = format.calls.only_at_start and not format.text_close
-        if "text and a call" in texts and (before_unmarked_call or _is_reasoning(turns, self.thinking)):
+        if "text and a call" in texts and (before_unmarked_call or _is_reasoning(turns, self.reasoning)):
             del texts["text and a call"]
-        if (thinking := self.thinking) is None:
+        if (reasoning := self.reasoning) is None:
             return texts
-        opened = turns.markup.before(thinking.open, turns.header) is not None
+        opened = turns.markup.before(reasoning.open, turns.header) is not None
         for name, turn in texts.items():
-            if THOUGHT in turn and NAMES[0] in turn and thinking.close not in turn:
+            if THOUGHT in turn and NAMES[0] in turn and reasoning.close not in turn:
                 continue  # the call itself ends the reasoning
-            if thinking.close not in lead(turn.replace(THOUGHT, "")):  # the template may leave a block open
-                texts[name] = thinking.close * opened + without_thinking(turn, thinking)
+            if reasoning.close not in lead(turn.replace(THOUGHT, "")):  # the template may leave a block open
+                texts[name] = reasoning.close * opened + without_reasoning(turn, reasoning)
             elif THOUGHT in turn and not (opened or lead(turn).strip()):  # or leave its start to the prompt
-                texts[name] = thinking.open + turn
+                texts[name] = reasoning.open + turn
         return texts
 
     def around(self, format: Format) -> Format:
@@ -55,32 +55,32 @@ class Framing:
 def derive_framing(turns: Turns, likely: Sequence[ReasoningTags]) -> Framing:
     """`likely` is markup for reasoning that the model has, for a template that drops past reasoning."""
     markup = turns.markup
-    shown = find_thinking(turns)
-    thinking = shown or next(iter(likely), None)
-    texts = {name: without_thinking(turn, thinking) for name, turn in turns.texts.items()}
+    shown = find_reasoning(turns)
+    reasoning = shown or next(iter(likely), None)
+    texts = {name: without_reasoning(turn, reasoning) for name, turn in turns.texts.items()}
     fields: dict[str, Any] = {"end": [end for end in turns.ends if end in turns.control]}
     markers: list[str | None] = []
-    if thinking:
-        closes_header = markup.before(thinking.close, turns.header) is not None and not any(
+    if reasoning:
+        closes_header = markup.before(reasoning.close, turns.header) is not None and not any(
             map(str.strip, turns.prefills)
         )
-        prefilled = not closes_header or "think" in thinking.close.lower()
-        fields["reasoning"] = {"open": thinking.open, "close": thinking.close, "prefilled": prefilled}
+        prefilled = not closes_header or "think" in reasoning.close.lower()
+        fields["reasoning"] = {"open": reasoning.open, "close": reasoning.close, "prefilled": prefilled}
         markers += [
-            markup.opening_marker(thinking.close),
-            *(markup.tags(thinking.open)[:1] or [thinking.open]),
+            markup.opening_marker(reasoning.close),
+            *(markup.tags(reasoning.open)[:1] or [reasoning.open]),
         ]
 
     text_open, _, after_text = texts.get("text", "").partition(TEXT)
     with_call, _, before_call = texts.get("text and a call", "").partition(TEXT)
-    text_first = NAMES[0] in before_call and not _is_reasoning(turns, thinking)
+    text_first = NAMES[0] in before_call and not _is_reasoning(turns, reasoning)
     if text_open.strip():
         closes = [after_text.strip()]
         if text_first:  # the close is what stands between the text and the call's own markup
             own = markup.before(lead(texts.get("no arguments", "")), lead(before_call))
             closes.insert(0, (own or markup.shared_start(after_text, before_call)).strip())
-        elif thinking and len(markup.atoms(thinking.close)) > 1:
-            closes.append(thinking.close)
+        elif reasoning and len(markup.atoms(reasoning.close)) > 1:
+            closes.append(reasoning.close)
         closes = _unique(*(close for close in closes if markup.opening_marker(close)))
         opens = ["~" + markup.flexible(text_open.strip()), *[""] * (text_first and not with_call.strip())]
         fields |= {"text_open": opens, "text_close": closes or None}
@@ -92,7 +92,7 @@ def derive_framing(turns: Turns, likely: Sequence[ReasoningTags]) -> Framing:
     return Framing(
         fields,
         _unique(*markers, *markup.tokens_in(" ".join(_spellings(fields, but="end")))),
-        thinking,
+        reasoning,
         bool(shown),
     )
 
@@ -100,7 +100,7 @@ def derive_framing(turns: Turns, likely: Sequence[ReasoningTags]) -> Framing:
 def derive_format(turns: Turns, framing: Framing) -> Format:
     """Raises NotLearned."""
     markup = turns.markup
-    texts = {name: without_thinking(turn, framing.thinking) for name, turn in turns.texts.items()}
+    texts = {name: without_reasoning(turn, framing.reasoning) for name, turn in turns.texts.items()}
     if "one string" not in texts:
         raise NotLearned("it writes no calls")
     arguments = find_arguments(texts, markup)
@@ -127,9 +127,9 @@ def _openings(opening: str, framing: Framing, turns: Turns) -> list[str]:
     return openings
 
 
-def _is_reasoning(turns: Turns, thinking: ReasoningTags | None) -> bool:
+def _is_reasoning(turns: Turns, reasoning: ReasoningTags | None) -> bool:
     """gpt-oss's template files text that comes before a call as reasoning."""
-    return bool(thinking and turns.markup.same(lead(turns.texts["text and a call"]), thinking.open))
+    return bool(reasoning and turns.markup.same(lead(turns.texts["text and a call"]), reasoning.open))
 
 
 def _spellings(value: Any, but: str = "") -> Iterator[str]:

@@ -10,7 +10,7 @@ from wholeturn.formats.learning.samples import FOLLOW_UP, NAMES, RESULT, SAMPLES
 
 _SENTINEL = re.compile("[Zz]q[a-z]")
 _TAG = re.compile(r"[<◁][\w:|./-]+[>▷]")
-_THINKING_WORD = re.compile("think|thought|reason", re.IGNORECASE)
+_REASONING_WORD = re.compile("think|thought|reason", re.IGNORECASE)
 _ANSWER_WORD = re.compile("answer|response|final|text|content|message|turn|header", re.IGNORECASE)
 _LEAKED_BLANKS = re.compile(r"(\s{8})\s+")  # a template's own indentation
 
@@ -132,7 +132,7 @@ class ReasoningTags:
     close: str
 
 
-def find_thinking(turns: Turns) -> ReasoningTags | None:
+def find_reasoning(turns: Turns) -> ReasoningTags | None:
     """The markup around reasoning, if the template writes any into past turns."""
     markup, texts = turns.markup, turns.texts
     pairs = [("reasoning and text", "text, not thinking"), ("reasoning and a call", "no arguments")]
@@ -156,10 +156,10 @@ def find_thinking(turns: Turns) -> ReasoningTags | None:
     return ReasoningTags(opener, close) if opener and close else None
 
 
-def hinted_thinking(template: str, turns: Turns) -> list[ReasoningTags]:
+def hinted_reasoning(template: str, turns: Turns) -> list[ReasoningTags]:
     """Pairs of tags that look like reasoning's: by their name, or because only the prompt opens them."""
     prefilled = [tag for prefill in turns.prefills[:1] for tag in turns.markup.tags(prefill)[-1:]]
-    named = [tag for tag in (*_TAG.findall(template), *turns.control) if _THINKING_WORD.search(tag)]
+    named = [tag for tag in (*_TAG.findall(template), *turns.control) if _REASONING_WORD.search(tag)]
     found = []
     for tag in dict.fromkeys(prefilled + named):
         if not _ANSWER_WORD.search(tag):
@@ -180,10 +180,10 @@ def _closers(tag: str) -> list[str]:
     return [closer for closer in dict.fromkeys(closers) if closer != tag]
 
 
-def without_thinking(turn: str, thinking: ReasoningTags | None) -> str:
-    if thinking is None:
+def without_reasoning(turn: str, reasoning: ReasoningTags | None) -> str:
+    if reasoning is None:
         return turn
-    before, close, rest = turn.partition(thinking.close)
+    before, close, rest = turn.partition(reasoning.close)
     if close and not _SENTINEL.search(before.replace(THOUGHT, "")):
         return rest
-    return turn.lstrip().removeprefix(thinking.open) if turn.lstrip().startswith(thinking.open) else turn
+    return turn.lstrip().removeprefix(reasoning.open) if turn.lstrip().startswith(reasoning.open) else turn

@@ -79,6 +79,12 @@ def test_a_table_with_no_header_does_not_lose_its_first_record(tmp_path, table, 
     assert len(read(tmp_path, table, table=TableOptions(header_line=1))) == 1
 
 
+def test_nor_does_one_of_plain_words_whose_first_label_recurs(tmp_path):
+    with pytest.raises(SetupError, match="line 1 may be a record"):
+        read(tmp_path, "Lovely lamp,good\nIt broke,bad\nWorks well,good\n")
+    assert len(read(tmp_path, "review,label\nIt broke,bad\nreview,label\nWorks well,good\n")) == 2
+
+
 @pytest.mark.parametrize("header", ["firm,2023,2024", "firm,2024-01-31,2024-02-29", "0,1,2"])
 def test_years_dates_and_indexes_may_head_columns(tmp_path, header):
     assert len(read(tmp_path, f"{header}\nAcme,10,12\nBolt,7,9\n")) == 2

@@ -124,9 +124,10 @@ def _is_value(cell: str) -> bool:
 
 
 def _may_be_a_record(header: Row, below: Sequence[Row], options: TableOptions) -> bool:
-    """Whether one of its cells is of the same kind as all that stand below it."""
+    """Whether one of its cells is of the same kind as all that stand below it, or is one of their labels."""
     if options.known_among(header.cells):
         return False
+    below = [row for row in below if row.filled != header.filled]
     for at, name in header.filled.items():
         values = _column(below, at)
         if not values or _PERIOD.fullmatch(name) or name == str(at):  # pandas numbers unnamed columns
@@ -136,7 +137,7 @@ def _may_be_a_record(header: Row, below: Sequence[Row], options: TableOptions) -
         elif _CODE.fullmatch(name):
             alike = len({"@" in cell or re.sub(r"\d", "0", cell) for cell in (name, *values)}) == 1
         else:
-            alike = all(map(_SENTENCE.fullmatch, (name, *values)))
+            alike = {name} < set(values) or all(map(_SENTENCE.fullmatch, (name, *values)))
         if alike:
             return True
     return False

@@ -199,6 +199,7 @@ SLIPS = [
     ("deepseek_v4", f"<｜DSML｜toolcalls>\n{_INVOKE}\n</｜DSML｜tool_calls>"),
     ("deepseek_v4", f"<｜DSML｜tool>\n{_INVOKE}\n</｜DSML｜tool>"),
     ("qwen3_xml", "<tool_call>\n<function=look>\n<parameter=place>Oslo</parameter>\n</function>"),
+    ("qwen3_xml", f'<tool_call>\n<function name="look">\n{_PLACE}</function>\n</tool_call>'),
     ("deepseek_v4", _INVOKE),
     ("deepseek_v4", _INVOKE.replace('"true">Oslo', '"false">"Oslo"')),
     ("deepseek_v32", f"<｜DSML｜function_calls>{_DSML.format('')}</｜DSML｜function_calls>"),

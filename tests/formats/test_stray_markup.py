@@ -81,7 +81,15 @@ def test_a_wrapper_of_another_name_and_end_tags_with_no_call_are_markup(family):
     [
         *(
             (channel, "<|end|><|start|>assistant")
-            for channel in ("??", "", "Analysis", "commentary?", "We need")
+            for channel in (
+                "??",
+                "",
+                "Analysis",
+                "commentary?",
+                "We need",
+                "comment",
+                "analysis to=assistant",
+            )
         ),
         ("commentary to=assistant<|channel|>analysis", "<|end|><|start|>assistant"),
         *(
@@ -163,6 +171,24 @@ def test_text_that_only_shows_or_names_a_call_is_unchanged(answer):
 )
 def test_a_marker_token_is_content_only_where_it_is_quoted(family, written, reasoning, text, tools):
     assert heard(stand_in(family), written, "undecided", tools=tools) == (reasoning, text, [])
+
+
+def test_a_call_ends_a_thought_that_has_half_its_opener():
+    model = stand_in("gemma4")
+    assert heard(model, f"thought\nLook.\n{calling(model, OSLO)}", "undecided") == ("Look.", "", [OSLO])
+
+
+def test_a_draft_whose_closer_is_missed_stays_in_the_reasoning_as_it_was_written():
+    model = stand_in("qwen3_xml")
+    draft = calling(model, ("look", {"place": "Oslo", "days": 3})).replace("</parameter>", "", 1)
+    assert heard(model, f"{draft}\nNo.</think>Hi.", "open") == (f"{draft}\nNo.", "Hi.", [])
+
+
+@pytest.mark.parametrize("family", ["qwen3_xml", "glm47"])
+def test_a_python_dict_may_have_numbers_as_keys_and_a_path_that_ends_like_an_escape(family):
+    model, tools = stand_in(family), (tool("set", more={"type": "object"}),)
+    written = calling(model, ("set", {"more": {}})).replace("{}", r"{1: 'C:\users\x'}")
+    assert heard(model, written, tools=tools)[2] == [("set", {"more": {"1": r"C:\users\x"}})]
 
 
 @pytest.mark.parametrize("family", ["qwen3_xml", "minimax_m2", "deepseek_v4", "hermes", "mistral_v13"])

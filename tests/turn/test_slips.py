@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests import damage
-from tests.formats.test_as_meant import OSLO, TOOLS, calling
+from tests.formats.test_as_meant import OSLO, REST, TOOLS, calling
 from tests.support.fuzz import SCALE
 from tests.support.models import compiler_for, smollm2, stand_in
 from tests.support.scripted import Script, tokens_of
@@ -40,6 +40,16 @@ def test_the_values_of_a_stray_call_are_read_as_any_others_are(family):
         plan_for(model, tools=TOOLS, start="closed"), [*tokens_of(model, written), model.end_ids[0]]
     )
     assert (outcome.text, outcome.calls) == ("", [("look", {"place": "a\\d"}), ("rest", {})])
+
+
+@pytest.mark.parametrize("group", [1, 1000])
+@pytest.mark.parametrize("family", ["qwen3_xml", "mistral_v13"])
+@pytest.mark.parametrize("second", [UNREADABLE, UNREADABLE.replace('"town"', '"days": null, "place"')])
+def test_a_stray_call_is_mended_after_one_that_needs_no_mending(family, second, group):
+    model = stand_in(family)
+    script = Script('{"name": "rest", "arguments": {}}\n' + second, then=Script(calling(model, OSLO)))
+    outcome = say(plan_for(model, tools=TOOLS, start="closed"), script, group)
+    assert outcome.calls == [REST, OSLO]
 
 
 @pytest.mark.parametrize(
@@ -144,6 +154,13 @@ def test_suspect_markup_is_named_even_where_the_model_cannot_be_asked():
     plan = plan_for(model, tools=TOOLS, start="closed", policy=Policy(on_conflict="force"))
     outcome = say(plan, calling(model, call))
     assert (outcome.calls, [c.action for c in outcome.end.corrections]) == ([call], ["kept"])
+
+
+def test_a_call_that_ends_the_reasoning_is_judged_alike_in_a_stream_and_whole():
+    model = stand_in("qwen3_xml")
+    written = calling(model, ("look", {"place": "Oslo\n</parameter>\n<b"})).replace("<b\n</parameter>", "<b")
+    plan, tokens = plan_for(model, tools=TOOLS, start="open"), [*tokens_of(model, written), model.end_ids[0]]
+    assert replay(plan, tokens).whole == replay(plan, tokens, 1000).whole
 
 
 def test_a_client_that_explains_tools_by_hand_gets_their_markers():

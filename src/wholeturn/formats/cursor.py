@@ -27,6 +27,12 @@ class Cursor:
             self.recorded.append(taken)
         return taken
 
+    def put_back(self, text: str) -> None:
+        """Make the text that was read last unread again."""
+        self.unread = text + self.unread
+        if self.recorded is not None:
+            self.recorded[:] = ["".join(self.recorded).removesuffix(text)]
+
     @property
     def expects_more(self) -> bool:
         return not self.unread.endswith(END)

@@ -33,9 +33,7 @@ ANY_OBJECT: Node = {"type": "object"}
 DEFERRED_ARGUMENTS: Node = {"type": "object", "additionalProperties": {"enum": [None]}}
 _OBJECT_AS_TEXT = {"type": "string", "pattern": r"\s*\{[\s\S]*"}  # in normal form, so it matches whole
 _BRACKETS = {"array": "[", "object": "{"}
-_HEX = "[0-9a-fA-F]"
-# Python keeps an unknown escape as it stands, as in a regex or a path.
-_ESCAPE = rf"\\(?:[^xuU]|x{_HEX}{{2}}|u{_HEX}{{4}}|U00(?:0{_HEX}|10){_HEX}{{4}}|[xuU]{_HEX}?[g-zG-Z])"
+_ESCAPE = r"\\(?s:.)"  # the parser keeps an unknown one as it stands, as in a regex or a path
 _WORDS = [text(word) for pair in PYTHON_WORDS.items() for word in pair]
 _BARE_RUN = r"[^,()\[\]{}<\n]*"
 _BARE_STRING = rf"""[^\s,:=()\[\]{{}}<"']{_BARE_RUN}(?:(?:\({_BARE_RUN}\)|\[{_BARE_RUN}\]){_BARE_RUN})*"""
@@ -397,7 +395,7 @@ class _LiteralValues:
         """With its colon. A bare key may hold spaces, so those around it must be in the same lexeme."""
         lark, encoding, colon = self._lark, self._encoding, self._sign(":")
         if isinstance(key, _Unlisted):
-            plain = [key.terminal(encoding.bare_key)] if may_be_bare else []
+            plain = [key.terminal(encoding.bare_key if may_be_bare else "-?[0-9]+")]
             plain += [key.terminal(_quoted('"'), quote), key.terminal(_quoted("'"), repr)]
             raw = key.terminal(r"[^<\n]*")
         else:

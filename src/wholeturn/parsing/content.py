@@ -1,7 +1,7 @@
 """Keeps markup out of free text. The grammar allows anything there, so this is where a model's slips end up.
 
 - A marker token is dropped, with the markup that it is part of, unless the model is quoting it.
-- A thought that opens late or with a garbled opener is reasoning, if its closer comes.
+- A thought that opens late or with a garbled opener is reasoning, if its closer or a call comes.
 - What begins as a call of an offered tool is read as one, or else reported, for the turn to take back.
 - Tags that are left over around a call are dropped.
 
@@ -158,13 +158,13 @@ class ContentFilter:
         return False
 
     def _read_thought(self, opener: Piece) -> Reading[bool]:
-        """Only its closer shows that it was one."""
+        """It was one, unless the model ends its turn with neither its closer nor a call."""
         cursor, closer = self._cursor, self._layout.reasoning_close
         if not (opened := (yield from cursor.take(opener))):
             return False
         held = yield from self._hold_until(closer.triggers | _END)
-        if cursor.unread == END:
-            cursor.unread = opened[0] + held + END
+        if cursor.unread == END and not (self._call_follows or self._was_cut):
+            cursor.put_back(opened[0] + held)
             return False
         self._parts.add_reasoning(held)
         yield from cursor.take(closer | closer.triggers)
@@ -221,7 +221,8 @@ class ContentFilter:
             return False
         self.holding = self.in_call = True
         text = yield from self._hold_until(_END)
-        head, self._cursor.unread = find_head(text), text + END
+        self._cursor.put_back(text)
+        head = find_head(text)
         call = self._stray.read(head, text) if head else None
         if not self._is_meant(text, head, call):
             self.holding = self.in_call = False

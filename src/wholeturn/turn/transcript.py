@@ -132,6 +132,8 @@ class Transcript:
             self._bans[len(self)] = self.bans_at(len(self)) | steer.ban
         if steer.closes and not steer.restates:
             self._closed_tokens = len(self)
+        if steer.reason == "format" and steer.keep < self.committed.tokens:  # the parser had held those back
+            self.committed = Checkpoint(steer.keep)
         self.committed = steer.commits or self.committed
         self.excluded = steer.excludes or self.excluded
         stays = self.forcing and steer.reason in _WITHIN_FORCING and steer.keep >= self.forcing.start

@@ -167,9 +167,7 @@ class Turn:
                 self._act(remedies)
         if not self.done:
             self._observer.catch_up()
-            phase = self._transcript.parser.phase
-            if phase is Phase.REASONING or (phase is Phase.TEXT and self._answer.content is None):
-                self._outbox.send_through(len(self._transcript.tokens))
+            self._send_free_text()
         return self._outbox.take()
 
     def recover(self, fault: GenerationFault) -> list[Event]:
@@ -198,6 +196,11 @@ class Turn:
                 self._end(action)
                 return
             remedies = self._check_end() if action.ends else self._review() if action.write else None
+
+    def _send_free_text(self) -> None:
+        phase = self._transcript.parser.phase
+        if phase is Phase.REASONING or (phase is Phase.TEXT and self._answer.content is None):
+            self._outbox.send_through(len(self._transcript.tokens))
 
     def _steer(self, steer: Steer) -> bool:
         transcript, takes_back = self._transcript, steer.keep < len(self)
@@ -281,10 +284,10 @@ class Turn:
         if self._deferred and parser.calls and parser.calls[-1].name in self._deferred:
             self.to_compile, self.listening = frozenset(call.name for call in parser.calls), False
             return None
-        if parser.whole_calls != self._outbox.valid_calls and (remedies := self._check_calls()):
-            return remedies
         if parser.slip:
             return self._slips.restart_call(parser.slip)
+        if parser.whole_calls != self._outbox.valid_calls and (remedies := self._check_calls()):
+            return remedies
         if parser.phase is Phase.REASONING:
             if remedies := check_reasoning(transcript):
                 return remedies
@@ -312,7 +315,7 @@ class Turn:
                 return [Cut("invalid_output")]
             if remedies := self._slips.check_strings(call, outbox.valid_calls):
                 return remedies
-            outbox.send_through(len(self))
+            outbox.send_through(len(self) if call is parser.calls[-1] else self._transcript.value_start())
             outbox.offer_call(call.name, call.arguments.slice())
         if self._transcript.closing_steers:  # we closed a value so that this call could end; no more are owed
             return [Stop()]
@@ -349,6 +352,7 @@ class Turn:
         transcript, outbox = self._transcript, self._outbox
         if transcript.parser.whole_calls != outbox.valid_calls and (remedies := self._check_calls()):
             return remedies  # for a call that a steer wrote, before the end shows any that were held
+        self._send_free_text()  # a stream has it already, and that limits what can be taken back
         transcript.finish(ended=True)
         if transcript.parser.phase is Phase.REASONING:
             worth_asking = (
@@ -357,10 +361,10 @@ class Turn:
             if worth_asking or not self._answer.free_text:
                 return end_reasoning(transcript, "the model ended its turn without an answer")
             transcript.finish(ended=False)
-        if transcript.parser.whole_calls != outbox.valid_calls and (remedies := self._check_calls()):
-            return remedies
         if slip := transcript.parser.slip:
             return self._slips.restart_call(slip, has_ended=True)
+        if transcript.parser.whole_calls != outbox.valid_calls and (remedies := self._check_calls()):
+            return remedies
         if transcript.parser.phase is Phase.ARGUMENTS:
             return self._slips.close_string()
         calls = outbox.valid_calls

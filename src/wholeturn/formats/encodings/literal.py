@@ -26,6 +26,7 @@ KEY_PART = r"""(?:[^<\s,:="'{}()\[\]]{1,128}[:=])"""  # of a bare key that holds
 NUMERAL = re.compile("-?[0-9][0-9., ]*")
 DIGIT_GROUP = "[0-9][0-9.]{0,12}"
 BARE_WORDS = r"[^<,:={}\[\]\n]*[^<,:={}\[\]\s]"
+_MORE_WORDS = re.compile(f"(?:,{BARE_WORDS})+")
 _OPENERS = {"{": "{", "[": "[", "(": "["}  # each with JSON's
 _CLOSERS = {")": "(", "]": "["}  # each with its opener
 _JSON_WORDS = {word: python for python, word in PYTHON_WORDS.items()}
@@ -82,7 +83,7 @@ class LiteralEncoding:
         self._bare_end = _AFTER_VALUE | self.raw_quote | tail.marked
         self._more_key = markers.piece(f"$/[:=]{KEY_PART}{{1,7}}/") + (self.raw_quote | literal("{", "["))
         self._more_digits = markers.piece(f"~,~$/{DIGIT_GROUP}/~") + self._bare_end
-        self._more_words = markers.piece(f"$/(?:,{BARE_WORDS})+/") + self.raw_quote
+        self._words_end = literal(*"<:={}[]\n", END) | self.raw_quote | tail.marked
 
     def colon(self, top_level: bool) -> str:
         return ":" if not self.python else "=" if top_level else ": "
@@ -172,10 +173,22 @@ class LiteralEncoding:
             yield from cursor.until(stop, parts.append)
             word, sign = "".join(parts), cursor.unread[0]
             is_open = sign in _CLOSERS and word.count(_CLOSERS[sign]) > word.count(sign)
-            more = self._more_digits if NUMERAL.fullmatch(word) else self._more_words
-            if not (is_open or (in_object and (yield from cursor.peek(more)))):
-                return word.strip() or cursor.skip(1)
+            is_numeral = NUMERAL.fullmatch(word)
+            if not (is_open or (in_object and is_numeral and (yield from cursor.peek(self._more_digits)))):
+                break
             parts.append(cursor.skip(1))
+        if in_object and sign == "," and not (is_numeral or self.python):
+            word += yield from self._read_more_words(cursor)
+        return word.strip() or cursor.skip(1)
+
+    def _read_more_words(self, cursor: Cursor) -> Reading[str]:
+        """The rest of a string that lacks its opening quote. Only its closing one shows that it is that."""
+        parts: list[str] = []
+        yield from cursor.until(self._words_end, parts.append)
+        if _MORE_WORDS.fullmatch(words := "".join(parts)) and (yield from cursor.peek(self.raw_quote)):
+            return words
+        cursor.put_back(words)
+        return ""
 
     def _bare_value(self, word: str, inner: _Container) -> str:
         """Gemma may leave out a string's quotes, so only the schema tells `90210` from a number."""

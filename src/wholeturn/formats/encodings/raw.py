@@ -110,7 +110,7 @@ class RawText:
         if found is None or (_key_of(found) in keys.required and not turn_ended):
             yield from cursor.take(self.closer)
             return False
-        cursor.unread = held[found.start() :] + cursor.unread
+        cursor.put_back(held[found.start() :])
         yield from cursor.take(self.closer)
         return True
 

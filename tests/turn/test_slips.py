@@ -163,6 +163,18 @@ def test_a_call_that_ends_the_reasoning_is_judged_alike_in_a_stream_and_whole():
     assert replay(plan, tokens).whole == replay(plan, tokens, 1000).whole
 
 
+@pytest.mark.parametrize(
+    ("family", "valid", "damaged"), [("gemma4", "{a:", "{a<channel|>:"), ("qwen3_xml", '"a"', '"\\ud83d"')]
+)
+def test_a_key_that_is_no_valid_text_does_not_break_the_turn(family, valid, damaged):
+    model, more = (
+        stand_in(family),
+        {"type": ["object", "string"], "patternProperties": {"^a": {"type": "integer"}}},
+    )
+    written = calling(model, ("set", {"more": {"a": 1}})).replace(valid, damaged)
+    assert say(plan_for(model, tools=(tool("set", more=more),), start="closed"), written).end.reason
+
+
 def test_a_client_that_explains_tools_by_hand_gets_their_markers():
     model, answer = stand_in("hermes"), '<tool_call>\n{"name": "look"}\n</tool_call>'
     plan = plan_for(model, start="closed")

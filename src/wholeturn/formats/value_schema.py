@@ -111,9 +111,14 @@ class ValueSchema:
         return {"anyOf": branches, "$defs": needed}
 
     def accepts(self, value: Any) -> bool:
-        return kind_of(value) in self.kinds and jsonschema_rs.is_valid(
-            dict(self.standalone(self.branches)), value
-        )
+        return kind_of(value) in self.kinds and _is_valid(self.standalone(self.branches), value)
+
+
+def _is_valid(schema: Node, value: Any) -> bool:
+    try:
+        return jsonschema_rs.is_valid(dict(schema), value)
+    except UnicodeEncodeError:  # a key holds a marker's symbol, or half a surrogate pair
+        return False
 
 
 def constant_object(value: Mapping[str, Any]) -> Node:
@@ -138,7 +143,7 @@ def _member(node: Node, key: str) -> Node | bool:
     if key in listed:
         return listed[key]
     patterns = node.get("patternProperties", {})
-    matching = [value for text, value in patterns.items() if jsonschema_rs.is_valid({"pattern": text}, key)]
+    matching = [value for text, value in patterns.items() if _is_valid({"pattern": text}, key)]
     return {"anyOf": matching or [node.get("additionalProperties", True)]}
 
 

@@ -101,7 +101,7 @@ def answer(schema, says, *values, **options):
         ({"type": "number", "maximum": 1}, "A rate of 85%.", 85, 0.85, 0.85),
         (pattern("^[A-Z]{2}$"), "I live in California.", "California", "CA", "CA"),
         # The model's own choice.
-        (CURRENCY, "Total due: 30 euros", "euros", "EUR", "EUR"),
+        (CURRENCY, "Total due: 30 bucks", "bucks", "USD", "USD"),
         (MOOD, "What a wonderful film!", "wonderful", "positive", "positive"),
         ({"enum": ["Good", "Bad"]}, "Wonderful film!", "Wonderful", "Good", "Good"),
         (UP_TO_100, "Rate this film.", 250, 80, 80),
@@ -144,6 +144,71 @@ def test_a_scalar_without_quotes_that_never_ends_is_asked_for_again(schema, ramb
     plan = plan_for(smollm2(), record(v=schema), max_tokens=200)
     outcome = say(plan, tries(f'{{"v": {ramble}}}', json.dumps({"v": second})))
     assert (json.loads(outcome.text), outcome.end.closure) == ({"v": second}, None)
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_an_identifier_that_is_stopped_before_its_end_is_still_a_fact(shift):
+    digest = ("abcdefgh" * 30)[shift:]
+    outcome = answer({"type": "string", "maxLength": 40}, f"Check {digest}", digest, digest[:40])
+    assert outcome.end.error.code == "value_conflict"
+
+
+def listing(family, schema, says, items, **options):
+    """The list as it is delivered, and the outcome."""
+    meant = {"v": items, "after": "z"}
+    if family is None:
+        outcome = say(
+            plan_for(smollm2(), record(v=schema, after=STRING), says=says, **options), json.dumps(meant)
+        )
+        return isinstance(outcome.end, Finished) and json.loads(outcome.text)["v"], outcome
+    offered = (tool("f", v=schema, after=STRING),)
+    plan = plan_for(
+        stand_in(family), tools=offered, tool_choice="required", start="closed", says=says, **options
+    )
+    outcome = say(plan, call_text(plan, meant))
+    return isinstance(outcome.end, Finished) and outcome.calls[0][1]["v"], outcome
+
+
+@pytest.mark.parametrize("family", [None, *FAMILIES])
+def test_an_item_too_many_is_a_conflict_if_the_conversation_lists_it_and_is_otherwise_left_out(family):
+    two, names = {"type": "array", "items": STRING, "maxItems": 2}, ["Ada", "Ben", "Cy"]
+    error = listing(family, two, "Invite Ada, Ben and Cy.", names)[1].end.error
+    assert (error.meant, error.pointer[-4:], "item 2" in error.rule) == ("Cy", "/v/2", True)
+    for says, policy in [("Ada met Ben long before Cy did.", Policy()), ("Ada, Ben, Cy", FORCE)]:
+        delivered, outcome = listing(family, two, says, names, policy=policy)
+        assert (delivered, outcome.turn.resumes) == (names[:2], {})
+        assert [(each.meant, each.action) for each in outcome.end.corrections] == [("Cy", "omitted")]
+
+
+def test_a_long_item_too_many_is_not_waited_for():
+    plan = plan_for(smollm2(), {"type": "array", "items": STRING, "maxItems": 1}, max_tokens=60)
+    outcome = say(plan, Script('["one", "', loop="and so on "))
+    assert (outcome.text, outcome.end.closure) == ('["one"]', None)
+
+
+def test_lists_with_items_left_out_end_valid_at_any_budget_and_alike_in_a_stream():
+    words = {"type": "array", "items": STRING}
+    schema = record(a=words | {"maxItems": 2}, b=words | {"uniqueItems": True}, c=STRING)
+    written = json.dumps({"a": ["one", "two", "three"], "b": ["four", "five", "four", "six"], "c": "the end"})
+    for budget in range(18, 50, 2):
+        whole, stream = (
+            say(plan_for(smollm2(), schema, max_tokens=budget, streamed=s), written) for s in (0, 1)
+        )
+        assert (whole.text, whole.end.closure) == (stream.text, stream.end.closure)
+        jsonschema.validate(json.loads(whole.text), schema)
+    assert json.loads(whole.text) == {"a": ["one", "two"], "b": ["four", "five", "six"], "c": "the end"}
+
+
+@pytest.mark.parametrize("family", [None, *FAMILIES])
+def test_a_repeat_in_a_set_is_left_out_and_not_turned_into_another_item(family):
+    numbers = {"type": "array", "items": INTEGER, "uniqueItems": True}
+    delivered, outcome = listing(family, numbers, "Rooms 3, 14, 3 and 15", [3, 14, 3, 15])
+    assert (delivered, outcome.turn.resumes) == ([3, 14, 15], {})
+
+
+def test_a_unit_is_dropped_at_once_when_the_model_can_no_longer_be_asked():
+    plan = plan_for(smollm2(), record(v=INTEGER), says="Send 25 euros.")
+    assert say(plan, '{"v": "25 euros"}', limits=Limits(max_asks=0)).text == '{"v": 25}'
 
 
 def test_a_long_number_that_fits_is_left_alone():

@@ -65,6 +65,10 @@ def record(required=None, /, **properties):
         ({"type": "boolean"}, '"Yes"', True),
         ({"type": ["integer", "null"]}, '"N/A"', None),
         (True, "1,200", 1200),
+        (INTEGER, '"２５０"', 250),
+        (DATE, '"2024年7月21日"', "2024-07-21"),
+        ({"enum": ["eur", "gbp"]}, '"£"', "gbp"),
+        (pattern(r"^[A-Z]{3}$"), '"yen"', "JPY"),
     ],
 )
 def test_a_value_with_one_reading_arrives_in_it(schema, written, read):
@@ -94,6 +98,11 @@ def test_a_value_with_one_reading_arrives_in_it(schema, written, read):
         ({"type": "string", "maxLength": 7}, '"New York"', ""),
         (INTEGER, '"12-15"', ""),
         (INTEGER, "1/2", ""),
+        (INTEGER, '"50000-60000"', ""),
+        (INTEGER, '"192.168.1.1"', ""),
+        (pattern(r"^\d+$"), '"1/2"', ""),
+        (pattern(r"^\d{4}$"), '"12-15"', ""),
+        ({"type": "string", "format": "time"}, '"9:00-10:30"', ""),
         (INTEGER, "12.50", ""),
         (INTEGER, '"2 hours"', ""),
         (NUMBER, "1.5M", ""),

@@ -304,9 +304,8 @@ class Guide:
         if token in rules.end_ids or self._matcher is None:
             return self.may_end
         if not self._matcher.is_stopped() and self._matcher.compute_ff_bytes():
-            return _has(
-                self.mask(), token
-            )  # of the ways to spell forced text, a mask allows only the usual one
+            # Of the ways to spell forced text, a mask allows only the usual one.
+            return _has(self.mask(), token)
         return not self._matcher.is_stopped() and self._consume(self._matcher.deep_copy(), token)
 
     def forced(self) -> list[int]:
@@ -369,9 +368,8 @@ class Guide:
 
 
 def allowed_tokens(mask: Mask) -> NDArray[np.intp]:
-    return np.flatnonzero(
-        np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
-    )  # four times as quick
+    # NumPy searches booleans four times as quickly as bytes.
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool))
 
 
 def _pack(tokens: Iterable[int], size: int) -> Mask:

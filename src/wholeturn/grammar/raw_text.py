@@ -35,9 +35,7 @@ def raw_text_rule(
     strings = [branch for branch in branches if branch.get("type") == "string" and "enum" not in branch]
     if any(raw_string_terminal(node) == raw_string_terminal({}) for node in strings):
         return writer.any_string()
-    listed = [
-        text(value) for branch in branches for value in branch.get("enum", ()) if isinstance(value, str)
-    ]
+    listed = _listed(branches)
     options = [writer.closed(either([*listed, *words]))] if listed or words else []
     for node in strings:
         body = not_starting(f"({raw_string_terminal(node)})", not_first)
@@ -49,10 +47,12 @@ def raw_text_rule(
 
 
 def raw_strings(branches: Sequence[Node]) -> list[str]:
-    listed = [
-        text(value) for branch in branches for value in branch.get("enum", ()) if isinstance(value, str)
-    ]
-    return listed + [f"({raw_string_terminal(node)})" for node in branches if node.get("type") == "string"]
+    free = (node for node in branches if node.get("type") == "string")
+    return _listed(branches) + [f"({raw_string_terminal(node)})" for node in free]
+
+
+def _listed(branches: Sequence[Node]) -> list[str]:
+    return [text(value) for branch in branches for value in branch.get("enum", ()) if isinstance(value, str)]
 
 
 class _RawRules:

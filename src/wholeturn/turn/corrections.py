@@ -31,7 +31,7 @@ class Corrections:
 
     def add(self, misfit: Misfit, action: Action) -> None:
         """A reading belongs to the text that it was made in. The other actions outlast a take-back."""
-        correction = Correction(self.pointer(misfit.pointer), misfit.meant, rule_of(misfit.shapes), action)
+        correction = Correction(self.pointer(misfit.pointer), misfit.meant, rule_of(misfit), action)
         start = misfit.start if action in ("respelt", "omitted") else -1
         self._entries.append(_Entry(len(self._transcript.parser.calls), start, correction))
         if action == "respelt":

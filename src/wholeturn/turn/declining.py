@@ -1,7 +1,5 @@
 """How a turn declines a fact that its schema cannot hold."""
 
-from bisect import bisect_left
-
 from wholeturn.core.errors import ValueConflict
 from wholeturn.formats.pieces import Marker
 from wholeturn.parsing.parser import Phase
@@ -21,7 +19,7 @@ def decline(transcript: Transcript, outbox: Outbox, misfit: Misfit, pointer: str
     """
     plan = transcript.plan
     if not (transcript.parser.calls and plan.compiled.answer.free_text):
-        return [Abort(ValueConflict(pointer, misfit.meant, rule_of(misfit.shapes)))]
+        return [Abort(ValueConflict(pointer, misfit.meant, rule_of(misfit)))]
     if outbox.valid_calls or outbox.has_released_call or not plan.may_ask:
         return [Cut("conflict")]
     steer = _go_on_in_text(transcript, outbox, misfit, pointer)
@@ -33,14 +31,14 @@ def _go_on_in_text(transcript: Transcript, outbox: Outbox, misfit: Misfit, point
     """Back to the last token that added reasoning or text. The model may neither end there nor call again."""
     plan, layout, marks = transcript.plan, transcript.plan.layout, transcript.marks
     name, last = transcript.parser.calls[-1].name, marks[-1]
-    keep = bisect_left(marks, (last.reasoning, last.text), key=lambda mark: (mark.reasoning, mark.text))
+    keep = transcript.tokens_through_text(last)
     write = plan.reasoning_close if marks[keep].phase is Phase.REASONING else ()
     write += tuple(plan.encode("\n\n" if last.text else layout.text_open.spell()))
     triggers = (atoms[0] for atoms in layout.call_trigger.alternatives if atoms)
     head = plan.encode(layout.first_head.spell(name=name).lstrip())
     return Steer(
         "conflict",
-        f"{pointer} {rule_of(misfit.shapes)}",
+        f"{pointer} {rule_of(misfit)}",
         keep,
         write,
         ban=plan.blank_tokens | {*plan.model.end_ids, *head[:1]},

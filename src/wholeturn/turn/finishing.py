@@ -42,7 +42,8 @@ class Finisher:
             cause = "loop" if closed[-1].reason == "loop" else self._plan.limit
             return self._finished(self._unfinished_reason(), Closure(cause))
         closure = Closure("reasoning") if self._reasoning_ended else None
-        closure = Closure("conflict", withheld=tuple(self._declined)) if self._declined else closure
+        if declined := self._transcript.declined_calls:
+            closure = Closure("conflict", withheld=tuple(declined))
         stop_string = self._outbox.stops.found if self._outbox.stops else None
         return replace(self._finished(self._whole_reason(), closure), stopped_by=stop_string or stopped_by)
 
@@ -52,7 +53,8 @@ class Finisher:
         self._cut_in_reasoning = cut.in_reasoning
         self._transcript.finish(ended=False)
         # One repeat may well be meant. A turn that was cut while it kept repeating was a loop.
-        withheld = self._declined + (outbox.withhold_repeats() if len(outbox.repeats) > 1 else [])
+        withheld = self._transcript.declined_calls
+        withheld += outbox.withhold_repeats() if len(outbox.repeats) > 1 else []
         outbox.send_repeats()
         owes_content = self._answer.content is not None and not outbox.valid_calls
         ending = self.close = cut.close or self._find_ending(owes_content)
@@ -78,10 +80,6 @@ class Finisher:
         return self._finished(
             "length", None if as_asked and not (withheld or self._reasoning_ended) else closure
         )
-
-    @property
-    def _declined(self) -> list[WithheldCall]:
-        return [steer.withholds for steer in self._transcript.steers if steer.withholds]
 
     @property
     def _reasoning_ended(self) -> bool:

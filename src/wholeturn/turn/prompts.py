@@ -58,7 +58,7 @@ def complaint(transcript: Transcript, misfit: Misfit, *, is_last: bool = False) 
     attempt = before + meant + misfit.closers
     if len(before) > _MAX_ATTEMPT_CHARS:  # the model sees all of it again, as the start of its answer
         attempt = f"{{{json.dumps(name, ensure_ascii=False)}: {meant}}}"
-    fault = f"The value {meant}{f' for {name}' if name else ''} is not valid: it {rule_of(misfit.shapes)}."
+    fault = f"The value {meant}{f' for {name}' if name else ''} is not valid: it {rule_of(misfit)}."
     told = (_REFUSED if is_last else _AGAIN).format(fault=fault)
     if not transcript.parser.calls:
         return Message("assistant", attempt), Message("user", told)

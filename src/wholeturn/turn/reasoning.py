@@ -8,9 +8,8 @@ def check_reasoning(transcript: Transcript) -> Remedies | None:
     """For a turn that is now reasoning."""
     plan, last = transcript.plan, transcript.steers[-1] if transcript.steers else None
     if last and last.reason == "reasoning" and last.keep + len(last.write) == len(transcript):
-        return end_reasoning(
-            transcript, last.detail
-        )  # our marker came after a quote, so it read as a mention
+        # Our marker came after a quote, so it read as a mention.
+        return end_reasoning(transcript, last.detail)
     allowance, reserve = plan.chat.thinking_budget_tokens, plan.reserve_tokens
     is_spent = allowance is not None and transcript.marks[-1].reasoning_tokens >= allowance
     answer_is_due = reserve is not None and plan.budget_tokens - len(transcript) <= reserve

@@ -3,10 +3,12 @@
 import re
 from typing import Literal
 
+from wholeturn.core.insight import Action
 from wholeturn.schema.complete.partial import skip_blanks
 from wholeturn.schema.track.misfits import DoubtfulEscapes, Misfit, MisfitTracker, MissingEscape
 from wholeturn.turn.corrections import Corrections
 from wholeturn.turn.transcript import Transcript
+from wholeturn.values.facts import is_fact
 from wholeturn.values.readings import literal_escapes, means_absent, respelling
 
 # "waiting": the next tokens are needed first.
@@ -43,19 +45,20 @@ class Respeller:
         transcript, plan = self._transcript, self._transcript.plan
         if misfit.start < transcript.committed_length:
             return "refused"
-        has_had_its_say = not plan.may_ask or misfit.pointer in tracker.watched
-        spelling = respelling(misfit, plan.passages, drop_units=has_had_its_say)
+        if misfit.surplus:
+            is_kept = plan.policy.on_conflict == "error" and is_fact(misfit, plan.passages)
+            return self._omit(tracker, misfit) if misfit.whole and not is_kept else "refused"
+        was_told = misfit.pointer in tracker.watched or not transcript.may_ask
+        if spelling := respelling(misfit, plan.passages, was_told=was_told):
+            return self._replace(misfit, spelling, "respelt")
         is_invented_quote = misfit.is_quote and misfit.whole and not plan.passages.passage(misfit.text)
-        if spelling is None and (means_absent(misfit.meant) or is_invented_quote):
-            if not misfit.fits(None):
-                return self._omit(tracker, misfit)
-            self._corrections.add(misfit, "omitted")
-            transcript.edit(misfit.start, misfit.end, "null")
-        elif spelling is None:
+        if not (means_absent(misfit.meant) or is_invented_quote):
             return "refused"
-        else:
-            self._corrections.add(misfit, "respelt")
-            transcript.edit(misfit.start, misfit.end, spelling)
+        return self._replace(misfit, "null", "omitted") if misfit.fits(None) else self._omit(tracker, misfit)
+
+    def _replace(self, misfit: Misfit, spelling: str, action: Action) -> Outcome:
+        self._corrections.add(misfit, action)
+        self._transcript.edit(misfit.start, misfit.end, spelling)
         return "mended"
 
     def _omit(self, tracker: MisfitTracker, misfit: Misfit) -> Outcome:
@@ -68,12 +71,8 @@ class Respeller:
             following = transcript.value_part.slice(end)
             if not (sign := following.lstrip()[:1]):
                 return "waiting"
-            end += (
-                skip_blanks(following, following.index(sign) + 1)
-                if sign == ","
-                else following.index(sign) + 1
-            )
-            rest = "" if sign == "," else sign
+            after = following.index(sign) + 1
+            end, rest = (end + skip_blanks(following, after), "") if sign == "," else (end + after, sign)
         self._corrections.add(misfit, "omitted")
         transcript.edit(start, end, rest)
         tracker.omit(start)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from wholeturn.core.insight import Action, Correction
 from wholeturn.core.json_text import escape, lex
-from wholeturn.core.limits import Limits
 from wholeturn.core.request import ToolCall
 from wholeturn.formats.calls import ParsedCall
 from wholeturn.formats.value_schema import ValueSchema
@@ -46,16 +45,16 @@ class _Suspect(NamedTuple):
 class SlipRepairer:
     """Restarts calls that began in another form, mends quotes, and asks about suspect strings."""
 
-    def __init__(self, transcript: Transcript, corrections: Corrections, limits: Limits) -> None:
+    def __init__(self, transcript: Transcript, corrections: Corrections, max_repairs: int) -> None:
         self._plan = transcript.plan
         self._transcript = transcript
         self._corrections = corrections
-        self._limits = limits
+        self._max_repairs = max_repairs
         self._asked: dict[str, _Suspect] = {}  # about the call in hand
 
     @property
     def _may_repair(self) -> bool:
-        return self._transcript.steer_counts["format"] < self._limits.max_rewinds
+        return self._transcript.steer_counts["format"] < self._max_repairs
 
     def restart_call(self, slip: Slip, has_ended: bool = False) -> Remedies:
         """Take back a call that began in free text, and write it in the model's own format.
@@ -132,8 +131,7 @@ class SlipRepairer:
     def check_strings(self, call: ParsedCall, number: int) -> Remedies | None:
         """For a valid call. The model is asked once about each suspect string, and its second try stands."""
         transcript, suspects = self._transcript, {each.pointer: each for each in self._suspects(call, number)}
-        may_ask = self._plan.may_ask and transcript.steer_counts["ask"] < self._limits.max_asks
-        if may_ask and call is transcript.parser.calls[-1] and not transcript.closing_steers:
+        if transcript.may_ask and call is transcript.parser.calls[-1] and not transcript.closing_steers:
             for suspect in (each for each in suspects.values() if each.pointer not in self._asked):
                 keep = first_token(transcript, suspect.offset, transcript.floor)
                 if keep < len(transcript) and transcript.value_length(keep) <= suspect.offset:

@@ -13,6 +13,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from wholeturn.constraints import Checker, JsonChecker
+from wholeturn.core.events import WithheldCall
 from wholeturn.core.insight import SteerReason
 from wholeturn.core.job import MaskRules, TokenScore
 from wholeturn.formats.calls import TextBuffer
@@ -46,8 +47,9 @@ class Mark(NamedTuple):
 class Transcript:
     """A turn's tokens, their parse, and the steers that shaped them."""
 
-    def __init__(self, plan: Plan, compiler: Compiler) -> None:
+    def __init__(self, plan: Plan, compiler: Compiler, max_asks: int) -> None:
         self.plan = plan
+        self._max_asks = max_asks
         self._own_rules = plan.rules
         self.guide = compiler.guide(plan.rules)
         self.tokens = self.guide.tokens
@@ -148,6 +150,16 @@ class Transcript:
     def closing_steers(self) -> list[Steer]:
         """Those that ended a value early, which the closure must report."""
         return [steer for steer in self.steers if steer.closes]
+
+    @property
+    def declined_calls(self) -> list[WithheldCall]:
+        """Those that were taken back, so that the model could explain."""
+        return [steer.withholds for steer in self.steers if steer.withholds]
+
+    @property
+    def may_ask(self) -> bool:
+        """Whether the model can still be told why a value does not fit."""
+        return self.plan.may_ask and self.steer_counts["ask"] < self._max_asks
 
     def bans_at(self, position: int) -> frozenset[int]:
         return self._bans.get(position, frozenset())
@@ -282,6 +294,12 @@ class Transcript:
         while not self.marks[count].may_cut:
             count -= 1
         return count, self.text()[ends[count] : offset]
+
+    def tokens_through_text(self, mark: Mark) -> int:
+        """How many tokens it took to write the reasoning and the text that `mark` has."""
+        return bisect_left(
+            self.marks, (mark.reasoning, mark.text), key=lambda each: (each.reasoning, each.text)
+        )
 
     def _truncate(self, count: int) -> None:
         if count == len(self):

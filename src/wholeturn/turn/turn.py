@@ -68,14 +68,16 @@ class Turn:
         self._limits = limits
         self._nonce = nonce
         self._sampling = replace(plan.sampling, seed=seed)
-        self._transcript = transcript = Transcript(plan, compiler)
+        self._transcript = transcript = Transcript(plan, compiler, limits.max_asks)
         self._corrections = Corrections(transcript)
         self._value = ValueTracker(transcript, Respeller(transcript, self._corrections))
         self._outbox = Outbox(transcript, nonce)
         closer = Closer(transcript)
         self._fitter = BudgetFitter(transcript, closer)
-        self._resolver = Resolver(transcript, self._value, self._outbox, self._corrections, limits)
-        self._slips = SlipRepairer(transcript, self._corrections, limits)
+        self._resolver = Resolver(
+            transcript, self._value, self._outbox, self._corrections, limits.max_rewinds
+        )
+        self._slips = SlipRepairer(transcript, self._corrections, limits.max_rewinds)
         self._loops = LoopGuard(transcript)
         self._finisher = Finisher(transcript, self._outbox, closer)
         self._observer = Observer(transcript, self._corrections)

@@ -36,7 +36,7 @@ class ValueTracker:
     def __init__(self, transcript: Transcript, respeller: Respeller) -> None:
         self._transcript = transcript
         self._budget_tokens = transcript.plan.budget_tokens
-        self.watched: set[str] = set()  # pointers into the value in hand, at which `take_seen` reports
+        self._watched: set[str] = set()
         self._respeller = respeller
         self._tracker: Tracker | None = None
         self._calls = self._start = self._read_before = 0
@@ -52,12 +52,13 @@ class ValueTracker:
         self._read_before = min(self._tracker.length if self._tracker else self._read_before, kept_length)
         self._tracker, self._next_reading = None, 0
 
+    def watch(self, pointer: str) -> None:
+        """Note the valid values that come at this place of the value in hand."""
+        self._watched.add(pointer)
+
     def take_seen(self) -> list[tuple[str, Any]]:
-        """The valid values at the watched pointers, since the last call."""
-        if not isinstance(tracker := self._tracker, MisfitTracker):
-            return []
-        seen, tracker.seen = tracker.seen, []
-        return seen
+        """Those that were noted since the last call, by pointer."""
+        return self._tracker.take_seen() if isinstance(self._tracker, MisfitTracker) else []
 
     def violation(self, *, final: bool = False) -> Misfit | Violation | None:
         """Read what is new, and respell what can be. With `final`, None only for a whole, valid value."""
@@ -118,13 +119,13 @@ class ValueTracker:
         transcript, part = self._transcript, self._transcript.value_part
         if len(transcript.parser.calls) != self._calls:
             self._calls, self._tracker, self._read_before = len(transcript.parser.calls), None, 0
-            self.watched.clear()
+            self._watched.clear()
         if self._tracker is None:
             self._start = transcript.value_start()
             if (checker := transcript.json_checker) is None:
                 return None
             self._tracker = checker.track(
-                self._is_passage, self.watched, steered=transcript.is_verbatim, insist=self._insist
+                self._is_passage, self._watched, steered=transcript.is_verbatim, insist=self._insist
             )
             self._tracker.skim(part.slice(0, self._read_before))
         tracker = self._tracker

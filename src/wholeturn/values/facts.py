@@ -1,81 +1,114 @@
 """Which values are facts, and whether a second try is the same fact.
 
-A *fact* is a value that the model copied from the conversation, or a number, a date or a code that it keeps
-after being told that it does not fit. A fact may be respelt, but never replaced. Any other value is the
-model's to choose again: a label, prose, or something that it made up.
+A *fact* is a value that the conversation gives, or a number, a date or a code that the model keeps after
+being told that it does not fit. A fact may be respelt, but never replaced. Any other value is the model's
+to choose again: a label, prose, or something that it made up.
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
 from wholeturn.schema.read.shapes import Strings, Values
 from wholeturn.schema.track.misfits import Misfit
-from wholeturn.values.moments import DATE, moments_of, parts_of
-from wholeturn.values.numerals import NUMERAL, digits_of, numbers_of, quantities_of, scale_of
-from wholeturn.values.passages import Passages, TextRange
-from wholeturn.values.readings import means_absent
+from wholeturn.values.moments import DATE, is_same_moment, moments_of, month_named, parts_of
+from wholeturn.values.numerals import (
+    digits_of,
+    numbers_in,
+    numbers_in_other_languages,
+    quantity_of,
+)
+from wholeturn.values.passages import UNSPACED, Passages, TextRange
+from wholeturn.values.readings import key_word, means_absent
+from wholeturn.values.units import (
+    Measure,
+    currencies_in,
+    is_currency_code,
+    measures_in,
+    needs_conversion,
+    unit_named,
+)
 
-_FACT_WORDS = 6  # more are prose
+_PROSE_WORDS, _PROSE_LOWER_CASE_WORDS = 17, 4  # a name, a title or an address has fewer
 # A short value stands in any long history by chance. By its length, how near the end it must stand to count.
 _RECENT_CHARS = {1: 300, 2: 10_000}
-_TIME_FORMATS = {"date", "time", "date-time"}
+_ROUNDING = 0.01  # of a converted unit
 _CATCH_ALLS = {"other", "others", "unknown", "none", "misc", "miscellaneous", "general", "n/a"}
-_IDENTIFIER = re.compile(r"[0-9@]|\w[./_]\w")
+# Keys that ask for the model's own judgement or words, whatever it first borrows from the text.
+_JUDGEMENT = re.compile(
+    r"(?:sentiment|mood|tone|emotion|polarity|label|classification|category|categorie|intent|topic|tag"
+    r"|verdict|summary|headline|reason|reasoning|explanation)s?"
+)
+_IDENTIFIER = re.compile(r"[0-9@]|\w[./_]\w|\A[A-Z]{3,4}\Z")
 _SERIAL_NUMBER = re.compile(r"[0-9]{5,}")  # it marks an identifier as copied, whatever stands around it
-_CODE = re.compile(r"[A-Z]{1,4}|\S*[0-9]\S*")
-_CAPITALS = re.compile(r"[A-Z]{2,4}")
+_SHORT_CODE = re.compile(r"[A-Z]{2,4}|[a-z]{2,3}")
+_CODE = re.compile(r"[A-Z]{1,4}|\S*(?:[0-9@]|\w[./]\w)\S*")
 _NAME = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
 _IN_SENTENCE = re.compile(r"[^\W\d_],? \Z")
+_WHOLE_FIELD = re.compile(r": (?:[.,;\n]|\Z)")  # the text around "Dave" in "To: Dave."
 
 
-def is_copied(misfit: Misfit, passages: Passages) -> bool:
-    """Whether the model took the value from the conversation, and it is short enough to be a fact."""
-    return _origin(misfit, passages) is not None
+def is_fact(misfit: Misfit, passages: Passages) -> bool:
+    """Whether the conversation gives the value, in these words or in another unit or language."""
+    if misfit.surplus:
+        return not misfit.surplus.is_repeat and passages.lists([*misfit.surplus.items, misfit.meant])
+    if means_absent(misfit.meant) or _is_free(misfit):
+        return False
+    if _origin(misfit, passages):
+        return True
+    if _holds_number(misfit) and (numbers := _numbers(misfit)):
+        is_in_words = not {*numbers}.isdisjoint(numbers_in_other_languages(passages.recent))
+        return is_in_words or bool(_measures(misfit, passages))
+    return is_currency_code(misfit.text) and misfit.text.upper() in currencies_in(passages.recent)
 
 
 def must_decline(first: Misfit, second: Misfit, passages: Passages) -> bool:
     """The model was told why `first` does not fit, and `second` fits no better."""
-    if is_copied(first, passages):
+    if any(map(_is_catch_all, _members(first))):
+        return False
+    if is_fact(first, passages):
         return True
     is_kept = first.meant == second.meant and first.whole and second.whole
     if _chooses_label(first):
-        return is_kept and _is_unlisted_code(first)
-    if is_copied(second, passages):
+        return is_kept and first.text.isupper() and _is_unlisted_code(first)
+    if is_fact(second, passages):
         return True
     is_date = bool(DATE.search(first.text) or moments_of(first.text))
-    return is_kept and (first.meant is None or is_date or bool(_holds_number(first) and _quantities(first)))
+    return is_kept and (first.meant is None or is_date or bool(_holds_number(first) and _numbers(first)))
 
 
-def is_same_fact(first: Misfit, second: Any, passages: Passages) -> bool:
-    """Whether the valid `second` may stand for `first`, which was copied. None also stands for no value."""
+def may_replace(first: Misfit, second: Any, passages: Passages) -> bool:
+    """Whether the valid `second` may stand for `first`. None also stands for no value."""
+    if means_absent(first.meant):
+        return not _is_invented(first, second, passages)
+    if not is_fact(first, passages):
+        return True
     text = first.text
     if _chooses_label(first):
-        is_named = second in text.split() or _same_characters(text, second)
-        return is_named or not _is_name_or_code(first, passages)
-    if _holds_number(first) and (digits_of(text) or _quantities(first)):
-        return _same_number(first, second, passages)
-    if isinstance(second, str) and digits_of(text) and (_holds_moment(first) or moments_of(second)):
-        # A model that has put something else in a date's place may put the conversation's date there.
-        is_misplaced = len(parts_of(text)) == 1 and text != digits_of(text) and not moments_of(text)
-        dated = DATE.search(text) if not moments_of(text) else None
-        return _same_moment(dated[0] if dated else text, second) or (
-            is_misplaced and passages.find(second) is not None
-        )
-    if isinstance(second, str) and "." in second and numbers_of(text) and numbers_of(second):
-        return numbers_of(second)[0] in numbers_of(text)
+        return _is_same_label(first, second, passages)
+    if _holds_number(first) and (digits_of(text) or _numbers(first)):
+        return _is_same_number(first, second, passages)
+    if isinstance(second, str) and digits_of(text):
+        if _holds_moment(first) or moments_of(second) or moments_of(text) or month_named(text):
+            return _is_same_date(text, second, passages)
+        if _has_format(first, "duration"):
+            return numbers_in(second) == numbers_in(text)
+        if "." in text + second and (numbers := _bare_numbers(second)) and _bare_numbers(text):
+            return numbers[0] in _bare_numbers(text)
     if _IDENTIFIER.search(text):
-        return _same_characters(text, second)
+        return _has_same_characters(text, second)
     # A word may be put into the schema's terms, as "California" into "CA", but it may not be cut or dropped.
-    is_shorter = isinstance(second, str) and (second.strip() in text or _only_too_long(first))
+    is_shorter = isinstance(second, str) and (second.strip() in text or _is_only_too_long(first))
     return second is not None and not is_shorter
 
 
+# Where a value comes from
+
+
 def _origin(misfit: Misfit, passages: Passages) -> TextRange | None:
-    if means_absent(misfit.meant) or _is_free(misfit):
-        return None
+    if not (misfit.whole or _is_prose(misfit.text)) and (span := passages.passage(misfit.text, is_cut=True)):
+        return span
     places = ((core, passages.find(core)) for core in _cores(misfit))
     return next((span for core, span in places if span and _is_recent(core, span, passages)), None)
 
@@ -83,12 +116,13 @@ def _origin(misfit: Misfit, passages: Passages) -> TextRange | None:
 def _cores(misfit: Misfit) -> Iterator[Any]:
     """The value, and those parts of it that are of its place's kind, such as the number in "1000 mg"."""
     text = misfit.text
-    if len(text.split()) <= _FACT_WORDS:
+    if not _is_prose(text):
         yield misfit.meant
-        yield from _quantities(misfit)
+    if not _is_only_too_long(misfit):
+        yield from _numbers(misfit)
         yield from _SERIAL_NUMBER.findall(text)
     if _holds_number(misfit):
-        yield from (number for number in _numerals(text) if len(str(number)) > 1)  # not the 1 of "course 1"
+        yield from (number for number in numbers_in(text) if len(str(number)) > 1)  # not the 1 of "course 1"
     if _holds_moment(misfit):
         yield from DATE.findall(text)
 
@@ -98,23 +132,57 @@ def _is_recent(value: Any, span: TextRange, passages: Passages) -> bool:
     return reach is None or passages.chars_after(span) <= reach
 
 
-def _numerals(text: str) -> list[Decimal]:
-    return [number for numeral in NUMERAL.findall(text) for number in numbers_of(numeral)]
+def _is_prose(text: str) -> bool:
+    """In a script without spaces, two characters count as a word."""
+    words = text.split()
+    lower_case = sum(word[0].isalpha() and not word[0].isupper() for word in words)
+    return (
+        len(words) >= _PROSE_WORDS
+        or max(lower_case, len(UNSPACED.findall(text)) // 2) >= _PROSE_LOWER_CASE_WORDS
+    )
+
+
+def _numbers(misfit: Misfit) -> list[Decimal]:
+    is_number = not isinstance(misfit.meant, str | bool | None)
+    return quantity_of(misfit.text).numbers or ([Decimal(repr(misfit.meant))] if is_number else [])
+
+
+def _bare_numbers(text: str) -> list[Decimal]:
+    """Of a text such as `$12.50`, which has no word beside its number."""
+    return [] if any(map(str.isalpha, text)) else quantity_of(text).numbers
+
+
+def _measures(misfit: Misfit, passages: Passages) -> list[Measure]:
+    """Those of the conversation that the value repeats, or converts to another unit."""
+    span, numbers = _origin(misfit, passages), _numbers(misfit)
+    context = misfit.text.join(passages.around(span, 16)) if span else passages.recent
+    return [
+        measure
+        for measure in (*measures_in(misfit.text), *measures_in(context))
+        if (measure.number in numbers if span else any(map(measure.converts_to, numbers)))
+    ]
+
+
+# What its place holds
 
 
 def _is_free(misfit: Misfit) -> bool:
-    """Whether the place can take any meaning in other words: it wants a yes, a catch-all, or longer text."""
-    if all(shape.kind in ("boolean", "null") for shape in misfit.shapes):
-        return bool(misfit.shapes)
-    if not _CATCH_ALLS.isdisjoint(str(member).lower() for member in _members(misfit)):
+    """Whether the place can take any meaning in other words: it wants a yes, a judgement, or longer text."""
+    if misfit.shapes and all(shape.kind in ("boolean", "null") for shape in misfit.shapes):
         return True
+    if _JUDGEMENT.fullmatch(key_word(misfit.pointer)) and not _CODE.fullmatch(misfit.text):
+        return _chooses_label(misfit) or _is_only_too_long(misfit)
     is_short = any(isinstance(shape, Strings) and len(misfit.text) < shape.least for shape in misfit.shapes)
     return is_short and not _IDENTIFIER.search(misfit.text)
 
 
-def _members(misfit: Misfit) -> list[Any]:
+def _members(misfit: Misfit) -> list[str]:
     listed = (shape for shape in misfit.shapes if isinstance(shape, Values) and shape.kind != "null")
-    return [member for shape in listed for member in shape.values]
+    return [str(member) for shape in listed for member in shape.values]
+
+
+def _labels(misfit: Misfit) -> list[str]:
+    return [member for member in _members(misfit) if not _is_catch_all(member)]
 
 
 def _chooses_label(misfit: Misfit) -> bool:
@@ -128,78 +196,98 @@ def _holds_number(misfit: Misfit) -> bool:
 
 
 def _holds_moment(misfit: Misfit) -> bool:
-    return any(isinstance(each, Strings) and _TIME_FORMATS & {*each.formats} for each in misfit.shapes)
+    return _has_format(misfit, "date", "time", "date-time")
 
 
-def _only_too_long(misfit: Misfit) -> bool:
-    return all(
+def _has_format(misfit: Misfit, *names: str) -> bool:
+    return any(isinstance(each, Strings) and {*names} & {*each.formats} for each in misfit.shapes)
+
+
+def _is_only_too_long(misfit: Misfit) -> bool:
+    return bool(misfit.shapes) and all(
         isinstance(shape, Strings) and not (shape.patterns or shape.formats) and shape.most is not None
         for shape in misfit.shapes
         if shape.kind != "null"
     )
 
 
-def _is_unlisted_code(misfit: Misfit) -> bool:
-    """Whether the value and the enum's members are capitals of one length, as JPY and EUR are."""
-    words = [misfit.text, *map(str, _members(misfit))]
-    return all(_CAPITALS.fullmatch(word) and len(word) == len(misfit.text) for word in words)
+# Second tries
 
 
-def _is_name_or_code(misfit: Misfit, passages: Passages) -> bool:
-    """Whether the value is one more of the enum's own kind, as CHF is beside EUR, and Dave beside Ann."""
-    words = [misfit.text, *map(str, _members(misfit))]
-    if all(map(_CODE.fullmatch, words[1:])) and any(map(_CODE.fullmatch, misfit.text.split())):
+def _is_invented(first: Misfit, second: Any, passages: Passages) -> bool:
+    """The model had no value, and now has a number, a date or an identifier that the conversation lacks."""
+    if means_absent(second) or isinstance(second, bool | list | dict) or _chooses_label(first):
+        return False
+    has_form = any(isinstance(each, Strings) and (each.patterns or each.formats) for each in first.shapes)
+    return (has_form or not isinstance(second, str)) and passages.find(second) is None
+
+
+def _is_catch_all(label: Any) -> bool:
+    return str(label).lower() in _CATCH_ALLS
+
+
+def _is_same_label(first: Misfit, second: Any, passages: Passages) -> bool:
+    text, members = first.text, _labels(first)
+    if second in text.split() or _has_same_characters(text, second) or (second and _is_catch_all(second)):
         return True
-    span = _origin(misfit, passages)
+    if all(map(_CODE.fullmatch, members)) and any(map(_CODE.fullmatch, text.split())):
+        return False
+    if any(map(is_currency_code, members)) and (codes := currencies_in(text)):
+        return str(second).upper() in codes
+    return not (_is_unlisted_code(first) or _is_unlisted_name(first, passages))
+
+
+def _is_unlisted_code(misfit: Misfit) -> bool:
+    """Whether the value and the enum's members are a few letters of one length, as JPY and EUR are."""
+    words = [misfit.text, *_labels(misfit)]
+    return all(_SHORT_CODE.fullmatch(word) and len(word) == len(misfit.text) for word in words)
+
+
+def _is_unlisted_name(misfit: Misfit, passages: Passages) -> bool:
+    """As Dave is beside Ann and Bob. Only a name has a capital inside a sentence, or as a whole field."""
+    words, span = [misfit.text, *_labels(misfit)], _origin(misfit, passages)
     if span is None or not all(_NAME.fullmatch(word) and word[0].isupper() for word in words):
         return False
-    # Only a name has a capital inside a sentence.
-    is_capital = passages.texts[span.text][span.start].isupper()
-    return is_capital and _IN_SENTENCE.search(passages.around(span, 3)[0]) is not None
+    before, after = passages.around(span, 3)
+    stands_as_name = _IN_SENTENCE.search(before) or _WHOLE_FIELD.match(before[-2:] + after)
+    return bool(stands_as_name) and passages.texts[span.text][span.start].isupper()
 
 
-def _quantities(misfit: Misfit) -> list[Decimal]:
-    is_number = not isinstance(misfit.meant, str | bool | None)
-    return quantities_of(misfit.text) or ([Decimal(repr(misfit.meant))] if is_number else [])
-
-
-def _same_number(first: Misfit, second: Any, passages: Passages) -> bool:
+def _is_same_number(first: Misfit, second: Any, passages: Passages) -> bool:
     if isinstance(second, str | bool | None | list | dict):
-        return _same_characters(first.text, second)
-    number, meant = Decimal(repr(second)), _quantities(first)
-    is_only_digits = digits_of(first.text) == digits_of(repr(second))
-    if number in meant or (not meant and (is_only_digits or number in _numerals(first.text))):
-        return True
+        return _has_same_characters(first.text, second)
+    number, meant = Decimal(repr(second)), _numbers(first)
+    if not meant:
+        return digits_of(first.text) == digits_of(repr(second)) or number in numbers_in(first.text)
     span = _origin(first, passages)
-    after = passages.around(span, 16)[1] if span else ""
-    if re.search(r"%|per ?cent", first.text + after[:9]) and 100 * number in meant:
-        return True
-    if (scale := max(scale_of(first.text), scale_of(first.text + re.split(r"[0-9]", after)[0]))) > 1:
-        return number / scale in meant
+    after = re.split("[0-9]", passages.around(span, 16)[1])[0] if span else ""
+    if (scale := max(quantity_of(first.text).scale, quantity_of(first.text + after).scale)) > 1:
+        return number in meant or number / scale in meant
+    measures, wanted = _measures(first, passages), unit_named(key_word(first.pointer))
+    if wanted and (named := [each for each in measures if needs_conversion(each.unit, wanted) or not span]):
+        return any(each.is_in(wanted, number, _ROUNDING) for each in named)
     # If its bare number would fit, the schema is not what changed it: the model has converted a unit.
-    has_unit = isinstance(first.meant, str) and not numbers_of(first.meant)
-    return has_unit and any(first.fits(float(each)) for each in meant)
+    bare_fits = bool(quantity_of(first.text).unit) and any(first.fits(float(each)) for each in meant)
+    return number in meant or any(
+        each.converts_to(number, _ROUNDING)
+        for each in measures
+        if bare_fits or (each.unit.dimension == "share" and not first.fits(100))
+    )
 
 
-def _same_moment(first: str, second: str) -> bool:
-    """The model may choose between two readings, and add or drop a part. It may change none."""
-    ours, theirs = moments_of(first), moments_of(second)
-    if ours and theirs:
-        return any(
-            all(a == b or not (a and b) for a, b in zip(one, other, strict=True))
-            and ((one.day and other.day) or (one.clock and other.clock))
-            for one in ours
-            for other in theirs
-        )
-    said = parts_of(second)
-    said += [part % 100 for part in said if part > 1000] + [part - 12 for part in said if 12 < part < 24]
-    return not Counter(parts_of(first)) - Counter(said)
+def _is_same_date(first: str, second: str, passages: Passages) -> bool:
+    """A model that has put something else in a date's place may put the conversation's date there."""
+    is_misplaced = len(parts_of(first)) == 1 and first != digits_of(first) and not moments_of(first)
+    return is_same_moment(first, second) or (is_misplaced and passages.find(second) is not None)
 
 
-def _same_characters(first: str, second: Any) -> bool:
-    """Letters may be put before or after an identifier, as in ORD-4821 for 4821. No digit may change."""
+def _has_same_characters(first: str, second: Any) -> bool:
+    """An identifier may gain or lose a prefix, as in ORD-4821 for 4821. Nothing else of it may change."""
     if isinstance(second, bool | None | list | dict):
         return False
     ours, theirs = (re.sub(r"[\W_]", "", text).casefold() for text in (first, str(second)))
-    is_affixed = theirs.endswith(ours) or (bool(digits_of(ours)) and (ours in theirs or theirs in ours))
-    return digits_of(ours) == digits_of(theirs) and is_affixed
+    if digits_of(ours) != digits_of(theirs):
+        return False
+    if digits_of(ours):
+        return ours.endswith(theirs) or theirs.endswith(ours) or second in first.split()
+    return ours == theirs or ("." in first and theirs.endswith(ours))  # an address may gain its scheme

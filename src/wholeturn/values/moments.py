@@ -1,6 +1,7 @@
 """Dates and times as people write them. No part that the text lacks is added, least of all a time zone."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from datetime import date, datetime, time
 from typing import NamedTuple
@@ -17,7 +18,11 @@ _ZONE = re.compile(
     r"(?P<hours>[01]?[0-9])(?::?(?P<minutes>[0-5][0-9]))?)\s*\Z",
     re.IGNORECASE,
 )
-_NAMED_ZONE = re.compile(r"\b(?![AP]M\b)[A-Z]{2,4}T\s*\Z")
+_NAMED_ZONE = re.compile(r"(?<=[0-9mM]) (?![AP]M\b|UTC|GMT)[A-Z]{2,5}\s*\Z")
+_PERIOD = re.compile(
+    r"(?<![T0-9:])[0-9]{1,2}(?::[0-9]{2}| ?[apAP][mM]) ?- ?[0-9]{1,2}(?![0-9])"
+)  # 9:00-10:30
+_CHINESE_PARTS = str.maketrans("年月日", "-- ")
 _DAY = r"[0-9]{1,2}(?:st|nd|rd|th|\.)?"
 # In English, German, French, Spanish, Italian, Portuguese and Dutch. No name stands for two months.
 _MONTH_NAMES = (
@@ -37,7 +42,8 @@ _MONTH_NAMES = (
 _MONTH = rf"(?:{'|'.join(' '.join(_MONTH_NAMES).split())})\.?"
 # A whole date in running text.
 DATE = re.compile(
-    rf"(?<![0-9a-z])(?:[0-9]{{4}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}|[0-9]{{1,2}}[-/.][0-9]{{1,2}}[-/.][0-9]{{4}}"
+    rf"(?<![0-9a-z])(?:[0-9]{{4}}[-/.年][0-9]{{1,2}}[-/.月][0-9]{{1,2}}日?"
+    r"|[0-9]{1,2}[-/.][0-9]{1,2}[-/.][0-9]{4}"
     rf"|(?:{_DAY}(?: of| de)?[ -]{_MONTH}|{_MONTH} {_DAY})(?:,| de)?[ -][0-9]{{4}})(?![0-9])",
     re.IGNORECASE,
 )
@@ -72,13 +78,39 @@ class Moment(NamedTuple):
 def moments_of(text: str) -> list[Moment]:
     """Every moment that the whole text may mean: `03/04/2025` has two."""
     has_clock = _CLOCK.search(text) is not None
-    if len(text) > _MAX_CHARS or (has_clock and _NAMED_ZONE.search(text) and not _ZONE.search(text)):
-        return []  # a name such as CST stands for several zones
+    if len(text) > _MAX_CHARS or (has_clock and (_NAMED_ZONE.search(text) or _PERIOD.search(text))):
+        return []  # a name such as CST stands for several zones, and the end of a period is no offset
     zone = _ZONE.search(text) if has_clock else None
-    bare = text[: zone.start()] if zone else text
+    bare = (text[: zone.start()] if zone else text).translate(_CHINESE_PARTS)
     orders = (False,) if _YEAR_FIRST.match(text) else (False, True)
     found = (_parse(bare, day_first, has_clock, _offset(zone)) for day_first in orders)
     return list(dict.fromkeys(filter(None, found)))
+
+
+def is_same_moment(first: str, second: str) -> bool:
+    """The second may choose between two readings of the first, and add or drop a part. It may change none."""
+    theirs = moments_of(second)
+    first, named_zones = _NAMED_ZONE.subn("", first)
+    if named_zones and any(each.zone in ("Z", "+00:00") for each in theirs):
+        return False
+    if not moments_of(first) and (dated := DATE.search(first)):
+        first = dated[0]
+    if theirs and (ours := moments_of(first)):
+        return any(
+            all(a == b or not (a and b) for a, b in zip(one, other, strict=True))
+            and ((one.day and other.day) or (one.clock and other.clock))
+            for one in ours
+            for other in theirs
+        )
+    if (month := month_named(first)) and theirs and all(t.day and t.day.month != month for t in theirs):
+        return False
+    said = parts_of(second)
+    said += [part % 100 for part in said if part > 1000] + [part - 12 for part in said if 12 < part < 24]
+    return not Counter(parts_of(first)) - Counter(said)
+
+
+def month_named(text: str) -> int | None:
+    return next(filter(None, map(_WORDS.month, re.findall(r"[^\W\d_]+", text))), None)
 
 
 def parts_of(text: str) -> list[int]:

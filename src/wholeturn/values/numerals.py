@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator
 from decimal import Decimal
+from typing import NamedTuple
 
 from text_to_num import alpha2digit
 
-MAX_NUMERAL_CHARS = 64
+_MAX_CHARS = 64  # of one number
+_LANGUAGES = ("de", "es", "fr", "it", "nl", "pt")
 _GAP = "[ \u00a0\u202f'’_]"
 # The digits of a number in running text, with whatever separates them.
 NUMERAL = re.compile(r"[0-9]+(?:[.,'’][0-9]+)*")
@@ -24,7 +26,7 @@ _DECIMAL_COMMA = re.compile(
     r"(?<![\w.,])(?:[0-9]{1,3}(?:\.[0-9]{3})+,[0-9]+|[0-9]+,[0-9]{2})(?![0-9]|[.,]\w)"
 )
 _QUANTITY = re.compile(
-    r"\s*(?P<minus>[-−]?)(?:[A-Z]{0,3}[^\w\s<>≤≥~−-]?\s?)"  # a currency
+    r"\s*(?P<minus>[-−]?)(?P<currency>[A-Z]{0,3}[^\w\s<>≤≥~−-]?\s?)(?<![A-Z](?=-))"
     rf"(?P<number>[-−]?(?:{SPACED_NUMERAL.pattern}|{NUMERAL.pattern}))\s*(?P<unit>[^0-9]{{0,16}})"
 )
 _FACTORS = {
@@ -34,8 +36,8 @@ _FACTORS = {
     "crore": 10**7,
     "trillion": 10**12,
     **dict.fromkeys(("k", "thousand"), 10**3),
-    **dict.fromkeys(("m", "mio", "million"), 10**6),
-    **dict.fromkeys(("b", "bn", "billion"), 10**9),
+    **dict.fromkeys(("m", "mio", "million", "millions", "millionen", "millones", "milioni"), 10**6),
+    **dict.fromkeys(("b", "bn", "billion", "mrd", "milliarden", "milliards"), 10**9),
 }
 # Of the single letters, a small m is metres and a small b bits.
 _SCALE = re.compile(rf"(?![mb]\b)(?ai:{'|'.join(_FACTORS)})\b")
@@ -47,9 +49,17 @@ _WORD = (
 _WORDS = re.compile(rf"(?<![0-9] )\b{_WORD}(?:(?:[ -]| and | point ){_WORD}){{0,16}}", re.IGNORECASE)
 
 
+class Quantity(NamedTuple):
+    """A number, and what stands beside it."""
+
+    numbers: list[Decimal]  # each reading of its digits
+    unit: str  # or a currency, or any other words
+    scale: int  # what a word such as "million" multiplies it by
+
+
 def numbers_of(text: str) -> list[Decimal]:
     """Every number that the whole text may mean. The reading with a decimal point comes first."""
-    signed = _SIGNED.fullmatch(_in_digits(text))
+    signed = _SIGNED.fullmatch(in_digits(text)) if len(text) <= _MAX_CHARS else None
     if signed is None or not NUMERAL.search(signed["digits"]):
         return []
     sign = "-" if signed["sign"] in ("-", "−") else ""
@@ -57,17 +67,25 @@ def numbers_of(text: str) -> list[Decimal]:
     return [Decimal(f"{sign}0{digits_of(each['whole'])}.{each['fraction'] or ''}") for each in found]
 
 
-def quantities_of(text: str) -> list[Decimal]:
+def quantity_of(text: str) -> Quantity:
     """The same for a text that holds one number beside a currency or a unit."""
-    found = _QUANTITY.fullmatch(_in_digits(text))
-    return numbers_of(found["minus"] + found["number"]) if found else []
+    found = _QUANTITY.fullmatch(in_digits(text)) if len(text) <= _MAX_CHARS else None
+    if (numbers := numbers_of(text)) or found is None:
+        return Quantity(numbers, "", 1)
+    scale = _SCALE.match(found["unit"])
+    numbers, unit = numbers_of(found["minus"] + found["number"]), found["currency"] + found["unit"]
+    return Quantity(numbers, unit.strip(), _FACTORS[scale[0].lower()] if scale else 1)
 
 
-def scale_of(text: str) -> int:
-    """What a word such as "million" multiplies the text's digits by."""
-    found = _QUANTITY.fullmatch(_in_digits(text))
-    scale = _SCALE.match(found["unit"]) if found else None
-    return _FACTORS[scale[0].lower()] if scale else 1
+def numbers_in(text: str) -> list[Decimal]:
+    """Every reading of each numeral in a running text."""
+    return [number for numeral in NUMERAL.findall(text) for number in numbers_of(numeral)]
+
+
+def numbers_in_other_languages(text: str) -> list[Decimal]:
+    """Those over ten that are written in words. A smaller one's word is too often another word too."""
+    words = re.sub(r"\S*\d\S*", ",", text)
+    return [n for language in _LANGUAGES for n in numbers_in(alpha2digit(words, language)) if n > 10]
 
 
 def numbers_in_words(text: str) -> Iterator[tuple[Decimal, tuple[int, int]]]:
@@ -76,8 +94,7 @@ def numbers_in_words(text: str) -> Iterator[tuple[Decimal, tuple[int, int]]]:
         factor = _FACTORS[found["scale"].lower()]
         yield from ((number * factor, found.span()) for number in numbers_of(found["number"]))
     for found in _WORDS.finditer(text):
-        numerals = NUMERAL.findall(alpha2digit(found[0], "en", 0))
-        yield from ((Decimal(numeral), found.span()) for numeral in numerals)
+        yield from ((number, found.span()) for number in numbers_in(in_digits(found[0])))
 
 
 def has_decimal_commas(text: str) -> bool:
@@ -89,8 +106,10 @@ def digits_of(text: str) -> str:
     return re.sub("[^0-9]", "", text)
 
 
-def _in_digits(text: str) -> str:
-    """A text that is too long to be one number gives none."""
-    if len(text) > MAX_NUMERAL_CHARS:
-        return ""
-    return text if digits_of(text) else _WORDS.sub(lambda found: alpha2digit(found[0], "en", 0), text)
+def in_digits(text: str) -> str:
+    """With English words for numbers, and the digits of other scripts, written as 0 to 9."""
+    return _WORDS.sub(lambda found: alpha2digit(found[0], "en", 0), ascii_digits(text))
+
+
+def ascii_digits(text: str) -> str:
+    return text if text.isascii() else re.sub(r"\d", lambda digit: str(int(digit[0])), text)

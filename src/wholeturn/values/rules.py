@@ -1,10 +1,10 @@
 """What a place in a schema allows, in words for the model and for the caller."""
 
 import json
-from collections.abc import Sequence
 from fractions import Fraction
 
 from wholeturn.schema.read.shapes import Numbers, Shape, Strings, Values, plain
+from wholeturn.schema.track.misfits import Misfit
 
 _MAX_SHOWN_CHARS = 600  # of an enum or a pattern
 # With letters in place of digits, since a model would copy an example.
@@ -15,9 +15,15 @@ _FORMATS = {
 }
 
 
-def rule_of(shapes: Sequence[Shape]) -> str:
+def rule_of(misfit: Misfit) -> str:
     """Such as "must be an integer of at most 100". With no shapes, only the rest of the value is at fault."""
-    options = dict.fromkeys(map(_described, shapes))
+    if surplus := misfit.surplus:
+        return (
+            "must not repeat an item"
+            if surplus.is_repeat
+            else f"must not come after item {len(surplus.items)}, the last that the list may hold"
+        )
+    options = dict.fromkeys(map(_described, misfit.shapes))
     return f"must be {' or '.join(options)}" if options else "must go with the other values"
 
 

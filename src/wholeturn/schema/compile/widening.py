@@ -3,13 +3,14 @@
 A mask that refuses `21 July` in a date does not make the model think again: it goes on to `2117-07-07`. So
 wherever a scalar goes, the model may write any string, number or null. Two kinds of limit stay in the masks.
 A union's tag still selects its branch. And long prose keeps its length, so that it can be streamed.
+A list of scalars gets room for one item too many, which shows whether the conversation has more of them.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from wholeturn.schema.compile.keywords import other_than
+from wholeturn.schema.compile.keywords import DISTINCT, other_than
 from wholeturn.schema.compile.numbers import BARE_TEXT
 
 Node = Mapping[str, Any]
@@ -44,10 +45,9 @@ class _Widener:
     def value(self, node: Any, optional: bool = False) -> Any:
         if isinstance(node, bool):
             return node
-        branches = self._resolved(node)
-        if not any(map(_is_container, branches)):
-            return self._scalars(branches)
-        wide = node if "$ref" in node else self.with_containers(branches)
+        if self._are_scalars(node):
+            return self._scalars(self._resolved(node))
+        wide = node if "$ref" in node else self.with_containers(self._resolved(node))
         return {"anyOf": [wide, _NULL]} if optional else wide
 
     def with_containers(self, branches: list[Node]) -> Node:
@@ -61,6 +61,9 @@ class _Widener:
 
     def _resolved(self, node: Node) -> list[Node]:
         return _branches(self._definitions[node["$ref"].rpartition("/")[2]] if "$ref" in node else node)
+
+    def _are_scalars(self, node: Any) -> bool:
+        return not isinstance(node, bool) and not any(map(_is_container, self._resolved(node)))
 
     def _scalars(self, branches: list[Node]) -> Node:
         kinds = _kinds(branches)
@@ -85,6 +88,12 @@ class _Widener:
                 wide[keyword] = [self.value(item) for item in held]
             elif keyword == "patternProperties":
                 wide[keyword] = {key: self.value(value) for key, value in held.items()}
+        if (
+            node.get("maxItems")
+            and not ({"prefixItems", DISTINCT} & node.keys())
+            and self._are_scalars(node.get("items", True))
+        ):
+            wide["maxItems"] += 1
         required = set(node.get("required", ()))
         if "properties" in node:
             wide["properties"] = {

@@ -5,15 +5,17 @@ Each step is a lazy stream of endings, the best first, so a parent that dislikes
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 from wholeturn.core.fuel import Fuel, OutOfFuel
+from wholeturn.core.json_text import quote
 from wholeturn.schema.complete import scalars
 from wholeturn.schema.complete.partial import Container, Open, Scalar, identity
-from wholeturn.schema.complete.scalars import MAX_ENDING_CHARS, MAX_MISSES, Ending, interleave, spell
+from wholeturn.schema.complete.scalars import MAX_ENDING_CHARS, MAX_MISSES, Ending, interleave
 from wholeturn.schema.read.algebra import Algebra
 from wholeturn.schema.read.shapes import (
     FREE,
@@ -77,7 +79,8 @@ class Finder:
 
     def default(self, goal: Goal) -> Ending | None:
         offered = () if self.shortest else self.algebra.defaults(goal)
-        return next((Ending(value, spell(value)) for value in offered if self.judge.holds(goal, value)), None)
+        valid = (value for value in offered if self.judge.holds(goal, value))
+        return next((Ending(value, json.dumps(value, ensure_ascii=False)) for value in valid), None)
 
     def least(self, goal: Goal) -> Ending | None:
         shapes = self.algebra.shapes(goal)
@@ -246,7 +249,7 @@ class _Object:
 
         def usable(keys: Iterable[str], thresholds: int) -> Iterator[tuple[str, str]]:
             for key in keys:
-                text = spell(key) if begun is None else scalars.rest_of_string(begun, key)
+                text = quote(key) if begun is None else scalars.rest_of_string(begun, key)
                 fresh = text is not None and key not in seen and finder.judge.holds(shape.names, key)
                 if text is not None and fresh and finder.best(shape.goal(key)):
                     seen.add(key)
@@ -286,7 +289,7 @@ class _Object:
             parts.append(current[1].text)
             filled += _pointers(*current, begun=self.begun.child is not None)
         for key, member in added.items():
-            parts += [", " if value else "", spell(key), ": ", member.text]
+            parts += [", " if value else "", quote(key), ": ", member.text]
             value[key] = member.value
             filled.append(pointer("", key))
         return Ending(value, _joined([*parts, "}"]), tuple(filled))

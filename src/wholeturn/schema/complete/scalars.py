@@ -1,6 +1,5 @@
 """Ways to end a string, a number or a listed value, or to write one from nothing."""
 
-import json
 import re
 import string
 from collections import deque
@@ -11,6 +10,7 @@ from itertools import chain, count, islice
 from typing import Any, NamedTuple, TypeVar
 
 from wholeturn.core.fuel import Fuel, OutOfFuel
+from wholeturn.core.json_text import quote
 from wholeturn.core.tenancy import cache_per_tenant
 from wholeturn.regex.automaton import Automaton
 from wholeturn.regex.parser import parse
@@ -47,10 +47,6 @@ def interleave(*streams: Iterable[_T]) -> Iterator[_T]:
             waiting.append(stream)
 
 
-def spell(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def listed_endings(shape: Values, begun: Scalar | None) -> Iterator[Ending]:
     for spelling, value in shape.spellings:
         if begun is None:
@@ -71,12 +67,12 @@ def rest_of_string(begun: Scalar, value: str) -> str | None:
         return None
     rest = value[len(begun.text) :]
     if not begun.escape:
-        return spell(rest)[1:]
+        return quote(rest)[1:]
     units = rest[:1].encode("utf-16-be").hex()
     long = "".join(f"\\u{units[at : at + 4]}" for at in range(0, len(units), 4))
-    for spelling in (spell(rest[:1])[1:-1].replace("/", "\\/"), long):
+    for spelling in (quote(rest[:1])[1:-1].replace("/", "\\/"), long):
         if spelling.startswith(begun.escape.lower()):
-            return spelling[len(begun.escape) :] + spell(rest[1:])[1:]
+            return spelling[len(begun.escape) :] + quote(rest[1:])[1:]
     return None
 
 
@@ -115,7 +111,7 @@ def string_endings(shape: Strings, begun: Scalar | None, fuel: Fuel, *, shortest
     for value in chain(guesses, searched):
         if costly:  # the first try is always paid for, however long the text
             fuel.burn(len(value) * bool(misses))
-        text = spell(value) if begun is None else rest_of_string(begun, value)
+        text = quote(value) if begun is None else rest_of_string(begun, value)
         if text is not None and shape.admits(value):
             misses = 0
             yield Ending(value, text)

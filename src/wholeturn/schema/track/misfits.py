@@ -17,6 +17,7 @@ from wholeturn.schema.complete.partial import (
     Malformed,
     Scalar,
     finished,
+    identity,
     is_open_number,
     pointer_into,
 )
@@ -34,6 +35,7 @@ _OVERRUN_CHARS = 64  # an open string is judged from this length on
 _BARE_OVERRUN_CHARS = 40  # and one without quotes, which a mask would cut not long after
 _DOUBTFUL_CHARS = 256  # a string whose escapes may not be meant is held back up to here
 _DOUBTFUL = re.compile(r"\S*[\n\r\t]|[^\b\f]*[\b\f]")
+_MAX_REPEATS = 4  # of items that are left out: a model that goes on repeating must be steered
 _WORDS = {True: "true", False: "false", None: "null"}
 _CONTROL = re.compile(r"[\b\f\n\r\t]")
 
@@ -64,6 +66,13 @@ class StrayComma(NamedTuple):
     written: str
 
 
+class Surplus(NamedTuple):
+    """Why an item does not fit its list: the list is full, or holds it already against `uniqueItems`."""
+
+    items: list[Any]  # those before it
+    is_repeat: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Misfit:
     """A scalar that its place in the schema does not allow."""
@@ -79,6 +88,7 @@ class Misfit:
     member_start: int | None = None  # where its key begins, if the member may be left out
     previous_end: int | None = None  # of the member before it
     closers: str = ""  # the brackets that are open around it
+    surplus: Surplus | None = None
 
     @property
     def text(self) -> str:
@@ -97,10 +107,7 @@ class _Paused(Exception):
 
 
 class MisfitTracker(Tracker):
-    """A tracker that judges each scalar as it ends, and holds back those that may yet be changed.
-
-    `seen` collects the valid values at the `watched` pointers.
-    """
+    """A tracker that judges each scalar as it ends, and holds back those that may yet be changed."""
 
     def __init__(
         self,
@@ -116,7 +123,7 @@ class MisfitTracker(Tracker):
     ) -> None:
         super().__init__(index, goal, steered, ordered, insist)
         self.pause: Pause | None = None
-        self.seen: list[tuple[str, Any]] = []
+        self._seen: list[tuple[str, Any]] = []
         self._prose_chars = prose_chars
         self._is_passage = is_passage
         self.watched = watched
@@ -124,6 +131,7 @@ class MisfitTracker(Tracker):
         self._stray_in: int | None = None  # the start of the last string with a stray backslash
         self._broken_in: int | None = None  # and of the last with a real line break
         self._next_overrun = 0
+        self._repeats = 0
 
     def feed(self, more: str, *, skim: bool = False) -> None:
         self.pause = None
@@ -137,7 +145,14 @@ class MisfitTracker(Tracker):
     @property
     def judged_length(self) -> int:
         scalar = self.frames[-1].child if self.frames else self.root
+        if self._is_list_full() and self.frames[-1].members:
+            return self._end_of_members(self.frames[-1])
         return scalar.start if isinstance(scalar, Scalar) else self.length
+
+    def take_seen(self) -> list[tuple[str, Any]]:
+        """The valid values at the `watched` pointers, since the last call."""
+        seen, self._seen = self._seen, []
+        return seen
 
     def omit(self, length: int) -> None:
         """The member in hand has been taken out of the text. Read on from `length`."""
@@ -211,7 +226,9 @@ class MisfitTracker(Tracker):
 
     def _has_stray_comma(self, word: str) -> bool:
         return (
-            "," in word and self._is_full() and not any(map(self._is_passage, (word, word.replace(",", ""))))
+            "," in word
+            and self._is_object_full()
+            and not any(map(self._is_passage, (word, word.replace(",", ""))))
         )
 
     def _is_fitting_number(self, word: str) -> bool:
@@ -219,7 +236,7 @@ class MisfitTracker(Tracker):
         number = finished(word.rstrip(".eE+-"), 0) if is_open_number(word) else None
         return number is not None and (not self._places() or self._fits(self._places(), number[0]))
 
-    def _is_full(self) -> bool:
+    def _is_object_full(self) -> bool:
         """Whether the object in hand can take no key after this one."""
         keys = self.frames[-1].keys
         return all(
@@ -237,12 +254,35 @@ class MisfitTracker(Tracker):
                 self._go_back(DoubtfulEscapes(start, end, value), start)
         if kind is not dict and kind is not list and (places := self._places()):
             is_free = kind in places[0].any_of_type
-            if not (is_free or self._fits(places, value)) and (value is None or _scalar_shapes(places)):
+            is_misfit = not (is_free or self._fits(places, value)) and (
+                value is None or _scalar_shapes(places)
+            )
+            if is_misfit or self._is_list_full() or self._is_repeat(value):
                 written = "" if kind is str else self._written if kind in (int, float) else _WORDS[value]
                 self._pause_at(value, start, end, written)
+            if self._lists(unique=True):
+                self._levels[-1].items.add(identity(value))
         if self.watched and (pointer := pointer_into(self.frames)) in self.watched:
-            self.seen.append((pointer, value))
+            self._seen.append((pointer, value))
         super()._take(value, start, end)
+
+    def _lists(self, *, unique: bool = False) -> list[Arrays]:
+        """The shapes that the list in hand may have. Empty in an object, or unless all are `unique`."""
+        if not self.frames or self.frames[-1].kind != "array":
+            return []
+        lists = [shape for shape in self._levels[-1].live if isinstance(shape, Arrays)]
+        return lists if not unique or all(shape.unique for shape in lists) else []
+
+    def _is_list_full(self) -> bool:
+        lists = self._lists()
+        return bool(lists) and all(len(self.frames[-1].members) == shape.most for shape in lists)
+
+    def _is_repeat(self, value: Any) -> bool:
+        """Masks count the item that is left out, so the list must have enough without it."""
+        lists = self._lists(unique=True)
+        if not lists or identity(value) not in self._levels[-1].items or self._repeats >= _MAX_REPEATS:
+            return False
+        return all(len(self.frames[-1].members) >= max(shape.least, len(shape.prefix)) for shape in lists)
 
     def _fits(self, places: list[NodeInfo], value: Any) -> bool:
         return any(
@@ -264,10 +304,14 @@ class MisfitTracker(Tracker):
     def _pause_at(self, meant: Any, start: int, end: int, written: str = "", whole: bool = True) -> None:
         places, frame = self._places(), self.frames[-1] if self.frames else None
         shapes = _scalar_shapes(places)
-        if frame and any(isinstance(each, Arrays) and each.unique for each in self._levels[-1].live):
+        surplus, is_repeat = None, whole and self._is_repeat(meant)
+        if frame and (is_repeat or self._is_list_full()):
+            surplus = Surplus([member.value for member in frame.members], is_repeat)
+            self._repeats += is_repeat
+        elif frame and self._lists(unique=True):
             shapes = _without(shapes, [member.value for member in frame.members])
-        may_omit = frame is not None and any(
-            self._is_optional(each, shapes) for each in self._levels[-1].live
+        may_omit = frame and (
+            surplus or any(self._is_optional(each, shapes) for each in self._levels[-1].live)
         )
         misfit = Misfit(
             pointer_into(self.frames),
@@ -281,6 +325,7 @@ class MisfitTracker(Tracker):
             member_start=(frame.key.start if frame.key else start) if frame and may_omit else None,
             previous_end=frame.members[-1].end if frame and frame.members else None,
             closers=closers_of(self.frames),
+            surplus=surplus,
         )
         self._go_back(misfit, start)
 

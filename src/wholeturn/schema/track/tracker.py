@@ -10,8 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from wholeturn.core.json_text import quote
 from wholeturn.schema.complete.partial import Container, Malformed, Reader, Scalar
-from wholeturn.schema.complete.scalars import spell
 from wholeturn.schema.read.shapes import Arrays, Goal, Objects, Shape, Strings
 from wholeturn.schema.track.index import NodeInfo, RemainingCost, SchemaIndex
 
@@ -42,6 +42,7 @@ class _Level:
     orders: dict[Shape, list[str]]
     places: list[NodeInfo] = field(default_factory=list)  # for the member in hand: one for each live shape
     unlisted_at: int | None = None  # where the first unlisted key begins
+    items: set[Any] = field(default_factory=set)  # the scalars of a list whose items must differ
 
 
 class Tracker(Reader):
@@ -225,7 +226,7 @@ class Tracker(Reader):
             return
         kept = {member.key for member in frame.members if at is None or member.key_start + 1 < at}
         shape = max(shapes, key=lambda shape: len(kept.intersection(shape.properties)))
-        key = spell(next(key for key in order or shape.needed if key not in kept)) + ":"
+        key = quote(next(key for key in order or shape.needed if key not in kept)) + ":"
         if at is None:
             self.missing_key = MissingKey(
                 self._end_of_members(frame), ", " * bool(kept) + key, unlisted=False

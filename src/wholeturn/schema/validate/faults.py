@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from wholeturn.core.fuel import OutOfFuel
+from wholeturn.core.json_text import quote
 from wholeturn.schema.compile.keywords import string_case
 from wholeturn.schema.complete import partial, scalars
 from wholeturn.schema.complete.partial import Container, Member, Open, Scalar, identity
@@ -156,7 +157,7 @@ class Inspector:
         if good == len(written):
             return None
         plain = self.text.startswith(written[:good], start + 1)
-        offset = start + 1 + (good if plain else len(scalars.spell(written[:good])) - 2)
+        offset = start + 1 + (good if plain else len(quote(written[:good])) - 2)
         return Fault(min(offset, len(self.text) - 1), "no string that starts like this meets the schema")
 
     def in_whole_string(self, live: list[Shape], member: Member) -> int:

@@ -45,7 +45,7 @@ def _with_calls(transcript: Transcript, arguments: list[str]) -> str:
     """The turn's reasoning and text, with calls as the model's family spells them."""
     marks, parser, layout = transcript.marks, transcript.parser, transcript.plan.layout
     first = marks[bisect_left(marks, 1, key=lambda mark: mark.calls)]
-    before = bisect_left(marks, (first.reasoning, first.text), key=lambda mark: (mark.reasoning, mark.text))
+    before = transcript.tokens_through_text(first)
     in_reasoning = marks[before].phase is Phase.REASONING
     made = [ToolCall("", call.name, text) for call, text in zip(parser.calls, arguments, strict=False)]
     return (

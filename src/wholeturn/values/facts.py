@@ -41,7 +41,8 @@ _JUDGEMENT = re.compile(
     r"|verdict|summary|headline|reason|reasoning|explanation)s?"
 )
 _IDENTIFIER = re.compile(r"[0-9@]|\w[./_]\w|\A[A-Z]{3,4}\Z")
-_SERIAL_NUMBER = re.compile(r"[0-9]{5,}")  # it marks an identifier as copied, whatever stands around it
+# It marks an identifier as copied, whatever stands around it: a long number, or a word's only one.
+_SERIAL_NUMBER = re.compile(r"\A[^0-9\s]*([0-9]{3,})[^0-9\s]*\Z|([0-9]{5,})")
 _SHORT_CODE = re.compile(r"[A-Z]{2,4}|[a-z]{2,3}")
 _CODE = re.compile(r"[A-Z]{1,4}|\S*(?:[0-9@]|\w[./]\w)\S*")
 _NAME = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
@@ -120,7 +121,7 @@ def _cores(misfit: Misfit) -> Iterator[Any]:
         yield misfit.meant
     if not _is_only_too_long(misfit):
         yield from _numbers(misfit)
-        yield from _SERIAL_NUMBER.findall(text)
+        yield from map("".join, _SERIAL_NUMBER.findall(text))
     if _holds_number(misfit):
         yield from (number for number in numbers_in(text) if len(str(number)) > 1)  # not the 1 of "course 1"
     if _holds_moment(misfit):

@@ -318,6 +318,21 @@ def test_text_before_a_declined_call_stays_and_a_second_call_ends_the_turn():
     assert outcome.text.startswith("Sending.\n\nNo.")
 
 
+@pytest.mark.parametrize("family", ["hermes", "mistral_v13", "glm47", "qwen3_xml", "gemma4"])
+@pytest.mark.parametrize("held", [" {", "\n[", " f"])
+def test_a_call_is_explained_though_the_parser_held_text_until_it_began(family, held):
+    outcome = paying(family, 250, 250, text=f"Sending.{held}")
+    assert (outcome.calls, outcome.end.closure.cause) == ([], "conflict")
+    assert outcome.text.replace(held, "") == "Sending.\n\nI cannot send that much."
+
+
+def test_a_declined_call_is_reported_though_its_explanation_fails():
+    plan = plan_for(stand_in("hermes"), tools=(tool("f", n=UP_TO_100),), start="closed", says="Send 250.")
+    call = Script(call_text(plan, {"n": 250}))
+    outcome = drive(plan, lambda job: () if job.rules.excluded else play(call, plan.model, job))
+    assert (outcome.calls, outcome.end.closure.cause) == ([], "conflict")
+
+
 def test_a_demanded_call_ends_in_the_error():
     error = paying("hermes", 250, 100, tool_choice="required").end.error
     assert (error.code, error.pointer) == ("value_conflict", "/0/amount")

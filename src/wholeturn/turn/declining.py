@@ -28,9 +28,16 @@ def decline(transcript: Transcript, outbox: Outbox, misfit: Misfit, pointer: str
 
 
 def _go_on_in_text(transcript: Transcript, outbox: Outbox, misfit: Misfit, pointer: str) -> Steer:
-    """Back to the last token that added reasoning or text. The model may neither end there nor call again."""
+    """Back to the last token that added reasoning or text. The model may neither end there nor call again.
+
+    Text that the parser held until the call began has not been sent, and is taken back with the call.
+    """
     plan, layout, marks = transcript.plan, transcript.plan.layout, transcript.marks
-    name, last = transcript.parser.calls[-1].name, marks[-1]
+    name = transcript.parser.calls[-1].name
+    free = (
+        mark for mark in reversed(marks) if mark.phase in (Phase.TEXT, Phase.REASONING) and not mark.calls
+    )
+    last = next(free, marks[0])
     keep = transcript.tokens_through_text(last)
     write = plan.reasoning_close if marks[keep].phase is Phase.REASONING else ()
     write += tuple(plan.encode("\n\n" if last.text else layout.text_open.spell()))

@@ -390,4 +390,6 @@ class Turn:
             return [Steer("fault", str(fault), len(self), ban=ban)]
         if self.resumes["budget"]:  # the turn had run out already, and would have been closed
             return [Cut(self._plan.limit)]
+        if self._transcript.declined_calls:  # only the explanation is lost
+            return [Cut("conflict")]
         return [Abort(GenerationFault(f"Generation was aborted after {tries} tries: {fault}"))]

@@ -230,7 +230,7 @@ class ContentFilter:
         if self._was_cut or (self._call_follows and not self._answer.parallel):
             call = None
         if not (head and call and call.is_valid):
-            self.slip = Slip(call.name if call else head and head.name, text, call)
+            self.slip = Slip(call.name if call else head.name if head else None, text, call)
             while True:
                 yield
         self.holding = self.in_call = False

@@ -51,15 +51,16 @@ class SharedEngine:
 
     async def start(self) -> EngineInfo:
         statuses = self._supervisor.stream("statuses")
-        self._status = await anext(statuses)
+        first: EngineStatus = await anext(statuses)
+        self._status = first
 
         async def follow() -> None:
             async for self._status in statuses:
                 pass
 
         self._following = asyncio.create_task(follow())
-        assert self._status.info, "the supervisor starts its engine before any front end"
-        return self._status.info
+        assert first.info, "the supervisor starts its engine before any front end"
+        return first.info
 
     async def stop(self) -> None:
         if self._following:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice, pairwise, repeat, zip_longest
 from statistics import median_high
 
@@ -27,6 +28,7 @@ _COLUMN_NAME = re.compile(
 )
 _TRAITS = (str.isupper, str.islower, has_digit, lambda cell: len(cell.split()) > 3)
 _TELLING_VALUES = 8  # fewer often have a trait in common by chance
+_TELLING_LABELS = 24  # among fewer, a record often has a label of its own
 
 
 def find_header(top: Sequence[Row], options: TableOptions) -> int:
@@ -45,7 +47,7 @@ def find_header(top: Sequence[Row], options: TableOptions) -> int:
 
 def split_header(rows: Iterator[Row], options: TableOptions) -> tuple[Row, Iterator[Row]]:
     """The header as one row, and the rows below it. A table that has none gets one without names."""
-    rows = (row for row in rows if row.line not in options.skip_lines)
+    rows = _without_skipped(rows, options)
     top = list(islice(rows, TOP_ROWS + (options.header_line or 0)))
     if not top or options.header_line == 0:
         return Row(0, [""] * max((len(row.cells) for row in top), default=0)), chain(top, rows)
@@ -69,6 +71,17 @@ def split_header(rows: Iterator[Row], options: TableOptions) -> tuple[Row, Itera
         options.note(f"Line {below[0].line} is read as a part of the header.")
         names = _joined(names, below.pop(0).cells, options)
     return Row(header.line, names), chain(below, rows)
+
+
+def _without_skipped(rows: Iterator[Row], options: TableOptions) -> Iterator[Row]:
+    """Lines that the user leaves out are counted, so that they do not pass for empty ones."""
+    skipped = 0
+    for row in rows:
+        if row.line in options.skip_lines:
+            skipped += row.height
+        else:
+            yield replace(row, skipped_above=skipped) if skipped else row
+            skipped = 0
 
 
 def _by_name(rows: Sequence[Row], options: TableOptions) -> Iterator[int]:
@@ -137,7 +150,8 @@ def _may_be_a_record(header: Row, below: Sequence[Row], options: TableOptions) -
         elif _CODE.fullmatch(name):
             alike = len({"@" in cell or re.sub(r"\d", "0", cell) for cell in (name, *values)}) == 1
         else:
-            alike = {name} < set(values) or all(map(_SENTENCE.fullmatch, (name, *values)))
+            is_label = {name} < set(values) and not _COLUMN_NAME.fullmatch(name)
+            alike = is_label or all(map(_SENTENCE.fullmatch, (name, *values)))
         if alike:
             return True
     return False
@@ -237,7 +251,7 @@ def _is_odd(cell: str, values: Sequence[str]) -> bool:
     if len(values) < _TELLING_VALUES:
         return False
     counts = Counter(values)
-    is_new_label = min(counts.values()) > 1 and cell not in counts
+    is_new_label = len(values) >= _TELLING_LABELS and min(counts.values()) > 1 and cell not in counts
     return is_new_label or any(trait(cell) not in map(trait, values) for trait in _TRAITS)
 
 

@@ -28,6 +28,7 @@ class Row:
     fault: str | None = None
     is_bold: bool = False  # in a workbook
     is_prose: bool = False  # in CSV: a space follows a separator, as in a sentence
+    skipped_above: int = 0  # lines straight above it that the user has left out
 
     @cached_property
     def filled(self) -> dict[int, str]:
@@ -43,9 +44,13 @@ class Row:
         """Whether it is like "Printed:", "1 May"."""
         return [cell.endswith(":") for cell in self.filled.values()] == [True, False]
 
+    @property
+    def height(self) -> int:
+        return 1 + sum(cell.count("\n") for cell in self.cells)
+
     def stands_apart_from(self, above: "Row") -> bool:
         """Whether an empty line lies between them."""
-        return self.line > above.line + 1 + sum(cell.count("\n") for cell in above.cells)
+        return self.line - self.skipped_above > above.line + above.height
 
 
 @dataclass(frozen=True, slots=True)

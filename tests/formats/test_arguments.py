@@ -79,7 +79,8 @@ def test_valid_arguments_come_back_as_they_were_written(family, case):
 @pytest.mark.parametrize("family", ["glm47", "qwen3_xml", "gemma4", "pythonic"])
 def test_a_value_that_only_the_validator_refuses_is_chosen_again(family):
     model = stand_in(family)
-    tools = (tool("tag", name=STRING | {"not": {"pattern": "^(.)\\1"}}, tags={"uniqueItems": True}),)
+    tags = {"uniqueItems": True, "minItems": 2}  # too few to leave a repeated one out
+    tools = (tool("tag", name=STRING | {"not": {"pattern": "^(.)\\1"}}, tags=tags),)
     first, second = ({"tags": ["oak", last], "name": "elm"} for last in ("oak", "fir"))
     script = Script(calling(model, "tag", first), then=Script(calling(model, "tag", second)))
     outcome = say(plan_for(model, tools=tools, start="closed"), script)

@@ -14,7 +14,8 @@ from tests.support.models import compiler_for, stand_in
 from tests.support.scripted import Script, tokens_of
 from tests.support.turns import drive, plan_for, replay, say, tool
 from tests.support.walks import random_source
-from wholeturn.core.events import Finished
+from wholeturn.core.errors import ValueConflict
+from wholeturn.core.events import Failed, Finished
 from wholeturn.core.request import NamedTool, Tool, ToolCall
 from wholeturn.formats.catalog import families
 from wholeturn.formats.layout import Layout
@@ -103,10 +104,14 @@ def test_its_sample_parses_however_it_is_grouped(model):
 
 
 def test_random_walks_give_valid_calls_and_close_validly_wherever_they_are_cut(model):
+    declined = 0
     for seed in range(WALKS):
         options = {"tools": AWKWARD, "tool_choice": "required", "on_limit": "accept"}
         plan = plan_for(model, max_tokens=plan_for(model, **options).needed_tokens + WALK_TOKENS, **options)
         walk = drive(plan, random_source(model, seed))
+        if isinstance(walk.end, Failed) and isinstance(walk.end.error, ValueConflict):
+            declined += 1  # a random model may say that it has no value, and then invent one
+            continue
         assert walk.calls, (seed, walk.end)
         assert_valid(walk.calls, AWKWARD)
         assert walk.turn.illegal_tokens == 0
@@ -117,6 +122,7 @@ def test_random_walks_give_valid_calls_and_close_validly_wherever_they_are_cut(m
             assert isinstance(cut.end, Finished) and cut.end.completion_tokens <= budget, (seed, budget)
             assert cut.calls, (seed, budget, cut.end)
             assert_valid(cut.calls, AWKWARD)
+    assert declined <= WALKS // 4
 
 
 def _follow(model, tokens, seed):

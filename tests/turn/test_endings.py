@@ -17,7 +17,7 @@ from wholeturn.core.request import Constraint, Stopping, Tool
 STRING = {"type": "string"}
 STORY = tool("story", title=STRING, done={"type": "boolean"}).parameters
 SHELL = (tool("shell", command=STRING),)
-NAMES = {"type": "array", "items": STRING, "uniqueItems": True}
+NAMES = {"type": "array", "items": STRING, "uniqueItems": True, "minItems": 2}
 ROUTE = {"type": "array", "items": {"enum": ["north", "south", "east"]}, "minItems": 3, "uniqueItems": True}
 LONG = '{"title": "' + " ".join(f"word{n}" for n in range(60)) + '", "done": true}'
 

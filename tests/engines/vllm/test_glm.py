@@ -160,7 +160,7 @@ async def test_json_that_meets_its_budget_is_closed(ask, max_tokens):
 
 
 async def test_a_value_that_fails_validation_is_tried_again_with_its_token_banned(ask):
-    numbers = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    numbers = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True, "minItems": 2}
     script = Script('{"all": [1, 1]}', then=Script("12]}"))
     answer = await ask(script, response_format=json_format(all=numbers), **NO_THINKING)
     first, second = json.loads(answer.content)["all"]

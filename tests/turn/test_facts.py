@@ -83,11 +83,20 @@ def answer(schema, says, *values, **options):
         (DATE, "Due on 03/04/2025.", "03/04/2025", "03/04/2025", DECLINED),
         (MOMENT, "At 2025-03-03 14:00", "2025-03-03 14:00", "2025-03-03T13:00:00Z", DECLINED),
         (INTEGER, "Her name is Ada.", None, None, DECLINED),
+        (MOMENT, "On 3 March 2025 at 14:00 CET", "2025-03-03T14:00:00", "2025-03-03T14:00:00Z", DECLINED),
+        (MOMENT, "On 3 March 2025 at 2 p.m. EST", "2025-03-03T14:00:00", "2025-03-03T14:00:00Z", DECLINED),
+        (MOMENT, "On 3 March 2025 at 2:30pm", "2025-03-03 2:30", "2025-03-03T02:30:00Z", DECLINED),
+        ({"type": "string", "minLength": 4}, "Username: bo", "bo", "bo3d", DECLINED),
+        ({"enum": ["A+", "AB+"]}, "Blood type: AB-", "AB-", "A+", DECLINED),
+        ({"enum": ["A+", "AB+"]}, "Blood type: AB-", "AB-", "AB+", DECLINED),
+        ({"enum": ["C", "C#"]}, "It is written in C++.", "C++", "C#", DECLINED),
         # The same fact, in the schema's form.
         (DATE, "Due on 03/04/2025.", "03/04/2025", "2025-04-03", "2025-04-03"),
         (DATE, "Due on 3 March.", "3 March", "2025-03-03", "2025-03-03"),
         (DATE, "Termin: 3 marca 2025", "3 marca 2025", "2025-03-03", "2025-03-03"),
         (MOMENT, "At 2025-03-03 14:00", "2025-03-03 14:00", "2025-03-03T14:00:00Z", "2025-03-03T14:00:00Z"),
+        (MOMENT, "On 3 March 2025, 14:00 CET", "2025-03-03 14:00", *["2025-03-03T14:00:00+01:00"] * 2),
+        (MOMENT, "On 3 March 2025 at 2:30pm", "2025-03-03 2:30", *["2025-03-03T14:30:00Z"] * 2),
         (ORDER, "Delete order #482913.", "#482913", "ORD-482913", "ORD-482913"),
         (DATE, "Invoice K-1 of 3 March 2025", "K-1", "2025-03-03", "2025-03-03"),
         (INTEGER, "12 bolts at 0.40 each", "12 bolts at 0.40 each", 12, 12),
@@ -478,3 +487,11 @@ def test_whatever_a_model_writes_at_any_budget_ends_valid_or_declined(family):
                 first.end,
             )
     assert whole > 3
+
+
+@pytest.mark.parametrize(
+    ("says", "delivered"),
+    [("It starts at 4:15 pm.", "16:15"), ("It starts at 4:15 AM.", "04:15"), ("It took 4:15.", "04:15")],
+)
+def test_a_time_that_was_copied_without_its_pm_is_read_with_it(says, delivered):
+    assert json.loads(answer(pattern(r"^\d\d:\d\d$"), says, "4:15").text)["v"] == delivered

@@ -12,7 +12,7 @@ from typing import Any
 
 from wholeturn.schema.read.shapes import Strings, Values
 from wholeturn.schema.track.misfits import Misfit
-from wholeturn.values.moments import DATE, is_same_moment, moments_of, month_named, parts_of
+from wholeturn.values.moments import DATE, is_same_moment, left_out_of, moments_of, month_named, parts_of
 from wholeturn.values.numerals import (
     digits_of,
     numbers_in,
@@ -31,6 +31,7 @@ from wholeturn.values.units import (
 )
 
 _PROSE_WORDS, _PROSE_LOWER_CASE_WORDS = 17, 4  # a name, a title or an address has fewer
+_PROSE_CHARS = 20  # a `minLength` from here on asks for sentences, and a lower one checks a name
 # A short value stands in any long history by chance. By its length, how near the end it must stand to count.
 _RECENT_CHARS = {1: 300, 2: 10_000}
 _ROUNDING = 0.01  # of a converted unit
@@ -44,7 +45,8 @@ _IDENTIFIER = re.compile(r"[0-9@]|\w[./_]\w|\A[A-Z]{3,4}\Z")
 # It marks an identifier as copied, whatever stands around it: a long number, or a word's only one.
 _SERIAL_NUMBER = re.compile(r"\A[^0-9\s]*([0-9]{3,})[^0-9\s]*\Z|([0-9]{5,})")
 _SHORT_CODE = re.compile(r"[A-Z]{2,4}|[a-z]{2,3}")
-_CODE = re.compile(r"[A-Z]{1,4}|\S*(?:[0-9@]|\w[./]\w)\S*")
+_CODE = re.compile(r"[A-Z]{1,4}[+#-]{0,3}|\S*(?:[0-9@]|\w[./]\w)\S*")
+_SIGNS = re.compile(r"[+#-]*\Z")  # which tell AB+ from AB-, and C++ from C
 _NAME = re.compile(r"[^\W\d_]+(?:[ '-][^\W\d_]+)*")
 _IN_SENTENCE = re.compile(r"[^\W\d_],? \Z")
 _WHOLE_FIELD = re.compile(r": (?:[.,;\n]|\Z)")  # the text around "Dave" in "To: Dave."
@@ -99,9 +101,12 @@ def may_replace(first: Misfit, second: Any, passages: Passages) -> bool:
             return numbers[0] in _bare_numbers(text)
     if _IDENTIFIER.search(text):
         return _has_same_characters(text, second)
-    # A word may be put into the schema's terms, as "California" into "CA", but it may not be cut or dropped.
-    is_shorter = isinstance(second, str) and (second.strip() in text or _is_only_too_long(first))
-    return second is not None and not is_shorter
+    if not isinstance(second, str):
+        return second is not None
+    if _has_only_its_length_wrong(first):  # it may gain words, but is not cut or padded
+        return " " in second.strip() and Passages([second]).passage(text) is not None
+    # A word may be put into the schema's terms, as "California" into "CA", but it may not be cut.
+    return second.strip() not in text
 
 
 # Where a value comes from
@@ -119,7 +124,7 @@ def _cores(misfit: Misfit) -> Iterator[Any]:
     text = misfit.text
     if not _is_prose(text):
         yield misfit.meant
-    if not _is_only_too_long(misfit):
+    if not _has_only_its_length_wrong(misfit):
         yield from _numbers(misfit)
         yield from map("".join, _SERIAL_NUMBER.findall(text))
     if _holds_number(misfit):
@@ -171,10 +176,12 @@ def _is_free(misfit: Misfit) -> bool:
     """Whether the place can take any meaning in other words: it wants a yes, a judgement, or longer text."""
     if misfit.shapes and all(shape.kind in ("boolean", "null") for shape in misfit.shapes):
         return True
-    if _JUDGEMENT.fullmatch(key_word(misfit.pointer)) and not _CODE.fullmatch(misfit.text):
-        return _chooses_label(misfit) or _is_only_too_long(misfit)
-    is_short = any(isinstance(shape, Strings) and len(misfit.text) < shape.least for shape in misfit.shapes)
-    return is_short and not _IDENTIFIER.search(misfit.text)
+    is_judgement = bool(_JUDGEMENT.fullmatch(key_word(misfit.pointer))) and not _CODE.fullmatch(misfit.text)
+    if is_judgement and (_chooses_label(misfit) or _has_only_its_length_wrong(misfit)):
+        return True
+    least = max((shape.least for shape in misfit.shapes if isinstance(shape, Strings)), default=0)
+    wants_more = len(misfit.text) < least and (least >= _PROSE_CHARS or is_judgement)
+    return wants_more and not _IDENTIFIER.search(misfit.text)
 
 
 def _members(misfit: Misfit) -> list[str]:
@@ -204,9 +211,9 @@ def _has_format(misfit: Misfit, *names: str) -> bool:
     return any(isinstance(each, Strings) and {*names} & {*each.formats} for each in misfit.shapes)
 
 
-def _is_only_too_long(misfit: Misfit) -> bool:
+def _has_only_its_length_wrong(misfit: Misfit) -> bool:
     return bool(misfit.shapes) and all(
-        isinstance(shape, Strings) and not (shape.patterns or shape.formats) and shape.most is not None
+        isinstance(shape, Strings) and not (shape.patterns or shape.formats or shape.quote)
         for shape in misfit.shapes
         if shape.kind != "null"
     )
@@ -279,7 +286,8 @@ def _is_same_number(first: Misfit, second: Any, passages: Passages) -> bool:
 def _is_same_date(first: str, second: str, passages: Passages) -> bool:
     """A model that has put something else in a date's place may put the conversation's date there."""
     is_misplaced = len(parts_of(first)) == 1 and first != digits_of(first) and not moments_of(first)
-    return is_same_moment(first, second) or (is_misplaced and passages.find(second) is not None)
+    as_given = first + "".join(left_out_of(first, passages.recent))
+    return is_same_moment(as_given, second) or (is_misplaced and passages.find(second) is not None)
 
 
 def _has_same_characters(first: str, second: Any) -> bool:
@@ -287,7 +295,7 @@ def _has_same_characters(first: str, second: Any) -> bool:
     if isinstance(second, bool | None | list | dict):
         return False
     ours, theirs = (re.sub(r"[\W_]", "", text).casefold() for text in (first, str(second)))
-    if digits_of(ours) != digits_of(theirs):
+    if digits_of(ours) != digits_of(theirs) or _SIGNS.findall(first) != _SIGNS.findall(str(second)):
         return False
     if digits_of(ours):
         return ours.endswith(theirs) or theirs.endswith(ours) or second in first.split()

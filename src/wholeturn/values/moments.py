@@ -19,9 +19,13 @@ _ZONE = re.compile(
     re.IGNORECASE,
 )
 _NAMED_ZONE = re.compile(r"(?<=[0-9mM]) (?![AP]M\b|UTC|GMT)[A-Z]{2,5}\s*\Z")
-_PERIOD = re.compile(
-    r"(?<![T0-9:])[0-9]{1,2}(?::[0-9]{2}| ?[apAP][mM]) ?- ?[0-9]{1,2}(?![0-9])"
-)  # 9:00-10:30
+# As in 9:00-10:30.
+_PERIOD = re.compile(r"(?<![T0-9:])[0-9]{1,2}(?::[0-9]{2}| ?[apAP][mM]) ?- ?[0-9]{1,2}(?![0-9])")
+_LAST_CLOCK = re.compile(r"(?<![0-9:+-])(?P<hour>[0-9]{1,2}):(?P<minute>[0-9]{2})(?::00)?\Z")
+_GIVEN_CLOCK = re.compile(
+    r"(?<![0-9:])(?P<hour>[0-9]{1,2})(?::(?P<minute>[0-9]{2})(?::00)?|(?= ?(?i:[ap]\.?m\b)))"
+    r"(?: ?(?P<half>(?i:[ap]))\.?(?i:m)\b\.?)?(?P<zone> (?:UTC|[A-Z]{1,3}T)\b(?:[+-][0-9:]*[0-9])?)?"
+)
 _CHINESE_PARTS = str.maketrans("年月日", "-- ")
 _DAY = r"[0-9]{1,2}(?:st|nd|rd|th|\.)?"
 # In English, German, French, Spanish, Italian, Portuguese and Dutch. No name stands for two months.
@@ -85,6 +89,19 @@ def moments_of(text: str) -> list[Moment]:
     orders = (False,) if _YEAR_FIRST.match(text) else (False, True)
     found = (_parse(bare, day_first, has_clock, _offset(zone)) for day_first in orders)
     return list(dict.fromkeys(filter(None, found)))
+
+
+def left_out_of(text: str, conversation: str) -> tuple[str, str]:
+    """The "pm" and the zone that the conversation gives for the time at the text's end, if it is sure."""
+    given: set[tuple[str, str]] = set()
+    if ours := _LAST_CLOCK.search(text):
+        for theirs in _GIVEN_CLOCK.finditer(conversation):
+            half, later_by = (theirs["half"] or "").lower(), int(ours["hour"]) - int(theirs["hour"])
+            if ours["minute"] == (theirs["minute"] or "00") and (
+                later_by == 0 or (later_by, half) == (12, "p")
+            ):
+                given.add((f" {half}m" if half and not later_by else "", theirs["zone"] or ""))
+    return given.pop() if len(given) == 1 else ("", "")
 
 
 def is_same_moment(first: str, second: str) -> bool:

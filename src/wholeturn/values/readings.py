@@ -11,7 +11,7 @@ from wholeturn.schema.complete.scalars import automaton_of
 from wholeturn.schema.read.shapes import Shape, Strings, Values
 from wholeturn.schema.track.misfits import Misfit
 from wholeturn.schema.walk import steps_of
-from wholeturn.values.moments import DATE, moments_of
+from wholeturn.values.moments import DATE, left_out_of, moments_of
 from wholeturn.values.numerals import digits_of, quantity_of
 from wholeturn.values.passages import Passages
 from wholeturn.values.units import currencies_in, needs_conversion, unit_named
@@ -79,7 +79,8 @@ def _spellings(misfit: Misfit, passages: Passages, was_told: bool) -> Iterator[s
         yield word
     if text.isalpha() or len(text) == 1:
         yield from _currencies(misfit, was_told)
-    moments = moments_of(text)
+    half_of_day, _ = left_out_of(text, passages.recent)
+    moments = moments_of(text + half_of_day)
     if len(moments) == 1:
         yield from map(quote, moments[0].spellings())
         if was_told and moments[0].day:

@@ -25,6 +25,7 @@ from wholeturn.values.units import (
     Measure,
     currencies_in,
     is_currency_code,
+    is_other_unit,
     measures_in,
     needs_conversion,
     unit_named,
@@ -41,7 +42,7 @@ _JUDGEMENT = re.compile(
     r"(?:sentiment|mood|tone|emotion|polarity|label|classification|category|categorie|intent|topic|tag"
     r"|verdict|summary|headline|reason|reasoning|explanation)s?"
 )
-_IDENTIFIER = re.compile(r"[0-9@]|\w[./_]\w|\A[A-Z]{3,4}\Z")
+_IDENTIFIER = re.compile(r"[0-9@]|\w[._]\w|[/\\]\w|\A[A-Z]{3,4}\Z")
 # It marks an identifier as copied, whatever stands around it: a long number, or a word's only one.
 _SERIAL_NUMBER = re.compile(r"\A[^0-9\s]*([0-9]{3,})[^0-9\s]*\Z|([0-9]{5,})")
 _SHORT_CODE = re.compile(r"[A-Z]{2,4}|[a-z]{2,3}")
@@ -242,7 +243,15 @@ def _is_same_label(first: Misfit, second: Any, passages: Passages) -> bool:
         return False
     if any(map(is_currency_code, members)) and (codes := currencies_in(text)):
         return str(second).upper() in codes
+    if _is_unit(first, passages) and is_other_unit(text, str(second)):
+        return False
     return not (_is_unlisted_code(first) or _is_unlisted_name(first, passages))
+
+
+def _is_unit(misfit: Misfit, passages: Passages) -> bool:
+    """Whether the value is a known unit, or follows a number as one does."""
+    span = _origin(misfit, passages)
+    return bool(unit_named(misfit.text) or (span and digits_of(passages.around(span, 2)[0])))
 
 
 def _is_unlisted_code(misfit: Misfit) -> bool:

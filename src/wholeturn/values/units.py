@@ -79,6 +79,16 @@ def unit_named(word: str) -> Unit | None:
     return _UNITS.get(word.lower()) or _UNITS.get(word.lower().removesuffix("s"))
 
 
+def is_other_unit(first: str, second: str) -> bool:
+    """Whether `second` is a unit that `first` does not name. It may abbreviate a name that is not known."""
+    first, unit = first.lower().replace("pound", "lb"), unit_named(second)
+    if unit is None or unit.dimension == "money":
+        return False
+    if known := unit_named(first):
+        return known != unit
+    return not re.match(".*".join(map(re.escape, second.lower().removesuffix("s") or "s")), first)
+
+
 def needs_conversion(unit: Unit | None, wanted: Unit | None) -> bool:
     return bool(unit and wanted and unit.dimension == wanted.dimension and unit != wanted)
 

@@ -95,6 +95,12 @@ def test_any_preference_that_a_mask_forbade_is_named(pieces, overruled):
     assert (end.overruled, end.closure) == (overruled, None)
 
 
+def test_a_list_that_a_mask_ended_is_named_though_the_wanted_token_began_alike():
+    rows = {"type": "array", "items": tool("t", n=STRING).parameters, "maxItems": 1}
+    plan = plan_for(smollm2(), tool("t", rows=rows).parameters)
+    assert scored(plan, '{"rows": [{"n": "a"', {" }": 0.01, " },": 0.9}, "]}").end.overruled == ("/rows",)
+
+
 def test_a_number_that_a_mask_ended_is_named_and_not_the_key_after_it():
     plan = plan_for(smollm2(), tool("t", a={"type": "integer"}, b=STRING).parameters)
     assert scored(plan, '{"a": 2', {",": 0.01, "**": 0.9}, ' "b": ""}').end.overruled == ("/a",)

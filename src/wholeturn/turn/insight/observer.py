@@ -1,7 +1,10 @@
 """Watches a turn, and adds what it saw to the turn's ending. It never changes the turn."""
 
+import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 from wholeturn.core.events import Finished
 from wholeturn.core.insight import FieldConfidence
@@ -15,7 +18,8 @@ from wholeturn.turn.insight.sources import sources
 from wholeturn.turn.insight.tracing import Tracer
 from wholeturn.turn.transcript import Transcript
 
-_GAP = re.compile(r"[\s,:]*")
+_GAP, _SIGN = re.compile(r"[\s,:]*"), re.compile(r"\S")
+_COMPARED_TOKENS = 8  # the model wanted `},` and got `}`: only what follows shows whether that mattered
 
 
 class Observer:
@@ -117,21 +121,28 @@ class Observer:
         return values
 
     def _overruled_at(self, value: Spelled, position: int, wanted: int | None) -> str | None:
-        """None if the two tokens differ only in spacing, or come before or after the value."""
+        """None if the text differs from the wanted token only in spacing, or outside the value."""
         offset, opens = value.offset_at(position), value.text[:1] in "{["
         if offset is None or (opens and position == value.first_token and wanted is not None):
             return None
         offset = max(offset, opens)
         if wanted is not None and position < len(self._transcript):
-            meant, taken = (self._spellings[t].strip() for t in (wanted, self._transcript.tokens[position]))
+            following = self._transcript.tokens[position : position + _COMPARED_TOKENS]
+            meant, taken = self._without_spaces([wanted]), self._without_spaces(following)
             if not meant or (taken and (meant.startswith(taken) or taken.startswith(meant))):
                 return None
-            offset += next((n for n, (a, b) in enumerate(zip(meant, taken, strict=False)) if a != b), 0)
+            alike = len(os.path.commonprefix([meant, taken]))  # noqa: RUF071
+            offset = max(
+                [offset, *(sign.end() for sign in islice(_SIGN.finditer(value.text, offset), alike))]
+            )
         gap = _GAP.match(value.text, offset)
         assert gap
         goes_on = wanted is None or self._spellings[wanted].lstrip()[:1] not in b",]}"
         cuts_number = goes_on and value.text[offset - 1 : offset].isdigit()
         return value.pointer_at(offset - 1 if cuts_number else gap.end())
+
+    def _without_spaces(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(b"".join(self._spellings[token] for token in tokens).split())
 
     def _pointers(self, values: list[Spelled]) -> list[str | None]:
         pointers: list[str | None] = [None] * len(self._transcript)

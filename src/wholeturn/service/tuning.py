@@ -74,8 +74,10 @@ class Tuner:
         if not plan.request.streamed:
             most = _MOST_TOKENS
         elif plan.compiled.answer.free_text or may_reason:  # someone may be reading along
-            for_load = _MOST_OF_BUSY_TEXT if load > _BUSY_TEXTS else 1
-            return max(self._tokens_in(_FRAME_S, _MOST_TOKENS), for_load)
+            # A turn with tools is mostly calls, which nobody reads, so it is gathered at a lower load.
+            is_busy = load > _BUSY_TEXTS or plan.compiled.answer.tools
+            for_load = min(load // _CHOICES_PER_TOKEN, _MOST_OF_BUSY_TEXT) if is_busy else 0
+            return max(self._tokens_in(_FRAME_S, _MOST_TOKENS), for_load, 1)
         else:  # it is sent on in pieces anyway
             most = _MOST_TOKENS if load > _BUSY_ANSWERS else _MOST_OF_ANSWER
         return max(self._tokens_in(_BATCH_S, most), min(load // _CHOICES_PER_TOKEN, _MOST_FOR_LOAD), 1)

@@ -93,6 +93,9 @@ def answer(schema, says, *values, **options):
         ({"enum": ["km", "m"]}, "How far is it in miles?", "miles", "m", DECLINED),
         ({"enum": ["kg", "lb"]}, "He weighs 12 stone.", "stone", "kg", DECLINED),
         (pattern("^/tmp/"), "Delete /etc now.", "/etc", "/tmp/", DECLINED),
+        ({"enum": ["open", "paid"]}, "Invoice 7, v: cancelled", "cancelled", "paid", DECLINED),
+        (pattern(r"^\d\d:\d\d$"), "Open 10:30 11:45", "10:30 11:45", "10:30 11:45", DECLINED),
+        (DATE, "Due 1.5 March 2025", "1.5 March 2025", "2025-03-01", DECLINED),
         ({"enum": ["C", "C#"]}, "It is written in C++.", "C++", "C#", DECLINED),
         # The same fact, in the schema's form.
         (DATE, "Due on 03/04/2025.", "03/04/2025", "2025-04-03", "2025-04-03"),
@@ -104,6 +107,8 @@ def answer(schema, says, *values, **options):
         ({"enum": ["kg", "lb"]}, "He weighs 170 pounds.", "pounds", "lb", "lb"),
         ({"enum": ["ml", "l"]}, "Give 5 millilitres.", "millilitres", "ml", "ml"),
         ({"enum": ["S", "M", "L"]}, "I want a big one.", "big", "L", "L"),
+        ({"enum": ["open", "canceled"]}, "Invoice 7, v: cancelled", "cancelled", "canceled", "canceled"),
+        ({"enum": ["de", "fr"]}, "v: German", "German", "de", "de"),
         (ORDER, "Delete order #482913.", "#482913", "ORD-482913", "ORD-482913"),
         (DATE, "Invoice K-1 of 3 March 2025", "K-1", "2025-03-03", "2025-03-03"),
         (INTEGER, "12 bolts at 0.40 each", "12 bolts at 0.40 each", 12, 12),
@@ -502,3 +507,15 @@ def test_whatever_a_model_writes_at_any_budget_ends_valid_or_declined(family):
 )
 def test_a_time_that_was_copied_without_its_pm_is_read_with_it(says, delivered):
     assert json.loads(answer(pattern(r"^\d\d:\d\d$"), says, "4:15").text)["v"] == delivered
+
+
+@pytest.mark.parametrize(
+    ("form", "written", "delivered"),
+    [
+        (r"^\d\d:\d\d$", "7.30pm", "19:30"),
+        (r"^\d\d\.\d\d\.\d{4}$", "3 July 2024", "03.07.2024"),
+        (r"^\d{4}/\d\d/\d\d$", "3 July 2024", "2024/07/03"),
+    ],
+)
+def test_a_moment_is_respelt_with_all_of_its_parts(form, written, delivered):
+    assert json.loads(answer(pattern(form), written, written).text)["v"] == delivered

@@ -35,6 +35,7 @@ _PROSE_WORDS, _PROSE_LOWER_CASE_WORDS = 17, 4  # a name, a title or an address h
 _PROSE_CHARS = 20  # a `minLength` from here on asks for sentences, and a lower one checks a name
 # A short value stands in any long history by chance. By its length, how near the end it must stand to count.
 _RECENT_CHARS = {1: 300, 2: 10_000}
+_STEM_CHARS = 4  # that two spellings of a word share, as "canceled" and "cancelled" do
 _ROUNDING = 0.01  # of a converted unit
 _CATCH_ALLS = {"other", "others", "unknown", "none", "misc", "miscellaneous", "general", "n/a"}
 # Keys that ask for the model's own judgement or words, whatever it first borrows from the text.
@@ -245,7 +246,16 @@ def _is_same_label(first: Misfit, second: Any, passages: Passages) -> bool:
         return str(second).upper() in codes
     if _is_unit(first, passages) and is_other_unit(text, str(second)):
         return False
+    if _is_stated(first, passages) and all(len(word) >= _STEM_CHARS for word in (text, str(second))):
+        return str(second)[:_STEM_CHARS].casefold() == text[:_STEM_CHARS].casefold()
     return not (_is_unlisted_code(first) or _is_unlisted_name(first, passages))
+
+
+def _is_stated(misfit: Misfit, passages: Passages) -> bool:
+    """Whether the conversation gives the value under its own key, as in "Status: cancelled"."""
+    span, key = _origin(misfit, passages), key_word(misfit.pointer)
+    before = passages.around(span, len(key) + 6)[0] if span and key else ""
+    return re.search(rf"{key}\W?\s*[:=]\W*\Z", before, re.IGNORECASE) is not None
 
 
 def _is_unit(misfit: Misfit, passages: Passages) -> bool:

@@ -26,6 +26,8 @@ _GIVEN_CLOCK = re.compile(
     r"(?<![0-9:])(?P<hour>[0-9]{1,2})(?::(?P<minute>[0-9]{2})(?::00)?|(?= ?(?i:[ap]\.?m\b)))"
     r"(?: ?(?P<half>(?i:[ap]))\.?(?i:m)\b\.?)?(?P<zone> (?:UTC|[A-Z]{1,3}T)\b(?:[+-][0-9:]*[0-9])?)?"
 )
+_CLOCK_POINT = re.compile(r"(?<=[0-9])\.(?=[0-5][0-9] ?[ap]\.?m\b)", re.IGNORECASE)  # as in 7.30pm
+_FRACTION = re.compile(r"(?<=:[0-9]{2}:[0-9]{2})[.,][0-9]{1,6}")
 _CHINESE_PARTS = str.maketrans("年月日", "-- ")
 _DAY = r"[0-9]{1,2}(?:st|nd|rd|th|\.)?"
 # In English, German, French, Spanish, Italian, Portuguese and Dutch. No name stands for two months.
@@ -69,14 +71,14 @@ class Moment(NamedTuple):
     zone: str  # as RFC 3339 writes it, or "" if the text gives none
 
     def spellings(self) -> Iterator[str]:
-        """Those of ISO 8601, the fullest first."""
+        """Those of ISO 8601, the fullest first, and then two others whose order is never in doubt."""
         clocks = [self.clock.isoformat()] if self.clock else []
         if self.clock and not (self.clock.second or self.clock.microsecond):
             clocks.append(self.clock.isoformat("minutes"))
         for lead in (f"{self.day}T", f"{self.day} ") if self.day else ("",):
             yield from (f"{lead}{clock}{self.zone}" for clock in clocks)
         if self.day and not self.clock:
-            yield self.day.isoformat()
+            yield from (self.day.isoformat(), f"{self.day:%Y/%m/%d}", f"{self.day:%d.%m.%Y}")
 
 
 def moments_of(text: str) -> list[Moment]:
@@ -85,10 +87,10 @@ def moments_of(text: str) -> list[Moment]:
     if len(text) > _MAX_CHARS or (has_clock and (_NAMED_ZONE.search(text) or _PERIOD.search(text))):
         return []  # a name such as CST stands for several zones, and the end of a period is no offset
     zone = _ZONE.search(text) if has_clock else None
-    bare = (text[: zone.start()] if zone else text).translate(_CHINESE_PARTS)
+    bare = _CLOCK_POINT.sub(":", text[: zone.start()] if zone else text).translate(_CHINESE_PARTS)
     orders = (False,) if _YEAR_FIRST.match(text) else (False, True)
     found = (_parse(bare, day_first, has_clock, _offset(zone)) for day_first in orders)
-    return list(dict.fromkeys(filter(None, found)))
+    return list(dict.fromkeys(moment for moment in found if moment and _holds_every_part(moment, bare)))
 
 
 def left_out_of(text: str, conversation: str) -> tuple[str, str]:
@@ -151,6 +153,16 @@ def _parse(text: str, day_first: bool, has_clock: bool, zone: str) -> Moment | N
         return Moment(one.date(), clock, zone)
     says_no_day = (one.date(), other.date()) == tuple(default.date() for default in _DEFAULTS)
     return Moment(None, clock, zone) if has_clock and says_no_day else None
+
+
+def _holds_every_part(moment: Moment, text: str) -> bool:
+    """dateutil drops what it cannot place: it reads `10:30 11:45` as 11:45."""
+    read: list[int] = []
+    if day := moment.day:
+        read += [day.year, day.month, day.day, int(day.isoformat().replace("-", ""))]
+    if clock := moment.clock:
+        read += [clock.hour, clock.hour % 12 or 12, clock.minute, clock.second]
+    return not Counter(filter(None, parts_of(_FRACTION.sub("", text)))) - Counter(read)
 
 
 def _offset(zone: re.Match[str] | None) -> str:

@@ -233,6 +233,8 @@ def test_a_row_that_may_be_no_record_stops_the_run_until_the_user_says(tmp_path,
         "review\n\nGood\n\nBad\n\n# 1 in town\n",
         "name,email\nAnn,no email\nBob,b@x.no\nCy,c@x.no\n",
         "question,answer\nWhat is the question?,The answer is 42.\nWho?,Me.\nWhy?,Because.\n",
+        "type\nquestion\npraise\nfeedback\n",
+        "subject,type\nFeedback,question\nMy order,praise\nQuestion,feedback\n",
         "name,vip\nAnn,VIP\nBob,\nCy,VIP\n",
     ],
 )

@@ -231,8 +231,8 @@ def _reads_as_names(row: Row, names: Sequence[str], below: Sequence[Row]) -> boo
             is_name = _is_like_a_name(cell, name) and not any(_is_like_a_name(each, name) for each in values)
             signs += is_name or _is_odd(cell, values)
     if len(names) == 1:
-        is_name = _COLUMN_NAME.fullmatch(row.first) and " " not in row.first
-        return bool(is_name) and not any(map(_COLUMN_NAME.fullmatch, _column(below, 0)))
+        is_name = bool(_COLUMN_NAME.fullmatch(row.first)) and " " not in row.first
+        return is_name and not any(map(_COLUMN_NAME.fullmatch, _column(below, 0)))
     return signs >= max(2, len(row.filled) / 2)
 
 

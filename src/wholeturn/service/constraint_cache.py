@@ -5,9 +5,9 @@ A hit is quick, and so would show what others have sent. Each tenant therefore h
 
 import asyncio
 import pickle
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from cachetools import LRUCache, TTLCache
 
@@ -64,13 +64,17 @@ class CacheEntry:
         self.overrun_s = min(max(self.overrun_s + cpu_s - tokens * _TOKEN_ALLOWANCE_S, 0), _MAX_OVERRUN_S)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _KeptTool:
-    packed: PackedTool
+    """Its checker is many times as large as its pickle, so it lives only while a `CacheEntry` uses it."""
 
-    @cached_property
+    packed: PackedTool
+    _in_use: Callable[[], JsonChecker | None] = lambda: None
+
+    @property
     def checker(self) -> JsonChecker:
-        checker: JsonChecker = pickle.loads(self.packed.pickled)
+        checker: JsonChecker = self._in_use() or pickle.loads(self.packed.pickled)
+        self._in_use = weakref.ref(checker)
         return checker
 
     @property

@@ -12,6 +12,7 @@ from tests.support.template_folders import template_folder
 from tests.support.templates import UNBUNDLED, small_template
 from tests.support.turns import plan_for, replay, say, tool
 from wholeturn.cli import main
+from wholeturn.cli.formats import check_against_template
 from wholeturn.core.errors import SetupError
 from wholeturn.core.request import Chat, Message, Request
 from wholeturn.core.source import ModelSource
@@ -142,6 +143,23 @@ def test_what_a_template_puts_after_every_conversation_is_no_part_of_a_turn(tmp_
         load(tmp_path, text).layout.format for text in (template, template.replace(last, footer + last))
     ]
     assert formats[0] == formats[1]
+
+
+def test_a_family_is_not_chosen_for_calls_that_it_reads_only_as_slips(tmp_path):
+    template = "{# <tool_call> #}" + small_template("hermes").replace("tool_call>", "tool_calls>")
+    model = load(tmp_path, template)
+    assert model.origin == "learned" and "<tool_calls>" in model.layout.format.markers
+
+
+def test_the_check_passes_a_template_whose_results_follow_its_calls_with_no_end_token(tmp_path):
+    template = (
+        "{% for m in messages %}{% if m.role == 'tool' %}[{{ m.content }}]{% else %}<|{{ m.role }}|>"
+        "{{ m.content }}{% for c in m.tool_calls or [] %}<act>{{ c.function | tojson }}</act>"
+        "{% else %}<|end|>{% endfor %}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    model = load(tmp_path, template)
+    assert (model.origin, check_against_template(model)) == ("learned", None)
 
 
 def test_a_template_that_garbles_past_calls_is_a_warning(tmp_path, caplog):

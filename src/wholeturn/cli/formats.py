@@ -95,10 +95,13 @@ def check_against_template(model: Model) -> str | None:
         call = _past_call(model)
     except RequestError as error:
         return error.message
-    tokens = [marker for marker in format.markers if marker in model.vocabulary.control]
-    misread = round_trip(format, tokens, "", {"one string": call}) | misread_samples(
-        format, evidence_of(model)
-    )
+    if "&#34;" in call:
+        return "the template escapes the quotes of a call"
+    evidence, can = evidence_of(model), model.prompts.capabilities
+    misread = misread_samples(format, evidence)
+    if not (evidence.rendered and can.arguments) or can.writes_other_calls:  # the samples are not the prompt
+        tokens = [marker for marker in format.markers if marker in model.vocabulary.control]
+        misread = round_trip(format, tokens, "", {"one string": call}) | misread
     faults = (
         f"the sample {name!r} does not read back: {misread[name]}"
         for name in misread

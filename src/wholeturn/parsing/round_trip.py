@@ -24,6 +24,13 @@ from wholeturn.parsing.parser import Parser
 _END = 256
 
 
+class _StrictParser(Parser):
+    """It drops calls in another form than the format's own, or any format would fit any template."""
+
+    def add_call(self, name: str, arguments: str) -> None:
+        pass
+
+
 def round_trip(
     format: Format, tokens: Collection[str], header: str, turns: Mapping[str, str]
 ) -> dict[str, str]:
@@ -47,7 +54,7 @@ def round_trip(
 
     def fault(name: str) -> str | None:
         text, sample = as_symbols(turns[name]), SAMPLES[name]
-        guide, parser = compiler.guide(rules), Parser(layout, answer, start)
+        guide, parser = compiler.guide(rules), _StrictParser(layout, answer, start)
         for token in (*layout.markers.encode(text, vocabulary.encode), _END):
             if not guide.advance(token):
                 taken = vocabulary.spell(guide.tokens[-40:]).decode(errors="ignore")

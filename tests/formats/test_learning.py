@@ -154,7 +154,7 @@ def test_a_family_is_not_chosen_for_calls_that_it_reads_only_as_slips(tmp_path):
 def test_the_check_passes_a_template_whose_results_follow_its_calls_with_no_end_token(tmp_path):
     template = (
         "{% for m in messages %}{% if m.role == 'tool' %}[{{ m.content }}]{% else %}<|{{ m.role }}|>"
-        "{{ m.content }}{% for c in m.tool_calls or [] %}<act>{{ c.function | tojson }}</act>"
+        "{{ m.content }}{% for c in m.tool_calls or [] %}<act>{{ c.function | tojson }}"
         "{% else %}<|end|>{% endfor %}{% endif %}{% endfor %}"
         "{% if add_generation_prompt %}<|assistant|>{% endif %}"
     )

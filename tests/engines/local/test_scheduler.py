@@ -143,6 +143,20 @@ def test_a_long_prompt_neither_holds_up_short_ones_nor_starves():
     assert long.done
 
 
+def test_beside_an_answer_a_long_prompt_gets_a_quarter_of_each_step():
+    def steps_to_read(*others):
+        bench = Bench(max_num_batched_tokens=16)
+        long, steps = bench.add(job(LONG * 3, 1)), 0
+        while not long.done:
+            for text in others:
+                bench.add(job(text, 1))
+            bench.step()
+            steps += 1
+        return steps
+
+    assert steps_to_read("a") > 3 * steps_to_read()
+
+
 def test_the_urgent_job_is_admitted_first():
     bench = Bench(max_num_seqs=1)
     usual, urgent = bench.add(job(length=1)), bench.add(job(length=1, fields={"priority": -1}))

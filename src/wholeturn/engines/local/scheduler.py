@@ -225,13 +225,17 @@ class Scheduler:
             return []
         budget = self._options.max_num_batched_tokens
         first = next(iter(ready))
-        reserved = min(ready[first], -(-budget // 4))
+        share, long_tokens = -(-budget // 4), 4 * budget
+        reserved = min(ready[first], share)
+        has_short_span = min(ready.values()) <= share
         batch = []
         claimed: set[bytes] = set()
         for sequence in sorted(ready, key=ready.__getitem__):
             if sequence is first:
                 reserved = 0
             count = min(ready[sequence], budget - reserved)
+            if has_short_span and ready[sequence] > long_tokens:  # each token of an answer waits for it
+                count = min(count, share)
             if sequence.encoded and count > 0:
                 end = self._network.span_end(sequence.computed + count, list(sequence.encoded.values()))
                 count = end - sequence.computed

@@ -234,7 +234,8 @@ class Scheduler:
             if sequence is first:
                 reserved = 0
             count = min(ready[sequence], budget - reserved)
-            if has_short_span and ready[sequence] > long_tokens:  # each token of an answer waits for it
+            # Each token of an answer waits for the chunk beside it.
+            if has_short_span and len(sequence.job.prompt) - sequence.cached_tokens > long_tokens:
                 count = min(count, share)
             if sequence.encoded and count > 0:
                 end = self._network.span_end(sequence.computed + count, list(sequence.encoded.values()))

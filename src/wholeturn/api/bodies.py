@@ -13,6 +13,7 @@ from wholeturn.api.gate import UNIQUE_ID
 from wholeturn.core.errors import BodyTooLarge
 from wholeturn.core.tenancy import TENANT, in_tenant_thread
 from wholeturn.protocol.body import Json, parse_body, refusal
+from wholeturn.service.clock import loop_time
 from wholeturn.service.fair_queue import FairQueue
 
 _Result = TypeVar("_Result")
@@ -83,15 +84,15 @@ async def _receive(http: HttpRequest, limit_bytes: int) -> bytes:
     declared = http.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit_bytes:
         raise too_large
-    body, now = bytearray(), asyncio.get_running_loop().time
-    started_s = now()
+    body, started_s = bytearray(), loop_time()
     try:
         async with asyncio.timeout(_BODY_SILENCE_S) as silence:
             async for chunk in http.stream():
                 body += chunk
                 if len(body) > limit_bytes:
                     raise too_large
-                silence.reschedule(min(now(), started_s + len(body) / _LEAST_BYTES_PER_S) + _BODY_SILENCE_S)
+                due_s = started_s + len(body) / _LEAST_BYTES_PER_S
+                silence.reschedule(min(loop_time(), due_s) + _BODY_SILENCE_S)
     except TimeoutError:
         raise BodyStalled(
             f"The request body stopped arriving for {_BODY_SILENCE_S:g} s, or only trickled."

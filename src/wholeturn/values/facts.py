@@ -244,23 +244,23 @@ def _is_same_label(first: Misfit, second: Any, passages: Passages) -> bool:
         return False
     if any(map(is_currency_code, members)) and (codes := currencies_in(text)):
         return str(second).upper() in codes
-    if _is_unit(first, passages) and is_other_unit(text, str(second)):
+    span = _origin(first, passages)
+    if _is_unit(first, span, passages) and is_other_unit(text, str(second)):
         return False
-    if _is_stated(first, passages) and all(len(word) >= _STEM_CHARS for word in (text, str(second))):
+    if _is_stated(first, span, passages) and all(len(word) >= _STEM_CHARS for word in (text, str(second))):
         return str(second)[:_STEM_CHARS].casefold() == text[:_STEM_CHARS].casefold()
-    return not (_is_unlisted_code(first) or _is_unlisted_name(first, passages))
+    return not (_is_unlisted_code(first) or _is_unlisted_name(first, span, passages))
 
 
-def _is_stated(misfit: Misfit, passages: Passages) -> bool:
+def _is_stated(misfit: Misfit, span: TextRange | None, passages: Passages) -> bool:
     """Whether the conversation gives the value under its own key, as in "Status: cancelled"."""
-    span, key = _origin(misfit, passages), key_word(misfit.pointer)
+    key = key_word(misfit.pointer)
     before = passages.around(span, len(key) + 6)[0] if span and key else ""
     return re.search(rf"{key}\W?\s*[:=]\W*\Z", before, re.IGNORECASE) is not None
 
 
-def _is_unit(misfit: Misfit, passages: Passages) -> bool:
+def _is_unit(misfit: Misfit, span: TextRange | None, passages: Passages) -> bool:
     """Whether the value is a known unit, or follows a number as one does."""
-    span = _origin(misfit, passages)
     return bool(unit_named(misfit.text) or (span and digits_of(passages.around(span, 2)[0])))
 
 
@@ -270,9 +270,9 @@ def _is_unlisted_code(misfit: Misfit) -> bool:
     return all(_SHORT_CODE.fullmatch(word) and len(word) == len(misfit.text) for word in words)
 
 
-def _is_unlisted_name(misfit: Misfit, passages: Passages) -> bool:
+def _is_unlisted_name(misfit: Misfit, span: TextRange | None, passages: Passages) -> bool:
     """As Dave is beside Ann and Bob. Only a name has a capital inside a sentence, or as a whole field."""
-    words, span = [misfit.text, *_labels(misfit)], _origin(misfit, passages)
+    words = [misfit.text, *_labels(misfit)]
     if span is None or not all(_NAME.fullmatch(word) and word[0].isupper() for word in words):
         return False
     before, after = passages.around(span, 3)

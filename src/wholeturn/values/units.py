@@ -57,6 +57,7 @@ _UNITS = {
     for size, names in sizes.items()
     for name in names.split()
 }
+_DISTINCT_UNITS = frozenset(_UNITS.values())
 
 
 class Measure(NamedTuple):
@@ -72,7 +73,7 @@ class Measure(NamedTuple):
 
     def converts_to(self, number: Decimal, tolerance: float = 1e-9) -> bool:
         """Whether it comes to `number` of any other unit."""
-        return any(self.is_in(unit, number, tolerance) for unit in {*_UNITS.values()} - {self.unit})
+        return any(self.is_in(unit, number, tolerance) for unit in _DISTINCT_UNITS if unit != self.unit)
 
 
 def unit_named(word: str) -> Unit | None:

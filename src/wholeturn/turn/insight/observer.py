@@ -132,9 +132,8 @@ class Observer:
             if not meant or (taken and (meant.startswith(taken) or taken.startswith(meant))):
                 return None
             alike = len(os.path.commonprefix([meant, taken]))  # noqa: RUF071
-            offset = max(
-                [offset, *(sign.end() for sign in islice(_SIGN.finditer(value.text, offset), alike))]
-            )
+            for sign in islice(_SIGN.finditer(value.text, offset), alike):
+                offset = sign.end()
         gap = _GAP.match(value.text, offset)
         assert gap
         goes_on = wanted is None or self._spellings[wanted].lstrip()[:1] not in b",]}"
